@@ -1,0 +1,26 @@
+"""Timing of peers in turns, so that drift in the machine's speed hits all of them alike."""
+
+import statistics
+import time
+
+
+def interleaved(peers, rounds=15):
+    """Median seconds a call for each of `{name: function}`. A function must wait for its result."""
+    times = {name: [] for name in peers}
+    for function in peers.values():
+        function()  # compiles
+        function()
+    for turn in range(rounds):
+        names = list(peers)
+        for name in names[::-1] if turn % 2 else names:
+            start = time.perf_counter()
+            peers[name]()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def table(header, rows):
+    """Print a Markdown table."""
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

@@ -1,0 +1,44 @@
+"""All that differs by framework, and every use of a private Keras, JAX or torch name.
+
+`keras` is the active generation: Keras 3, or `tf_keras` under `TF_USE_LEGACY_KERAS=1`.
+`ops` and `tree` are always Keras 3's; they work on TensorFlow's tensors in both.
+"""
+
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops, tree
+from safelayers.backend.errors import SafeLayersError
+from safelayers.backend.parts import Callback, Layer, Loss, Metric, register
+from safelayers.backend.tensors import (
+    compiled,
+    dtype_of,
+    get_mask,
+    is_concrete,
+    is_symbolic,
+    set_mask,
+    to_float,
+    to_numpy,
+    to_tensor,
+)
+
+__all__ = [
+    "FRAMEWORK",
+    "LEGACY",
+    "Callback",
+    "Layer",
+    "Loss",
+    "Metric",
+    "SafeLayersError",
+    "Tensor",
+    "compiled",
+    "dtype_of",
+    "get_mask",
+    "is_concrete",
+    "is_symbolic",
+    "keras",
+    "ops",
+    "register",
+    "set_mask",
+    "to_float",
+    "to_numpy",
+    "to_tensor",
+    "tree",
+]

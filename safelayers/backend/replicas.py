@@ -1,0 +1,54 @@
+"""Sums across the replicas of a `tf.distribute` strategy. JAX's arrays are global already."""
+
+from contextvars import ContextVar
+
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops
+from safelayers.backend.traces import rehearsing
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+
+# This replica's part of the global batch, while a SafeModel weighs its losses by that.
+share: ContextVar[Tensor | None] = ContextVar("share", default=None)
+# Whether the loss is called for `compute_loss`, where Keras expects it divided among replicas.
+in_compiled_loss: ContextVar[bool] = ContextVar("in_compiled_loss", default=False)
+
+
+def count() -> int:
+    """How many replicas run this code side by side."""
+    if FRAMEWORK != "tensorflow" or rehearsing() or tf.distribute.in_cross_replica_context():
+        return 1
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum of `x` over the replicas. With several of them, no gradient passes."""
+    if count() == 1:
+        return x
+    return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
+
+
+def gather(row: Tensor) -> Tensor:
+    """Every replica's vector, as the rows of a matrix."""
+    mine = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return total(ops.where(ops.equal(ops.arange(count()), mine)[:, None], row[None], 0.0))
+
+
+def global_loss(part: Tensor, reduction: str | None) -> Tensor:
+    """What a Keras loss must return, given this replica's part of the global loss.
+
+    The value is the global loss, so logs agree however Keras averages them. The gradient is the
+    part's, scaled to undo the weight that the caller will give to this replica.
+    """
+    replicas = count()
+    if replicas == 1:
+        return part
+    weight = share.get()
+    slope = (
+        part * replicas if weight is None else ops.divide_no_nan(part, ops.cast(weight, part.dtype))
+    )
+    loss = total(part) + (slope - ops.stop_gradient(slope))
+    caller_divides = (LEGACY and reduction == "sum_over_batch_size") or (
+        weight is not None and not in_compiled_loss.get()
+    )
+    return loss if caller_divides else loss / replicas

@@ -1,0 +1,106 @@
+"""Traces: running code for its structure alone, and what can be done about a value in one."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import keras as keras3
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
+from safelayers.backend.tensors import dtype_of, in_tensorflow_xla
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+elif FRAMEWORK == "jax":
+    import jax
+else:
+    import torch
+
+    class _TrackEverything(torch.overrides.TorchFunctionMode):
+        """Gives results a `grad_fn` to read, even those of frozen weights."""
+
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func.__name__ in ("matmul", "embedding", "einsum") or "conv" in func.__name__:
+                args = [_tracked(argument) for argument in args]
+            return func(*args, **(kwargs or {}))
+
+    def _tracked(x: Any) -> Any:
+        untracked = torch.is_tensor(x) and x.is_floating_point() and not x.requires_grad
+        return x.detach().requires_grad_() if untracked else x
+
+
+T = TypeVar("T")
+_rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def rehearsing() -> bool:
+    """Whether the code runs on stand-ins, whose values mean nothing."""
+    return _rehearsing.get() or in_symbolic_scope()
+
+
+def rehearse(function: Callable[..., T], *data: Any) -> T:
+    """Run `function` on stand-ins for `data`. Layers get built; no state changes."""
+    results = []
+
+    def run(*stand_ins: Any) -> None:
+        with contextlib.ExitStack() as scopes:
+            scopes.enter_context(setting(_rehearsing, True))
+            if FRAMEWORK == "torch":
+                scopes.enter_context(torch.enable_grad())
+                scopes.enter_context(_TrackEverything())
+            results.append(function(*stand_ins))
+
+    def each(make: Callable[[Tensor], Any]) -> Any:
+        return tree.map_structure(lambda x: None if x is None else make(x), data)
+
+    if FRAMEWORK == "tensorflow":
+        specs = each(tf.type_spec_from_value)
+        with contextlib.nullcontext() if LEGACY else keras3.StatelessScope():
+            tf.function(run, autograph=LEGACY).get_concrete_function(*specs)
+    else:
+        specs = each(lambda x: keras3.KerasTensor(tuple(x.shape), dtype_of(x)))
+        keras3.src.backend.compute_output_spec(run, *specs)
+    return results[-1]
+
+
+def trace_of(x: Tensor) -> Any:
+    """The graph or trace that `x` belongs to, and must not leave."""
+    return x.graph if FRAMEWORK == "tensorflow" else x._trace
+
+
+def current_trace() -> Any:
+    """The graph or trace that is being recorded, or None when operations run at once."""
+    if FRAMEWORK == "tensorflow":
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    if FRAMEWORK == "jax" and not jax._src.core.trace_state_clean():
+        return jax._src.core.trace_ctx.trace
+    return None
+
+
+def assert_in_graph(
+    found: Tensor, describe: Callable[..., str], evidence: Callable[[], Sequence[Tensor]]
+) -> Tensor:
+    """Make a TensorFlow graph fail where `found` is true. XLA has no way to."""
+    if FRAMEWORK != "tensorflow" or in_tensorflow_xla():
+        return found
+
+    def fail() -> Tensor:
+        values = [ops.cast(value, "float64") for value in evidence()]
+        text = tf.numpy_function(lambda *v: describe(*map(float, v)), values, tf.string)
+        with tf.control_dependencies([tf.debugging.Assert(found, [text])]):
+            return tf.identity(found)
+
+    return tf.cond(found, fail, lambda: found)

@@ -1,0 +1,63 @@
+"""What our losses share: labels left as they are, and a mean over real positions."""
+
+from typing import Any, NamedTuple
+
+from safelayers import faults
+from safelayers.backend import Loss, SafeLayersError, Tensor, ops, replicas
+from safelayers.backend.parts import refuse_other_generation
+
+_REDUCTIONS = {
+    "sum_over_batch_size": "sum_over_batch_size",
+    "mean": "sum_over_batch_size",
+    "auto": "sum_over_batch_size",
+    "mean_with_sample_weight": "mean_with_sample_weight",
+    "sum": "sum",
+    "none": "none",
+    None: "none",
+}
+
+
+class Terms(NamedTuple):
+    """A loss before its reduction. All but `fault` have one shape."""
+
+    values: Tensor
+    real: Tensor  # false where a position leaves both the sum and the count
+    weights: Tensor | None
+    fault: Tensor  # a scalar, from `faults.report`
+
+
+class SafeLoss(Loss):
+    """Replaces Keras's `__call__`, which casts the labels and misapplies the mask."""
+
+    def __init__(self, reduction: str | None, name: str | None) -> None:
+        if reduction not in _REDUCTIONS:
+            raise SafeLayersError(
+                f"{type(self).__name__} got reduction={reduction!r}. "
+                f"Choose one of {list(_REDUCTIONS)}."
+            )
+        super().__init__(_REDUCTIONS[reduction], name)
+
+    def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
+        raise NotImplementedError
+
+    def call(self, y_true: Any, y_pred: Any) -> Tensor:
+        values, real, _, fault = self.terms(y_true, y_pred, None)
+        return faults.poison(ops.where(real, values, 0.0), fault)
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        refuse_other_generation(self)
+        values, real, weights, fault = self.terms(y_true, y_pred, sample_weight)
+        counts = ops.cast(real, values.dtype)
+        values = ops.where(real, values, 0.0)
+        if weights is not None:
+            weights = ops.where(real, ops.cast(weights, values.dtype), 0.0)
+            values = values * weights
+            if self.reduction == "mean_with_sample_weight":
+                counts = weights
+        if self.reduction == "none":
+            return faults.poison(values, fault)
+        part = ops.sum(values)
+        if self.reduction != "sum":
+            count = replicas.total(ops.sum(counts))
+            part = part / ops.where(count == 0, ops.ones_like(count), count)
+        return replicas.global_loss(faults.poison(part, fault), self.reduction)

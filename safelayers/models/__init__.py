@@ -1,0 +1,1 @@
+"""SafeModel and input gradients."""

@@ -1,0 +1,28 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import pytest
+
+from tests.support import CONFIGURATION, keras
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=15, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(CONFIGURATION in mark.args for mark in item.iter_markers("only"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(autouse=True)
+def seeded_float32():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.mixed_precision.set_global_policy("float32")

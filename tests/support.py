@@ -1,0 +1,49 @@
+"""The few things that a test needs to run unchanged in all four configurations."""
+
+import numpy as np
+
+from safelayers.backend import FRAMEWORK, LEGACY, keras, ops, to_numpy, to_tensor
+
+CONFIGURATION = "tf_keras" if LEGACY else FRAMEWORK
+XLA = FRAMEWORK != "torch"
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+elif FRAMEWORK == "jax":
+    import jax
+
+__all__ = ["CONFIGURATION", "XLA", "close", "jit", "keras", "ops", "to_numpy", "value_and_grad"]
+
+
+def close(actual, expected, tolerance=1e-5):
+    actual = to_numpy(actual).astype("float64")
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def jit(function):
+    """`function` of arrays, under XLA where there is one."""
+    if FRAMEWORK == "tensorflow":
+        function = tf.function(function, jit_compile=True)
+    elif FRAMEWORK == "jax":
+        function = jax.jit(function)
+    return lambda *arrays: function(*map(to_tensor, arrays))
+
+
+def value_and_grad(function):
+    """A scalar `function`'s value, and its gradient by the framework's own means."""
+
+    def run(x, *rest):
+        x = to_tensor(x)
+        if FRAMEWORK == "jax":
+            return jax.value_and_grad(function)(x, *rest)
+        if FRAMEWORK == "tensorflow":
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                value = function(x, *rest)
+            return value, tf.convert_to_tensor(tape.gradient(value, x))
+        x = x.detach().requires_grad_()
+        value = function(x, *rest)
+        value.backward()
+        return value.detach(), x.grad
+
+    return run
