@@ -5,6 +5,7 @@ ledger, to be raised by the host. Otherwise the caller gets a flag, and must mak
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -91,3 +92,14 @@ def first(bad: Tensor, values: Tensor) -> Tensor:
 def number(value: float) -> str:
     """Evidence as a user would have written it: 3, not 3.0."""
     return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
+
+
+def extremes(values: Tensor, where: Tensor) -> list[Tensor]:
+    """The least and the greatest of `values` where `where` is true."""
+    values = ops.cast(values, "float32")
+
+    def greatest(x: Tensor) -> Tensor:
+        flat = ops.reshape(ops.where(where, x, -math.inf), (-1,))
+        return ops.max(ops.pad(flat, [[0, 1]], constant_values=-math.inf))  # never empty
+
+    return [-greatest(-values), greatest(values)]

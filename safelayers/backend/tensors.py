@@ -66,7 +66,7 @@ def to_tensor(x: Any) -> Tensor:
             x = np.array(x.tolist())
         if x.dtype.kind == "u" and x.itemsize > 1:  # torch has few kernels for these
             x = x.astype("int64")
-        if x.dtype == "int64" and FRAMEWORK == "jax":  # narrowing must not wrap into range
+        if x.dtype == "int64":  # Keras narrows it, which must not wrap into range
             x = x.clip(-(2**31), 2**31 - 1)
         x = np.require(x, requirements=["C", "W"])
     return ops.convert_to_tensor(x, sparse=False)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import keras as keras3
+from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
@@ -18,14 +19,17 @@ elif FRAMEWORK == "jax":
 else:
     import torch
 
-    class _TrackEverything(torch.overrides.TorchFunctionMode):
-        """Gives results a `grad_fn` to read, even those of frozen weights."""
+    class _Rehearsal(torch.overrides.TorchFunctionMode):
+        """Gives even frozen layers a `grad_fn` to read, and spares torch's own statistics."""
 
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if func.__name__ in ("matmul", "embedding", "einsum") or "conv" in func.__name__:
+            name = func.__name__
+            if name in ("matmul", "linear", "einsum") or name.startswith("conv"):
                 args = [_tracked(argument) for argument in args]
+            elif name == "batch_norm":
+                args = [x.clone() if torch.is_tensor(x) else x for x in args]
             return func(*args, **(kwargs or {}))
 
     def _tracked(x: Any) -> Any:
@@ -51,16 +55,17 @@ def rehearsing() -> bool:
     return _rehearsing.get() or in_symbolic_scope()
 
 
+def unobserved() -> contextlib.AbstractContextManager[bool]:
+    """Run code whose faults are of no interest, as in a rehearsal."""
+    return setting(_rehearsing, True)
+
+
 def rehearse(function: Callable[..., T], *data: Any) -> T:
     """Run `function` on stand-ins for `data`. Layers get built; no state changes."""
     results = []
 
     def run(*stand_ins: Any) -> None:
-        with contextlib.ExitStack() as scopes:
-            scopes.enter_context(setting(_rehearsing, True))
-            if FRAMEWORK == "torch":
-                scopes.enter_context(torch.enable_grad())
-                scopes.enter_context(_TrackEverything())
+        with unobserved():
             results.append(function(*stand_ins))
 
     def each(make: Callable[[Tensor], Any]) -> Any:
@@ -70,9 +75,20 @@ def rehearse(function: Callable[..., T], *data: Any) -> T:
         specs = each(tf.type_spec_from_value)
         with contextlib.nullcontext() if LEGACY else keras3.StatelessScope():
             tf.function(run, autograph=LEGACY).get_concrete_function(*specs)
-    else:
+    elif FRAMEWORK == "jax":
         specs = each(lambda x: keras3.KerasTensor(tuple(x.shape), dtype_of(x)))
         keras3.src.backend.compute_output_spec(run, *specs)
+    else:
+        # Keras strips a tensor on the meta device of its history, so these ones are real.
+        device = get_global_attribute("torch_device")
+        set_global_attribute("torch_device", None if device == "meta" else device)
+        try:
+            with keras3.StatelessScope(), torch.random.fork_rng(), torch.enable_grad():
+                stand_ins = each(lambda x: ops.ones([n or 2 for n in x.shape], dtype_of(x)))
+                with _Rehearsal():
+                    run(*stand_ins)
+        finally:
+            set_global_attribute("torch_device", device)
     return results[-1]
 
 

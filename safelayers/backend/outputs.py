@@ -1,0 +1,161 @@
+"""What a model's output no longer says about itself, recovered from the step that made it.
+
+A tensor that was computed eagerly has no history, so the step is rehearsed once per compile.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from safelayers.backend import structure, traces
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
+from safelayers.backend.stack import keras_frame
+from safelayers.backend.structure import SQUASHED, Head, Kind
+from safelayers.backend.tensors import dtype_of, get_mask, is_concrete, to_float, to_numpy
+
+_STEPS = ("train_step", "test_step")
+_JAX_METRICS = "_update_metrics_variables"
+
+# The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
+script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
+_rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
+_carrying: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def output_head(y_pred: Tensor) -> Head:
+    """The head that made `y_pred`, by whichever route knows."""
+    head = structure.head_of(y_pred)
+    lines = script.get()
+    if isinstance(lines, list):
+        lines.append(_without_tensors(head))
+        return head
+    scripted = None if lines is None else next(lines, None)
+    if traces.rehearsing():
+        _prepare_torch_model()
+    elif head.kind is Kind.UNKNOWN and is_concrete(y_pred):
+        head = scripted or _head_in_stock_step(y_pred) or _head_by_attached_logits(y_pred)
+    if head.kind in SQUASHED and is_concrete(y_pred):
+        return dataclasses.replace(head, logits=lambda: _attached_logits(y_pred))
+    return head
+
+
+def _without_tensors(head: Head) -> Head:
+    return dataclasses.replace(head, logits=Head().logits)
+
+
+def _stock_step_output(y_pred: Tensor) -> tuple[dict[str, Any], int] | None:
+    """The locals of Keras's own step, and the index of `y_pred` among its model's outputs."""
+    frame = keras_frame(*_STEPS, "compute_loss_and_updates", _JAX_METRICS)
+    if frame is not None:
+        for index, output in enumerate(tree.flatten(frame.f_locals.get("y_pred"))):
+            if output is y_pred:
+                return frame.f_locals, index
+    return None
+
+
+def _head_in_stock_step(y_pred: Tensor) -> Head | None:
+    found, step = _stock_step_output(y_pred), keras_frame(*_STEPS)
+    if found is None or step is None:
+        return None
+    names, index = found
+    head = _model_heads(names["self"], names["x"], step.f_code.co_name == "train_step")[index]
+    return None if head.kind is Kind.UNKNOWN else head
+
+
+def _model_heads(model: Any, x: Any, training: bool) -> list[Head]:
+    def read(x: Any) -> list[Head]:
+        takes_flag = LEGACY or model._call_has_training_arg
+        outputs = model(x, training=training) if takes_flag else model(x)
+        return [_without_tensors(structure.head_of(y)) for y in tree.flatten(outputs)]
+
+    # Each compile makes these anew.
+    phases = _rehearsed.setdefault(model.compiled_loss if LEGACY else model._loss_tracker, {})
+    if training not in phases:
+        phases[training] = traces.rehearse(read, x)
+    return phases[training]
+
+
+def _attached_logits(y_pred: Tensor) -> Tensor | None:
+    logits = getattr(y_pred, "_keras_logits", None)
+    base = getattr(y_pred, "_base", None)
+    if logits is None and hasattr(base, "_keras_logits") and base.is_contiguous():
+        logits = base._keras_logits.contiguous().clone()
+        logits = logits.as_strided(y_pred.shape, y_pred.stride(), y_pred.storage_offset())
+    return None if logits is None else to_float(ops.convert_to_tensor(logits))
+
+
+def _head_by_attached_logits(y_pred: Tensor) -> Head:
+    """Keras attaches the logits to a softmax and to a sigmoid alike. The values tell which."""
+    logits = _attached_logits(y_pred)
+    if logits is None:
+        return Head()
+    tolerance = 1e-5 if dtype_of(y_pred) in ("float32", "float64") else 1e-2
+
+    def matches(guess: Tensor) -> bool:
+        actual = to_numpy(to_float(y_pred))
+        return np.allclose(to_numpy(guess), actual, rtol=tolerance, atol=1e-7, equal_nan=True)
+
+    sigmoid = matches(ops.sigmoid(logits))
+    for axis, units in reversed(list(enumerate(y_pred.shape))):
+        likelier = axis == len(y_pred.shape) - 1 > 0 and units > 1
+        if (likelier or not sigmoid) and matches(ops.softmax(logits, axis)):
+            return Head(Kind.SOFTMAX, axis, units)
+    return Head(Kind.SIGMOID if sigmoid else Kind.PROBABILITIES)
+
+
+def carry_logits() -> contextlib.AbstractContextManager[Any]:
+    """Keep logits attached to their probabilities through casts, stacks and reshapes."""
+    if FRAMEWORK != "torch":
+        return contextlib.nullcontext()
+    from safelayers.backend.structure.on_torch import CarryLogits
+
+    return CarryLogits()
+
+
+def loses_logits(y_pred: Tensor) -> bool:
+    """Whether `y_pred` comes from a softmax or sigmoid whose logits only `carry_logits` keeps."""
+    return (
+        FRAMEWORK == "torch"
+        and _attached_logits(y_pred) is None
+        and structure.head_of(y_pred).kind in SQUASHED
+    )
+
+
+def _prepare_torch_model() -> None:
+    """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
+    build = keras_frame("_symbolic_build") if FRAMEWORK == "torch" else None
+    if build is None or (model := build.f_locals["self"]) in _carrying:
+        return
+    x = build.f_locals["x"]
+    if traces.rehearse(lambda x: any(map(loses_logits, tree.flatten(model(x)))), x):
+        _carrying.add(model)
+        mode = carry_logits()
+        model.register_forward_pre_hook(lambda *_: mode.__enter__() and None)
+        model.register_forward_hook(lambda *_: mode.__exit__(None, None, None), always_call=True)
+
+
+def output_mask(y_pred: Any) -> Tensor | None:
+    """The mask of `y_pred`. Stock `fit` on JAX loses it on the way to the metrics."""
+    mask = get_mask(y_pred)
+    if mask is not None or FRAMEWORK != "jax" or keras_frame(_JAX_METRICS) is None:
+        return mask
+    found, step = _stock_step_output(y_pred), keras_frame("train_step")
+    if found is None or step is None or script.get() is not None:
+        return None
+    names, index = found
+    # XLA drops all of this second pass but the mask.
+    with traces.unobserved():
+        outputs, _ = names["self"].stateless_call(*step.f_locals["state"][:2], names["x"])
+    return get_mask(tree.flatten(outputs)[index])
+
+
+def step_sample_weight() -> Tensor | None:
+    """The running step's sample weights, which Keras keeps from its unweighted metrics."""
+    frame = keras_frame("compute_metrics")
+    weights = None if frame is None else frame.f_locals["sample_weight"]
+    return None if tree.is_nested(weights) else weights

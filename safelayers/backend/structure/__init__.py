@@ -1,0 +1,19 @@
+"""Reads from a tensor's history whether it holds logits, probabilities or neither."""
+
+from safelayers.backend.config import Tensor, framework_module
+from safelayers.backend.structure.head import SQUASHED, Head, Kind, read
+from safelayers.backend.structure.node import Node
+
+__all__ = ["SQUASHED", "Head", "Kind", "Node", "head_of", "node_of"]
+
+_framework = framework_module("structure")
+
+
+def node_of(x: Tensor) -> Node | None:
+    """The last operation in the history of `x`, if the framework kept one."""
+    return _framework.node_of(x)
+
+
+def head_of(x: Tensor) -> Head:
+    node = node_of(x)
+    return Head() if node is None else read(node)

@@ -1,0 +1,141 @@
+"""One crossentropy for every task and head."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from safelayers.backend import SafeLayersError, Tensor, ops, register
+from safelayers.losses import kernels
+from safelayers.losses.base import SafeLoss, Terms
+from safelayers.reading import Reader, Reading
+
+
+@register
+class AutoCrossentropy(SafeLoss):
+    """The crossentropy that the labels and the model's head call for.
+
+    | Labels | Output | Task |
+    |---|---|---|
+    | `(...)` or `(..., 1)` | `(..., C)` | `"sparse"` |
+    | `(..., C)` | `(..., C)`, from a softmax or no activation | `"categorical"` |
+    | `(..., C)` | `(..., C)`, from a sigmoid | `"multilabel"` |
+    | `(...)` or `(..., 1)` | `(..., 1)` or `(B,)` | `"binary"` |
+
+    Args:
+        task: One of the four, to overrule the table.
+        from_logits: By default, read from the operations that made the output.
+        ignore_class: A label that marks positions to leave out of the sum and the count.
+        class_weight: A list with a weight for each class, or a dict (1 for the others).
+        label_smoothing: The part of each target that is spread evenly over all classes.
+        axis: The output's axis of classes.
+        reduction: As in Keras. The default is the mean over real positions.
+
+    >>> round(float(AutoCrossentropy()([0], [[2.0, -1.0, 0.5]])), 3)
+    0.241
+    >>> round(float(AutoCrossentropy()([[0, 1, 0]], [[0.25, 0.5, 0.25]])), 3)
+    0.693
+    """
+
+    def __init__(
+        self,
+        task: str | None = None,
+        from_logits: bool | None = None,
+        ignore_class: int | None = None,
+        class_weight: Mapping[Any, float] | Sequence[float] | None = None,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        reduction: str | None = "sum_over_batch_size",
+        name: str | None = "auto_crossentropy",
+    ) -> None:
+        super().__init__(reduction, name)
+        self.reader = Reader.of("AutoCrossentropy", task, from_logits, ignore_class, axis)
+        if not 0 <= label_smoothing <= 1:
+            raise SafeLayersError(
+                f"AutoCrossentropy got label_smoothing={label_smoothing}. Pass a number from 0 "
+                "to 1, such as 0.1."
+            )
+        self.label_smoothing = float(label_smoothing)
+        self.class_weight = None if class_weight is None else _plain_weights(class_weight)
+
+    @property
+    def ignore_class(self) -> int | None:
+        return self.reader.ignore_class
+
+    def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
+        reading = self.reader.read(y_true, y_pred, sample_weight)
+        values, real, weights = self._values(reading), reading.real, reading.weights
+        values = ops.where(reading.scored, values, 0.0)
+        # Keras scores a multi-label position by the mean of its labels.
+        if reading.task == "multilabel" and self.reduction in ("sum", "none"):
+            values = values if weights is None else values * ops.where(real, weights, 0.0)
+            counts = ops.maximum(ops.sum(ops.cast(real, values.dtype), -1), 1)
+            values, real, weights = ops.sum(values, -1) / counts, ops.any(real, -1), None
+        return Terms(values, real, weights, reading.fault)
+
+    def _values(self, reading: Reading) -> Tensor:
+        task, logits, targets = reading.task, reading.logits, reading.targets
+        settings = reading.scored, self.label_smoothing
+        table = self._weight_table(2 if task == "binary" else logits.shape[-1], logits)
+        if task == "sparse":
+            values = kernels.sparse(logits, targets, *settings)
+            return values if table is None else values * ops.take(table, targets)
+        if task == "categorical":
+            mass = targets if table is None else targets * table
+            return kernels.categorical(logits, mass, *settings)
+        yes, no = targets, 1 - targets
+        if table is not None:
+            yes = yes * (table[1] if task == "binary" else table)
+            no = no * (table[0] if task == "binary" else table)
+        return kernels.binary(logits, yes, no, *settings)
+
+    def _weight_table(self, classes: int, like: Tensor) -> Tensor | None:
+        weights = self.class_weight
+        if weights is None:
+            return None
+        if isinstance(weights, dict):
+            strays = [k for k in weights if not 0 <= k < classes and k != self.ignore_class]
+            if strays:
+                raise SafeLayersError(
+                    f"AutoCrossentropy got a class_weight for class {strays[0]}, but the classes "
+                    f"run from 0 to {classes - 1}. Mend its keys."
+                )
+            weights = [weights.get(k, 1.0) for k in range(classes)]
+        if len(weights) != classes:
+            raise SafeLayersError(
+                f"AutoCrossentropy got a class_weight of {len(weights)} weights, but there are "
+                f"{classes} classes. Give one a class, or a dict."
+            )
+        return ops.convert_to_tensor(np.array(weights), dtype=like.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        weights: Any = self.class_weight
+        if isinstance(weights, dict):
+            weights = {str(k): v for k, v in weights.items()}  # JSON has only such keys
+        return {
+            **super().get_config(),
+            **self.reader.config(),
+            "class_weight": weights,
+            "label_smoothing": self.label_smoothing,
+        }
+
+
+def _plain_weights(given: Any) -> dict[int, float] | list[float]:
+    error = SafeLayersError(
+        f"AutoCrossentropy got class_weight={given!r:.200}. Pass a list with a weight for each "
+        "class, or a dict from class id to weight. Weights are finite and not negative."
+    )
+    weights: dict[int, float] | list[float]
+    try:
+        if hasattr(given, "items"):
+            weights = {int(k): float(v) for k, v in given.items()}
+        else:
+            weights = [float(v) for v in np.ravel(given)]
+    except (TypeError, ValueError):
+        raise error from None
+    if not all(
+        0 <= v < math.inf for v in (weights.values() if isinstance(weights, dict) else weights)
+    ):
+        raise error
+    return weights

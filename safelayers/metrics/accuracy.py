@@ -1,0 +1,63 @@
+"""One accuracy for every task and head."""
+
+from typing import Any
+
+from safelayers import faults
+from safelayers.backend import Metric, Tensor, ops, register
+from safelayers.backend.outputs import step_sample_weight
+from safelayers.backend.parts import refuse_other_generation
+from safelayers.reading import Reader
+
+
+@register
+class AutoAccuracy(Metric):
+    """Accuracy over real positions, with labels and outputs read as `AutoCrossentropy` reads them.
+
+    It takes the same shapes and arguments. Multi-label accuracy is per label, and a soft target
+    counts as its likeliest class.
+
+    >>> float(AutoAccuracy()([1, 1, 0, 1], [0.2, 0.4, -1.0, 2.0]))
+    1.0
+    >>> float(AutoAccuracy(ignore_class=255)([0, 255], [[3.0, 1.0], [3.0, 1.0]]))
+    1.0
+    """
+
+    def __init__(
+        self,
+        task: str | None = None,
+        from_logits: bool | None = None,
+        ignore_class: int | None = None,
+        axis: int = -1,
+        name: str = "accuracy",
+    ) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.reader = Reader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
+        self.right = self.add_total("right")
+        self.count = self.add_total("count")
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        refuse_other_generation(self)
+        reading = self.reader.read(y_true, y_pred, sample_weight, excuse=step_sample_weight())
+        logits, targets = ops.stop_gradient(reading.logits), reading.targets
+        unreadable = ops.isnan(logits)
+        if reading.has_classes:
+            truth = targets if reading.task == "sparse" else ops.argmax(targets, -1)
+            hits = ops.equal(ops.argmax(logits, -1), truth)
+            unreadable = ops.any(unreadable, -1)
+        else:
+            hits = ops.equal(logits > 0, targets > 0.5)
+        weights = ops.cast(reading.scored, "float32")
+        if reading.weights is not None:
+            weights = ops.where(reading.scored, ops.cast(reading.weights, "float32"), 0.0)
+        right = ops.sum(ops.where(hits, weights, 0.0))
+        self.right.assign_add(
+            faults.poison(right, reading.fault | ops.any(unreadable & reading.scored))
+        )
+        self.count.assign_add(ops.sum(weights))
+
+    def result(self) -> Tensor:
+        count = ops.convert_to_tensor(self.count)
+        return self.right / ops.where(ops.equal(count, 0), 1.0, count)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, **self.reader.config()}
