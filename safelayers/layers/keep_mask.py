@@ -1,0 +1,247 @@
+"""Carrying a mask through the layers that drop it."""
+
+import math
+import warnings
+from typing import Any
+
+from safelayers import steps
+from safelayers.backend import (
+    SafeLayersError,
+    Tensor,
+    get_mask,
+    is_symbolic,
+    keras,
+    ops,
+    register,
+    set_mask,
+    to_float,
+    tree,
+)
+from safelayers.backend.masks import MaskingLayer, placeholder
+from safelayers.shapes import Shape
+
+
+def _family(*patterns: str) -> Any:
+    """Keras's layers of these names, in as many dimensions as it has them."""
+    names = [pattern.format(rank) for pattern in patterns for rank in (1, 2, 3)]
+    return tuple(getattr(keras.layers, name) for name in names if hasattr(keras.layers, name))
+
+
+_MAXIMA = _family("MaxPooling{}D", "GlobalMaxPooling{}D")
+_AVERAGES = _family("AveragePooling{}D")
+
+
+class _Carrier:
+    """How one kind of layer runs under a `(B, T)` mask. This kind minds the mask by itself."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
+        x = steps.fill(x, mask)
+        set_mask(x, mask)
+        return self.layer(x, **arguments)
+
+    def masked_outputs(self) -> int:
+        """How many of the outputs, from the first, are sequences."""
+        return 1
+
+    def output_mask(self, mask: Tensor) -> Tensor:
+        return mask
+
+
+class _Recurrent(_Carrier):
+    def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
+        # JAX lines a mask up with the last axes of a ConvLSTM's state, unless it has their rank.
+        flags = steps.over(mask, x) if len(x.shape) > 3 else mask
+        with warnings.catch_warnings():
+            # Keras 3.16 warns that the mask ends here, which is no longer so.
+            warnings.filterwarnings("ignore", ".* was passed an input with a mask attached")
+            outputs = self.layer(steps.fill(x, mask), mask=flags, **arguments)
+        if not getattr(self.layer, "forward_layer", self.layer).go_backwards:
+            return outputs
+        # The results come last step first, padding and all. Move them onto the real steps.
+        backwards = steps.take(steps.real_first(ops.flip(mask, 1)), steps.ranks(mask))
+        flat = tree.flatten(outputs)
+        for i in range(self.masked_outputs()):
+            flat[i] = steps.fill(steps.take(flat[i], backwards), mask)
+        return tree.pack_sequence_as(outputs, flat)
+
+    def masked_outputs(self) -> int:
+        if not self.layer.return_sequences:
+            return 0
+        return 2 if getattr(self.layer, "merge_mode", "") is None else 1
+
+
+class _Global(_Carrier):
+    def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
+        count = steps.count(mask)[:, 0]
+        if isinstance(self.layer, _MAXIMA):
+            return steps.fill(self.layer(steps.fill(x, mask, -math.inf)), count > 0)
+        share = ops.cast(ops.maximum(count, 1), "float32") / ops.cast(ops.shape(x)[1], "float32")
+        return _divide(self.layer(steps.fill(x, mask)), share)
+
+    def masked_outputs(self) -> int:
+        return 0
+
+
+class _Window(_Carrier):
+    """Convolution and pooling: each row is laid out so that the windows fall as they do alone."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        size = (layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size)[0]
+        self.span = (size - 1) * getattr(layer, "dilation_rate", (1,))[0] + 1
+        self.stride = layer.strides[0]
+
+    def length(self, steps_in: Any) -> Any:
+        """The length of the output of a sample alone; at most 0 where no window fits."""
+        reach = self.span if self.layer.padding == "valid" else 1
+        return (steps_in - reach) // self.stride + 1
+
+    def layout(self, count: Tensor, width: Any) -> tuple[Any, Any]:
+        """The width to run the layer on, and where in it each sample must start."""
+        if self.layer.padding != "same" or self.stride == 1:
+            return width, 0
+        # "same" pads in front by an amount that depends on the length modulo the stride, and
+        # least at a multiple of it. Run at such a width, and make up the difference row by row.
+        last_window = (count - 1) % self.stride + 1
+        front = ops.maximum(self.span - last_window, 0) // 2
+        return self.length(width) * self.stride, front - max(self.span - self.stride, 0) // 2
+
+    @property
+    def keeps_length(self) -> bool:
+        return all(self.length(n) == n for n in (self.span, self.span + 1, self.span + 2))
+
+    def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
+        count = steps.count(mask)
+        width, start = self.layout(count, ops.shape(x)[1])
+        slots = steps.positions(width) - start + ops.zeros_like(count)
+        real = (slots >= 0) & (slots < count)
+        packed = steps.take(x, steps.take(steps.real_first(mask), slots))
+        neutral = -math.inf if isinstance(self.layer, _MAXIMA) else 0
+        y = self.layer(steps.fill(packed, real, neutral), **arguments)
+        if isinstance(self.layer, _AVERAGES) and self.layer.padding == "same":
+            flags = ops.cast(real, "float32")[..., None]
+            share = ops.average_pool(flags, self.span, self.stride, "same", "channels_last")[..., 0]
+            y = _divide(y, ops.where(share > 0, share, 1.0))
+        if self.keeps_length:  # back onto the steps they came from, where their labels are
+            y = steps.take(y, steps.ranks(mask))
+        return steps.fill(y, self.output_mask(mask))
+
+    def output_mask(self, mask: Tensor) -> Tensor:
+        if self.keeps_length:
+            return mask
+        count = steps.count(mask)
+        return (steps.positions(self.length(ops.shape(mask)[1])) < self.length(count)) & (count > 0)
+
+
+class _Transposed(_Window):
+    def length(self, steps_in: Any) -> Any:
+        shape = (1,) + (self.span,) * self.layer.rank + (1,)
+        extra = self.layer.compute_output_shape(shape)[1] - self.span * self.stride
+        return steps_in * self.stride + extra
+
+    def layout(self, count: Tensor, width: Any) -> tuple[Any, Any]:
+        return width, 0
+
+
+def _divide(y: Tensor, share: Tensor) -> Tensor:
+    """From an average that counted padding as zeros to one over the real share."""
+    wide = to_float(y)
+    return ops.cast(wide / steps.over(ops.cast(share, wide.dtype), wide), y.dtype)
+
+
+_CARRIERS: tuple[tuple[Any, type[_Carrier]], ...] = (
+    ((keras.layers.RNN, keras.layers.Bidirectional), _Recurrent),
+    (_family("GlobalMaxPooling{}D", "GlobalAveragePooling{}D"), _Global),
+    (_family("Conv{}DTranspose"), _Transposed),
+    (_family("Conv{}D", "SeparableConv{}D", "DepthwiseConv{}D", "MaxPooling{}D"), _Window),
+    (_AVERAGES, _Window),
+)
+
+
+def _carrier_for(layer: Any) -> _Carrier:
+    for classes, carrier in _CARRIERS:
+        if not isinstance(layer, classes):
+            continue
+        if carrier is not _Recurrent and layer.data_format != "channels_last":
+            raise SafeLayersError(
+                f"KeepMask carries the mask of axis 1, but for {layer.name!r} that axis holds the "
+                "channels. Give the layer data_format='channels_last', with the steps on axis 1."
+            )
+        return carrier(layer)
+    if getattr(layer, "supports_masking", False) is True and not isinstance(layer, keras.Model):
+        return _Carrier(layer)
+    raise SafeLayersError(
+        f"KeepMask got {layer}, and cannot tell what that does to the steps. It takes one RNN, "
+        "Bidirectional, convolution or pooling layer: wrap each by itself, and use SafeReshape "
+        "for Reshape."
+    )
+
+
+@register
+class KeepMask(MaskingLayer):
+    """Carries the mask of axis 1 through an RNN, Bidirectional, convolution or pooling layer.
+
+    Takes `(B, T, ...)` and gives what `layer` gives. At its real steps a sample has the values
+    that it has alone, wherever its padding lies and whatever that holds. If the layer changes
+    the length, the real steps come first and the mask is shortened to match.
+
+    >>> x = SequenceMask()(np.array([[[1.0], [3.0], [5.0], [9.0], [9.0], [9.0]]]), [3])
+    >>> y = KeepMask(keras.layers.AveragePooling1D(2, padding="same"))(x)
+    >>> ops.convert_to_numpy(y)[0, :, 0].tolist()
+    [2.0, 5.0, 0.0]
+    """
+
+    def __init__(self, layer: Any, **kwargs: Any) -> None:
+        super().__init__(autocast=False, **kwargs)  # the wrapped layer casts by its own policy
+        self._carrier = _carrier_for(layer)
+        self.layer = layer
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.layer.built:
+            self.layer.build(input_shape)
+            self.layer.built = True
+
+    def call(
+        self, inputs: Tensor, initial_state: Any = None, mask: Tensor = None, training: Any = None
+    ) -> Any:
+        # `training` is declared so that it is passed here; Keras hands it on to the layer.
+        arguments = {} if initial_state is None else {"initial_state": initial_state}
+        mask = get_mask(inputs) if mask is None else mask
+        if mask is None:
+            return self.layer(inputs, **arguments)
+        mask = steps.step_mask(inputs, mask, "KeepMask")
+        outputs = self._carrier.run(inputs, mask, **arguments)
+        for output in tree.flatten(outputs)[: self._carrier.masked_outputs()]:
+            set_mask(output, self._carrier.output_mask(mask))
+        return outputs
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Any:
+        sequences = self._carrier.masked_outputs()
+        if mask is None or not sequences:
+            return None
+        if is_symbolic(inputs):
+            shape = tree.flatten(self.compute_output_spec(inputs))[0].shape
+            mask = placeholder(shape[:2], "bool")
+        else:
+            mask = self._carrier.output_mask(steps.step_mask(inputs, mask, "KeepMask"))
+        return mask if sequences == 1 else [mask] * sequences
+
+    def compute_output_shape(self, input_shape: Shape) -> Any:
+        return self.layer.compute_output_shape(input_shape)
+
+    def compute_output_spec(self, inputs: Tensor, *_: Any, **__: Any) -> Any:
+        return self.layer.compute_output_spec(inputs)
+
+    def reset_states(self) -> None:
+        """Reset a stateful RNN."""
+        self.layer.reset_states()
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "KeepMask":
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
