@@ -1,0 +1,9 @@
+"""Connectionist temporal classification: labels, the loss, decoding and alignment."""
+
+from safelayers.ctc.alignment import ctc_align
+from safelayers.ctc.alphabet import Alphabet
+from safelayers.ctc.decoding import ctc_decode
+from safelayers.ctc.loss import ctc_loss
+from safelayers.ctc.sparse import ctc_inputs, dense_to_sparse
+
+__all__ = ["Alphabet", "ctc_align", "ctc_decode", "ctc_inputs", "ctc_loss", "dense_to_sparse"]

@@ -1,0 +1,111 @@
+"""Between text and class ids."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from safelayers.backend import SafeLayersError, to_numpy
+from safelayers.ctc.decoding import Decoded
+from safelayers.ctc.labels import PAD, dense_rows
+
+
+class Alphabet:
+    """Numbers `symbols` from 1 and leaves 0 to the blank, so that no symbol is mistaken for it.
+
+    `symbols` is a string of characters, or a list of strings such as phonemes or word pieces. A
+    set is sorted first. `num_classes` is the number of outputs that the model needs.
+
+    >>> alphabet = Alphabet("0123456789")
+    >>> alphabet.num_classes, alphabet.encode(["007", "9"]).tolist()
+    (11, [[1, 1, 8], [10, -1, -1]])
+    >>> alphabet.decode([[1, 1, 8], [10, -1, -1]])
+    ['007', '9']
+    """
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        # A set's order changes from run to run, which would scramble a saved model's classes.
+        self.symbols = tuple(sorted(symbols) if isinstance(symbols, set | frozenset) else symbols)
+        if not self.symbols or not all(isinstance(s, str) and s for s in self.symbols):
+            raise SafeLayersError(
+                f"Alphabet got the symbols {self.symbols[:10]}, but it needs one or more strings "
+                "that are not empty. Leave the blank out: it is added as class 0."
+            )
+        symbol, count = collections.Counter(self.symbols).most_common(1)[0]
+        if count > 1:
+            raise SafeLayersError(
+                f"Alphabet got the symbol {symbol!r} {count} times, but each must come once. "
+                "Pass set(symbols)."
+            )
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols, 1)}
+        self._sizes = sorted(set(map(len, self.symbols)), reverse=True)
+
+    def __repr__(self) -> str:
+        return f"Alphabet({list(self.symbols)!r})"
+
+    @property
+    def num_classes(self) -> int:
+        """The symbols and the blank."""
+        return len(self.symbols) + 1
+
+    def index(self, symbol: str) -> int:
+        """The class of one symbol, such as the separator of `WordErrorRate`."""
+        if symbol not in self._ids:
+            raise SafeLayersError(
+                f"Alphabet got the symbol {symbol!r}, which is not among its "
+                f"{len(self.symbols)}. Add it to the symbols, or take it out of the text."
+            )
+        return self._ids[symbol]
+
+    def encode(self, texts: Iterable[Any]) -> np.ndarray:
+        """`(B, L)` int32 labels, padded with -1. A text is a string or a list of symbols.
+
+        A string is cut into the longest symbols that match, from the left.
+        """
+        if isinstance(texts, str | bytes):
+            raise SafeLayersError(
+                "Alphabet.encode got one string, but it needs one a sample. Write encode([text])."
+            )
+        rows = []
+        for number, text in enumerate(texts.numpy() if hasattr(texts, "numpy") else texts):
+            try:
+                rows.append([self.index(symbol) for symbol in self._split(text)])
+            except SafeLayersError as error:
+                raise SafeLayersError(f"{error} It is in text {number}: {text!r:.80}") from None
+        return dense_rows(rows, "Alphabet.encode").astype("int32")
+
+    def decode(self, labels: Any) -> list[str]:
+        """The text of each row of `(B, L)` labels, without -1 and blanks. Repeats are kept."""
+        if isinstance(labels, Decoded):
+            labels = labels.labels
+        rows = dense_rows(labels, "Alphabet.decode")
+        if len(rows.shape) != 2:
+            raise SafeLayersError(
+                f"Alphabet.decode got labels of shape {tuple(rows.shape)}, but it needs (batch, "
+                "length). Write decode([row]) for one row, and put logits through ctc_decode."
+            )
+        rows = to_numpy(rows)
+        unknown = rows[~np.isin(rows, np.arange(PAD, self.num_classes))]
+        if unknown.size:
+            raise SafeLayersError(
+                f"Alphabet.decode got the label {unknown[0]:g}, but its labels run from 1 to "
+                f"{len(self.symbols)}. Give it the labels from ctc_decode, for a model with "
+                f"num_classes = {self.num_classes} outputs."
+            )
+        return ["".join(self.symbols[int(i) - 1] for i in row[row > 0]) for row in rows]
+
+    def _split(self, text: Any) -> Iterable[str]:
+        if isinstance(text, bytes):
+            text = text.decode()
+        if not isinstance(text, str):
+            if not isinstance(text, Iterable):
+                raise SafeLayersError("Alphabet.encode needs strings, or lists of symbols.")
+            yield from text
+            return
+        start = 0
+        while start < len(text):
+            pieces = (text[start : start + size] for size in self._sizes)
+            symbol = next((piece for piece in pieces if piece in self._ids), text[start])
+            yield symbol
+            start += len(symbol)

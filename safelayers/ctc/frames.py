@@ -1,0 +1,143 @@
+"""The model's side of CTC: its logits, the blank, and which frames are real."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safelayers import faults
+from safelayers.backend import SafeLayersError, Tensor, is_symbolic, ops, to_float, to_tensor
+from safelayers.backend.outputs import output_mask
+from safelayers.backend.ragged import cast, in_foreign_graph, on_host
+from safelayers.heads import class_logits
+from safelayers.weighting import fits, sample_weights
+
+
+class Frames(NamedTuple):
+    logits: Tensor  # (B, T, C), in float32 or wider
+    real: Tensor  # (B, T), false where a frame is to be skipped
+    blank: int  # from 0 to C - 1
+    fault: Tensor
+
+
+def read_frames(
+    outputs: Any, blank: int, input_length: Any, from_logits: bool | None, owner: str
+) -> Frames:
+    """Check a model's `outputs`, and take the real frames from `input_length`, else the mask."""
+    tensor = frame_tensor(outputs, owner)
+    blank = class_id(blank, "blank", tensor.shape[-1], owner)
+    real, bad_length = real_frames(tensor, output_mask(outputs), input_length, owner)
+    real = to_tensor(real)
+    logits, bad_values = class_logits(outputs, from_logits, owner, real)
+    return Frames(logits, real, blank, bad_length | bad_values)
+
+
+def frame_tensor(outputs: Any, owner: str) -> Tensor:
+    """`outputs` as a tensor of rank 3 with a known number of classes."""
+    if is_symbolic(outputs):
+        raise SafeLayersError(
+            f"{owner} got a functional model's placeholder, but it needs values. "
+            "Call it inside a layer (Lambda will do), or on the model's predictions."
+        )
+    tensor = to_tensor(outputs)
+    shape = tuple(tensor.shape)
+    if len(shape) != 3:
+        raise SafeLayersError(
+            f"{owner} got logits of shape {shape}, but it needs (batch, frames, classes). "
+            "One sample is logits[None]; an RNN needs return_sequences=True; "
+            "an image's height belongs with its features."
+        )
+    if shape[-1] is None or shape[-1] < 2:
+        raise SafeLayersError(
+            f"{owner} got logits of shape {shape}, but it needs a known number of classes: one "
+            "for each symbol and one for the blank. End the model in Dense(symbols + 1)."
+        )
+    return tensor
+
+
+def integer(value: Any, name: str, owner: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise SafeLayersError(f"{owner} got {name}={value!r}, but it needs an integer.")
+    return int(value)
+
+
+def class_id(value: int, name: str, classes: int, owner: str) -> int:
+    """A class that may count from the end, as one from 0 to `classes - 1`."""
+    if not -classes <= integer(value, name, owner) < classes:
+        raise SafeLayersError(
+            f"{owner} got {name}={value}, but the model has {classes} outputs, so classes run "
+            f"from 0 to {classes - 1}. Give the model one more output, or use -1 for the last."
+        )
+    return int(value) % classes
+
+
+def real_frames(
+    logits: Tensor, mask: Tensor | None, input_length: Any, owner: str
+) -> tuple[Tensor, Tensor]:
+    """Which frames count, `(B, T)`, and whether `input_length` is at fault."""
+    batch, frames, _ = ops.shape(logits)
+    if input_length is None:
+        if mask is None:
+            return ops.ones((batch, frames), "bool"), ops.zeros((), "bool")
+        if not fits(tuple(mask.shape), tuple(logits.shape[:2])):
+            raise SafeLayersError(
+                f"{owner} got logits of shape {tuple(logits.shape)} with a mask of shape "
+                f"{tuple(mask.shape)}, but it needs one flag a frame. Wrap the layers that "
+                "shorten the sequence in KeepMask."
+            )
+        return ops.cast(mask, "bool"), ops.zeros((), "bool")
+
+    def describe(length: float, row: float, frames: float) -> str:
+        return (
+            f"{owner} got an input_length of {faults.number(length)} for sample {row:.0f}, but "
+            f"the logits have {frames:.0f} frames, so it must be a whole number from 0 to "
+            f"{frames:.0f}. Count the frames that the model puts out, after any stride or pooling."
+        )
+
+    lengths = one_a_row(input_length, logits.shape[0], "input_length", owner)
+    return leading(lengths, batch, frames, describe)
+
+
+def one_a_row(lengths: Any, batch: int | None, name: str, owner: str) -> Tensor:
+    """Lengths given as a scalar, `(B,)` or `(B, 1)`, as a scalar or `(B,)`."""
+    if not ops.is_tensor(lengths) and not in_foreign_graph(lengths):
+        lengths = np.asarray(lengths, "float64")
+    shape = tuple(lengths.shape)
+    if not any(fits(shape, form) for form in [(), (batch,), (batch, 1)]):
+        raise SafeLayersError(
+            f"{owner} got {name} of shape {shape} for a batch of {batch}. "
+            "Give one number, or one a sample."
+        )
+    return lengths[:, 0] if len(shape) == 2 else lengths
+
+
+def leading(
+    lengths: Tensor, batch: Any, size: Any, describe: faults.Describe
+) -> tuple[Tensor, Tensor]:
+    """The first `lengths` of `size` positions in each row, and whether a length is impossible."""
+    xp, (lengths, batch, size) = on_host(lengths, batch, size)
+    lengths = xp.broadcast_to(cast(lengths, "float32"), (batch,))
+    limit = cast(size, "float32")
+    bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == xp.floor(lengths)))
+    fault = faults.report(
+        xp.any(bad), describe, lambda: [faults.first(bad, lengths), faults.first_index(bad), limit]
+    )
+    return xp.arange(size, dtype="float32") < lengths[:, None], fault
+
+
+def row_weights(sample_weight: Any, real: Tensor, owner: str) -> tuple[Tensor | None, Tensor]:
+    """One weight a row, and the fault flag. tf_keras spreads a row's weight over its mask."""
+    if sample_weight is None:
+        return None, ops.zeros((), "bool")
+    weights = to_float(to_tensor(sample_weight))
+    if len(weights.shape) < 2:
+        return sample_weights(weights, ops.any(real, axis=1), owner), ops.zeros((), "bool")
+    weights = sample_weights(weights, real, owner)
+    first = real & (ops.cumsum(ops.cast(real, "int32"), axis=1) == 1)
+    of_row = ops.sum(ops.where(first, weights, 0.0), axis=1)
+    message = (
+        f"{owner} got a sample_weight that differs between the frames of a sample, but it scores "
+        "whole sequences. Give one weight a sample."
+    )
+    fault = faults.report(ops.any(real & (weights != of_row[:, None])), lambda: message)
+    return ops.where(ops.any(real, axis=1), of_row, 1.0), fault

@@ -1,0 +1,123 @@
+"""The CTC loss, with its gradient in closed form."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safelayers import faults
+from safelayers.backend import SafeLayersError, Tensor, compiled, native_ctc, ops, to_tensor
+from safelayers.backend.indexing import add_at
+from safelayers.backend.loops import Tensors, pad_for_reuse, with_gradient
+from safelayers.backend.ragged import on_host
+from safelayers.ctc import lattice
+from safelayers.ctc.frames import Frames, read_frames
+from safelayers.ctc.labels import PAD, read_labels, too_long
+
+
+class Targets(NamedTuple):
+    """Labels and the frames to fit them to. A row that does not fit has neither."""
+
+    ids: Tensor
+    real: Tensor
+    fits: Tensor  # (B,)
+    fault: Tensor
+
+
+def ctc_loss(
+    labels: Any,
+    logits: Any,
+    blank: int = 0,
+    label_length: Any = None,
+    input_length: Any = None,
+    infeasible: str = "raise",
+    from_logits: bool | None = None,
+) -> Tensor:
+    """Minus the log-probability of each row of `labels`, summed over all its alignments.
+
+    Args:
+        labels: `(B, L)` class ids, padded at the end with -1 or the blank. Ragged and sparse
+            tensors and lists of unequal length will do.
+        logits: `(B, T, C)`, or a softmax's output.
+        blank: the blank's class. -1 is the last one, which frees label 0.
+        label_length: a scalar, `(B,)` or `(B, 1)`. By default it is read from the padding.
+        input_length: the real frames of `logits`, likewise. By default their mask, else T.
+        infeasible: a label needs a frame for each symbol and for each adjacent repeat. With
+            fewer it is a fault (`"raise"`), or has a loss and a gradient of 0 (`"skip"`).
+        from_logits: whether `logits` are logits. By default that is found out.
+
+    Returns:
+        `(B,)`, in float32 or wider. After a fault inside XLA, all of it is NaN.
+
+    >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 0]]]
+    >>> round(float(ctc_loss([[1, 2, -1, -1]], logits)[0]), 4)
+    0.0598
+    """
+    frames = read_frames(logits, blank, input_length, from_logits, "ctc_loss")
+    targets = read_targets(labels, frames, label_length, infeasible, None, "ctc_loss")
+    return faults.poison(row_losses(frames, targets), targets.fault)
+
+
+def check_infeasible(infeasible: str, owner: str) -> str:
+    if infeasible not in ("raise", "skip"):
+        raise SafeLayersError(f'{owner} got infeasible={infeasible!r}. Choose "raise" or "skip".')
+    return infeasible
+
+
+def read_targets(
+    labels: Any,
+    frames: Frames,
+    label_length: Any,
+    infeasible: str,
+    wanted: Tensor | None,
+    owner: str,
+) -> Targets:
+    """Check that `labels` suit `frames`, in the `wanted` rows."""
+    strict = check_infeasible(infeasible, owner) == "raise"
+    read = read_labels(labels, frames.logits, frames.blank, label_length, wanted, owner)
+    short, misfit = too_long(read, frames.real, wanted if strict else np.False_, owner)
+    xp, (ids, real, short, wanted) = on_host(read.ids, frames.real, short, wanted)
+    used = (~short if wanted is None else ~short & wanted)[:, None]
+    ids, real, fits = map(to_tensor, [xp.where(used, ids, PAD), real & used, ~short])
+    return Targets(ids, real, fits, frames.fault | read.fault | misfit)
+
+
+def row_losses(frames: Frames, targets: Targets) -> Tensor:
+    logits, blank = frames.logits, frames.blank
+    if 0 in tuple(logits.shape):
+        return ops.sum(logits, axis=(1, 2))
+    if native_ctc.AVAILABLE:
+        return native_ctc.row_losses(logits, targets.real, targets.ids, blank, lattice.NEVER)
+    return with_gradient(
+        functools.partial(_forward, blank=blank),
+        functools.partial(_backward, blank=blank),
+        pad_for_reuse(logits, 1, 0),
+        pad_for_reuse(targets.real, 1, False),
+        pad_for_reuse(targets.ids, 1, PAD),
+    )
+
+
+@compiled
+def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
+    norm = ops.logsumexp(logits, axis=-1)
+    total, margins = lattice.forward(
+        logits, norm, real, lattice.slots(ids), blank, lattice.ALL_PATHS
+    )
+    return 0.0 - total, (total, norm, *margins)
+
+
+@compiled
+def _backward(
+    upstream: Tensor, logits: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
+) -> Tensor:
+    """The gradient of a frame's logits: their softmax, less what the alignments emit there."""
+    total, norm, *margins = saved
+    labels = lattice.slots(ids)
+    emitted = lattice.backward(labels, margins, lattice.ALL_PATHS)
+    classes = logits.shape[-1]
+    by_class = add_at(ops.swapaxes(emitted, 1, 2), ops.maximum(labels, 0), classes)
+    by_class = ops.swapaxes(by_class, 1, 2)
+    rest = 1 - ops.sum(emitted, axis=-1, keepdims=True)
+    by_class = ops.where(ops.arange(classes) == blank, rest, by_class)
+    gradient = upstream[:, None, None] * (ops.exp(logits - norm[..., None]) - by_class)
+    return ops.where((real & ~ops.isinf(total)[:, None])[..., None], gradient, 0.0)

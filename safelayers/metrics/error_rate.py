@@ -1,0 +1,118 @@
+"""Error rates of a CTC model, worked out inside the compiled step."""
+
+from typing import Any
+
+from safelayers import faults
+from safelayers.backend import Metric, SafeLayersError, Tensor, ops, register, to_tensor
+from safelayers.backend.loops import pad_for_reuse
+from safelayers.backend.outputs import step_sample_weight
+from safelayers.backend.parts import refuse_other_generation
+from safelayers.backend.ranking import LowerIsBetter
+from safelayers.ctc.edits import greedy_edits
+from safelayers.ctc.frames import class_id, integer, read_frames, row_weights
+from safelayers.ctc.labels import PAD, read_labels
+from safelayers.heads import check_from_logits
+
+
+class _ErrorRate(LowerIsBetter, Metric):
+    def __init__(self, blank: int, from_logits: bool | None, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.blank = integer(blank, "blank", type(self).__name__)
+        self.from_logits = check_from_logits(from_logits, type(self).__name__)
+        self.edits = self.add_total("edits")
+        self.length = self.add_total("length")
+
+    def separator_among(self, classes: int, blank: int) -> int | None:
+        return None
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        refuse_other_generation(self)
+        owner = type(self).__name__
+        logits, real, blank, fault = read_frames(y_pred, self.blank, None, self.from_logits, owner)
+        weights, bad_weights = row_weights(sample_weight, real, owner)
+        # A sample that the loss gives no weight may hold any label.
+        excuse = step_sample_weight()
+        excuse = weights if excuse is None else row_weights(excuse, real, owner)[0]
+        labels = read_labels(
+            y_true, logits, blank, None, None if excuse is None else excuse != 0, owner
+        )
+        logits = ops.stop_gradient(logits)
+        counts = greedy_edits(
+            pad_for_reuse(logits, 1, 0),
+            pad_for_reuse(real, 1, False),
+            pad_for_reuse(to_tensor(labels.ids), 1, PAD),
+            blank=blank,
+            separator=self.separator_among(logits.shape[-1], blank),
+        )
+        scale = ops.cast(labels.sound, "float32")
+        if weights is not None:
+            scale = scale * ops.cast(weights, "float32")
+        edits, length = (ops.sum(scale * ops.cast(x, "float32")) for x in counts)
+        unreadable = ops.any(ops.isnan(logits) & (real & (scale != 0)[:, None])[..., None])
+        self.edits.assign_add(faults.poison(edits, fault | bad_weights | labels.fault | unreadable))
+        self.length.assign_add(length)
+
+    def result(self) -> Tensor:
+        length = ops.convert_to_tensor(self.length)
+        return self.edits / ops.where(ops.equal(length, 0), 1.0, length)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "blank": self.blank, "from_logits": self.from_logits}
+
+
+@register
+class CharacterErrorRate(_ErrorRate):
+    """All edits between the greedy readings and the labels, over the length of all labels.
+
+    It takes what `CTCLoss` takes: `(B, L)` labels and a `(B, T, C)` output with its mask. An edit
+    inserts, deletes or replaces one symbol, so the rate can exceed 1.
+
+    >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 2, 0, 1]]]
+    >>> float(CharacterErrorRate()([[1, 2, 3, 1]], logits))
+    0.25
+    """
+
+    def __init__(
+        self, blank: int = 0, from_logits: bool | None = None, name: str = "character_error_rate"
+    ) -> None:
+        super().__init__(blank, from_logits, name)
+
+
+@register
+class WordErrorRate(_ErrorRate):
+    """`CharacterErrorRate` for words: runs of labels between those of class `separator`.
+
+    Separators at either end, or next to each other, make no empty words.
+
+    >>> alphabet = Alphabet("ab ")
+    >>> logits = 5.0 * np.eye(4)[alphabet.encode(["ab ba"])]
+    >>> float(WordErrorRate(alphabet.index(" "))(alphabet.encode(["ab b"]), logits))
+    0.5
+    """
+
+    def __init__(
+        self,
+        separator: int,
+        blank: int = 0,
+        from_logits: bool | None = None,
+        name: str = "word_error_rate",
+    ) -> None:
+        super().__init__(blank, from_logits, name)
+        if isinstance(separator, str):
+            raise SafeLayersError(
+                f"WordErrorRate got separator={separator!r}, but it needs a class id. "
+                f"Pass alphabet.index({separator!r})."
+            )
+        self.separator = integer(separator, "separator", "WordErrorRate")
+
+    def separator_among(self, classes: int, blank: int) -> int:
+        separator = class_id(self.separator, "separator", classes, "WordErrorRate")
+        if separator == blank:
+            raise SafeLayersError(
+                f"WordErrorRate got separator={self.separator}, but that class is the blank, "
+                "which no reading holds. Pass the class of the space."
+            )
+        return separator
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "separator": self.separator}

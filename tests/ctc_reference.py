@@ -1,0 +1,88 @@
+"""CTC by brute force and by the textbook recursion, in float64 NumPy."""
+
+import collections
+import itertools
+
+import numpy as np
+
+from safelayers.backend import set_mask, to_tensor
+
+
+def peak(path, classes):
+    return 5.0 * np.eye(classes, dtype="float32")[[path]]
+
+
+def masked(logits, mask):
+    logits = to_tensor(logits)
+    set_mask(logits, to_tensor(mask))
+    return logits
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, "float64")
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+def collapse(path, blank=0):
+    return tuple(int(symbol) for symbol, _ in itertools.groupby(path) if symbol != blank)
+
+
+def all_paths(logits, blank=0):
+    """`{labelling: [(log-probability, path), ...]}` for `(T, C)` logits."""
+    log_probs, found = log_softmax(logits), collections.defaultdict(list)
+    frames, classes = log_probs.shape
+    for path in itertools.product(range(classes), repeat=frames):
+        found[collapse(path, blank)].append((log_probs[range(frames), path].sum(), path))
+    return found
+
+
+def total(paths):
+    return np.logaddexp.reduce([score for score, _ in paths])
+
+
+def alpha_beta(label, logits, blank=0):
+    """The loss of one sample, and its gradient."""
+    log_probs = log_softmax(logits)
+    states = np.full(2 * len(label) + 1, blank)
+    states[1::2] = label
+
+    def sweep(states, log_probs):
+        jumps = np.r_[False, False, states[2:] != states[:-2]][: len(states)]
+        now, rows = np.where(np.arange(len(states)) < 2, 0.0, -np.inf), []
+        for frame in log_probs:
+            rows.append(now)
+            old = np.r_[-np.inf, -np.inf, now + frame[states]]
+            now = np.logaddexp(np.logaddexp(old[2:], old[1:-1]), np.where(jumps, old[:-2], -np.inf))
+        return np.array(rows)
+
+    through = sweep(states, log_probs) + sweep(states[::-1], log_probs[::-1])[::-1, ::-1]
+    through += log_probs[:, states]
+    likelihood = np.logaddexp.reduce(through[0])
+    gradient = np.exp(log_probs)
+    np.subtract.at(gradient.T, states, np.exp(through - likelihood).T)
+    return -likelihood, gradient
+
+
+def batch_alpha_beta(labels, logits, real, blank=0):
+    losses, gradient = np.zeros(len(labels)), np.zeros(logits.shape)
+    for row, (label, keep) in enumerate(zip(labels, real, strict=True)):
+        losses[row], gradient[row, keep] = alpha_beta(label[label >= 0], logits[row, keep], blank)
+    return losses, gradient
+
+
+def random_batch(batch, frames, classes, width, scale=1.0, seed=0):
+    """Labels, logits and the mask of real frames, with rows of differing lengths."""
+    rng = np.random.default_rng(seed)
+    logits = (scale * rng.normal(size=(batch, frames, classes))).astype("float32")
+    labels = rng.integers(1, classes, (batch, width)).astype("int32")
+    labels[np.arange(width) >= np.linspace(width, width // 2, batch)[:, None]] = -1
+    return labels, logits, np.arange(frames) < np.linspace(frames, 0.7 * frames, batch)[:, None]
+
+
+def edit_distance(first, second):
+    row = list(range(len(second) + 1))
+    for i, a in enumerate(first, 1):
+        above, row = row, [i]
+        for j, b in enumerate(second):
+            row.append(min(above[j] + (a != b), above[j + 1] + 1, row[j] + 1))
+    return row[-1]
