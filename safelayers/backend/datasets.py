@@ -1,0 +1,157 @@
+"""What we need of `tf.data` and it does not offer in public. Importing this imports TensorFlow."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.data.ops import dataset_ops, iterator_ops
+from tensorflow.python.framework import op_callbacks
+
+from safelayers.backend.config import Tensor
+from safelayers.backend.errors import SafeLayersError
+
+_MESSAGE = re.compile(r"SafeLayersError: (.*?)\u200b", re.DOTALL)
+
+
+def require(condition: Tensor, pieces: Sequence[Any]) -> None:
+    """Stop the dataset unless `condition` holds. The message joins strings and small tensors."""
+
+    def text(piece: Any) -> Tensor:
+        plain = isinstance(piece, str) or piece.dtype == tf.string
+        return piece if plain else tf.strings.format("{}", piece)
+
+    def fail() -> Tensor:
+        message = tf.strings.join(["SafeLayersError: ", *map(text, pieces), "\u200b"])
+        with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
+            return tf.identity(condition)
+
+    tf.cond(condition, lambda: condition, fail)
+
+
+def cause(error: Exception) -> str:
+    """What an exception says, without TensorFlow's node names and tracebacks."""
+    text = str(getattr(error, "message", error))
+    if found := _MESSAGE.search(text):
+        return found[1]
+    if isinstance(error, tf.errors.OpError):
+        lines = text.partition("\n\t [[")[0].rpartition("\n\n")[2].partition("\nTraceback")
+        return re.sub(r"\{\{.*?\}\} ?|\[Op:.*", "", lines[0]).strip()
+    if "in user code" in text:
+        return text.strip().rpartition("\n\n")[2].strip()
+    return f"{type(error).__name__}: {text}"
+
+
+@contextlib.contextmanager
+def our_errors() -> Iterator[None]:
+    """Turn TensorFlow's error for a failed `require` back into ours."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if found := _MESSAGE.search(error.message):
+            raise SafeLayersError(found[1]) from None
+        raise
+
+
+class _Iterator(iterator_ops.OwnedIterator):
+    def _next_internal(self) -> Any:
+        with our_errors():
+            return super()._next_internal()
+
+
+class WithOurErrors(dataset_ops.UnaryUnchangedStructureDataset):
+    """The same dataset. Iterating over it in Python raises a SafeLayersError for a `require`.
+
+    `miniature` makes a dataset like it from a few of its samples, which is cheap to copy.
+    """
+
+    def __init__(self, dataset: Any, miniature: Callable[[], Any] | None = None) -> None:
+        self.miniature = miniature
+        self._input_dataset = dataset
+        super().__init__(dataset, dataset._variant_tensor)
+
+    def __iter__(self) -> Any:
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        with tf.device(self._variant_tensor.device):
+            return _Iterator(self)
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function with autograph applied, as `Dataset.map` would apply it."""
+    return autograph.convert(recursive=True, user_requested=False)(function)
+
+
+def maps_twin_generators(dataset: Any) -> bool:
+    """Whether a map's function draws from two generators in one state, meant to stay in step."""
+    variables = [v for mapper in dataset._functions() for v in mapper.function.variables]
+    states = [tuple(v.numpy()) for v in variables if v.dtype.is_integer and v.shape.rank == 1]
+    return len(set(states)) < len(states)
+
+
+def detached(dataset: Any) -> Any:
+    """A copy with random state of its own: reading it changes no epoch of the original.
+
+    Going through a graph copies every variable, but would share the shuffles' generators.
+    """
+    if isinstance(dataset, WithOurErrors) and dataset.miniature is not None:
+        dataset = dataset.miniature()
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    serialized = dataset._as_serialized_graph(external_state_policy=ignore).numpy()
+    graph = tf.compat.v1.GraphDef.FromString(serialized)
+    if not graph.node:
+        raise SafeLayersError(
+            "ImageSummary cannot copy this dataset, which holds over 2 GB of arrays, and reading "
+            "it would change the order of training. Pass some of the arrays: data=images[:8]."
+        )
+    shufflers = {
+        node.input[-1] for node in graph.node if node.op in ("ShuffleDatasetV3", "RandomDatasetV2")
+    }
+    for node in graph.node:
+        if node.name in shufflers:
+            node.op = "DummySeedGenerator"
+            node.ClearField("attr")
+    with tf.device("CPU"):
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    copy = dataset_ops._VariantDataset(variant, dataset.element_spec)
+    copy._kept_alive = dataset
+    return WithOurErrors(copy)
+
+
+_STATELESS = {
+    "RandomUniform": "StatelessRandomUniform",
+    "RandomUniformInt": "StatelessRandomUniformInt",
+    "RandomStandardNormal": "StatelessRandomNormal",
+    "TruncatedNormal": "StatelessTruncatedNormal",
+}
+
+
+@contextlib.contextmanager
+def fresh_draws(seed: Tensor | None) -> Iterator[None]:
+    """While tracing a map's function, make `tf.random` differ from epoch to epoch.
+
+    A seeded kernel starts anew with each iterator. So the global seed is hidden, and given the
+    sample's `seed`, draws are made from that. Two draws with one explicit seed then still agree.
+    """
+    graph, unseeded = tf.compat.v1.get_default_graph(), itertools.count()
+    graph.seed = None
+
+    def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, **context: Any) -> Any:
+        if kind not in _STATELESS or context.get("graph") is not graph:
+            return None
+        op, dtype = outputs[0].op, outputs[0].dtype
+        own = op.get_attr("seed2") if op.get_attr("seed") else -1 - next(unseeded)
+        options = {"minval": inputs[1], "maxval": inputs[2]} if inputs[1:] else {"dtype": dtype}
+        key = tf.cast(seed, tf.int64) + [2**32 + own, 0]
+        return [getattr(tf.raw_ops, _STATELESS[kind])(shape=inputs[0], seed=key, **options)]
+
+    if seed is not None:
+        op_callbacks.add_op_callback(replace)
+    try:
+        yield
+    finally:
+        if seed is not None:
+            op_callbacks.remove_op_callback(replace)

@@ -1,0 +1,171 @@
+"""What `Augment` must know of Keras's image layers, and of running on `tf.data`'s tensors."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import keras as keras3
+from keras.src.backend.common import global_state
+from keras.src.utils.backend_utils import DynamicBackend
+
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras
+from safelayers.backend.parts import Layer
+from safelayers.backend.randomness import layers_in, overridden
+from safelayers.backend.stack import frames, module_of
+
+# Seeds of the sample for which `pipeline` is tracing `augment`, one for each call of an Augment.
+sample_seeds: ContextVar[Iterator[Tensor] | None] = ContextVar("sample_seeds", default=None)
+
+_GEOMETRIC = (
+    "CenterCrop Cropping2D RandomCrop RandomElasticTransform RandomFlip RandomHeight "
+    "RandomPerspective RandomRotation RandomShear RandomTranslation RandomWidth RandomZoom "
+    "Resizing ZeroPadding2D"
+)
+
+
+def is_a(layer: Any, names: str) -> bool:
+    """Whether `layer` is one of these of Keras's layers, which not every generation has."""
+    return isinstance(layer, tuple(getattr(keras.layers, name, ()) for name in names.split()))
+
+
+def _comes_from(layer: Any, *packages: str) -> bool:
+    modules = [cls.__module__.partition(".src.layers.")[2] for cls in type(layer).__mro__]
+    return any(module.startswith(packages) for module in modules)
+
+
+def moves_pixels(layer: Any) -> bool:
+    return is_a(layer, f"{_GEOMETRIC} RandAugment")
+
+
+def changes_colours_only(layer: Any) -> bool:
+    known = _comes_from(layer, "preprocessing.image_preprocessing", "regularization")
+    return known and not moves_pixels(layer) and not is_a(layer, "AugMix")
+
+
+def is_stock_image_layer(layer: Any) -> bool:
+    return _comes_from(layer, "preprocessing.image_preprocessing")
+
+
+def is_random_image_layer(layer: Any) -> bool:
+    draws = hasattr(layer, "generator") or hasattr(layer, "_random_generator")
+    named = type(layer).__name__.startswith("Random")  # as users' own layers tend to be
+    return named or (draws and is_stock_image_layer(layer))
+
+
+def value_range_of(layer: Any) -> tuple[float, float] | None:
+    found = getattr(layer, "value_range", None) or getattr(layer, "_value_range", None)
+    return None if found is None else (found[0], found[1])
+
+
+def clips_to_bytes(layer: Any) -> bool:
+    """Whether the layer clips to 0..255, with no argument to say otherwise."""
+    return LEGACY and is_a(layer, "RandomContrast")
+
+
+def compiles(layer: Any) -> bool:
+    """Whether XLA can run the layer. TensorFlow's has no kernel for affine transforms."""
+    if is_a(layer, "RandomCrop") or (FRAMEWORK == "jax" and moves_pixels(layer)):
+        return True
+    return all(getattr(part, "supports_jit", True) for part in layers_in(layer))
+
+
+def runs_in_tf_data(layer: Any) -> bool:
+    """Whether the layer can switch to TensorFlow's operations, as Keras's image layers do."""
+    return FRAMEWORK == "tensorflow" or isinstance(getattr(layer, "backend", None), DynamicBackend)
+
+
+def in_tf_data(x: Any) -> bool:
+    """Whether `x` is a tensor in a function that `tf.data` is tracing."""
+    tf = sys.modules.get("tensorflow")
+    if tf is None or not tf.is_symbolic_tensor(x):
+        return False
+    tracer = "tensorflow.python.data.ops.structured_function"
+    return FRAMEWORK != "tensorflow" or any(module_of(frame) == tracer for frame in frames())
+
+
+def inside_a_layer() -> bool:
+    """Whether some layer's or model's `call` is running."""
+    if LEGACY:
+        return keras.src.engine.base_layer_utils.call_context().in_call
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+class Operations:
+    """Keras's operations for the framework that owns `x`: in `tf.data`, always TensorFlow."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("cast", "image", "random", "shape", "slice"):
+            return getattr(self._backend, name)
+        return getattr(self._backend.numpy, name)
+
+
+@contextlib.contextmanager
+def in_float32(layer: Any) -> Iterator[None]:
+    """Half precision holds neither a pixel's coordinates nor an exact angle."""
+    settings = {"_dtype_policy": keras.mixed_precision.Policy("float32")}
+    if LEGACY:
+        settings["_compute_dtype_object"] = sys.modules["tensorflow"].float32
+    with contextlib.ExitStack() as stack:
+        for part in layers_in(layer):
+            stack.enter_context(overridden(part, **settings))
+        yield
+
+
+@contextlib.contextmanager
+def geometry_only(layer: Any) -> Iterator[None]:
+    """Make a layer move whole pixels, fill with 0 and change no value."""
+    plain = {
+        "interpolation": "nearest",
+        "_interpolation_method": "nearest",
+        "antialias": False,
+        "fill_value": 0.0,
+        "value_range": (0.0, 2.0**24),
+    }
+    with contextlib.ExitStack() as stack:
+        for part in layers_in(layer):
+            if moves_pixels(part):
+                changes = {name: value for name, value in plain.items() if name in vars(part)}
+            else:
+                changes = {"transform_images": lambda images, *args, **kwargs: images}
+            stack.enter_context(overridden(part, **changes))
+        yield
+
+
+class SeededLayer(Layer):
+    """A layer with a stream of seeds, in a model and in `tf.data`. It never casts its inputs."""
+
+    def __init__(self, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self._first_seed = random.randrange(10**9) if seed is None else seed % 10**9
+        if LEGACY:
+            self._seeds = keras.__internal__.layers.BaseRandomLayer(self._first_seed, True)
+            self._seeds.build(None)
+        else:
+            self._seeds = keras3.random.SeedGenerator(self._first_seed)
+
+    def next_seed(self, images: Tensor) -> Tensor:
+        if not in_tf_data(images):
+            if LEGACY:
+                return self._seeds._random_generator.make_seed_for_stateless_op()
+            return self._seeds.next()
+        tf = sys.modules["tensorflow"]
+        if (seeds := sample_seeds.get()) is not None:
+            return next(seeds)
+        if "_parallel_seeds" not in vars(self):
+            with tf.init_scope():  # unlike Keras's generator, it is safe in a parallel map
+                generator = tf.random.Generator.from_seed(self._first_seed)
+            vars(self)["_parallel_seeds"] = lambda: generator.uniform((2,), 0, 10**9, tf.int32)
+        return self._parallel_seeds()
+
+
+class FixedSeed(keras3.random.SeedGenerator):
+    """A seed of shape `(2,)`, in the form that Keras's random functions accept."""
+
+    def __init__(self, seed: Tensor) -> None:
+        self.next = lambda ordered=True: seed

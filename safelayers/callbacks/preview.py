@@ -1,0 +1,182 @@
+"""Samples beside their augmented versions, made without touching the state of training."""
+
+import collections
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from safelayers import structures
+from safelayers.backend import SafeLayersError, keras, randomness, to_tensor
+from safelayers.backend.image_layers import is_random_image_layer
+from safelayers.callbacks import pictures, samples
+from safelayers.layers.augment import Augment
+from safelayers.structures import Path
+
+Arrays = dict[Path, np.ndarray]
+
+
+class _Done(BaseException):
+    """Ends a forward pass after its last augmentation. Keras rewrites a plain Exception."""
+
+
+class Preview:
+    def __init__(
+        self, data: Any, augment: Any, count: int, value_range: pictures.Range | None
+    ) -> None:
+        self._layers = list(augment) if isinstance(augment, list | tuple) else [augment]
+        self._layers = [layer for layer in self._layers if layer is not None]
+        if not all(map(callable, self._layers)):
+            raise SafeLayersError(
+                f"ImageSummary got augment={augment!r}. Pass a layer, a list of layers or a function."
+            )
+        self._exposures: dict[Any, pictures.Exposure] = collections.defaultdict(
+            lambda: pictures.Exposure(value_range)
+        )
+        # Bad arguments should show now, not after an epoch.
+        with randomness.global_generators_kept():
+            self._read = samples.reader(data, count)
+        self.pictures(None, 0)
+
+    def pictures(self, model: Any, step: int) -> dict[str, np.ndarray]:
+        """The pictures by tag. The draws are a function of `step`."""
+        layers = self._layers or ([] if model is None else _augmentations(model))
+        mask_keys = [key for layer in layers if isinstance(layer, Augment) for key in layer.masks]
+        with randomness.global_generators_kept():
+            batch = self._read()
+            images, masks = samples.find(batch, mask_keys)
+            parts = dict(structures.leaves(batch))
+            before = {path: parts[path].copy() for path in (*images, *masks)}
+            seed = to_tensor(np.array([step % 10**9, 1], "int32"))
+            if self._layers:
+                after = _run_layers(self._layers, batch, before, seed)
+            else:
+                after = _run_model(model, layers, batch, before, seed) if layers else None
+        sides = [before] if after is None else [before, after]
+        shown = {path: self._exposed(path, [side[path] for side in sides]) for path in images}
+        for path, image in masks.items():
+            shown[path] = [_with_mask(p, s[path]) for p, s in zip(shown[image], sides, strict=True)]
+        return {
+            "/".join(["samples", *map(str, path if len(shown) > 1 else ())]): (
+                halves[0] if after is None else pictures.side_by_side(*halves)
+            )
+            for path, halves in shown.items()
+        }
+
+    def _exposed(self, path: Path, sides: list[np.ndarray]) -> list[np.ndarray]:
+        """Both sides share one range, so that a change of brightness shows, unless rescaled."""
+        sides = [pictures.channels_last(side) for side in sides]
+        ranges = [self._exposures[path, i].usual_range(side) for i, side in enumerate(sides)]
+        if ranges[0] is None and ranges[-1] != (0, 255):
+            ranges = [pictures.extremes(*sides)] * len(sides)
+        return [
+            pictures.to_picture(side, known or pictures.extremes(side))
+            for side, known in zip(sides, ranges, strict=True)
+        ]
+
+
+def _with_mask(images: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    labels = samples.class_ids(mask, images.shape[1:3])
+    return images if labels is None else pictures.overlay(images, labels)
+
+
+def _call_function(function: Callable[..., Any], batch: Any, seed: Any) -> Any:
+    """As `Dataset.map` would call it, or on the inputs alone if it takes no targets."""
+    given = structures.arguments(batch)
+    options = (
+        {"seed": np.array(samples.as_array(seed))} if structures.takes_seed(function, 1) else {}
+    )
+    try:
+        inspect.signature(function).bind(*given, **options)
+    except TypeError:
+        return (function(given[0], **options), *given[1:])
+    return function(*given, **options)
+
+
+def _run_layers(layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arrays:
+    """The images and masks after `layers`. A stock layer gets the first images alone."""
+    first = next(iter(before))
+    for index, layer in enumerate(layers):
+        draw = randomness.fold(seed, index)
+        with randomness.variables_kept(layer):
+            if isinstance(layer, Augment):
+                batch = layer(batch, training=True, seed=draw, batched=True)
+            elif isinstance(layer, keras.layers.Layer):
+                with randomness.seeded(layer, draw):
+                    images = dict(structures.leaves(batch))[first]
+                    images = images[..., None] if len(images.shape) == 3 else images
+                    images = layer(to_tensor(images), training=True)
+                batch = structures.replaced(batch, {first: images})
+            else:
+                batch = _call_function(layer, batch, draw)
+    after = dict(structures.leaves(batch))
+    if missing := [path for path in before if path not in after]:
+        raise SafeLayersError(
+            f"ImageSummary's `augment` returned nothing for {structures.named('data', missing[0])}. "
+            "It must return a batch of the structure that it was given."
+        )
+    return {path: samples.as_array(after[path]) for path in before}
+
+
+def _augmentations(model: Any) -> list[Any]:
+    """The model's outermost augmentation layers."""
+    found = [
+        layer
+        for layer in randomness.layers_in(model)[1:]
+        if isinstance(layer, Augment) or is_random_image_layer(layer)
+    ]
+    inner = {id(part) for layer in found for part in randomness.layers_in(layer)[1:]}
+    return [layer for layer in found if id(layer) not in inner]
+
+
+def _model_inputs(model: Any, batch: Any, images: np.ndarray) -> Any:
+    wanted = len(getattr(model, "inputs", None) or ())
+    if isinstance(batch, tuple) and len(list(structures.leaves(batch))) != wanted:
+        batch = batch[0]
+    if wanted == 1 and not isinstance(getattr(model, "input", None), dict):
+        batch = images
+    return structures.mapped(lambda _, x: x if x.dtype.kind in "OSU" else to_tensor(x), batch)
+
+
+def _likeness(a: np.ndarray, b: np.ndarray) -> float:
+    """Highest where `b` is `a`, rescaled or not; then where it has as many channels."""
+    if a.size != b.size:
+        return float(a.shape[3:] == b.shape[3:]) - 2
+    a, b = (x.ravel() - x.mean(dtype="float64") for x in (a, b))
+    return abs(a @ b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1)
+
+
+def _run_model(model: Any, layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arrays:
+    """The images and masks as they leave the last augmentation in a training pass of the model.
+
+    Running the model itself gives each layer its own input, in the right order and scale.
+    """
+    after, waiting = dict(before), {id(layer) for layer in layers}
+
+    def watched(layer: Any) -> Callable[..., Any]:
+        call = layer.call
+
+        def watch(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            given = {path: samples.as_array(x) for path, x in structures.leaves(inputs)}
+            outputs = call(inputs, *args, **kwargs)
+            for path, output in structures.leaves(outputs):
+                if path in given and len(output.shape) > 2:
+                    source = max(after, key=lambda key: _likeness(after[key], given[path]))
+                    after[source] = samples.as_array(output)
+            waiting.discard(id(layer))
+            if not waiting:
+                raise _Done
+            return outputs
+
+        return watch
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(randomness.variables_kept(model))
+        stack.enter_context(randomness.seeded(model, randomness.fold(seed, 0)))
+        for layer in layers:
+            stack.enter_context(randomness.overridden(layer, call=watched(layer)))
+        with contextlib.suppress(_Done):
+            model(_model_inputs(model, batch, next(iter(before.values()))), training=True)
+    return after

@@ -1,0 +1,141 @@
+"""Moving masks with their images: the layers run on each pixel's coordinates, with the same draw.
+
+The mask is then read at those coordinates, so that it keeps its dtype and its set of values.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from safelayers.backend import SafeLayersError, Tensor, dtype_of, image_layers, randomness
+
+
+@dataclasses.dataclass
+class Frame:
+    """The layout of one call's images. Images become `(B, H, W, C)`, or `(B, C, H, W)` if that is
+    the layers' format; masks always become `(B, H, W, C)`."""
+
+    xp: Any
+    batched: bool
+    channels_first: bool
+
+    def to_batch(self, images: Tensor) -> Tensor:
+        images = images if self.batched else images[None]
+        return images if len(images.shape) == 4 else self._with_channel(images)
+
+    def from_batch(self, images: Tensor, original: Tensor) -> Tensor:
+        if len(original.shape) - self.batched == 2:
+            images = self.xp.squeeze(images, 1 if self.channels_first else 3)
+        return images if self.batched else self.xp.squeeze(images, 0)
+
+    def mask_to_batch(self, mask: Tensor, images: Tensor, key: str) -> Tensor:
+        if len(mask.shape) - self.batched in (2, 3):
+            batch = self._last(self.to_batch(mask))
+            sizes = zip(batch.shape[:3], self._last(images).shape[:3], strict=True)
+            if all(a is None or b is None or a == b for a, b in sizes):
+                return self._checked_size(batch, images, key)
+        raise SafeLayersError(
+            f"Augment got the mask {key!r} of shape {tuple(mask.shape)} for images of shape "
+            f"{tuple(images.shape)[1 - self.batched :]}. {_SAME_SIZE}"
+        )
+
+    def mask_from_batch(self, mask: Tensor, original: Tensor) -> Tensor:
+        return self.from_batch(self._native(mask), original)
+
+    def coordinates(self, images: Tensor) -> Tensor:
+        """Each pixel's row and column, from 1 up: 0 is for what comes from outside the frame."""
+        xp = self.xp
+        batch, height, width, _ = xp.shape(self._last(images))
+        rows, columns = (xp.cast(xp.arange(1, n + 1), "float32") for n in (height, width))
+        grid = [xp.broadcast_to(line, (batch, height, width)) for line in (rows[:, None], columns)]
+        return self._native(xp.stack(grid, axis=3))
+
+    def look_up(self, mask: Tensor, origins: Tensor, fill: float | None) -> Tensor:
+        xp = self.xp
+        origins = xp.cast(self._last(origins) + 0.5, "int32")
+        rows, columns = origins[..., 0], origins[..., 1]
+        moved = self._gather(mask, xp.maximum(rows - 1, 0), xp.maximum(columns - 1, 0))
+        if fill is None:
+            outside = xp.min(
+                xp.cast(mask, "int32") if dtype_of(mask) == "bool" else mask, (1, 2), True
+            )
+        else:
+            outside = xp.full((), _checked_fill(fill, dtype_of(mask)), "float32")
+        return xp.where(rows[..., None] > 0, moved, xp.cast(outside, dtype_of(mask)))
+
+    def run(self, layer: Any, seed: Tensor, images: Tensor) -> Tensor:
+        """`layer` in training, with draws that depend on `seed` alone."""
+        if image_layers.is_a(layer, "RandomCrop"):
+            return self._native(self._crop(self._last(images), layer, seed))
+        if image_layers.in_tf_data(images) and not image_layers.runs_in_tf_data(layer):
+            raise SafeLayersError(
+                f"{type(layer).__name__} cannot run in tf.data on this backend, since it does not "
+                "use TensorFlow's operations there. Put it in the model instead."
+            )
+        with randomness.seeded(layer, seed), image_layers.in_float32(layer):
+            return layer(images, training=True)
+
+    def _crop(self, images: Tensor, layer: Any, seed: Tensor) -> Tensor:
+        """Keras's own takes one window for the whole batch, and cannot be compiled."""
+        xp = self.xp
+        batch, height, width, channels = xp.shape(images)
+        wanted = layer.height, layer.width
+        least, most = (min, max) if isinstance(height * width, int) else (xp.minimum, xp.maximum)
+        # A small image gives its largest window of the same proportions, which is then enlarged.
+        rows = most(least(least(height, wanted[0]), width * wanted[0] // wanted[1]), 1)
+        columns = most(least(least(width, wanted[1]), height * wanted[1] // wanted[0]), 1)
+        room = xp.stack([xp.cast(n, "float32") for n in (height - rows, width - columns)])
+        draws = xp.random.uniform((batch, 2), dtype="float32", seed=image_layers.FixedSeed(seed))
+        corners = xp.cast(xp.minimum(draws * (room + 1), room), "int32")
+        if self.batched:
+            top, left = corners[:, :1, None], corners[:, 1:, None]
+            window = self._gather(images, top + xp.arange(rows)[:, None], left + xp.arange(columns))
+        else:
+            window = xp.slice(
+                images, (0, corners[0, 0], corners[0, 1], 0), (1, rows, columns, channels)
+            )
+        if tuple(window.shape[1:3]) == wanted:
+            return window
+        return xp.image.resize(window, wanted, data_format="channels_last")
+
+    def _gather(self, images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        xp = self.xp
+        batch, height, width, channels = xp.shape(images)
+        index = (xp.arange(batch, dtype="int32")[:, None, None] * height + rows) * width + columns
+        return xp.take(xp.reshape(images, (-1, channels)), index, axis=0)
+
+    def _checked_size(self, mask: Tensor, images: Tensor, key: str) -> Tensor:
+        """In `tf.data`, sizes may be known only when a sample arrives."""
+        if not image_layers.in_tf_data(mask):
+            return mask
+        from safelayers.backend.datasets import require
+
+        xp = self.xp
+        sizes = [xp.shape(x)[1:3] for x in (mask, self._last(images))]
+        if not all(isinstance(n, int) for size in sizes for n in size):
+            ours, theirs = map(xp.stack, sizes)
+            message = [f"Augment got the mask {key!r} of size ", ours, " for an image of size "]
+            require(xp.all(ours == theirs), [*message, theirs, f". {_SAME_SIZE}"])
+        return mask
+
+    def _with_channel(self, x: Tensor) -> Tensor:
+        return self.xp.expand_dims(x, 1 if self.channels_first else 3)
+
+    def _last(self, x: Tensor) -> Tensor:
+        return self.xp.transpose(x, (0, 2, 3, 1)) if self.channels_first else x
+
+    def _native(self, x: Tensor) -> Tensor:
+        return self.xp.transpose(x, (0, 3, 1, 2)) if self.channels_first else x
+
+
+_SAME_SIZE = 'A mask needs the height and width of its image: resize it with method="nearest".'
+
+
+def _checked_fill(fill: float, dtype: str) -> float:
+    if (dtype == "bool" or "int" in dtype) and np.array(fill).astype(dtype) != fill:
+        raise SafeLayersError(
+            f"Augment got mask_fill={fill}, which a mask of dtype {dtype} cannot hold. "
+            "Choose another label, or cast the mask to int32."
+        )
+    return fill
