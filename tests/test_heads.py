@@ -119,7 +119,7 @@ def test_faulty_heads_raise_and_leave_the_weights(stack, loss, labels, message):
 
 
 def test_a_tanh_head_is_accepted_when_asked_for():
-    model = compiled(biased("tanh", [2.0, -1]))
+    model = keras.Sequential([keras.Input((1,)), biased("tanh", [2.0, -1])])
     model.compile(loss=AutoCrossentropy(from_logits=True), jit_compile=XLA)
     expected = sparse_terms(1, np.tanh([2, -1]))
     close(model.evaluate(np.zeros((1, 1)), np.array([1]), verbose=0), expected)

@@ -42,6 +42,7 @@ def hand_back_jax_state() -> None:
     model, state = loop.f_locals["self"], loop.f_locals.get("state")
     if state is None or model._jax_state_synced:
         return
+    model._jax_state = None  # a later sync must not bring it back
     groups = [model.trainable_variables, model.non_trainable_variables]
     if loop.f_code.co_name == "fit":
         groups.append(model.optimizer.variables)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import structure, traces
+from safelayers.backend import calls, models, structure, traces
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
 from safelayers.backend.stack import keras_frame
 from safelayers.backend.structure import SQUASHED, Head, Kind
@@ -23,6 +23,7 @@ _JAX_METRICS = "_update_metrics_variables"
 
 # The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
 script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
+_maker: ContextVar[tuple[Any, Any, Any] | None] = ContextVar("maker", default=None)
 _rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
 _carrying: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -32,13 +33,13 @@ def output_head(y_pred: Tensor) -> Head:
     head = structure.head_of(y_pred)
     lines = script.get()
     if isinstance(lines, list):
-        lines.append(_without_tensors(head))
+        lines.append(dataclasses.replace(_without_tensors(head), loose=loses_logits(y_pred)))
         return head
     scripted = None if lines is None else next(lines, None)
     if traces.rehearsing():
         _prepare_torch_model()
     elif head.kind is Kind.UNKNOWN and is_concrete(y_pred):
-        head = scripted or _head_in_stock_step(y_pred) or _head_by_attached_logits(y_pred)
+        head = scripted or _head_of_model(y_pred) or _head_by_attached_logits(y_pred)
     if head.kind in SQUASHED and is_concrete(y_pred):
         return dataclasses.replace(head, logits=lambda: _attached_logits(y_pred))
     return head
@@ -51,19 +52,30 @@ def _without_tensors(head: Head) -> Head:
 def _stock_step_output(y_pred: Tensor) -> tuple[dict[str, Any], int] | None:
     """The locals of Keras's own step, and the index of `y_pred` among its model's outputs."""
     frame = keras_frame(*_STEPS, "compute_loss_and_updates", _JAX_METRICS)
-    if frame is not None:
-        for index, output in enumerate(tree.flatten(frame.f_locals.get("y_pred"))):
-            if output is y_pred:
-                return frame.f_locals, index
-    return None
+    index = None if frame is None else _index_in(frame.f_locals.get("y_pred"), y_pred)
+    return None if frame is None or index is None else (frame.f_locals, index)
 
 
-def _head_in_stock_step(y_pred: Tensor) -> Head | None:
+def _index_in(outputs: Any, y_pred: Tensor) -> int | None:
+    return next((i for i, output in enumerate(tree.flatten(outputs)) if output is y_pred), None)
+
+
+def made_by(model: Any, x: Any, y_pred: Any) -> contextlib.AbstractContextManager[Any]:
+    """State, for a loss that is about to run, that `y_pred` is `model(x)`."""
+    return traces.setting(_maker, (model, x, y_pred))
+
+
+def _head_of_model(y_pred: Tensor) -> Head | None:
     found, step = _stock_step_output(y_pred), keras_frame(*_STEPS)
-    if found is None or step is None:
+    if maker := _maker.get():
+        model, x, outputs = maker
+        index, training = _index_in(outputs, y_pred), bool(calls.current_flag())
+    elif found is not None and step is not None:
+        names, index = found
+        model, x, training = names["self"], names["x"], step.f_code.co_name == "train_step"
+    else:
         return None
-    names, index = found
-    head = _model_heads(names["self"], names["x"], step.f_code.co_name == "train_step")[index]
+    head = Head() if index is None else _model_heads(model, x, training)[index]
     return None if head.kind is Kind.UNKNOWN else head
 
 
@@ -73,8 +85,7 @@ def _model_heads(model: Any, x: Any, training: bool) -> list[Head]:
         outputs = model(x, training=training) if takes_flag else model(x)
         return [_without_tensors(structure.head_of(y)) for y in tree.flatten(outputs)]
 
-    # Each compile makes these anew.
-    phases = _rehearsed.setdefault(model.compiled_loss if LEGACY else model._loss_tracker, {})
+    phases = _rehearsed.setdefault(models.compile_token(model), {})
     if training not in phases:
         phases[training] = traces.rehearse(read, x)
     return phases[training]
@@ -129,7 +140,7 @@ def loses_logits(y_pred: Tensor) -> bool:
 def _prepare_torch_model() -> None:
     """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
     build = keras_frame("_symbolic_build") if FRAMEWORK == "torch" else None
-    if build is None or (model := build.f_locals["self"]) in _carrying:
+    if build is None or script.get() is not None or (model := build.f_locals["self"]) in _carrying:
         return
     x = build.f_locals["x"]
     if traces.rehearse(lambda x: any(map(loses_logits, tree.flatten(model(x)))), x):

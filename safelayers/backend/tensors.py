@@ -34,6 +34,13 @@ def is_symbolic(x: Any) -> bool:
     return any(cls.__name__ == "KerasTensor" for cls in type(x).__mro__)
 
 
+def is_dense(x: Any) -> bool:
+    """Whether `x` is a plain tensor or array: not sparse, not ragged."""
+    return isinstance(x, np.ndarray) or (
+        ops.is_tensor(x) and type(x).__name__ not in ("SparseTensor", "RaggedTensor", "BCOO")
+    )
+
+
 def primal(x: Tensor) -> Tensor:
     """`x` without the derivatives that JAX carries beside it."""
     while FRAMEWORK == "jax" and isinstance(x, jax.core.Tracer) and hasattr(x, "primal"):

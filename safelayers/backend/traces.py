@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import keras as keras3
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common.symbolic_scope import SymbolicScope, in_symbolic_scope
 
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
+from safelayers.backend.errors import hand_back_jax_state
 from safelayers.backend.tensors import dtype_of, in_tensorflow_xla
 
 if FRAMEWORK == "tensorflow":
@@ -65,7 +66,7 @@ def rehearse(function: Callable[..., T], *data: Any) -> T:
     results = []
 
     def run(*stand_ins: Any) -> None:
-        with unobserved():
+        with unobserved(), SymbolicScope():
             results.append(function(*stand_ins))
 
     def each(make: Callable[[Tensor], Any]) -> Any:
@@ -76,6 +77,7 @@ def rehearse(function: Callable[..., T], *data: Any) -> T:
         with contextlib.nullcontext() if LEGACY else keras3.StatelessScope():
             tf.function(run, autograph=LEGACY).get_concrete_function(*specs)
     elif FRAMEWORK == "jax":
+        hand_back_jax_state()
         specs = each(lambda x: keras3.KerasTensor(tuple(x.shape), dtype_of(x)))
         keras3.src.backend.compute_output_spec(run, *specs)
     else:
@@ -84,12 +86,27 @@ def rehearse(function: Callable[..., T], *data: Any) -> T:
         set_global_attribute("torch_device", None if device == "meta" else device)
         try:
             with keras3.StatelessScope(), torch.random.fork_rng(), torch.enable_grad():
-                stand_ins = each(lambda x: ops.ones([n or 2 for n in x.shape], dtype_of(x)))
+                stand_ins = each(
+                    lambda x: _tracked(ops.ones([n or 2 for n in x.shape], dtype_of(x)))
+                )
                 with _Rehearsal():
                     run(*stand_ins)
         finally:
             set_global_attribute("torch_device", device)
     return results[-1]
+
+
+def with_autograph(function: Callable[..., T]) -> Callable[..., T]:
+    """A user's method, converted as tf_keras would convert it if we did not stand between."""
+    if not LEGACY:
+        return function
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx())
+
+
+def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Keep `torch.compile` out of code that reads the call stack and a tensor's history."""
+    return torch.compiler.disable(function) if FRAMEWORK == "torch" else function
 
 
 def trace_of(x: Tensor) -> Any:
@@ -116,7 +133,7 @@ def assert_in_graph(
     def fail() -> Tensor:
         values = [ops.cast(value, "float64") for value in evidence()]
         text = tf.numpy_function(lambda *v: describe(*map(float, v)), values, tf.string)
-        with tf.control_dependencies([tf.debugging.Assert(found, [text])]):
+        with tf.control_dependencies([tf.debugging.Assert(~found, [text])]):
             return tf.identity(found)
 
     return tf.cond(found, fail, lambda: found)

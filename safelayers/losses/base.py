@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from safelayers import faults
-from safelayers.backend import Loss, SafeLayersError, Tensor, ops, replicas
+from safelayers.backend import Loss, SafeLayersError, Tensor, ops, replicas, traces
 from safelayers.backend.parts import refuse_other_generation
 
 _REDUCTIONS = {
@@ -44,6 +44,7 @@ class SafeLoss(Loss):
         values, real, _, fault = self.terms(y_true, y_pred, None)
         return faults.poison(ops.where(real, values, 0.0), fault)
 
+    @traces.uncompiled
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         refuse_other_generation(self)
         values, real, weights, fault = self.terms(y_true, y_pred, sample_weight)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, Tensor, ops, register
+from safelayers.backend import SafeLayersError, Tensor, ops, register, structure
 from safelayers.losses import kernels
 from safelayers.losses.base import SafeLoss, Terms
 from safelayers.reading import Reader, Reading
@@ -59,9 +59,11 @@ class AutoCrossentropy(SafeLoss):
         self.label_smoothing = float(label_smoothing)
         self.class_weight = None if class_weight is None else _plain_weights(class_weight)
 
-    @property
-    def ignore_class(self) -> int | None:
-        return self.reader.ignore_class
+    def pads_with_zero_rows(self, y_pred: Tensor) -> bool:
+        """Whether rows of labels for this output are categorical, so that zeros mark padding."""
+        if self.reader.task is not None:
+            return self.reader.task == "categorical"
+        return structure.head_of(y_pred).kind is not structure.Kind.SIGMOID
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
         reading = self.reader.read(y_true, y_pred, sample_weight)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import Metric, Tensor, ops, register
+from safelayers.backend import Metric, Tensor, ops, register, traces
 from safelayers.backend.outputs import step_sample_weight
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.reading import Reader
@@ -35,6 +35,7 @@ class AutoAccuracy(Metric):
         self.right = self.add_total("right")
         self.count = self.add_total("count")
 
+    @traces.uncompiled
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         reading = self.reader.read(y_true, y_pred, sample_weight, excuse=step_sample_weight())

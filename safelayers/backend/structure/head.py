@@ -48,6 +48,7 @@ class Head:
     # Of a softmax or sigmoid: what went into it, and those logits in the output's layout.
     source: Kind = Kind.UNKNOWN
     logits: Callable[[], Tensor | None] = lambda: None
+    loose: bool = False  # whether an eager step must carry those logits to keep them
 
 
 def read(root: Node) -> Head:

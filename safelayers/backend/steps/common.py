@@ -1,0 +1,164 @@
+"""What the frameworks' steps have in common."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from safelayers.backend import calls, models
+from safelayers.backend.config import LEGACY, Tensor, keras, ops
+from safelayers.backend.errors import SafeLayersError
+
+
+class Step(Protocol):
+    """A guarded step in progress. Its checks raise at once, or add to the verdict."""
+
+    def run(self, step: Callable[[], Any]) -> Any: ...
+    def check_logs(self, logs: Any) -> None: ...
+    def check_gradients(self, gradients: Sequence[Any], variables: Any, scale: Any) -> Tensor: ...
+    def check_statistics(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None: ...
+    def faulty(self) -> Tensor: ...
+    def advance(self, record: Tensor) -> Tensor: ...
+
+
+# A record is a float vector that a compiled step carries: see `safelayers.watch`.
+RECORD_SIZE = 8
+
+running: ContextVar[Any] = ContextVar("running", default=None)
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any], *context: Any) -> None:
+    """From now on, this one object's method is `around(*context, method, ...)`."""
+    method = getattr(owner, name)
+    if getattr(method, "func", None) != around:
+        wrapper = functools.partial(around, *context, method)
+        vars(owner)[name] = functools.update_wrapper(wrapper, method, updated=())
+
+
+def statistics(model: Any) -> list[Any]:
+    """The variables that a forward pass may change: those of no frozen layer, and not trained."""
+    layers = [model, *calls.sublayers(model)]
+    own = (v for x in layers if x.trainable or getattr(x, "stateful", False) for v in _own(x))
+    return list({id(v): v for v in own if not v.trainable}.values())
+
+
+def _own(layer: Any) -> list[Any]:
+    if LEGACY:
+        return [*layer._trainable_weights, *layer._non_trainable_weights]
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def trained_state(model: Any) -> list[Any]:
+    """The trainable weights, and every variable of every optimizer."""
+    variables = list(model.trainable_variables)
+    for optimizer in models.optimizers_of(model):
+        own = optimizer.variables
+        variables += own() if LEGACY and callable(own) else own
+        if LEGACY and getattr(optimizer, "dynamic", False):
+            variables += [optimizer._loss_scale._current_loss_scale, optimizer.dynamic_counter]
+    return list({id(v): v for v in variables}.values())
+
+
+def loss_scale(optimizer: Any) -> Tensor | None:
+    """The scale of an optimizer that answers an overflow by lowering it, else None."""
+    if not isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer):
+        return None
+    if LEGACY:
+        return optimizer.loss_scale if optimizer.dynamic else None
+    return ops.convert_to_tensor(
+        optimizer.dynamic_scale if optimizer.built else optimizer.initial_scale
+    )
+
+
+class Stepper(keras.Model):
+    """Runs the framework's steps on `total_loss` and `step_logs`, which SafeModel supplies."""
+
+    total_loss: Callable[[Any, Any, Any, bool], tuple[Tensor, Any]]
+    prepare_step: Callable[[Any, bool], Any]
+    is_prepared: Callable[[], bool]
+    term_trackers: Callable[[], list[Any]]
+
+    def test_step(self, data: Any) -> Any:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        _, y_pred = self.total_loss(x, y, sample_weight, False)
+        return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
+        self._loss_tracker.update_state(loss, sample_weight=size)
+
+    @property
+    def metrics_variables(self) -> list[Any]:
+        return [*super().metrics_variables, *(v for m in self.term_trackers() for v in m.variables)]
+
+    def _get_unbuilt_components(self) -> tuple[bool, ...]:
+        return (not self.is_prepared(), *super()._get_unbuilt_components())
+
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Build by rehearsing our own step. Keras's rehearsal assumes the stock one."""
+        if not self.is_prepared():
+            if data_batch is None:
+                batches = next(iter(iterator))[-1]
+                data_batch = batches[0] if isinstance(batches, (list, tuple)) else next(batches)
+            self.prepare_step(data_batch, False)
+            # A fault of training alone is for `fit` to raise, not for `evaluate`.
+            with contextlib.suppress(SafeLayersError):
+                self.prepare_step(data_batch, True)
+        if self.optimizer is not None and not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        self._post_build()
+
+
+class Keeper:
+    """Wraps one model's steps so that a faulty one changes nothing. This base runs them eagerly."""
+
+    def __init__(self, model: Any, begin: Callable[[Any, bool], Step]) -> None:
+        self.model, self.begin = model, begin
+        wrap(model, "train_step", self.guarded, True)
+        wrap(model, "test_step", self.guarded, False)
+        model.train_function = model.test_function = None
+
+    def read(self) -> Sequence[float] | None:
+        """The record on the host, or None if no compiled step has run. This waits for the device."""
+        return None
+
+    def reset(self) -> None:
+        pass
+
+    def held(self, training: bool) -> list[Any]:
+        """What to put back after a fault. A lone optimizer is stopped before it acts."""
+        several = training and len(models.optimizers_of(self.model)) > 1
+        return statistics(self.model) + (trained_state(self.model) if several else [])
+
+    def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
+        step = self.begin(data, training)
+        for optimizer in models.optimizers_of(self.model):
+            wrap(optimizer, "apply_gradients" if LEGACY else "apply", self.gate, optimizer)
+        return self.run(step, training, lambda: method(data))
+
+    def run(self, step: Step, training: bool, method: Callable[[], Any]) -> Any:
+        held = self.held(training)
+        before = [ops.copy(ops.stop_gradient(ops.convert_to_tensor(v))) for v in held]
+
+        def checked() -> Any:
+            logs = method()
+            step.check_logs(logs)
+            step.check_statistics(before, [ops.convert_to_tensor(v) for v in held])
+            return logs
+
+        try:
+            return step.run(checked)
+        except Exception:
+            for variable, value in zip(held, before, strict=True):
+                variable.assign(value)
+            raise
+
+    @staticmethod
+    def gate(
+        optimizer: Any, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None
+    ) -> Any:
+        if step := running.get():
+            variables = trainable_variables or optimizer._trainable_variables
+            step.check_gradients(grads, variables, loss_scale(optimizer))
+        return apply(grads, trainable_variables)

@@ -1,0 +1,152 @@
+"""Steps on JAX, where the record travels with the state, and a faulty step returns the old one."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from safelayers.backend import models
+from safelayers.backend.config import Tensor, keras, tree
+from safelayers.backend.errors import SafeLayersError, hand_back_jax_state
+from safelayers.backend.steps import common
+from safelayers.backend.steps.common import RECORD_SIZE, Step, wrap
+from safelayers.backend.tensors import get_mask, primal, set_mask
+from safelayers.backend.traces import current_trace
+
+
+class Stepper(common.Stepper):
+    test_step = keras.Model.test_step
+
+    def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
+        """Keras's own step does."""
+
+    def compute_loss_and_updates(
+        self,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        metrics_variables: Any,
+        x: Any,
+        y: Any,
+        sample_weight: Any,
+        training: bool = False,
+        optimizer_variables: Any = None,
+    ) -> Any:
+        groups = [self.non_trainable_variables, self.metrics_variables, self.trainable_variables]
+        values = [*non_trainable_variables, *metrics_variables, *trainable_variables]
+        scaled = training and self.optimizer is not None
+        if scaled:
+            groups.append(self.optimizer.variables)
+            values += optimizer_variables
+        mapping = list(zip((v for group in groups for v in group), values, strict=True))
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            loss, y_pred = self.total_loss(x, y, sample_weight, training)
+            objective = self.optimizer.scale_loss(loss) if scaled else loss
+        for output in tree.flatten(y_pred):
+            # The metrics get the bare value, to which no mask is attached.
+            if (mask := get_mask(output)) is not None:
+                set_mask(primal(output), mask)
+        updates = ([scope.get_current_value(v) for v in group] for group in groups[:2])
+        return objective, (loss, y_pred, *updates)
+
+
+class Keeper(common.Keeper):
+    """The record rides as one more of the metrics' variables, which come last in the state."""
+
+    def __init__(self, model: Any, begin: Callable[[Any, bool], Step]) -> None:
+        super().__init__(model, begin)
+        self.record: Tensor | None = None
+        self.making = False
+        wrap(model, "make_train_function", self.make, "train_function")
+        wrap(model, "make_test_function", self.make, "test_function")
+        wrap(model, "_get_state_sharding_spec", self.shardings)
+
+    def read(self) -> Sequence[float] | None:
+        return None if self.record is None else np.asarray(self.record).tolist()
+
+    def reset(self) -> None:
+        self.record = None
+
+    def make(self, name: str, method: Callable[..., Any], force: bool = False) -> None:
+        self.making = True
+        try:
+            method(force=force)
+        finally:
+            self.making = False
+        wrap(self.model, name, self.carry)
+
+    def shardings(self, method: Callable[[], Any]) -> Any:
+        *others, metrics = method()
+        return (*others, [*metrics, _replicated()] if self.making else metrics)
+
+    def carry(self, function: Callable[..., Any], state: Any, iterator: Any) -> Any:
+        if self.record is None:
+            self.record = jnp.zeros(RECORD_SIZE, "float32", device=_replicated())
+        try:
+            logs, state = function((*state[:-1], [*state[-1], self.record]), iterator)
+        except Exception:
+            hand_back_jax_state()
+            raise
+        self.record = state[-1][-1]
+        return logs, (*state[:-1], state[-1][:-1])
+
+    def guarded(self, training: bool, method: Callable[..., Any], state: Any, data: Any) -> Any:  # type: ignore[override]
+        for optimizer in models.optimizers_of(self.model):
+            wrap(optimizer, "stateless_apply", self.stateless_gate, optimizer)
+            wrap(optimizer, "finalize_variable_values", _unless_stopped)
+        count = len(self.model.metrics_variables)
+        before, records = (*state[:-1], state[-1][:count]), state[-1][count:]
+        step = self.begin(data, training)
+
+        def checked() -> Any:
+            logs, after = method(before, data)
+            step.check_logs(logs)
+            step.check_statistics(before[1], after[1])
+            return logs, after
+
+        logs, after = step.run(checked)
+        if current_trace() is not None:
+            record = step.advance(records[0] if records else jnp.zeros(RECORD_SIZE, "float32"))
+            records = [record] if records else []
+            kept = (
+                [
+                    new if new is old else jnp.where(record[0] > 0, old, new)
+                    for old, new in zip(*pair, strict=True)
+                ]
+                for pair in zip(before[:-1], after[:-1], strict=True)
+            )
+            after = (*kept, after[-1])
+        return logs, (*after[:-1], [*after[-1], *records])
+
+    @staticmethod
+    def stateless_gate(
+        optimizer: Any,
+        apply: Callable[..., Any],
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
+    ) -> Any:
+        if step := common.running.get():
+            with keras.StatelessScope(
+                list(zip(optimizer.variables, optimizer_variables, strict=True))
+            ):
+                scale = common.loss_scale(optimizer)
+            step.check_gradients(grads, optimizer._trainable_variables, scale)
+        return apply(optimizer_variables, grads, trainable_variables)
+
+
+def _replicated() -> Any:
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        return None
+    return jax.sharding.NamedSharding(
+        distribution.device_mesh.backend_mesh, jax.sharding.PartitionSpec()
+    )
+
+
+def _unless_stopped(finalize: Callable[..., Any], *args: Any) -> None:
+    """On its way out `fit` would put the optimizer's moving average in place of the weights."""
+    if not isinstance(sys.exception(), SafeLayersError):
+        finalize(*args)

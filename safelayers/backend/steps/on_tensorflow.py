@@ -1,0 +1,187 @@
+"""Steps on TensorFlow, for both generations of Keras.
+
+Under XLA a faulty step runs to its end and every variable is chosen between old and new, which
+fuses with the update. In a plain graph that would copy them all, so there the optimizer is skipped.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from safelayers.backend import calls, replicas, traces
+from safelayers.backend.config import LEGACY, Tensor, keras
+from safelayers.backend.steps import common
+from safelayers.backend.steps.common import RECORD_SIZE, Step
+from safelayers.backend.tensors import in_tensorflow_xla
+
+
+class Stepper(common.Stepper):
+    def train_step(self, data: Any) -> Any:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        with tf.GradientTape() as tape:
+            loss, y_pred = self.total_loss(x, y, sample_weight, True)
+            if not LEGACY:
+                loss = self.optimizer.scale_loss(loss)
+        if (weights := self.trainable_weights) and LEGACY:
+            self.optimizer.minimize(loss, weights, tape=tape)
+        elif weights:
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+        return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras's averages the replicas' batches, and fails if they differ in size."""
+        strategy = self._distribute_strategy
+        if strategy is None:
+            return
+        if iterator is not None and not self.is_prepared():
+            data_batch = strategy.experimental_local_results(next(next(iter(iterator))[-1]))[0]
+        with strategy.scope():
+            self._symbolic_build(data_batch=tf.nest.map_structure(_tensor, data_batch))
+
+    if LEGACY:
+
+        def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
+            self.track_term("loss", loss, size, training)
+
+        @property
+        def metrics_names(self) -> list[str]:
+            names = super().metrics_names
+            return ["loss", *names] if names and "loss" not in names else names or ["loss"]
+
+
+def _tensor(x: Any) -> Any:
+    return x if x is None or tf.is_tensor(x) else tf.convert_to_tensor(x)
+
+
+def _local(variable: Any) -> Any:
+    """This replica's own copy of a variable."""
+    if not LEGACY:
+        variable = variable._value if isinstance(variable, keras.Variable) else variable
+    elif hasattr(variable, "_cast_dtype"):
+        variable = variable._variable
+    return variable._get() if isinstance(variable, tf.distribute.DistributedValues) else variable
+
+
+class Keeper(common.Keeper):
+    def __init__(self, model: Any, begin: Callable[[Any, bool], Step]) -> None:
+        super().__init__(model, begin)
+        self.record: Any = None
+
+    def read(self) -> Sequence[float] | None:
+        return None if self.record is None else self._copies()[0].numpy().tolist()
+
+    def reset(self) -> None:
+        if self.record is None:
+            with self.model.distribute_strategy.scope():
+                self.record = tf.Variable(tf.zeros(RECORD_SIZE), trainable=False, name="record")
+        for copy in self._copies():
+            copy.assign(tf.zeros(RECORD_SIZE))
+
+    def _copies(self) -> Sequence[Any]:
+        return self.model.distribute_strategy.experimental_local_results(self.record)
+
+    def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
+        model = self.model
+        if not all(layer.built for layer in [model, *calls.sublayers(model)]):
+            # A variable that the step itself made could not be put back.
+            self.build(data)
+        if training and in_tensorflow_xla() and model.optimizer is not None:
+            _build(model.optimizer, model.trainable_variables)
+        return super().guarded(training, traces.with_autograph(method), data)
+
+    def build(self, data: Any) -> None:
+        model = self.model
+        if isinstance(model, Stepper):
+            model.prepare_step(data, False)
+        elif not model.built and type(model).call is not keras.Model.call:
+            traces.rehearse(model, keras.utils.unpack_x_y_sample_weight(data)[0])
+
+    def held(self, training: bool) -> list[Any]:
+        if training and in_tensorflow_xla():
+            return common.statistics(self.model) + common.trained_state(self.model)
+        return super().held(training)
+
+    def run(self, step: Step, training: bool, method: Callable[[], Any]) -> Any:
+        if tf.executing_eagerly():
+            return super().run(step, training, method)
+        if self.record is None:  # the step is being traced outside `fit` and its like
+            with tf.init_scope():
+                self.reset()
+        held = [_local(variable) for variable in self.held(training)]
+        before = [variable.read_value() for variable in held]
+        count = len(common.statistics(self.model))
+
+        def checked() -> Any:
+            logs = method()
+            step.check_logs(logs)
+            step.check_statistics(before[:count], [v.read_value() for v in held[:count]])
+            return logs
+
+        logs = step.run(checked)
+        record = step.advance(_local(self.record).read_value())
+        _local(self.record).assign(record)
+        for variable, value in zip(held, before, strict=True):
+            variable.assign(tf.where(record[0] > 0, value, variable.read_value()))
+        return logs
+
+    @staticmethod
+    def gate(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        step = common.running.get()
+        if step is None:
+            return apply(*args, **kwargs)
+        if LEGACY:
+            pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+            gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+        else:
+            named = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+            gradients = list(named["grads"])
+            variables = list(named.get("trainable_variables") or optimizer._trainable_variables)
+        scale = common.loss_scale(optimizer)
+        values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+        overflow = step.check_gradients(values, variables, scale)
+        if scale is not None and replicas.count() > 1:
+            # Keras 3 would look at the first replica's gradients alone.
+            overflow = replicas.total(tf.cast(overflow, "float32")) > 0
+            first = next(i for i, g in enumerate(gradients) if g is not None)
+            gradients[first] = tf.where(
+                overflow, float("nan"), tf.convert_to_tensor(gradients[first])
+            )
+
+        def update(gradients: Any) -> None:
+            if LEGACY:
+                apply(list(zip(gradients, variables, strict=True)), *args[1:], **kwargs)
+            else:
+                apply(gradients, variables)
+
+        if tf.executing_eagerly() or in_tensorflow_xla():
+            return update(gradients)
+        _build(optimizer, variables)
+        faulty = tf.cast(step.faulty(), "float32") + _local(step.keeper.record)[0]
+        _unless(replicas.total(faulty) > 0, update, gradients)
+
+
+def _build(optimizer: Any, variables: list[Any]) -> None:
+    with tf.init_scope():
+        if not LEGACY:
+            if not optimizer.built:
+                optimizer.build(variables)
+        elif hasattr(optimizer, "build"):
+            optimizer.build(variables)
+        else:
+            getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
+
+
+def _unless(stop: Tensor, update: Callable[[Any], None], gradients: Any) -> None:
+    if replicas.count() == 1 or tf.__internal__.distribute.strategy_supports_no_merge_call():
+        tf.cond(stop, lambda: None, lambda: update(gradients))
+        return
+
+    # An update waits for the other replicas, which it cannot do inside one replica's branch.
+    def together(strategy: Any, stop: Any, gradients: Any) -> None:
+        def each() -> None:
+            strategy.extended.call_for_each_replica(update, args=(gradients,))
+
+        tf.cond(strategy.experimental_local_results(stop)[0], lambda: None, each)
+
+    tf.distribute.get_replica_context().merge_call(together, args=(stop, gradients))

@@ -1,0 +1,83 @@
+"""The callback that turns a fault inside a compiled step into its error."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from safelayers.backend import Callback, keras, tree
+from safelayers.backend.steps.common import wrap
+from safelayers.watch import Watch
+
+
+class Guard(Callback):
+    """Stops any model at a fault, with its cause, its step and its fix. That step changes nothing.
+
+    It catches what our losses, metrics and layers find in the values, an empty batch, and a loss
+    or gradient that is not finite. A `SafeModel` needs no `Guard`. A model stays guarded once it
+    has met one, in `train_on_batch` too; `Guard().set_model(model)` does only that.
+
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+    >>> model.compile("sgd", AutoCrossentropy())
+    >>> model.fit(np.ones((1, 2)), np.array([3]), callbacks=[Guard()], verbose=0)
+    Traceback (most recent call last):
+    SafeLayersError: AutoCrossentropy got the label 3, ...
+    fit stopped at step 1 of epoch 1. That step changed no weight.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.accept_device_logs()
+        self._epoch: int | None = None
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._watch = guard(model)
+        self._epoch = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch + 1
+        self._watch.begin(f"fit stopped at step {{}} of epoch {self._epoch}.")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._epoch is None:
+            self._watch.begin("evaluate stopped at step {}.")
+        else:
+            self._watch.look()
+            self._watch.begin(f"fit stopped at validation step {{}} of epoch {self._epoch}.")
+
+    # Not at a batch's end: a hook there makes Keras fetch the logs before the next step.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._watch.glance(batch)
+
+    on_test_batch_begin = on_train_batch_begin
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._watch.look()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._watch.look()
+
+
+def guard(model: Any) -> Watch:
+    """Watch `model` from now on, whatever callbacks it is given."""
+    watch = Watch.of(model)
+    wrap(model, "fit", _with_guard, model)
+    wrap(model, "evaluate", _with_guard, model)
+    return watch
+
+
+def _with_guard(model: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    names = list(inspect.signature(getattr(keras.Model, method.__name__)).parameters)
+    position = names.index("callbacks") - 1
+    positional = len(args) > position
+    callbacks = args[position] if positional else kwargs.get("callbacks")
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        if not any(isinstance(callback, Guard) for callback in callbacks.callbacks):
+            callbacks.callbacks.insert(0, Guard())
+            callbacks.callbacks[0].set_model(model)
+        return method(*args, **kwargs)
+    # First, so that no other callback acts on an epoch that has failed.
+    callbacks = [Guard(), *(c for c in tree.flatten(callbacks or []) if not isinstance(c, Guard))]
+    if positional:
+        return method(*args[:position], callbacks, *args[position + 1 :], **kwargs)
+    return method(*args, **{**kwargs, "callbacks": callbacks})

@@ -1,0 +1,141 @@
+"""Faults of any step: an empty batch, and a loss, gradient or statistic that is not finite."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from safelayers import faults
+from safelayers.backend import Tensor, calls, models, ops, replicas, tree
+from safelayers.backend.tensors import is_dense
+
+EMPTY = (
+    "The batch is empty, so it has no loss. Look for a filter, a slice or a split that leaves "
+    "no rows, or leave such batches out."
+)
+
+
+def batch_size(x: Any) -> Tensor:
+    """The number of rows, as a Python integer where that is known."""
+    for leaf in tree.flatten(x):
+        if len(getattr(leaf, "shape", ())):
+            if leaf.shape[0] is not None:
+                return leaf.shape[0]
+            return leaf.nrows() if hasattr(leaf, "nrows") else ops.shape(leaf)[0]
+    return 1
+
+
+def report_empty(size: Tensor) -> None:
+    faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: EMPTY)
+
+
+def _total(x: Tensor, axes: Any = None) -> Tensor:
+    """Finite just when all of `x` is, for one pass and no second tensor."""
+    return ops.sum(ops.stop_gradient(ops.cast(x, "float32")), axes)
+
+
+def _is_dense_float(x: Any) -> bool:
+    return is_dense(x) and "float" in str(x.dtype)
+
+
+def _first_bad_row(data: Any) -> list[Tensor]:
+    """The first row that is not finite, and its sum; or -1 and 0."""
+    row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
+    for leaf in filter(_is_dense_float, reversed(tree.flatten(data))):
+        rank = len(leaf.shape)
+        sums = _total(leaf, tuple(range(1, rank))) if rank > 1 else ops.cast(leaf, "float32")
+        bad = ~ops.isfinite(sums)
+        row = ops.where(ops.any(bad), ops.cast(faults.first_index(bad), "float32"), row)
+        value = ops.where(ops.any(bad), faults.first(bad, sums), value)
+    return [row, value]
+
+
+class Finiteness:
+    """The checks of one batch. Whatever fails, data that is not finite is named as the cause."""
+
+    def __init__(self, x: Any, y: Any, sample_weight: Any) -> None:
+        self.x, self.rest = x, (y, sample_weight)
+
+    def _report(self, found: Tensor, symptom: faults.Describe, detail: Any) -> None:
+        def describe(row: float, value: float, other: float, other_value: float, at: float) -> str:
+            if row < 0 and other < 0:
+                return symptom(at)
+            what, row, value = (
+                ("inputs", row, value)
+                if row >= 0
+                else ("labels or sample weights", other, other_value)
+            )
+            return (
+                f"The {what} hold {value} in row {int(row)} of the batch, so the loss or its "
+                "gradient is not finite. Fill in or drop such values before training, as with "
+                "np.nan_to_num, and pad with 0."
+            )
+
+        faults.report(
+            found, describe, lambda: [*_first_bad_row(self.x), *_first_bad_row(self.rest), detail()]
+        )
+
+    def check_inputs(self) -> None:
+        totals = [_total(leaf) for leaf in filter(_is_dense_float, tree.flatten(self.x))]
+        if totals:
+            message = "The inputs are too large to add up in float32. Scale them."
+            self._report(~ops.isfinite(sum(totals)), lambda _: message, lambda: 0.0)
+
+    def check_loss(self, loss: Tensor, name: str = "The loss") -> None:
+        def symptom(value: float) -> str:
+            return (
+                f"{name} is not finite: it is {value}, though the data is finite. Lower the "
+                "learning rate, scale the inputs, or look for a log, root or division that can "
+                "meet 0."
+            )
+
+        total = _total(loss)
+        self._report(~ops.isfinite(total), symptom, lambda: total)
+
+    def check_gradients(self, gradients: Sequence[Any], variables: Any, scale: Any) -> Tensor:
+        """Returns whether any is not finite, which under loss scaling may be routine."""
+        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
+        if not pairs:
+            return ops.zeros((), "bool")
+        names = [models.variable_name(variable) for _, variable in pairs]
+        advice = (
+            "Look for a root, norm, log or division at 0, also in a branch that `where` drops."
+            if scale is None
+            else "The loss scale has fallen to 1, so scaling cannot help. Use mixed_bfloat16, "
+            "scale the inputs, or look for a root, norm or log at 0."
+        )
+
+        def symptom(index: float) -> str:
+            return (
+                f"The gradient of {names[int(index)]} is not finite, though the loss is. {advice}"
+            )
+
+        bad = ~ops.isfinite(ops.stack([_total(gradient) for gradient, _ in pairs]))
+        overflow = ops.any(bad)
+        found = overflow if scale is None else overflow & (scale <= 1)
+        self._report(found, symptom, lambda: faults.first_index(bad))
+        return overflow
+
+    def check_statistics(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
+        spoilt = [
+            ops.isfinite(_total(old)) & ~ops.isfinite(_total(new))
+            for old, new in zip(before, after, strict=True)
+            if new is not old and _is_dense_float(new)
+        ]
+        if spoilt:
+            message = (
+                "A layer's statistics are not finite: the forward pass overflowed. Scale the "
+                "inputs, or use mixed_bfloat16."
+            )
+            self._report(functools.reduce(ops.logical_or, spoilt), lambda _: message, lambda: 0.0)
+
+
+def may_mend_inputs(layer: Any) -> bool:
+    """Whether a model could make NaN in its inputs harmless. Keras's own layers never do."""
+    operations = models.graph_operations(layer)
+    if operations is not None:
+        return any(map(may_mend_inputs, operations))
+    if not hasattr(layer, "trainable") or "Lambda" in type(layer).__name__:
+        return True
+    if not calls.is_built_in(layer):
+        return type(layer).__name__ not in ("SafeReshape", "ImageTap")
+    return any(map(may_mend_inputs, calls.sublayers(layer, recursive=False)))

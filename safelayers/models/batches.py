@@ -1,0 +1,80 @@
+"""Data that is not batched as the model needs it, told apart before Keras fails on it."""
+
+from typing import Any
+
+from safelayers.backend import SafeLayersError, sources, keras, tree
+from safelayers.weighting import fits
+
+_BATCH_IT = (
+    "Batch the dataset: dataset = dataset.batch(32). Make it with from_tensor_slices, which gives "
+    "one element a row; from_tensors gives a single element."
+)
+
+
+def _shapes(structure: Any) -> list[Any]:
+    return [x.shape for x in tree.flatten(structure) if hasattr(x, "shape")]
+
+
+def check_source(model: Any, source: Any) -> None:
+    """Check what was passed to `fit` or `evaluate`."""
+    if not sources.is_dataset(source):
+        if any(len(shape) and shape[0] == 0 for shape in _shapes(source)):
+            raise SafeLayersError(
+                "The data is empty: it has 0 rows. Look for a filter, a slice or a split that "
+                "leaves none."
+            )
+        return
+    spec = source.element_spec
+    if any(shape.rank is None for shape in _shapes(spec)):
+        raise SafeLayersError(
+            "The dataset's elements have an unknown rank, as after tf.numpy_function or "
+            "tf.py_function, so no layer can be built on them. Map with safelayers.data.py_map, "
+            "or state each shape in the map: x = tf.ensure_shape(x, [None, None, 3])"
+        )
+    if source.cardinality() == 0:
+        raise SafeLayersError(
+            "The dataset is empty. Look for a take, a skip, or drop_remainder=True with fewer "
+            "rows than the batch size."
+        )
+    if isinstance(spec, tuple) and len(spec) in (2, 3):
+        inputs, labels = _shapes(spec[0]), _shapes(spec[1])
+        if inputs and labels and all(shape.rank == 0 for shape in labels):
+            raise SafeLayersError(
+                f"The dataset is not batched: each element has an input of shape {inputs[0]} "
+                f"and a single label. {_BATCH_IT}"
+            )
+    check_batch(model, spec)
+
+
+def check_batch(model: Any, batch: Any) -> None:
+    """Check one batch against the inputs that the model declares, if it does."""
+    if isinstance(batch, (tuple, list)) and not 1 <= len(batch) <= 3:
+        return
+    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    declared = getattr(model, "inputs", None) if model.takes_batch_as_input else None
+    given = _shapes(x)
+    # Keras matches a dict to the inputs by name, in its own order.
+    if not declared or len(declared) != len(given) or (isinstance(x, dict) and len(given) > 1):
+        return
+    for shape, wanted in zip(map(tuple, given), (tuple(x.shape) for x in declared), strict=True):
+        got = f"The model takes batches of shape {wanted}, but got {shape}"
+        # Keras adds or drops a last axis of size 1 by itself.
+        if fits(shape, wanted[1:]) and not (wanted[-1] == 1 and fits(shape, wanted[:-1])):
+            raise SafeLayersError(f"{got}: one sample, so the data is not batched. {_BATCH_IT}")
+        if fits(shape[1:], wanted) and not (shape[-1] == 1 and fits(shape[:-1], wanted)):
+            raise SafeLayersError(
+                f"{got}: one axis too many. The data was batched twice, or made with "
+                "from_tensors where from_tensor_slices was meant. Batch it once."
+            )
+
+
+def explain(error: Exception, source: Any) -> SafeLayersError | None:
+    """The likely cause of a failure on a dataset to which no batching was ever applied."""
+    if not sources.is_dataset(source) or not sources.is_never_batched(source):
+        return None
+    if isinstance(error, SafeLayersError) and "shape" not in str(error):
+        return None
+    return SafeLayersError(
+        f"The dataset is not batched, and the model failed on its elements of shape "
+        f"{_shapes(source.element_spec)[0]}. {_BATCH_IT} The failure was:\n{error}"
+    )

@@ -1,0 +1,293 @@
+"""A Model whose training step cannot be put together wrongly."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from safelayers import finite
+from safelayers.backend import (
+    SafeLayersError,
+    Tensor,
+    calls,
+    is_symbolic,
+    keras,
+    models,
+    ops,
+    outputs,
+    register,
+    replicas,
+    to_numpy,
+    traces,
+    tree,
+)
+from safelayers.backend.parts import refuse_other_generation
+from safelayers.backend.steps import Stepper
+from safelayers.backend.steps.common import running
+from safelayers.backend.structure import Head
+from safelayers.callbacks.guard import guard
+from safelayers.models import batches, masks
+from safelayers.models.terms import scalar_terms
+
+# The model whose `compute_step` is running.
+_stepping: ContextVar[Any] = ContextVar("stepping", default=None)
+
+
+@dataclasses.dataclass
+class _Plan:
+    """What a rehearsal of one phase showed, for steps that run eagerly."""
+
+    heads: list[Head] = dataclasses.field(default_factory=list)
+    follow_masks: bool = False
+
+
+@dataclasses.dataclass
+class _Compiled:
+    """What belongs to one `compile`. Keras does not look inside, so none of it is saved."""
+
+    token: Any
+    plans: dict[bool, _Plan] = dataclasses.field(default_factory=dict)
+    trackers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    names: dict[bool, set[str]] = dataclasses.field(default_factory=dict)
+
+
+@register
+class SafeModel(Stepper):
+    """A `keras.Model` to subclass, or to call as `SafeModel(inputs, outputs)`.
+
+    With nothing overridden it trains as a correct `keras.Model` does. Every layer gets the phase's
+    training flag, and a step with a fault changes nothing and raises. To change what is trained,
+    override `compute_step`.
+
+    Args:
+        check_masks: Raise if a mask is lost before a layer or loss that would have used it.
+
+    >>> inputs = keras.Input((4,))
+    >>> model = SafeModel(inputs, keras.layers.Dense(3)(inputs))
+    >>> model.compile("adam", AutoCrossentropy(), metrics=[AutoAccuracy()])
+    >>> sorted(model.fit(np.ones((2, 4)), np.array([0, 2]), verbose=0).history)
+    ['accuracy', 'loss']
+    """
+
+    def __init__(self, *args: Any, check_masks: bool = True, **kwargs: Any) -> None:
+        if len(args) + ("inputs" in kwargs) + ("outputs" in kwargs) >= 2:
+            refuse_other_generation(self, *tree.flatten([args, kwargs.get("inputs")]))
+            models.become_functional(self)
+        super().__init__(*args, **kwargs)
+        self.check_masks = check_masks
+        guard(self).scope = self._step_scope
+
+    def compute_step(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, Any]:
+        """The loss and the predictions of one batch, for `fit` and `evaluate` alike.
+
+        The loss is a scalar, a `(B,)` vector, to which the sample weights are applied, or a dict
+        of either, which is summed and logged by name. Regularisers and `add_loss` are added to it
+        once; in here `compute_loss` leaves them out. The predictions go to the metrics.
+        """
+        y_pred = self(x)
+        return self.compute_loss(x, y, y_pred, sample_weight), y_pred
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_symbolic, tree.flatten([args, kwargs]))):
+            return super().__call__(*args, **kwargs)
+        with calls.phase():
+            return super().__call__(*args, **kwargs)
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._explained(x, kwargs.get("validation_data")):
+            return super().fit(x, *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._explained(x):
+            return super().evaluate(x, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _explained(self, source: Any, *others: Any) -> Iterator[None]:
+        for data in source, *others:
+            batches.check_source(self, data)
+        try:
+            yield
+        except (ValueError, RuntimeError, TypeError, IndexError) as error:
+            if explanation := batches.explain(error, source):
+                raise explanation from error
+            raise
+
+    @property
+    def takes_batch_as_input(self) -> bool:
+        """Whether a batch's `x` is known to go to the model as it is."""
+        cls = type(self)
+        return cls.compute_step is SafeModel.compute_step and cls.train_step is Stepper.train_step
+
+    @property
+    def losses(self) -> list[Tensor]:
+        # Not empty, since Keras refuses to add up nothing.
+        return [ops.zeros(())] if _stepping.get() is self else super().losses
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if _stepping.get() is not self:
+            return super().compute_loss(x, y, y_pred, sample_weight)
+        with traces.setting(replicas.in_compiled_loss, True):
+            loss = super().compute_loss(x, y, y_pred, sample_weight)
+        if trail := masks.trail.get():
+            trail.check_losses(self, y, y_pred, sample_weight)
+        # Keras has divided it among the replicas; `total_loss` does that for all terms alike.
+        return loss if replicas.count() == 1 else loss * replicas.count()
+
+    def total_loss(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Tensor, Any]:
+        """`compute_step`'s terms and the regularisers, as this replica's part of one scalar."""
+        size = ops.cast(finite.batch_size(x), "float32")
+        share = None if replicas.count() == 1 else ops.divide_no_nan(size, replicas.total(size))
+        step = None if traces.rehearsing() else running.get()
+        if step is not None:
+            step.checks_own_loss = True
+        models.clear_losses(self)
+        with (
+            calls.phase(training),
+            traces.setting(replicas.share, share),
+            traces.setting(_stepping, self),
+        ):
+            result = traces.with_autograph(self.compute_step)(x, y, sample_weight, training)
+        terms, y_pred = scalar_terms(result, x, sample_weight)
+        extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in self.losses]
+        if not extras and not self.loss and self._has_stock_loss:
+            raise SafeLayersError(
+                "The model has no loss. Pass one to compile, call add_loss, or override "
+                "compute_step."
+            )
+
+        def part(loss: Tensor) -> Tensor:
+            # A replica with no rows has a mean of NaN.
+            return (
+                loss
+                if share is None
+                else ops.where(share > 0, loss, 0.0) * ops.cast(share, loss.dtype)
+            )
+
+        for name, term in terms.items():
+            if name is not None:
+                self.track_term(name, replicas.total(ops.stop_gradient(part(term))), size, training)
+                if step is not None:
+                    step.check_loss(part(term), f"The loss term {name!r}")
+        loss = part(sum([*terms.values(), *extras][1:], next(iter(terms.values()))))
+        if step is not None:
+            step.check_loss(loss)
+        self.track_loss(replicas.total(ops.stop_gradient(loss)), size, training)
+        return loss, y_pred
+
+    @property
+    def _has_stock_loss(self) -> bool:
+        cls = type(self)
+        return (
+            cls.compute_step is SafeModel.compute_step
+            and cls.compute_loss is SafeModel.compute_loss
+        )
+
+    def _compiled(self) -> _Compiled:
+        token, state = models.compile_token(self), vars(self).get("_safelayers_compiled")
+        if state is None or state.token is not token:
+            state = vars(self)["_safelayers_compiled"] = _Compiled(token)
+        return state
+
+    def is_prepared(self) -> bool:
+        return len(self._compiled().plans) == 2
+
+    def prepare_step(self, data: Any, training: bool) -> _Plan:
+        """Rehearse one phase's step, once: it builds layers, metrics and the terms' trackers."""
+        plans = self._compiled().plans
+        if training in plans:
+            return plans[training]
+        plan, trail = _Plan(), masks.MaskTrail()
+
+        def step(data: Any) -> None:
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+            plan.heads.clear()
+            with self._following(trail), traces.setting(outputs.script, plan.heads):
+                _, y_pred = self.total_loss(x, y, sample_weight, training)
+                self.compute_metrics(x, y, y_pred, sample_weight)
+
+        try:
+            batches.check_batch(self, data)
+            traces.rehearse(step, data)
+        except SafeLayersError:
+            raise
+        except Exception:
+            # Eager code may need real values, and a hand-written step may not suit ours at all.
+            # If the failure is real, the step itself will meet it.
+            plan.heads.clear()
+        self.built = True
+        plan.follow_masks = trail.needs_values
+        plans[training] = plan
+        return plan
+
+    def _following(self, trail: masks.MaskTrail) -> contextlib.AbstractContextManager[None]:
+        return trail.following(self) if self.check_masks else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _step_scope(self, data: Any, training: bool) -> Iterator[None]:
+        """Surrounds every step, a hand-written one too."""
+        with contextlib.ExitStack() as scopes:
+            if traces.current_trace() is None:
+                plan = self.prepare_step(data, training)
+            else:
+                batches.check_batch(self, data)
+                plan = _Plan(follow_masks=True)
+            name = "train_step" if training else "test_step"
+            if getattr(type(self), name) is getattr(Stepper, name):
+                scopes.enter_context(traces.setting(outputs.script, iter(plan.heads)))
+            if plan.follow_masks:
+                scopes.enter_context(self._following(masks.MaskTrail()))
+            if any(head.loose for head in plan.heads):
+                scopes.enter_context(outputs.carry_logits())
+            with calls.phase(training):
+                yield
+
+    def track_term(self, name: str, value: Tensor, size: Tensor, training: bool) -> None:
+        state = self._compiled()
+        if name not in state.trackers:
+            state.trackers[name] = keras.metrics.Mean(name="term", dtype="float32")
+        state.names.setdefault(training, set()).add(name)
+        state.trackers[name].update_state(value, sample_weight=size)
+
+    def term_trackers(self) -> list[Any]:
+        return list(self._compiled().trackers.values())
+
+    def reset_metrics(self) -> None:
+        super().reset_metrics()
+        for tracker in self.term_trackers():
+            tracker.reset_state()
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        logs, state, step = super().get_metrics_result(), self._compiled(), running.get()
+        if step is not None or traces.rehearsing():
+            names = state.names.get(step is not None and step.training, set())
+        else:
+            names = {
+                name for name, tracker in state.trackers.items() if to_numpy(tracker.count * 1)
+            }
+        if taken := names & logs.keys() - {"loss"}:
+            raise SafeLayersError(
+                f"compute_step returned the term {min(taken)!r}, but a metric has that name. "
+                "Rename one of them."
+            )
+        return logs | {name: m.result() for name, m in state.trackers.items() if name in names}
+
+    @models.keeps_automatic_config
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({} if self.check_masks else {"check_masks": False})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SafeModel":
+        # A subclass's constructor need not take it.
+        config = dict(config)
+        check_masks = config.pop("check_masks", True)
+        model = super().from_config(config, custom_objects)
+        model.check_masks = model.check_masks and check_masks
+        return model
