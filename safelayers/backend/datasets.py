@@ -14,7 +14,7 @@ from tensorflow.python.framework import op_callbacks
 from safelayers.backend.config import Tensor
 from safelayers.backend.errors import SafeLayersError
 
-_MESSAGE = re.compile(r"SafeLayersError: (.*?)\u200b", re.DOTALL)
+_MESSAGE = re.compile(r"assertion failed: \[SafeLayersError: (.*)\]")
 
 
 def require(condition: Tensor, pieces: Sequence[Any]) -> None:
@@ -24,19 +24,23 @@ def require(condition: Tensor, pieces: Sequence[Any]) -> None:
         plain = isinstance(piece, str) or piece.dtype == tf.string
         return piece if plain else tf.strings.format("{}", piece)
 
-    def fail() -> Tensor:
-        message = tf.strings.join(["SafeLayersError: ", *map(text, pieces), "\u200b"])
-        with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
-            return tf.identity(condition)
+    message = tf.strings.join(["SafeLayersError: ", *map(text, pieces)])
+    tf.raw_ops.Assert(condition=condition, data=[message])
 
-    tf.cond(condition, lambda: condition, fail)
+
+def _required(text: str) -> str | None:
+    """The message of a failed `require`, which TensorFlow quotes with C's escapes."""
+    found = _MESSAGE.search(text)
+    if found is None:
+        return None
+    return found[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
 def cause(error: Exception) -> str:
     """What an exception says, without TensorFlow's node names and tracebacks."""
     text = str(getattr(error, "message", error))
-    if found := _MESSAGE.search(text):
-        return found[1]
+    if ours := _required(text):
+        return ours
     if isinstance(error, tf.errors.OpError):
         lines = text.partition("\n\t [[")[0].rpartition("\n\n")[2].partition("\nTraceback")
         return re.sub(r"\{\{.*?\}\} ?|\[Op:.*", "", lines[0]).strip()
@@ -51,8 +55,8 @@ def our_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        if found := _MESSAGE.search(error.message):
-            raise SafeLayersError(found[1]) from None
+        if ours := _required(error.message):
+            raise SafeLayersError(ours) from None
         raise
 
 
@@ -139,13 +143,13 @@ def fresh_draws(seed: Tensor | None) -> Iterator[None]:
     graph, unseeded = tf.compat.v1.get_default_graph(), itertools.count()
     graph.seed = None
 
-    def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, **context: Any) -> Any:
+    def replace(kind: str, inputs: Any, _: Any, outputs: Any, *name: Any, **context: Any) -> Any:
         if kind not in _STATELESS or context.get("graph") is not graph:
             return None
         op, dtype = outputs[0].op, outputs[0].dtype
         own = op.get_attr("seed2") if op.get_attr("seed") else -1 - next(unseeded)
         options = {"minval": inputs[1], "maxval": inputs[2]} if inputs[1:] else {"dtype": dtype}
-        key = tf.cast(seed, tf.int64) + [2**32 + own, 0]
+        key = seed + tf.constant([(own * 2654435761) % 2**30 + 1, 0])
         return [getattr(tf.raw_ops, _STATELESS[kind])(shape=inputs[0], seed=key, **options)]
 
     if seed is not None:

@@ -40,6 +40,14 @@ def moves_pixels(layer: Any) -> bool:
     return is_a(layer, f"{_GEOMETRIC} RandAugment")
 
 
+def reaches_outside(layer: Any) -> bool:
+    """Whether some pixels of the layer's result may come from no pixel of its input."""
+    if is_a(layer, "Resizing"):
+        return getattr(layer, "pad_to_aspect_ratio", False)
+    constant = getattr(layer, "fill_mode", None) == "constant"
+    return constant or is_a(layer, "RandomPerspective ZeroPadding2D")
+
+
 def changes_colours_only(layer: Any) -> bool:
     known = _comes_from(layer, "preprocessing.image_preprocessing", "regularization")
     return known and not moves_pixels(layer) and not is_a(layer, "AugMix")
@@ -100,7 +108,7 @@ class Operations:
         self._backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("cast", "image", "random", "shape", "slice"):
+        if name in ("cast", "image", "random", "shape", "slice", "unstack"):
             return getattr(self._backend, name)
         return getattr(self._backend.numpy, name)
 
@@ -160,7 +168,7 @@ class SeededLayer(Layer):
         if "_parallel_seeds" not in vars(self):
             with tf.init_scope():  # unlike Keras's generator, it is safe in a parallel map
                 generator = tf.random.Generator.from_seed(self._first_seed)
-            vars(self)["_parallel_seeds"] = lambda: generator.uniform((2,), 0, 10**9, tf.int32)
+            self._parallel_seeds = lambda: generator.uniform((2,), 0, 10**9, tf.int32)
         return self._parallel_seeds()
 
 

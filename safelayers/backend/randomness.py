@@ -55,6 +55,11 @@ def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for part in layers_in(layer):
+            elastic = isinstance(part, keras3.layers.RandomElasticTransform)
+            if elastic and FRAMEWORK == "torch" and ops.is_tensor(seed):  # it ignores its seed
+                torch = sys.modules["torch"]
+                stack.enter_context(torch.random.fork_rng())
+                torch.manual_seed(int(seed.sum()))
             for generator in getattr(part, "_seed_generators", ()):
                 stack.enter_context(overridden(generator, next=next_seed))
             if hasattr(part, "_get_seed_generator") and hasattr(part, "generator"):

@@ -30,7 +30,7 @@ class Preview:
         self._layers = [layer for layer in self._layers if layer is not None]
         if not all(map(callable, self._layers)):
             raise SafeLayersError(
-                f"ImageSummary got augment={augment!r}. Pass a layer, a list of layers or a function."
+                f"ImageSummary got augment={augment!r}. Pass a layer, a list of them or a function."
             )
         self._exposures: dict[Any, pictures.Exposure] = collections.defaultdict(
             lambda: pictures.Exposure(value_range)
@@ -50,10 +50,11 @@ class Preview:
             parts = dict(structures.leaves(batch))
             before = {path: parts[path].copy() for path in (*images, *masks)}
             seed = to_tensor(np.array([step % 10**9, 1], "int32"))
+            after = None
             if self._layers:
                 after = _run_layers(self._layers, batch, before, seed)
-            else:
-                after = _run_model(model, layers, batch, before, seed) if layers else None
+            elif layers:
+                after = _run_model(model, layers, batch, before, seed)
         sides = [before] if after is None else [before, after]
         shown = {path: self._exposed(path, [side[path] for side in sides]) for path in images}
         for path, image in masks.items():
@@ -112,9 +113,9 @@ def _run_layers(layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arr
             else:
                 batch = _call_function(layer, batch, draw)
     after = dict(structures.leaves(batch))
-    if missing := [path for path in before if path not in after]:
+    if lost := [path for path in before if path not in after]:
         raise SafeLayersError(
-            f"ImageSummary's `augment` returned nothing for {structures.named('data', missing[0])}. "
+            f"ImageSummary's `augment` returned nothing for {structures.named('data', lost[0])}. "
             "It must return a batch of the structure that it was given."
         )
     return {path: samples.as_array(after[path]) for path in before}

@@ -133,8 +133,8 @@ class Augment(image_layers.SeededLayer):
         masks = {key: frame.mask_to_batch(inputs[key], images, key) for key in self.masks}
         fault = self._range.check(xp, images)
         images = xp.cast(images, "float32")
-        moved = masks and any(map(image_layers.moves_pixels, self._steps.layers))
-        origins = frame.coordinates(images) if moved else None
+        moves = masks and any(map(image_layers.moves_pixels, self._steps.layers))
+        origins = frame.coordinates(images) if moves else None
         for index, layer in enumerate(self._steps.layers):
             draw = randomness.fold(seed, index)
             images = self._range.around(layer, partial(frame.run, layer, draw), images)
@@ -144,8 +144,10 @@ class Augment(image_layers.SeededLayer):
         images = self._range.restore(xp, images, dtype_of(original), fault)
         outputs = {**inputs, str(self.image): frame.from_batch(images, original)}
         for key, mask in masks.items() if origins is not None else ():
-            mask = frame.look_up(mask, origins, self.mask_fill)
-            outputs[key] = frame.mask_from_batch(mask, inputs[key])
+            moved = frame.look_up(mask, origins)
+            if any(map(image_layers.reaches_outside, self._steps.layers)):
+                moved = frame.filled(moved, mask, origins, self.mask_fill)
+            outputs[key] = frame.mask_from_batch(moved, inputs[key])
         return outputs
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
@@ -212,8 +214,8 @@ class Augment(image_layers.SeededLayer):
             if in_model or shape[0] is None or shape in mask_shapes:
                 return True
         raise SafeLayersError(
-            f"Augment got images of shape {shape}, and cannot tell their axes. Pass (batch, height, "
-            "width, channels): add x[..., None] to grey images, or x[None] to a single one."
+            f"Augment got images of shape {shape}, and cannot tell their axes. Pass (batch, "
+            "height, width, channels): add x[..., None] to grey images, or x[None] to a single one."
         )
 
 
@@ -251,5 +253,5 @@ def _check_layer(layer: Any, has_mask: bool) -> None:
     if has_mask and not known:
         raise SafeLayersError(
             f"Augment cannot keep a mask in step with {name}, as it cannot tell where that layer "
-            "puts each pixel. If it only changes colours, apply it in a second Augment with no mask."
+            "puts each pixel. If it only changes colours, put it in a second Augment with no mask."
         )

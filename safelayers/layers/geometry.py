@@ -51,18 +51,20 @@ class Frame:
         grid = [xp.broadcast_to(line, (batch, height, width)) for line in (rows[:, None], columns)]
         return self._native(xp.stack(grid, axis=3))
 
-    def look_up(self, mask: Tensor, origins: Tensor, fill: float | None) -> Tensor:
+    def look_up(self, mask: Tensor, origins: Tensor) -> Tensor:
+        """The mask at those coordinates. What is outside the frame gets an arbitrary pixel."""
         xp = self.xp
-        origins = xp.cast(self._last(origins) + 0.5, "int32")
-        rows, columns = origins[..., 0], origins[..., 1]
-        moved = self._gather(mask, xp.maximum(rows - 1, 0), xp.maximum(columns - 1, 0))
-        if fill is None:
-            outside = xp.min(
-                xp.cast(mask, "int32") if dtype_of(mask) == "bool" else mask, (1, 2), True
-            )
+        origins = xp.cast(xp.maximum(self._last(origins) - 0.5, 0.0), "int32")
+        return self._gather(mask, *xp.unstack(origins, 2, axis=3))
+
+    def filled(self, moved: Tensor, mask: Tensor, origins: Tensor, label: float | None) -> Tensor:
+        """`moved` with `label`, or else the sample's lowest, for what is outside the frame."""
+        xp, dtype = self.xp, dtype_of(mask)
+        if label is None:
+            outside = xp.min(xp.cast(mask, "int32") if dtype == "bool" else mask, (1, 2), True)
         else:
-            outside = xp.full((), _checked_fill(fill, dtype_of(mask)), "float32")
-        return xp.where(rows[..., None] > 0, moved, xp.cast(outside, dtype_of(mask)))
+            outside = xp.full((), _checked_fill(label, dtype), "float32")
+        return xp.where(self._last(origins)[..., :1] > 0.5, moved, xp.cast(outside, dtype))
 
     def run(self, layer: Any, seed: Tensor, images: Tensor) -> Tensor:
         """`layer` in training, with draws that depend on `seed` alone."""
@@ -102,7 +104,9 @@ class Frame:
     def _gather(self, images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         xp = self.xp
         batch, height, width, channels = xp.shape(images)
-        index = (xp.arange(batch, dtype="int32")[:, None, None] * height + rows) * width + columns
+        if self.batched:
+            rows = rows + xp.arange(batch, dtype="int32")[:, None, None] * height
+        index = rows * width + columns
         return xp.take(xp.reshape(images, (-1, channels)), index, axis=0)
 
     def _checked_size(self, mask: Tensor, images: Tensor, key: str) -> Tensor:

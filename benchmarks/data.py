@@ -1,0 +1,155 @@
+"""`pipeline` against the same steps tuned by hand, and its memory at ten times the files."""
+
+import multiprocessing
+import resource
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from benchmarks.timing import interleaved, table
+from safelayers import Augment
+from safelayers.backend import keras
+from safelayers.data import pipeline, py_map
+
+BATCH, AUTO = 32, tf.data.AUTOTUNE
+rng = np.random.default_rng(0)
+
+
+def write_photos(folder, side, count):
+    """Smooth pictures with some grain, which take about as long to decode as photographs."""
+    paths = [str(Path(folder) / f"{side}_{i}.jpg") for i in range(50)]
+    for path in paths:
+        coarse = Image.fromarray(rng.integers(0, 256, (12, 12, 3), "uint8"))
+        smooth = np.asarray(coarse.resize((side, side), Image.BICUBIC))
+        grainy = (smooth + rng.normal(0, 6, smooth.shape)).clip(0, 255)
+        Image.fromarray(grainy.astype("uint8")).save(path)
+    return [paths[i % 50] for i in range(count)], np.arange(count)
+
+
+def decoder(size):
+    def load(path, label):
+        return tf.image.resize(tf.io.decode_jpeg(tf.io.read_file(path), 3), (size, size)), label
+
+    return load
+
+
+def flip(image, label):
+    return tf.image.random_flip_left_right(image), label
+
+
+def shuffled(source):
+    return tf.data.Dataset.from_tensor_slices(source).shuffle(len(source[0]))
+
+
+def batched(dataset):
+    return dataset.batch(BATCH).prefetch(AUTO)
+
+
+def arrays(_):
+    source = rng.random((20_000, 28, 28, 1), "float32"), np.arange(20_000)
+    return pipeline(source, BATCH, True), batched(shuffled(source))
+
+
+def flipped_arrays(_):
+    source = rng.random((5_000, 32, 32, 3), "float32"), np.arange(5_000)
+    return pipeline(source, BATCH, True, augment=flip), batched(shuffled(source).map(flip, AUTO))
+
+
+def photos(side, size, count):
+    def build(folder):
+        source, load = write_photos(folder, side, count), decoder(size)
+        by_hand = shuffled(source).map(load, AUTO).map(flip, AUTO)
+        return pipeline(source, BATCH, True, load, flip), batched(by_hand)
+
+    return build
+
+
+def pillow(folder):
+    source = write_photos(folder, 256, 500)
+
+    def read(path, label):
+        return np.asarray(Image.open(path).resize((128, 128))), label
+
+    def wrapped(path, label):
+        image, label = tf.numpy_function(read, [path, label], [tf.uint8, tf.int64])
+        return tf.ensure_shape(image, (128, 128, 3)), tf.ensure_shape(label, ())
+
+    ours = pipeline(py_map(shuffled(source), read, ((128, 128, 3), ())), BATCH, True)
+    return ours, batched(shuffled(source).map(wrapped, AUTO))
+
+
+def masks(_):
+    source = rng.random((400, 128, 128, 3), "float32"), rng.integers(0, 9, (400, 128, 128, 1))
+    steps = [keras.layers.RandomFlip(), keras.layers.RandomRotation(0.1)]
+
+    def stock(image, mask):
+        pair = {"images": image, "segmentation_masks": mask}
+        for layer in steps:
+            pair = layer(pair, training=True)
+        return pair["images"], pair["segmentation_masks"]
+
+    ours = pipeline(source, BATCH, True, augment=Augment(steps, image=0, mask=1))
+    return ours, batched(shuffled(source).map(stock, AUTO))
+
+
+def sequences(_):
+    rows = [rng.random((n, 40), "float32") for n in rng.integers(20, 200, 5_000)]
+    labels = np.arange(len(rows))
+    ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(rows), list(map(len, rows)))
+    by_hand = (
+        tf.data.Dataset.from_tensor_slices((ragged, labels))
+        .shuffle(len(rows))
+        .map(lambda x, y: (x, y))
+        .bucket_by_sequence_length(
+            lambda x, y: tf.shape(x)[0],
+            [66, 111, 156, 201],
+            [BATCH] * 5,
+            pad_to_bucket_boundary=True,
+        )
+    )
+    return pipeline((rows, labels), BATCH, True, buckets=4), by_hand.prefetch(AUTO)
+
+
+CASES = {
+    "arrays": arrays,
+    "32 x 32 arrays, flipped": flipped_arrays,
+    "64 x 64 JPEG files, flipped": photos(64, 64, 3000),
+    "400 x 400 JPEG files, resized and flipped": photos(400, 224, 500),
+    "PIL through py_map": pillow,
+    "images and masks, flipped and rotated": masks,
+    "sequences in 4 buckets": sequences,
+}
+
+
+def epoch(dataset):
+    return lambda: sum(1 for _ in dataset)
+
+
+def peak_megabytes(count):
+    with tempfile.TemporaryDirectory() as folder:
+        epoch(pipeline(write_photos(folder, 64, count), BATCH, True, decoder(128), flip))()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main():
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, build in CASES.items():
+            ours, by_hand = build(folder)
+            seconds = interleaved({"ours": epoch(ours), "by hand": epoch(by_hand)}, rounds=5)
+            rows.append([name, f"{seconds['by hand'] / seconds['ours']:.2f}"])
+    table(["Source", "Throughput, relative to a pipeline tuned by hand"], rows)
+
+    counts = [2_000, 20_000]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        peaks = pool.map(peak_megabytes, counts, chunksize=1)
+    loaded = [f"{count * 128 * 128 * 3 * 4 / 2**20:.0f}" for count in counts]
+    header = ["Files", "All images, loaded (MB)", "Peak memory of the process (MB)"]
+    table(header, zip(counts, loaded, map(round, peaks), strict=True))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""Batches of samples that may differ in length."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from safelayers import structures
+from safelayers.backend import SafeLayersError, datasets
+from safelayers.data.sources import as_one, first
+from safelayers.structures import Path
+
+_FIX = (
+    "Only one axis is padded: the first, or with `buckets` whichever varies. "
+    "Resize or crop the samples to one size in `load`."
+)
+
+
+def _is_label(path: Path, element: Any) -> bool:
+    """The targets of `(x, y)`, or in a lone dict, what is named like them."""
+    if isinstance(element, tuple):
+        return path[0] == 1
+    key = str(path[-1]).lower() if path else ""
+    return key == "y" or "label" in key or "target" in key
+
+
+def _padding(path: Path, dtype: Any, element: Any) -> Any:
+    if dtype == tf.string:
+        return tf.constant("")
+    signed = dtype.is_integer and not dtype.is_unsigned
+    return tf.cast(-1 if signed and _is_label(path, element) else 0, dtype)
+
+
+def _unknown(samples: Any) -> dict[Path, list[int]]:
+    """The axes of unknown size, for each part of a sample that has any."""
+    shapes = {path: spec.shape for path, spec in structures.leaves(samples.element_spec)}
+    axes = {path: [i for i, n in enumerate(shape) if n is None] for path, shape in shapes.items()}
+    return {path: found for path, found in axes.items() if found}
+
+
+def _each_part(samples: Any, function: Callable[[Path, Any], Any]) -> Any:
+    return samples.map(lambda *sample: structures.mapped(function, as_one(*sample)))
+
+
+def ranked(samples: Any) -> Any:
+    """Samples as dense tensors of known rank. An unknown rank is taken from the first sample."""
+    specs = [spec for _, spec in structures.leaves(samples.element_spec)]
+    if all(isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for spec in specs):
+        return samples
+    example = first(samples)
+
+    def mend(path: Path, x: Any) -> Any:
+        if isinstance(x, tf.RaggedTensor):
+            return x.to_tensor(_padding(path, x.dtype, example))
+        x = tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else x
+        return tf.ensure_shape(x, [None] * structures.at(example, path).shape.rank)
+
+    return _each_part(samples, mend)
+
+
+def paddable(samples: Any) -> Any:
+    """Samples whose labels can hold -1, if they may have to be padded."""
+    spec = samples.element_spec
+    unsigned = [
+        path
+        for path in _unknown(samples)
+        if structures.at(spec, path).dtype.is_unsigned and _is_label(path, spec)
+    ]
+
+    def signed(path: Path, x: Any) -> Any:
+        return tf.cast(x, tf.int32 if x.dtype.size < 4 else tf.int64) if path in unsigned else x
+
+    return _each_part(samples, signed) if unsigned else samples
+
+
+def varying_axis(path: Path, shapes: np.ndarray, any_axis: bool) -> int | None:
+    """The one axis along which `shapes`, `(samples, rank)`, differ, if it can be padded."""
+    differs = shapes != shapes[0]
+    axes = np.flatnonzero(differs.any(axis=0))
+    if len(axes) > 1 or (len(axes) == 1 and axes[0] and not any_axis):
+        odd = int(differs[:, axes[-1]].argmax())
+        raise SafeLayersError(
+            f"Samples differ in shape: {structures.named('sample', path)} is "
+            f"{tuple(shapes[0].tolist())} in sample 0 and {tuple(shapes[odd].tolist())} in sample "
+            f"{odd}. {_FIX}"
+        )
+    return int(axes[0]) if len(axes) else None
+
+
+def _shapes(sample: Any, paths: Any) -> tuple[Any, ...]:
+    return tuple(tf.shape(structures.at(sample, path)) for path in paths)
+
+
+def measure(samples: Any) -> dict[Path, np.ndarray]:
+    """Every sample's shape, `(samples, rank)`, for each part of unknown shape. Takes one pass."""
+    paths = list(_unknown(samples))
+    if not paths:
+        return {}
+    with datasets.our_errors():
+        chunks = list(samples.map(lambda *sample: _shapes(as_one(*sample), paths)).batch(4096))
+    return {path: np.concatenate([chunk[i] for chunk in chunks]) for i, path in enumerate(paths)}
+
+
+def padded(samples: Any, batch_size: int, axes: dict[Path, int] | None = None) -> Any:
+    """Batches padded to their longest sample along `axes`; by default, along the first."""
+    spec, unknown = samples.element_spec, _unknown(samples)
+    if not unknown:
+        return samples.batch(batch_size)
+    values = structures.mapped(lambda path, part: _padding(path, part.dtype, spec), spec)
+    axes = axes or dict.fromkeys(unknown, 0)
+    rigid = {path: [i for i in found if i != axes[path]] for path, found in unknown.items()}
+    rigid = {path: found for path, found in rigid.items() if found}
+    if not rigid:
+        return samples.padded_batch(batch_size, padding_values=values)
+
+    def check(batch: Any, shapes: tuple[Any, ...]) -> Any:
+        for (path, found), sizes in zip(rigid.items(), shapes, strict=True):
+            differs = tf.reduce_any(tf.gather(sizes != sizes[0], found, axis=1), axis=1)
+            start = f"Samples differ in shape: {structures.named('sample', path)} is "
+            message = [start, sizes[0], " in one and ", sizes[tf.argmax(differs)], " in another. "]
+            datasets.require(~tf.reduce_any(differs), [*message, _FIX])
+        return batch
+
+    with_shapes = samples.map(lambda *sample: (as_one(*sample), _shapes(as_one(*sample), rigid)))
+    return with_shapes.padded_batch(batch_size, padding_values=(values, (0,) * len(rigid))).map(
+        check
+    )
+
+
+class Buckets:
+    """At most `count` sets of widths, each of which holds about as many of the measured samples."""
+
+    def __init__(
+        self, samples: Any, shapes: dict[Path, np.ndarray], count: int, headroom: float
+    ) -> None:
+        self._axes = {}
+        for path, unknown in _unknown(samples).items():
+            axis = varying_axis(path, shapes[path], any_axis=True)
+            self._axes[path] = unknown[0] if axis is None else axis
+        self._lengths = np.stack([shapes[path][:, axis] for path, axis in self._axes.items()], 1)
+        # The part whose padding would cost the most decides which samples go together.
+        costs = [np.ptp(shapes[path].prod(axis=1)) for path in self._axes]
+        lead = self._lengths[:, np.argmax(costs)]
+        limits = np.unique(np.quantile(lead, np.linspace(0, 1, count + 1)[1:], method="lower"))
+        widths = np.array([self._lengths[lead <= limit].max(axis=0) for limit in limits])
+        widths[-1] = np.ceil(widths[-1] * headroom)
+        self._widths = np.maximum(widths, 1).astype("int32")
+
+    def steps(self, batch_size: int) -> int:
+        """How many batches `grouped` makes of the measured samples."""
+        chosen = (self._lengths[:, None] <= self._widths).all(axis=2).argmax(axis=1)
+        return sum(math.ceil(size / batch_size) for size in np.bincount(chosen))
+
+    def in_order(self, samples: Any, batch_size: int) -> Any:
+        return padded(samples, batch_size, self._axes).map(self._widened, tf.data.AUTOTUNE)
+
+    def grouped(self, samples: Any, batch_size: int) -> Any:
+        return samples.group_by_window(
+            lambda *sample: self._bucket(self._sizes(as_one(*sample), 0)),
+            lambda _, group: padded(group, batch_size, self._axes),
+            batch_size,
+        ).map(self._widened, tf.data.AUTOTUNE)
+
+    def _sizes(self, element: Any, batch_axes: int) -> Any:
+        shapes = zip(_shapes(element, self._axes), self._axes.values(), strict=True)
+        return tf.stack([shape[axis + batch_axes] for shape, axis in shapes])
+
+    def _bucket(self, sizes: Any) -> Any:
+        """The first bucket that is wide enough, else the last."""
+        too_narrow = tf.reduce_any(sizes > self._widths[:-1], axis=1)
+        return tf.reduce_sum(tf.cast(too_narrow, tf.int64))
+
+    def _widened(self, *parts: Any) -> Any:
+        batch = as_one(*parts)
+        sizes = self._sizes(batch, 1)
+        widths = tf.gather(self._widths, self._bucket(sizes))
+        # A sample longer than any that was measured gets a multiple of the width; none is cut.
+        extra = tf.maximum(-(-sizes // widths), 1) * widths - sizes
+        new = {}
+        for index, (path, axis) in enumerate(self._axes.items()):
+            x = structures.at(batch, path)
+            amounts = [[0, extra[index] if i == axis + 1 else 0] for i in range(x.shape.rank)]
+            wide = tf.pad(x, amounts, constant_values=_padding(path, x.dtype, batch))
+            new[path] = tf.ensure_shape(wide, x.shape)
+        return structures.replaced(batch, new)

@@ -1,0 +1,204 @@
+"""Plain Python functions as maps over a dataset."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from safelayers import structures
+from safelayers.backend import SafeLayersError, datasets
+from safelayers.data import columns, sources
+from safelayers.structures import Path
+
+
+class Text(str):
+    """A string from a dataset. Code written for `tf.numpy_function`'s bytes may still decode it."""
+
+    def decode(self, *args: Any, **kwargs: Any) -> str:
+        return str(self)
+
+
+def _for_python(value: Any) -> Any:
+    """Text as `str`, which OpenCV needs, and arrays that a function may write to."""
+    value = np.array(value, object if isinstance(value, bytes) else None)[()]
+    if not isinstance(value, bytes):
+        return value
+    try:
+        return value if b"\0" in value else Text(value.decode())
+    except UnicodeDecodeError:
+        return value
+
+
+def _arrays(result: Any) -> Any:
+    """Tuples and dicts are structure, and so is a list of unlike things. Other lists are arrays."""
+    if isinstance(result, list) and len({np.ndim(part) for part in result}) > 1:
+        result = tuple(result)
+
+    def convert(path: Path, value: Any) -> np.ndarray:
+        array = columns.as_array(value)
+        if array.dtype == object and not all(isinstance(x, str | bytes) for x in array.flat):
+            raise TypeError(f"{structures.named('result', path)} is {value!r:.80}, not an array")
+        return array
+
+    return columns.each_column(convert, result)
+
+
+def _stacked(rows: Any) -> Any:
+    """With `many`, a list or a generator gives its rows one by one."""
+    if not isinstance(rows, list | Iterator):
+        return _arrays(rows)
+    rows = [_arrays(row) for row in rows]
+    return tf.nest.map_structure(lambda *parts: np.stack(parts), *rows) if rows else None
+
+
+def _stated_shape(shapes: Any, path: Path) -> Any:
+    for key in path:
+        if isinstance(shapes, Mapping):
+            shapes = shapes.get(key)
+        elif shapes is not None:
+            shapes = shapes[key]
+    return None if shapes is None else tf.TensorShape(shapes)
+
+
+def _nothing(spec: Any) -> np.ndarray:
+    return np.zeros([0] + [n or 0 for n in spec.shape[1:]], spec.dtype.as_numpy_dtype)
+
+
+class _Mapper:
+    """Calls `fn`, and holds each result to the structure, dtypes and ranks of the first."""
+
+    def __init__(self, fn: Callable[..., Any], spec: Any, many: bool) -> None:
+        self._fn, self._spec, self._many = fn, spec, many
+        self.example: Any = None
+        self.specs: dict[Path, Any] = {}
+
+    def learn(self, elements: Any, shapes: Any) -> None:
+        with datasets.our_errors():
+            for row, element in elements:
+                self.example = self._result(row, tf.nest.flatten(element))
+                if self.example is not None and self._has_rows(self.example):
+                    break
+            else:
+                raise SafeLayersError(columns.EMPTY)
+        for path, array in structures.leaves(self.example):
+            dtype = tf.string if array.dtype == object else tf.as_dtype(array.dtype)
+            try:
+                shape = _stated_shape(shapes, path)
+            except (TypeError, ValueError, LookupError):
+                raise self._unmatched(shapes) from None
+            shape = tf.TensorShape([None] * (array.ndim - self._many)) if shape is None else shape
+            self.specs[path] = tf.TensorSpec([None] * self._many + shape, dtype)
+        if isinstance(shapes, Mapping) and not set(shapes) <= {p[0] for p in self.specs if p}:
+            raise self._unmatched(shapes)
+        self._conformed(row, tf.nest.flatten(element), self.example)
+
+    def __call__(self, row: Any, *flat: Any) -> list[Any]:
+        """An error's message or "", then the arrays. An exception would arrive mangled."""
+        message = ""
+        try:
+            if (result := self._result(row, flat)) is not None:
+                return [message, *self._conformed(row, flat, result)]
+        except SafeLayersError as error:
+            message = str(error)
+        return [message, *map(_nothing, self.specs.values())]
+
+    def _has_rows(self, result: Any) -> bool:
+        return not self._many or any(x.shape[:1] != (0,) for _, x in structures.leaves(result))
+
+    def _unmatched(self, shapes: Any) -> SafeLayersError:
+        found = structures.mapped(lambda _, x: x.shape[self._many :], self.example)
+        return SafeLayersError(
+            f"py_map got shapes={shapes}, but the function's first result has the shapes {found}. "
+            "Write `shapes` in that structure, with None for a size that varies."
+        )
+
+    def _error(self, row: Any, flat: Any, problem: str) -> SafeLayersError:
+        name = getattr(self._fn, "__name__", "the function")
+        return SafeLayersError(
+            f"In py_map, {name} failed on sample {int(row)} ({columns.describe(flat)}): {problem}"
+        )
+
+    def _result(self, row: Any, flat: Any) -> Any:
+        values = [_for_python(x.numpy() if tf.is_tensor(x) else x) for x in flat]
+        try:
+            result = self._fn(*structures.arguments(tf.nest.pack_sequence_as(self._spec, values)))
+            return _stacked(result) if self._many else _arrays(result)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}. Mend the function or that sample."
+            raise self._error(row, flat, problem) from error
+
+    def _conformed(self, row: Any, flat: Any, result: Any) -> list[np.ndarray]:
+        arrays = dict(structures.leaves(result))
+        if arrays.keys() != self.specs.keys():
+            parts = [structures.named("result", path) for path in self.specs]
+            raise self._error(row, flat, f"it must always return {', '.join(parts)}.")
+        rows = {array.shape[:1] for array in arrays.values()}
+        if self._many and (len(rows) > 1 or () in rows):
+            shapes = [array.shape for array in arrays.values()]
+            problem = f"with many=True every part needs one row for each element, but got {shapes}."
+            raise self._error(row, flat, problem)
+        conformed = []
+        for path, spec in self.specs.items():
+            array, name = arrays[path], structures.named("result", path)
+            if array.shape == (0,) and spec.shape.rank:  # `[]` tells neither dtype nor rank
+                array = _nothing(spec)
+            if not spec.shape.is_compatible_with(array.shape):
+                problem = (
+                    f"{name} has the shape {array.shape[self._many :]}, but "
+                    f"{tuple(spec.shape[self._many :])} is expected. Resize it, or convert every "
+                    'image to one mode, as with .convert("RGB").'
+                )
+                raise self._error(row, flat, problem)
+            dtype = np.dtype(spec.dtype.as_numpy_dtype)
+            if array.dtype != dtype and not _holds(dtype, array):
+                problem = (
+                    f"{name} is {array.dtype}, but it was {dtype} for the first sample. "
+                    "Give it one dtype with .astype()."
+                )
+                raise self._error(row, flat, problem)
+            conformed.append(array.astype(dtype, copy=False))
+        return conformed
+
+
+def _holds(dtype: np.dtype[Any], array: np.ndarray) -> bool:
+    """Whether a cast keeps the values and their meaning: uint8 and float images differ in scale."""
+    if dtype.kind == "f":
+        return array.dtype.kind in "fi"
+    return dtype.kind == array.dtype.kind == "i" and np.array_equal(array.astype(dtype), array)
+
+
+def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool = False) -> Any:
+    """Map a NumPy, PIL or OpenCV function over a dataset, keeping its results' dtypes and ranks.
+
+    `fn` runs in several threads, and once now, on the first sample. Results stay in order.
+
+    Args:
+        dataset: a dataset of samples, or any other source that `pipeline` takes.
+        fn: called as `Dataset.map` would call it, with NumPy values; text arrives as `str`. It
+            returns an array, a PIL image, a number or text, or a tuple or dict of them.
+        shapes: the results' shapes, in their structure; None for a size or a part that varies.
+        many: whether each call gives many rows, each of which becomes an element: either stacked
+            along axis 0 or as a list. `shapes` is then that of one row.
+
+    >>> from safelayers.data import py_map
+    >>> squares = py_map([1, 2], lambda n: np.full((2, 2), n, "uint8"), shapes=(2, 2))
+    >>> squares.element_spec
+    TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
+    """
+    if not isinstance(dataset, tf.data.Dataset):
+        arrays = sources.Arrays(dataset)
+        dataset = arrays.keys.map(arrays.sample)
+    mapper = _Mapper(fn, dataset.element_spec, bool(many))
+    mapper.learn(dataset.enumerate(), shapes)
+
+    def call(row: Any, element: Any) -> Any:
+        dtypes = [tf.string, *(spec.dtype for spec in mapper.specs.values())]
+        message, *parts = tf.numpy_function(mapper, [row, *tf.nest.flatten(element)], dtypes)
+        datasets.require(tf.equal(tf.reshape(message, ()), ""), [tf.reshape(message, ())])
+        for part, spec in zip(parts, mapper.specs.values(), strict=True):
+            part.set_shape(spec.shape)
+        return structures.replaced(mapper.example, dict(zip(mapper.specs, parts, strict=True)))
+
+    mapped = dataset.enumerate().map(call, tf.data.AUTOTUNE)
+    return datasets.WithOurErrors(mapped.unbatch() if many else mapped)

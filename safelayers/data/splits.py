@@ -1,0 +1,80 @@
+"""Two parts of a source that share no sample."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from safelayers.backend import SafeLayersError, datasets
+from safelayers.data import columns
+
+
+def split(source: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+    """`(rest, part)`, where `part` is a random `fraction` of the samples. Both keep their order.
+
+    Arrays, lists and structures of them are split by row, and keep their types. A dataset is split
+    by the content of its elements, so the parts are disjoint even if it reshuffles, and equal
+    elements stay together. It is read twice now, to see that its elements do not change; split
+    file names rather than loaded images, where you can.
+
+    >>> from safelayers.data import split
+    >>> (x, y), (x_val, y_val) = split((np.zeros((10, 3)), list("abcdefghij")), 0.2, seed=0)
+    >>> x.shape, x_val.shape, sorted(y + y_val) == list("abcdefghij")
+    ((8, 3), (2, 3), True)
+    """
+    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+        raise SafeLayersError(f"split got fraction={fraction!r}. Pass a number between 0 and 1.")
+    if not isinstance(seed, numbers.Integral):
+        raise SafeLayersError(
+            f"split got seed={seed!r}. Pass a whole number, so that a resumed run holds out the "
+            "same samples."
+        )
+    if isinstance(source, tf.data.Dataset):
+        return _split_dataset(source, fraction, int(seed) % 2**63)
+    source, count = columns.counted(source)
+    order = np.random.default_rng(int(seed) % 2**63).permutation(count)
+    part, rest = np.split(order, [_part_size(count, fraction)])
+    return columns.select(source, np.sort(rest)), columns.select(source, np.sort(part))
+
+
+def _part_size(count: int, fraction: float) -> int:
+    if count < 2:
+        raise SafeLayersError(
+            f"split needs at least 2 different samples, but the source has {count}. For a dataset, "
+            "split before .batch(), and make it with from_tensor_slices, not from_tensors."
+        )
+    return min(max(round(count * fraction), 1), count - 1)
+
+
+def _split_dataset(dataset: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise SafeLayersError("split got a dataset without end. Split before calling .repeat().")
+
+    def digest(*element: Any) -> Any:
+        parts = map(tf.io.serialize_tensor, tf.nest.flatten(element, expand_composites=True))
+        return tf.strings.to_hash_bucket_strong(tf.strings.join(list(parts)), 2**62, [seed, 1])
+
+    def digests() -> np.ndarray:
+        with datasets.our_errors():
+            chunks = list(dataset.map(digest, tf.data.AUTOTUNE).batch(4096))
+        if not chunks:
+            raise SafeLayersError(columns.EMPTY)
+        return np.sort(np.concatenate(chunks))
+
+    found = digests()
+    if not np.array_equal(found, digests()):
+        raise SafeLayersError(
+            "split cannot keep this dataset's parts apart, since its elements differ from one pass "
+            "to the next. Split first; augment, batch or take a random subset afterwards."
+        )
+    values, counts = np.unique(found, return_counts=True)
+    _part_size(len(values), fraction)
+    sizes = counts.cumsum()[:-1]
+    cut = np.abs(sizes - len(found) * fraction).argmin()
+
+    def side(inside: bool, size: int) -> Any:
+        kept = dataset.filter(lambda *element: (digest(*element) <= values[cut]) == inside)
+        return datasets.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(size)))
+
+    return side(False, len(found) - sizes[cut]), side(True, sizes[cut])
