@@ -14,24 +14,27 @@ elif FRAMEWORK == "jax":
 else:
     import torch
 
+_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 def take(x: Tensor, indices: Tensor) -> Tensor:
-    """`x[b, ..., indices[b, k]]`: `(B, ..., N)` and `(B, K)` give `(B, ..., K)`."""
+    """`x[..., indices[..., k]]`: `(..., N)` and `(..., K)` give `(..., K)`."""
     if FRAMEWORK == "tensorflow":
-        return tf.gather(x, indices, axis=len(x.shape) - 1, batch_dims=1)
+        return tf.gather(x, indices, batch_dims=len(x.shape) - 1)
     if FRAMEWORK == "jax":
-        return jax.vmap(lambda row, i: row.at[..., i].get(mode="promise_in_bounds"))(x, indices)
-    return torch.take_along_dim(x, indices.long()[:, *[None] * (x.ndim - 2)], -1)
+        return jax.numpy.take_along_axis(x, indices, -1, **_IN_BOUNDS)
+    return torch.gather(x, -1, indices.long())
 
 
 def add_at(values: Tensor, indices: Tensor, size: Any) -> Tensor:
     """Sums of `values` `(B, K, ...)` by their `indices` `(B, K)`, as `(B, size, ...)`."""
-    if FRAMEWORK == "jax":
-        return jax.vmap(lambda row, i: jax.ops.segment_sum(row, i, size))(values, indices)
     batch, _, *rest = ops.shape(values)
     flat = indices + size * ops.arange(batch, dtype="int32")[:, None]
     if FRAMEWORK == "tensorflow":
         sums = tf.math.unsorted_segment_sum(values, flat, batch * size)
+    elif FRAMEWORK == "jax":
+        sums = jax.numpy.zeros((batch * size, *rest), values.dtype)
+        sums = sums.at[flat].add(values, **_IN_BOUNDS)
     else:
         sums = values.new_zeros((batch * size, *rest))
         sums.index_add_(0, flat.flatten(), values.flatten(0, 1))

@@ -63,8 +63,9 @@ def ctc_align(
 def _align(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, ...]:
     labels = lattice.slots(ids)
     norm = ops.logsumexp(logits, axis=-1)
-    score, margins = lattice.forward(logits, norm, real, labels, blank, lattice.BEST_PATH)
-    emits = (lattice.backward(labels, margins, lattice.BEST_PATH) > 0) & real[..., None]
+    score, leans = lattice.forward(logits, norm, real, labels, blank, lattice.BEST_PATH)
+    (emits,) = lattice.backward(labels, leans, lambda share: [share > 0])
+    emits &= real[..., None]
     path = ops.max(ops.where(emits, labels[:, None], PAD), axis=2)
     path = ops.where(real & (path == PAD), blank, path)
     frames = ops.arange(ops.shape(real)[1], dtype="int32")[:, None]

@@ -82,4 +82,4 @@ def _add(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _take_prints(prints: Tensor, indices: Tensor) -> Tensor:
-    return ops.swapaxes(take(ops.swapaxes(prints, 1, 2), indices), 1, 2)
+    return ops.stack([take(prints[..., half], indices) for half in range(2)], axis=-1)

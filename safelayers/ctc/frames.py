@@ -115,9 +115,10 @@ def leading(
     lengths: Tensor, batch: Any, size: Any, describe: faults.Describe
 ) -> tuple[Tensor, Tensor]:
     """The first `lengths` of `size` positions in each row, and whether a length is impossible."""
-    xp, (lengths, batch, size) = on_host(lengths, batch, size)
+    static = isinstance(batch, int) and isinstance(size, int)
+    xp, (lengths,) = on_host(lengths) if static else (ops, [to_tensor(lengths)])
     lengths = xp.broadcast_to(cast(lengths, "float32"), (batch,))
-    limit = cast(size, "float32")
+    limit = cast(xp.array(size), "float32")
     bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == xp.floor(lengths)))
     fault = faults.report(
         xp.any(bad), describe, lambda: [faults.first(bad, lengths), faults.first_index(bad), limit]

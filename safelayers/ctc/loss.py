@@ -100,10 +100,10 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
 @compiled
 def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
     norm = ops.logsumexp(logits, axis=-1)
-    total, margins = lattice.forward(
+    total, leans = lattice.forward(
         logits, norm, real, lattice.slots(ids), blank, lattice.ALL_PATHS
     )
-    return 0.0 - total, (total, norm, *margins)
+    return 0.0 - total, (total, norm, *leans)
 
 
 @compiled
@@ -111,13 +111,16 @@ def _backward(
     upstream: Tensor, logits: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
 ) -> Tensor:
     """The gradient of a frame's logits: their softmax, less what the alignments emit there."""
-    total, norm, *margins = saved
-    labels = lattice.slots(ids)
-    emitted = lattice.backward(labels, margins, lattice.ALL_PATHS)
-    classes = logits.shape[-1]
-    by_class = add_at(ops.swapaxes(emitted, 1, 2), ops.maximum(labels, 0), classes)
-    by_class = ops.swapaxes(by_class, 1, 2)
-    rest = 1 - ops.sum(emitted, axis=-1, keepdims=True)
-    by_class = ops.where(ops.arange(classes) == blank, rest, by_class)
-    gradient = upstream[:, None, None] * (ops.exp(logits - norm[..., None]) - by_class)
+    total, norm, *leans = saved
+    labels, classes = lattice.slots(ids), logits.shape[-1]
+    # Empty slots add 0, each to another class: sums into one place would wait for each other.
+    places = ops.arange(ops.shape(labels)[1], dtype="int32")
+    columns = ops.where(labels == PAD, places % classes, labels)
+
+    def by_class(emitted: Tensor) -> Tensors:
+        return add_at(emitted, columns, classes), 1 - ops.sum(emitted, axis=1, keepdims=True)
+
+    of_labels, of_blank = lattice.backward(labels, leans, by_class)
+    emitted = ops.where(ops.arange(classes) == blank, of_blank, of_labels)
+    gradient = upstream[:, None, None] * (ops.exp(logits - norm[..., None]) - emitted)
     return ops.where((real & ~ops.isinf(total)[:, None])[..., None], gradient, 0.0)
