@@ -1,0 +1,114 @@
+"""Read lines of handwritten numbers, of varying width, with CTC.
+
+Trains a strided convolution and a bidirectional GRU, saves and reloads the model, decodes held-out
+lines to strings, and draws where each symbol of one line was found.
+"""
+
+import argparse
+from pathlib import Path
+
+import keras
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+
+from safelayers import (
+    Alphabet,
+    CharacterErrorRate,
+    CTCLoss,
+    KeepMask,
+    SafeModel,
+    SequenceMask,
+    WordErrorRate,
+    ctc_align,
+    ctc_decode,
+)
+
+ALPHABET = Alphabet("0123456789 ")
+HEIGHT, STRIDE = 8, 2
+OUTPUT = Path("logs/line_reader")
+
+
+def make_lines(count, images, digits, rng):
+    """`[columns, widths]` and the texts. A line is one to three numbers, read column by column."""
+    lines, texts = [], []
+    for _ in range(count):
+        pieces, words = [], []
+        for _ in range(rng.integers(1, 4)):
+            chosen = rng.integers(len(images), size=rng.integers(1, 4))
+            pieces += [np.pad(images[i].T, [(0, rng.integers(2)), (0, 0)]) for i in chosen]
+            pieces.append(np.zeros((rng.integers(5, 9), HEIGHT)))
+            words.append("".join(map(str, digits[chosen])))
+        lines.append(np.concatenate(pieces[:-1]))
+        texts.append(" ".join(words))
+    columns = keras.utils.pad_sequences(lines, padding="post", dtype="float32")
+    return [columns, np.array([len(line) for line in lines])], texts
+
+
+def make_model():
+    columns, widths = keras.Input((None, HEIGHT)), keras.Input((), dtype="int32")
+    x = SequenceMask()(columns, widths)
+    x = KeepMask(keras.layers.Conv1D(96, 7, STRIDE, "same", activation="relu"))(x)
+    x = keras.layers.Dropout(0.2)(x)
+    x = KeepMask(keras.layers.Bidirectional(keras.layers.GRU(48, return_sequences=True)))(x)
+    return SafeModel([columns, widths], keras.layers.Dense(ALPHABET.num_classes)(x))
+
+
+def draw_alignment(columns, text, logits, path):
+    aligned = ctc_align(ALPHABET.encode([text]), logits)
+    first, last = (keras.ops.convert_to_numpy(x)[0] for x in (aligned.first, aligned.last))
+    figure = Figure(figsize=(9, 2), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(columns.T, cmap="gray_r", extent=(0, len(columns), HEIGHT, 0))
+    for symbol, start, end in zip(text, first * STRIDE, (last + 1) * STRIDE, strict=True):
+        axes.axvspan(start, end, color="tab:orange", alpha=0.4, linewidth=0)
+        axes.text((start + end) / 2, -0.5, symbol.replace(" ", "␣"), ha="center", size=14)
+    axes.set(xlabel="column (shaded: the frames that emit each symbol)", yticks=[])
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a few steps only")
+    lines, epochs = (32, 1) if parser.parse_args().quick else (3200, 8)
+    keras.utils.set_random_seed(0)
+    rng = np.random.default_rng(0)
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+
+    data = load_digits()
+    images, digits = data.images / 16, data.target
+    x, texts = make_lines(lines, images[:1400], digits[:1400], rng)
+    x_test, texts_test = make_lines(max(lines // 10, 32), images[1400:], digits[1400:], rng)
+
+    model = make_model()
+    model.compile(
+        keras.optimizers.Adam(5e-3),
+        CTCLoss(),
+        metrics=[CharacterErrorRate(name="cer"), WordErrorRate(ALPHABET.index(" "), name="wer")],
+        jit_compile=keras.backend.backend() != "torch",
+    )
+    held_out = x_test, ALPHABET.encode(texts_test)
+    model.fit(x, ALPHABET.encode(texts), epochs=epochs, validation_data=held_out, verbose=2)
+    model.save(OUTPUT / "reader.keras")
+    model = keras.models.load_model(OUTPUT / "reader.keras")
+
+    def read(columns, widths):
+        # Calling the model keeps the mask on its output, which predict would drop.
+        return ALPHABET.decode(ctc_decode(model([columns, widths]), beam_width=8))
+
+    columns, widths = x_test
+    readings = read(columns, widths)
+    for text, reading in zip(texts_test[:5], readings, strict=False):
+        print(f"{text!r:15} read as {reading!r}")
+    print(f"Lines read without a mistake: {np.mean(np.array(readings) == texts_test):.1%}")
+    wider = np.pad(columns, [(0, 0), (0, 37), (0, 0)], constant_values=1)
+    print("The same readings with more padding:", read(wider, widths) == readings)
+
+    longest = widths.argmax()
+    logits = model([columns[longest, None], widths[longest, None]])
+    draw_alignment(columns[longest], texts_test[longest], logits, OUTPUT / "alignment.png")
+    print(f"The alignment of one line is in {OUTPUT / 'alignment.png'}")
+
+
+if __name__ == "__main__":
+    main()
