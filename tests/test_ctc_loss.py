@@ -3,7 +3,7 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 
-from safelayers import CTCLoss, SafeLayersError, ctc_loss
+from safelayers import CTCLoss, SafeLayersError, ctc_loss, loss_gradient
 from safelayers.backend import to_tensor
 from tests.ctc_reference import all_paths, batch_alpha_beta, masked, peak, random_batch, total
 from tests.support import XLA, close, jit, keras, ops, to_numpy, value_and_grad
@@ -244,3 +244,16 @@ def test_tensors_and_arrays_mix():
     step = jit(lambda length: ctc_loss([[1, 2]], PEAK, input_length=length, label_length=2))
     close(step(np.array([4])), [PEAK_LOSS])
     close(ctc_loss(to_tensor([[1, 2]]), PEAK, input_length=to_tensor(4)), [PEAK_LOSS])
+
+
+def test_a_constant_at_fault_raises_before_any_step():
+    with pytest.raises(SafeLayersError, match="input_length of 8"):
+        jit(lambda x: ctc_loss([[1, 2]], x, input_length=8))(PEAK)
+
+
+def test_the_gradient_reaches_the_inputs_of_a_model():
+    labels, x, _ = random_batch(4, 20, 5, 6)
+    dense = keras.layers.Dense(5, "softmax", kernel_initializer="identity")
+    model = keras.Sequential([keras.Input((None, 5)), dense])
+    model.compile(loss=CTCLoss(reduction="sum"))
+    close(loss_gradient(model, x, labels), batch_alpha_beta(labels, x, np.ones((4, 20), bool))[1])

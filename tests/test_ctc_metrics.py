@@ -82,7 +82,7 @@ def test_errors():
         WordErrorRate(" ")
     with pytest.raises(SafeLayersError, match="that class is the blank"):
         WordErrorRate(0)([[1]], peak([1], 3))
-    with pytest.raises(SafeLayersError, match="separator=3.*3 outputs"):
+    with pytest.raises(SafeLayersError, match=r"separator=3.*3 outputs"):
         WordErrorRate(3)([[1]], peak([1], 3))
     with pytest.raises(SafeLayersError, match="blank=-1"):
         CharacterErrorRate()([[0, 1]], peak([1], 3))

@@ -45,6 +45,8 @@ def on_host(*tensors: Any) -> tuple[Any, list[Any]]:
 
     For checks of small tensors, where an eager framework spends all its time on dispatch.
     """
+    if all(x is None or isinstance(x, np.ndarray) for x in tensors):
+        return np, list(tensors)
     if all(is_concrete(x) for x in tensors):
         return np, [x if x is None else to_numpy(x) for x in tensors]
     return ops, [x if x is None else to_tensor(x) for x in tensors]

@@ -9,6 +9,7 @@ from safelayers import faults
 from safelayers.backend import SafeLayersError, Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.backend.outputs import output_mask
 from safelayers.backend.ragged import cast, in_foreign_graph, on_host
+from safelayers.ctc.reporting import report_first
 from safelayers.heads import class_logits
 from safelayers.weighting import fits, sample_weights
 
@@ -78,16 +79,16 @@ def real_frames(
     batch, frames, _ = ops.shape(logits)
     if input_length is None:
         if mask is None:
-            return ops.ones((batch, frames), "bool"), ops.zeros((), "bool")
+            return ops.ones((batch, frames), "bool"), False
         if not fits(tuple(mask.shape), tuple(logits.shape[:2])):
             raise SafeLayersError(
                 f"{owner} got logits of shape {tuple(logits.shape)} with a mask of shape "
                 f"{tuple(mask.shape)}, but it needs one flag a frame. Wrap the layers that "
                 "shorten the sequence in KeepMask."
             )
-        return ops.cast(mask, "bool"), ops.zeros((), "bool")
+        return ops.cast(mask, "bool"), False
 
-    def describe(length: float, row: float, frames: float) -> str:
+    def describe(row: float, length: float, frames: float) -> str:
         return (
             f"{owner} got an input_length of {faults.number(length)} for sample {row:.0f}, but "
             f"the logits have {frames:.0f} frames, so it must be a whole number from 0 to "
@@ -118,21 +119,19 @@ def leading(
     static = isinstance(batch, int) and isinstance(size, int)
     xp, (lengths,) = on_host(lengths) if static else (ops, [to_tensor(lengths)])
     lengths = xp.broadcast_to(cast(lengths, "float32"), (batch,))
-    limit = cast(xp.array(size), "float32")
+    limit = xp.zeros_like(lengths) + cast(xp.array(size), "float32")
     bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == xp.floor(lengths)))
-    fault = faults.report(
-        xp.any(bad), describe, lambda: [faults.first(bad, lengths), faults.first_index(bad), limit]
-    )
+    fault = report_first(bad, describe, lengths, limit)
     return xp.arange(size, dtype="float32") < lengths[:, None], fault
 
 
 def row_weights(sample_weight: Any, real: Tensor, owner: str) -> tuple[Tensor | None, Tensor]:
     """One weight a row, and the fault flag. tf_keras spreads a row's weight over its mask."""
     if sample_weight is None:
-        return None, ops.zeros((), "bool")
+        return None, False
     weights = to_float(to_tensor(sample_weight))
     if len(weights.shape) < 2:
-        return sample_weights(weights, ops.any(real, axis=1), owner), ops.zeros((), "bool")
+        return sample_weights(weights, ops.any(real, axis=1), owner), False
     weights = sample_weights(weights, real, owner)
     first = real & (ops.cumsum(ops.cast(real, "int32"), axis=1) == 1)
     of_row = ops.sum(ops.where(first, weights, 0.0), axis=1)

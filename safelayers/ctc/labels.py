@@ -9,6 +9,7 @@ from safelayers import faults
 from safelayers.backend import SafeLayersError, Tensor, dtype_of, ops, to_numpy
 from safelayers.backend.ragged import cast, fill_rows, in_foreign_graph, on_host
 from safelayers.ctc.frames import leading, one_a_row
+from safelayers.ctc.reporting import report_first
 from safelayers.weighting import fits
 
 PAD = -1
@@ -95,7 +96,7 @@ def read_labels(
             "apart. Keep them in int32."
         )
 
-    def describe(value: float, row: float, position: float) -> str:
+    def describe(row: float, position: float, value: float) -> str:
         got = f"{owner} got the label {faults.number(value)} at position {position:.0f} of sample "
         return f"{got}{row:.0f}, {_complaint(value, blank, classes, label_length is not None)}"
 
@@ -104,7 +105,7 @@ def read_labels(
     inside, bad_length = extent(padding, label_length, owner)
     xp, (values, padding, inside, checked) = on_host(values, padding, inside, checked)
     bad = inside & ~(~padding & (values >= 0) & (values < classes) & (values == xp.floor(values)))
-    fault = report_position(bad if checked is None else bad & checked[:, None], values, describe)
+    fault = report_first(bad if checked is None else bad & checked[:, None], describe, values)
     sound = ~xp.any(bad, axis=1)
     inside = inside & sound[:, None]
     ids = cast(xp.where(inside, values, float(PAD)), "int32")
@@ -127,9 +128,9 @@ def extent(padding: Tensor, lengths: Any, owner: str) -> tuple[Tensor, Tensor]:
     if lengths is None:
         positions = xp.arange(width, dtype="int32")
         last = xp.max(xp.where(padding, -1, positions), axis=1, initial=-1)
-        return positions <= last[:, None], ops.zeros((), "bool")
+        return positions <= last[:, None], False
 
-    def describe(length: float, row: float, width: float) -> str:
+    def describe(row: float, length: float, width: float) -> str:
         return (
             f"{owner} got a label length of {faults.number(length)} for sample {row:.0f}, but "
             f"the labels are {width:.0f} wide, so it must be a whole number from 0 to "
@@ -138,17 +139,6 @@ def extent(padding: Tensor, lengths: Any, owner: str) -> tuple[Tensor, Tensor]:
 
     lengths = one_a_row(lengths, padding.shape[0], "label lengths", owner)
     return leading(lengths, batch, width, describe)
-
-
-def report_position(bad: Tensor, values: Tensor, describe: faults.Describe) -> Tensor:
-    """Report the first `bad` one of `(B, L)` values: `describe(value, row, position)`."""
-
-    def evidence() -> list[Tensor]:
-        width = ops.maximum(ops.shape(ops.convert_to_tensor(bad))[1], 1)
-        index = faults.first_index(bad)
-        return [faults.first(bad, values), index // width, index % width]
-
-    return faults.report(on_host(bad)[0].any(bad), describe, evidence)
 
 
 def _complaint(value: float, blank: int, classes: int, has_lengths: bool) -> str:
@@ -178,7 +168,7 @@ def _complaint(value: float, blank: int, classes: int, has_lengths: bool) -> str
 
 def too_long(labels: Labels, real: Tensor, checked: Any, owner: str) -> tuple[Tensor, Tensor]:
     """Which rows have too few `real` frames for their labels, and whether a `checked` one has."""
-    xp, (ids, lengths, real, checked) = on_host(labels.ids, labels.lengths, real, checked)
+    _, (ids, lengths, real, checked) = on_host(labels.ids, labels.lengths, real, checked)
     repeats = count((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != PAD))
     given = count(real)
     short = lengths + repeats > given
@@ -192,7 +182,4 @@ def too_long(labels: Labels, real: Tensor, checked: Any, owner: str) -> tuple[Te
             '(less stride or pooling), or leave such samples out with infeasible="skip".'
         )
 
-    def evidence() -> list[Tensor]:
-        return [faults.first_index(bad), *(faults.first(bad, x) for x in (lengths, repeats, given))]
-
-    return short, faults.report(xp.any(bad), describe, evidence)
+    return short, report_first(bad, describe, lengths, repeats, given)

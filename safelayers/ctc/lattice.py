@@ -101,9 +101,7 @@ def forward(
     return ops.where(broken, float("nan"), total), (*leans, last_lean)
 
 
-def backward(
-    labels: Tensor, leans: Tensors, digest: Callable[[Tensor], Tensors]
-) -> Tensors:
+def backward(labels: Tensor, leans: Tensors, digest: Callable[[Tensor], Tensors]) -> Tensors:
     """`digest(emitted)` for each frame, stacked along axis 1. A skipped frame's has no meaning.
 
     `emitted`, `(B, L + 1)`, is the probability that the frame emits each slot's label. The rest is

@@ -100,9 +100,7 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
 @compiled
 def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
     norm = ops.logsumexp(logits, axis=-1)
-    total, leans = lattice.forward(
-        logits, norm, real, lattice.slots(ids), blank, lattice.ALL_PATHS
-    )
+    total, leans = lattice.forward(logits, norm, real, lattice.slots(ids), blank, lattice.ALL_PATHS)
     return 0.0 - total, (total, norm, *leans)
 
 

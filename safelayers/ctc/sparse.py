@@ -19,9 +19,9 @@ from safelayers.ctc.labels import (
     count,
     extent,
     read_labels,
-    report_position,
     too_long,
 )
+from safelayers.ctc.reporting import report_first
 
 
 class CTCInputs(NamedTuple):
@@ -51,10 +51,10 @@ def dense_to_sparse(labels: Any, pad: int = PAD, lengths: Any = None) -> Any:
         good = (values >= 0) & (values < 2**31) & (values == xp.floor(values))
         if lengths is None:
             good &= values != pad
-        report_position(inside & ~good, values, describe)
+        report_first(inside & ~good, describe, values)
         return count(inside)
 
-    def describe(value: float, row: float, position: float) -> str:
+    def describe(row: float, position: float, value: float) -> str:
         return (
             f"dense_to_sparse got the label {faults.number(value)} at position {position:.0f} of "
             f"sample {row:.0f}, but labels are whole numbers from 0, and the padding, {pad}, may "
@@ -102,7 +102,7 @@ def ctc_inputs(
     too_long(read, real, None, "ctc_inputs")
     xp, (real,) = on_host(real)
     gaps = xp.any(real[:, 1:] & ~real[:, :-1], axis=1)
-    faults.report(xp.any(gaps), _describe_gap, lambda: [faults.first_index(gaps)])
+    report_first(gaps, _describe_gap)
     frames = count(real)
     return CTCInputs(dense_to_sparse(read.ids), to_tensorflow(read.lengths), to_tensorflow(frames))
 

@@ -1,0 +1,32 @@
+"""Faults in labels and lengths, which are arrays where their values are at hand."""
+
+from typing import Any
+
+import numpy as np
+
+from safelayers import faults
+from safelayers.backend import SafeLayersError, Tensor, ops, traces
+
+
+def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | bool:
+    """Report the first `bad` element of `(B,)` or `(B, L)`, as `describe(*index, *values there)`.
+
+    A clean array gives plain False, which costs an eager framework nothing.
+    """
+    if isinstance(bad, np.ndarray):
+        if not bad.any() or traces.rehearsing():
+            return False
+        index = tuple(np.argwhere(bad)[0])
+        found = [float(x) for x in (*index, *(value[index] for value in values))]
+        if traces.current_trace() is not None:  # constants, so every step would be at fault
+            raise SafeLayersError(describe(*found))
+        return faults.report(True, describe, lambda: found)
+
+    def evidence() -> list[Tensor]:
+        place = [faults.first_index(bad)]
+        if len(bad.shape) == 2:
+            width = ops.maximum(ops.shape(bad)[1], 1)
+            place = [place[0] // width, place[0] % width]
+        return [*place, *(faults.first(bad, value) for value in values)]
+
+    return faults.report(ops.any(bad), describe, evidence)
