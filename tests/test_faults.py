@@ -101,7 +101,9 @@ def test_a_fault_in_the_first_step_of_an_unbuilt_model():
     model = Stack(layers.BatchNormalization(), unit())
     model.compile(keras.optimizers.Adam(use_ema=True), AutoCrossentropy(), jit_compile=XLA)
     assert "label 2" in message_of(model.fit, 5 * ONE, 2 * ONE, verbose=0)
-    for weight, initial in zip(model.get_weights(), [1, 0, 0, 1, 1], strict=True):
+    for weight, initial in zip(
+        [w for x in model.stack for w in x.get_weights()], [1, 0, 0, 1, 1], strict=True
+    ):
         close(weight, np.full(weight.shape, initial))
 
 

@@ -52,7 +52,11 @@ def test_it_trains_to_the_weights_of_stock_fit(policy, jit, tolerance):
         (SafeModel, AutoCrossentropy(), AutoAccuracy()),
     ]:
         inputs = keras.Input((4,))
-        penalties = {"kernel_regularizer": "l2", "activity_regularizer": "l1"}
+        # Stock Keras cannot add a float16 activity loss to the others.
+        penalties = {
+            "kernel_regularizer": "l2",
+            "activity_regularizer": None if "16" in policy else "l1",
+        }
         hidden = layers.BatchNormalization(momentum=0.5)(layers.Dense(5, **penalties)(inputs))
         model = cls(inputs, layers.Dense(3, dtype="float32")(hidden))
         model.set_weights([np.abs(normal(*w.shape)) / 2 for w in model.get_weights()])

@@ -159,7 +159,7 @@ def frozen_statistics() -> Iterator[list[Any]]:
                     undo.enter_context(shadowed(child, _trainable=False))
                 if LEGACY:
                     losses = list(child._eager_losses)
-                    undo.callback(setattr, child._thread_local, "eager_losses", losses)
+                    undo.callback(setattr, child._thread_local, "_eager_losses", losses)
 
         with phase(), setting(_observer, observe):
             if LEGACY:  # tf_keras clears the losses on a call that no other encloses

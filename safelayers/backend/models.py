@@ -1,9 +1,11 @@
 """What we need to know of a Keras model that its public face does not tell."""
 
 import functools
+import inspect
 from typing import Any
 
 from safelayers.backend.config import LEGACY, Tensor, keras, ops, tree
+from safelayers.backend.tensors import set_mask
 
 if LEGACY:
     from tf_keras.src.engine.compile_utils import match_dtype_and_rank
@@ -11,13 +13,56 @@ if LEGACY:
     from tf_keras.src.saving.object_registration import _GLOBAL_CUSTOM_NAMES as _REGISTERED
     from tf_keras.src.utils.losses_utils import scale_loss_for_distribution
 else:
+    from keras.src.models import functional
     from keras.src.models.functional import Functional
     from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES as _REGISTERED
 
 
+def _call_with_recorded_flags(
+    self: Any, inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    """Before Keras 3.16 a functional model overrules the flag that a layer was called with.
+
+    It also records each layer's default as if it had been passed, so only other values count.
+    """
+
+    def with_flag(operation: Any) -> Any:
+        signature = getattr(operation, "_call_signature", None)
+        default = getattr(signature and signature.parameters.get("training"), "default", None)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("training", default) == default:
+                kwargs.pop("training", None)
+            return operation(*args, **kwargs)
+
+        return call
+
+    inputs = self._standardize_inputs(inputs)
+    for x, x_mask in zip(inputs, tree.flatten(mask), strict=False):
+        if x_mask is not None:
+            set_mask(x, x_mask)
+    return functional.unpack_singleton(self._run_through_graph(inputs, with_flag))
+
+
 @functools.cache
 def _functional_twin(cls: type) -> type:
-    twin = type(cls)(cls.__name__, (cls, Functional), {"__module__": cls.__module__})
+    members: dict[str, Any] = {"__module__": cls.__module__}
+    if LEGACY and inspect.getfullargspec(cls.__init__).varargs:
+        # tf_keras saves the graph only for a constructor with just these arguments.
+        def init(
+            self: Any,
+            inputs: Any,
+            outputs: Any,
+            name: Any = None,
+            trainable: Any = True,
+            **kwargs: Any,
+        ) -> None:
+            cls.__init__(self, inputs, outputs, name=name, trainable=trainable, **kwargs)  # type: ignore[misc]
+
+        members["__init__"] = init
+    if not LEGACY and hasattr(functional, "operation_fn") and cls.call is keras.Model.call:
+        members["call"] = _call_with_recorded_flags
+    twin = type(cls)(cls.__name__, (cls, Functional), members)
     twin.__qualname__ = cls.__qualname__
     return twin
 

@@ -27,7 +27,7 @@ else:
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             name = func.__name__
-            if name in ("matmul", "linear", "einsum") or name.startswith("conv"):
+            if name in ("matmul", "linear", "einsum", "embedding") or name.startswith("conv"):
                 args = [_tracked(argument) for argument in args]
             elif name == "batch_norm":
                 args = [x.clone() if torch.is_tensor(x) else x for x in args]

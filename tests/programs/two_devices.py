@@ -1,0 +1,96 @@
+"""Trains on one CPU device and on two, and compares. Devices are fixed at a process's start."""
+
+import contextlib
+import os
+import sys
+
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import numpy as np
+import pytest
+
+from tests.support import CONFIGURATION, close, keras, ops
+
+if CONFIGURATION != "jax":
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import safelayers as sl
+from tests.references import ids, normal
+
+layers = keras.layers
+
+
+def two_devices():
+    if CONFIGURATION == "jax":
+        return keras.distribution.DataParallel().scope()
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+
+
+class Tagger(sl.SafeModel):
+    def compute_step(self, x, y, sample_weight, training):
+        y_pred = self(x)
+        slope = sl.loss_gradient(self, x, y)
+        terms = {"fit": self.compute_loss(x, y, y_pred, sample_weight)}
+        terms["size"] = ops.mean(y_pred[0] ** 2, (1, 2))
+        terms["slope"] = ops.mean(slope**2) * 100
+        return terms, y_pred
+
+
+def tagger():
+    inputs = keras.Input((4, 2))
+    hidden = layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l1")(inputs)
+    model = Tagger(inputs, [layers.Dense(3, name=name)(hidden) for name in ("tags", "text")])
+    model.set_weights([normal(*w.shape) / 2 for w in model.get_weights()])
+    model.compile(
+        keras.optimizers.SGD(0.1, momentum=0.9),
+        [sl.AutoCrossentropy(ignore_class=-1), sl.CTCLoss()],
+        metrics=[[sl.AutoAccuracy(ignore_class=-1)], [sl.CharacterErrorRate()]],
+    )
+    return model
+
+
+def same_weights_and_logs():
+    # JAX needs batches that divide evenly. On TensorFlow the last has one row, for two replicas.
+    rows = 10 if CONFIGURATION == "jax" else 9
+    x, tags, text = normal(rows, 4, 2), ids(3, rows, 4), ids(2, rows, 2) + 1
+    tags[:2], tags[2, 1:], tags[7, 2:], text[3, 1] = -1, -1, -1, -1
+    results = []
+    for scope in contextlib.nullcontext, two_devices:
+        with scope():
+            model = tagger()
+            logs = model.fit(x, (tags, text), 4, 2, 0, shuffle=False).history
+            results.append({**logs, **dict(enumerate(model.get_weights()))})
+    assert results[0].keys() == results[1].keys()
+    for name, value in results[0].items():
+        np.testing.assert_allclose(results[1][name], value, 1e-4, 1e-5, err_msg=str(name))
+
+
+def a_fault_on_one_replica_stops_all(log_dir):
+    with two_devices():
+        stack = [sl.ImageTap(name="seen"), layers.BatchNormalization(), layers.Flatten()]
+        x = inputs = keras.Input((2, 2, 1))
+        for layer in *stack, layers.Dense(3):
+            x = layer(x)
+        model = sl.SafeModel(inputs, x)
+        model.compile("adam", sl.AutoCrossentropy())
+        images, labels = np.abs(normal(4, 2, 2, 1)) / 3, ids(3, 4)
+        model.fit(images, labels, verbose=0, callbacks=[sl.ImageSummary(log_dir)])
+        before = model.get_weights()
+        labels[3] = 7
+        with pytest.raises(sl.SafeLayersError, match=r"(?s)label 7.*step 1 of epoch 1"):
+            model.fit(images, labels, verbose=0, shuffle=False)
+        np.testing.assert_equal(model.get_weights(), before)
+        close(model.optimizer.iterations * 1, 1)
+    events = EventAccumulator(log_dir).Reload().Tags()
+    assert any("seen" in tag for tag in events["images"] + events["tensors"])
+
+
+same_weights_and_logs()
+a_fault_on_one_replica_stops_all(sys.argv[1])
