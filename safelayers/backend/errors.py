@@ -24,8 +24,8 @@ class SafeLayersError(ValueError):
     def __str__(self) -> str:
         # Keras 3.16 copies the text of a loss's ValueError into a plain one. Leaving from
         # inside that copy is the only way to reach the user as a SafeLayersError.
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "_call_loss" and module_of(caller).startswith("keras.src."):
+        caller = sys._getframe().f_back  # None while the interpreter prints a traceback
+        if caller is not None and caller is keras_frame("_call_loss"):
             raise self
         return super().__str__()
 

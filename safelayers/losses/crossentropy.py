@@ -78,19 +78,18 @@ class AutoCrossentropy(SafeLoss):
 
     def _values(self, reading: Reading) -> Tensor:
         task, logits, targets = reading.task, reading.logits, reading.targets
-        settings = reading.scored, self.label_smoothing
         table = self._weight_table(2 if task == "binary" else logits.shape[-1], logits)
         if task == "sparse":
-            values = kernels.sparse(logits, targets, *settings)
+            values = kernels.sparse(logits, targets, self.label_smoothing)
             return values if table is None else values * ops.take(table, targets)
         if task == "categorical":
             mass = targets if table is None else targets * table
-            return kernels.categorical(logits, mass, *settings)
+            return kernels.categorical(logits, mass, self.label_smoothing)
         yes, no = targets, 1 - targets
         if table is not None:
             yes = yes * (table[1] if task == "binary" else table)
             no = no * (table[0] if task == "binary" else table)
-        return kernels.binary(logits, yes, no, *settings)
+        return kernels.binary(logits, yes, no, reading.scored, self.label_smoothing)
 
     def _weight_table(self, classes: int, like: Tensor) -> Tensor | None:
         weights = self.class_weight

@@ -1,27 +1,40 @@
 """The crossentropies of logits, as plain functions. Classes lie along the last axis."""
 
+import math
+
 from safelayers.backend import Tensor, ops
 
 
-def _log_probabilities(logits: Tensor, scored: Tensor) -> Tensor:
-    # Replacing the logits, not the result, keeps a NaN in padding out of the gradient.
-    return ops.log_softmax(ops.where(scored[..., None], logits, 0.0), -1)
+def _normaliser(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest logit, and `-log p` of its class. Their sum would round away a small loss.
+
+    A row that is not finite gives inf, and a gradient of 0 once the caller drops it. Choosing by
+    the row's mask would do the same, at half the speed for few classes.
+    """
+    largest = ops.stop_gradient(ops.max(logits, -1, keepdims=True))
+    shifted = logits - largest
+    powers = ops.exp(ops.where(shifted <= 0, shifted, math.inf))
+    return largest[..., 0], ops.log(ops.sum(powers, -1))
 
 
-def sparse(logits: Tensor, ids: Tensor, scored: Tensor, smoothing: float) -> Tensor:
+def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
     """`-(1 - s) log p[id] - s mean(log p)`, with no one-hot tensor."""
-    log_p = _log_probabilities(logits, scored)
-    loss = -ops.take_along_axis(log_p, ids[..., None], -1)[..., 0]
-    return (1 - smoothing) * loss - smoothing * ops.mean(log_p, -1) if smoothing else loss
+    largest, least_loss = _normaliser(logits)
+    chosen = ops.take_along_axis(logits, ids[..., None], -1)[..., 0]
+    if smoothing:
+        chosen = (1 - smoothing) * chosen + smoothing * ops.mean(logits, -1)
+    return least_loss + (largest - chosen)
 
 
-def categorical(logits: Tensor, mass: Tensor, scored: Tensor, smoothing: float) -> Tensor:
+def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:
     """The sum over classes of `mass` times that class's `sparse` loss."""
-    log_p = _log_probabilities(logits, scored)
-    loss = -ops.sum(mass * ops.where(mass > 0, log_p, 0.0), -1)  # a logit may be -inf
-    if not smoothing:
-        return loss
-    return (1 - smoothing) * loss - smoothing * ops.sum(mass, -1) * ops.mean(log_p, -1)
+    largest, least_loss = _normaliser(logits)
+    total = ops.sum(mass, -1)
+    # A class with no mass may have a logit of -inf.
+    gap = ops.sum(mass * ops.where(mass > 0, largest[..., None] - logits, 0.0), -1)
+    if smoothing:
+        gap = (1 - smoothing) * gap + smoothing * total * (largest - ops.mean(logits, -1))
+    return total * least_loss + gap
 
 
 def binary(logits: Tensor, yes: Tensor, no: Tensor, scored: Tensor, smoothing: float) -> Tensor:

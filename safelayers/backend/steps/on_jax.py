@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safelayers.backend import models
+from safelayers.backend import calls, models
 from safelayers.backend.config import Tensor, keras, tree
 from safelayers.backend.errors import SafeLayersError, hand_back_jax_state
 from safelayers.backend.steps import common
@@ -19,6 +19,13 @@ from safelayers.backend.traces import current_trace
 
 class Stepper(common.Stepper):
     test_step = keras.Model.test_step
+
+    def stateless_call(self, *args: Any, training: Any = None, **kwargs: Any) -> Any:
+        """Keras goes straight to `call` here, past the place where the flag is settled."""
+        with calls.phase(training):
+            if self._call_has_training_arg:
+                kwargs["training"] = calls.current_flag()
+            return super().stateless_call(*args, **kwargs)
 
     def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
         """Keras's own step does."""
