@@ -10,7 +10,7 @@ class SafeLayersError(ValueError):
 
     >>> AutoCrossentropy()([3], [[2.0, -1.0, 0.5]])
     Traceback (most recent call last):
-    SafeLayersError: AutoCrossentropy got the label 3, but the model has 3 outputs, ...
+    safelayers.SafeLayersError: AutoCrossentropy got the label 3, but the model has 3 outputs, ...
     """
 
     __module__ = "safelayers"

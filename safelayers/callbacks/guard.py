@@ -20,7 +20,7 @@ class Guard(Callback):
     >>> model.compile("sgd", AutoCrossentropy())
     >>> model.fit(np.ones((1, 2)), np.array([3]), callbacks=[Guard()], verbose=0)
     Traceback (most recent call last):
-    SafeLayersError: AutoCrossentropy got the label 3, ...
+    safelayers.SafeLayersError: AutoCrossentropy got the label 3, ...
     fit stopped at step 1 of epoch 1. That step changed no weight.
     """
 

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CONFIGURATIONS := tensorflow tf_keras jax torch
+
+# How each configuration is chosen. Both variables are set, whatever the caller's shell holds.
+tensorflow := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=0
+tf_keras := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=1
+jax := KERAS_BACKEND=jax TF_USE_LEGACY_KERAS=0
+torch := KERAS_BACKEND=torch TF_USE_LEGACY_KERAS=0
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+# A GPU machine has its own builds of the frameworks, so these two targets install nothing.
+GPU_BACKEND ?= jax
+
+.PHONY: setup demo test lint test-gpu bench bench-gpu
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(tensorflow) $(BIN)/python examples/quickstart.py
+
+test: setup
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(CONFIGURATIONS:%=test-%)
+
+$(CONFIGURATIONS:%=test-%): test-%: setup
+	$($*) $(BIN)/python -m pytest -q -p no:cacheprovider
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-gpu:
+	$($(GPU_BACKEND)) $(PYTHON) -m pytest -q --gpu -m "not needs_tensorflow"
+
+bench: setup
+	for topic in fit crossentropy ctc second_order; do for backend in tensorflow jax; do \
+		echo "## $$topic on $$backend"; \
+		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.$$topic || exit; \
+	done; done
+	for topic in fit ctc second_order; do \
+		echo "## $$topic on torch"; $(torch) $(BIN)/python -m benchmarks.$$topic || exit; \
+	done
+	for topic in data images; do \
+		echo "## $$topic"; $(tensorflow) $(BIN)/python -m benchmarks.$$topic || exit; \
+	done
+
+bench-gpu:
+	for topic in fit crossentropy ctc; do \
+		echo "## $$topic"; $($(GPU_BACKEND)) $(PYTHON) -m benchmarks.$$topic || exit; \
+	done
