@@ -52,9 +52,8 @@ def main(quick):
     model = keras.models.load_model(OUTPUT / "model.keras")
     print(f"Loss of the reloaded model: {model.evaluate(new_frames, new_frames, verbose=0):.3f}")
     for name, images in ("frames", new_frames), ("outputs", model.predict(new_frames, verbose=0)):
-        print(
-            f"Mean distance of the {name} from the background: {np.abs(images - BACKGROUND).mean():.3f}"
-        )
+        distance = np.abs(images - BACKGROUND).mean()
+        print(f"Mean distance of the {name} from the background: {distance:.3f}")
 
 
 if __name__ == "__main__":

@@ -3,30 +3,60 @@
 import importlib
 from typing import Any
 
-_HOMES = {
-    "backend": "SafeLayersError",
-    "losses.crossentropy": "AutoCrossentropy",
-    "losses.ctc": "CTCLoss",
-    "metrics.accuracy": "AutoAccuracy",
-    "metrics.error_rate": "CharacterErrorRate WordErrorRate",
-    "shapes": "align flatten reshape",
-    "layers.reshape": "SafeReshape",
-    "layers.sequence_mask": "SequenceMask",
-    "layers.keep_mask": "KeepMask",
-    "layers.image_tap": "ImageTap",
-    "layers.augment": "Augment",
-    "callbacks.guard": "Guard",
-    "callbacks.image_summary": "ImageSummary",
-    "ctc": "Alphabet ctc_align ctc_decode ctc_inputs ctc_loss dense_to_sparse",
-    "models.safe_model": "SafeModel",
-    "models.gradients": "gradient jacobian laplacian",
-    "models.adversarial": "fgsm loss_gradient",
-    "checks": "check",
-}
+from safelayers.backend import SafeLayersError
+from safelayers.callbacks.guard import Guard
+from safelayers.callbacks.image_summary import ImageSummary
+from safelayers.ctc import Alphabet, ctc_align, ctc_decode, ctc_inputs, ctc_loss, dense_to_sparse
+from safelayers.layers.augment import Augment
+from safelayers.layers.image_tap import ImageTap
+from safelayers.layers.keep_mask import KeepMask
+from safelayers.layers.reshape import SafeReshape
+from safelayers.layers.sequence_mask import SequenceMask
+from safelayers.losses.crossentropy import AutoCrossentropy
+from safelayers.losses.ctc import CTCLoss
+from safelayers.metrics.accuracy import AutoAccuracy
+from safelayers.metrics.error_rate import CharacterErrorRate, WordErrorRate
+from safelayers.models.adversarial import fgsm, loss_gradient
+from safelayers.models.gradients import gradient, jacobian, laplacian
+from safelayers.models.safe_model import SafeModel
+from safelayers.shapes import align, flatten, reshape
+
+__all__ = [
+    "Alphabet",
+    "Augment",
+    "AutoAccuracy",
+    "AutoCrossentropy",
+    "CTCLoss",
+    "CharacterErrorRate",
+    "Guard",
+    "ImageSummary",
+    "ImageTap",
+    "KeepMask",
+    "SafeLayersError",
+    "SafeModel",
+    "SafeReshape",
+    "SequenceMask",
+    "WordErrorRate",
+    "align",
+    "ctc_align",
+    "ctc_decode",
+    "ctc_inputs",
+    "ctc_loss",
+    "dense_to_sparse",
+    "fgsm",
+    "flatten",
+    "gradient",
+    "jacobian",
+    "laplacian",
+    "loss_gradient",
+    "reshape",
+]
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"safelayers.{home}"), name)
-    raise AttributeError(name)
+    # `safelayers.data` needs TensorFlow, which the rest does not.
+    if name == "data":
+        return importlib.import_module("safelayers.data")
+    if name == "check":
+        return importlib.import_module("safelayers.checks").check
+    raise AttributeError(f"module 'safelayers' has no attribute {name!r}")

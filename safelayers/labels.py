@@ -90,7 +90,8 @@ def report_targets(bad: Tensor, targets: Tensor, task: str, owner: str) -> Tenso
             )
         else:
             fix = "Scale the targets to [0, 1], or use a regression loss."
-        return f"{owner} got the label {faults.number(target)}, but {task} targets lie in [0, 1]. {fix}"
+        got = f"{owner} got the label {faults.number(target)}"
+        return f"{got}, but {task} targets lie in [0, 1]. {fix}"
 
     return faults.report(ops.any(bad), describe, lambda: [faults.first(bad, targets)])
 

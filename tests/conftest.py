@@ -1,18 +1,32 @@
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# The models are tiny, so the time goes into LLVM. XLA's own passes still run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+if "--gpu" in sys.argv:
+    # TensorFloat-32 would round every matmul to 1e-3, and the tests are tighter than that.
+    os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
+else:
+    # The models are tiny, so the time goes into LLVM. XLA's own passes still run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis
 import pytest
 
-from tests.support import CONFIGURATION, keras
+from tests.support import CONFIGURATION, is_on_gpu, keras, ops
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail unless the work runs on a GPU")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("gpu") and not is_on_gpu(ops.ones((2,)) * 2):
+        pytest.exit(f"--gpu was given, but {CONFIGURATION} sees no GPU.", returncode=1)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,12 +12,28 @@ if FRAMEWORK == "tensorflow":
 elif FRAMEWORK == "jax":
     import jax
 
-__all__ = ["CONFIGURATION", "XLA", "close", "jit", "keras", "ops", "to_numpy", "value_and_grad"]
+__all__ = [
+    "CONFIGURATION",
+    "XLA",
+    "close",
+    "is_on_gpu",
+    "jit",
+    "keras",
+    "ops",
+    "to_numpy",
+    "value_and_grad",
+]
 
 
 def close(actual, expected, tolerance=1e-5):
     actual = to_numpy(actual).astype("float64")
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def is_on_gpu(tensor):
+    if FRAMEWORK == "jax":
+        return all(device.platform == "gpu" for device in tensor.devices())
+    return "GPU" in tensor.device if FRAMEWORK == "tensorflow" else tensor.is_cuda
 
 
 def jit(function):

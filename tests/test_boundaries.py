@@ -9,19 +9,31 @@ import pytest
 import safelayers
 
 PACKAGE = Path(safelayers.__file__).parent
-FILES = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "backend" and path.parent.parent.name != "backend"]
+FILES = [
+    path
+    for path in PACKAGE.rglob("*.py")
+    if path.parent.name != "backend" and path.parent.parent.name != "backend"
+]
 PRIVATE_MODULE = re.compile(r"(keras|tf_keras)\.src|tensorflow\.python|\._")
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in ("_fields", "_replace", "_asdict")
+    return (
+        name.startswith("_")
+        and not name.endswith("__")
+        and name not in ("_fields", "_make", "_replace", "_asdict")
+    )
 
 
 def trespasses(source):
     tree = ast.parse(source)
     nodes = list(ast.walk(tree))
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    own |= {
+        node.attr
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
     own -= KERAS_PRIVATE
     for node in nodes:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -30,11 +42,20 @@ def trespasses(source):
                 if PRIVATE_MODULE.search(path) or alias.name in ("FRAMEWORK", "LEGACY"):
                     yield path
         elif isinstance(node, ast.Attribute):
-            if (is_private(node.attr) and node.attr not in own) or node.attr in ("src", "__internal__", "FRAMEWORK", "LEGACY"):
+            if (is_private(node.attr) and node.attr not in own) or node.attr in (
+                "src",
+                "__internal__",
+                "FRAMEWORK",
+                "LEGACY",
+            ):
                 yield node.attr
             elif ast.unparse(node).endswith(("backend.backend", "config.backend")):
                 yield "backend()"
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in (
+            "getattr",
+            "hasattr",
+            "setattr",
+        ):
             name = node.args[1]
             if isinstance(name, ast.Constant) and is_private(name.value):
                 yield name.value
@@ -43,7 +64,11 @@ def trespasses(source):
 def private_names_of_keras():
     from tests.support import keras
 
-    parts = keras.Sequential([keras.layers.Dense(1)]), keras.callbacks.Callback(), keras.metrics.Mean()
+    parts = (
+        keras.Sequential([keras.layers.Dense(1)]),
+        keras.callbacks.Callback(),
+        keras.metrics.Mean(),
+    )
     return {name for part in parts for name in dir(part) if is_private(name)}
 
 
@@ -68,10 +93,14 @@ def test_the_rule_sees_a_trespass(source):
 
 def test_nothing_outside_the_backend_trespasses():
     assert len(FILES) > 20
-    found = {str(path.relative_to(PACKAGE)): sorted(set(trespasses(path.read_text()))) for path in FILES}
+    found = {
+        str(path.relative_to(PACKAGE)): sorted(set(trespasses(path.read_text()))) for path in FILES
+    }
     assert {path: names for path, names in found.items() if names} == {}
 
 
 def test_the_backend_imports_nothing_above_it():
     for path in (PACKAGE / "backend").rglob("*.py"):
-        assert not re.search(r"^\s*(from|import) safelayers(?!\.backend)", path.read_text(), re.M), path
+        assert not re.search(
+            r"^\s*(from|import) safelayers(?!\.backend)", path.read_text(), re.M
+        ), path

@@ -264,7 +264,7 @@ def test_a_graph_without_xla_raises_tensorflows_error():
     close(loss([[0, 1]], np.zeros((1, 2, 3), "float32")), np.log(3))
     with pytest.raises(tf.errors.InvalidArgumentError, match="got the label 3"):
         loss([[0, 3]], normal(1, 2, 3))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="1 label values.*needs 2"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"1 label values.*needs 2"):
         loss([[0]], normal(1, 2, 3))  # would broadcast
 
 

@@ -29,7 +29,10 @@ TENSORFLOW_ONLY = ("dense_to_sparse", "ctc_inputs")
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.needs_tensorflow] * (name in TENSORFLOW_ONLY)) for name in PUBLIC],
+    [
+        pytest.param(name, marks=[pytest.mark.needs_tensorflow] * (name in TENSORFLOW_ONLY))
+        for name in PUBLIC
+    ],
 )
 def test_docstring(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -44,7 +47,9 @@ def test_docstring_in_data(name):
 
 @pytest.mark.only("tensorflow")
 @pytest.mark.needs_tensorflow
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}

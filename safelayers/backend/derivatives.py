@@ -115,7 +115,7 @@ _VJP = {"tensorflow": _on_tensorflow, "jax": _on_jax, "torch": _on_torch}
 
 
 def stacked(function: Callable[[Tensor], Any], count: int) -> Any:
-    """`function` of each row of the identity matrix, with the results stacked on a new first axis."""
+    """`function` of each row of the identity matrix, stacked on a new first axis."""
     rows = ops.eye(count)
     if FRAMEWORK == "jax" and count > 2:  # unrolled, the trace would grow with the count
         return jax.vmap(function)(rows)

@@ -45,7 +45,7 @@ def _call_with_recorded_flags(
 
 
 @functools.cache
-def _functional_twin(cls: type) -> type:
+def _functional_twin(cls: Any) -> type:
     members: dict[str, Any] = {"__module__": cls.__module__}
     if LEGACY and inspect.getfullargspec(cls.__init__).varargs:
         # tf_keras saves the graph only for a constructor with just these arguments.
@@ -57,7 +57,7 @@ def _functional_twin(cls: type) -> type:
             trainable: Any = True,
             **kwargs: Any,
         ) -> None:
-            cls.__init__(self, inputs, outputs, name=name, trainable=trainable, **kwargs)  # type: ignore[misc]
+            cls.__init__(self, inputs, outputs, name=name, trainable=trainable, **kwargs)
 
         members["__init__"] = init
     if not LEGACY and hasattr(functional, "operation_fn") and cls.call is keras.Model.call:
@@ -68,8 +68,8 @@ def _functional_twin(cls: type) -> type:
 
 
 def become_functional(model: Any) -> None:
-    """Make one instance functional. Keras would rewrite its class, and break all other instances."""
-    cls = type(model)
+    """Make one instance functional. Keras would rewrite its class, and break the others."""
+    cls: Any = type(model)
     if not isinstance(model, Functional):
         object.__setattr__(model, "__class__", _functional_twin(cls))
         if cls in _REGISTERED:
@@ -119,7 +119,7 @@ def _at(x: Any, path: Any) -> Any:
 
 
 def compiled_losses(model: Any, y: Any, y_pred: Any, sample_weight: Any) -> list[tuple[Any, ...]]:
-    """`(loss, labels, output, sample weights)` for each compiled loss, once they have been called."""
+    """`(loss, labels, output, sample weights)` for each compiled loss, once it has run."""
     if LEGACY:
         container = model.compiled_loss
         labels, weights = (

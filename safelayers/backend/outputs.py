@@ -93,7 +93,7 @@ def _model_heads(model: Any, x: Any, training: bool) -> list[Head]:
 
 def _attached_logits(y_pred: Tensor) -> Tensor | None:
     logits = getattr(y_pred, "_keras_logits", None)
-    base = getattr(y_pred, "_base", None)
+    base: Any = getattr(y_pred, "_base", None)
     if logits is None and hasattr(base, "_keras_logits") and base.is_contiguous():
         logits = base._keras_logits.contiguous().clone()
         logits = logits.as_strided(y_pred.shape, y_pred.stride(), y_pred.storage_offset())

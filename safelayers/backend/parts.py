@@ -73,10 +73,6 @@ class Metric(_Part, keras.metrics.Metric):
 
 
 class Callback(keras.callbacks.Callback):
-    def accept_device_logs(self) -> None:
-        """Tell tf_keras that the batch hooks need no NumPy logs, which would cost a sync."""
-        self._supports_tf_logs = True
-
     def set_model(self, model: Any) -> None:
         refuse_other_generation(self, model)
         super().set_model(model)

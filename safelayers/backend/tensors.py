@@ -84,6 +84,13 @@ def to_float(x: Tensor) -> Tensor:
     return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")
 
 
+def row_max(x: Tensor) -> Tensor:
+    """The maximum over the last axis, which is kept. Keras's `max` refuses an empty batch."""
+    if FRAMEWORK == "tensorflow":
+        return tf.reduce_max(x, -1, keepdims=True)
+    return x.amax(-1, keepdim=True) if FRAMEWORK == "torch" else x.max(-1, keepdims=True)
+
+
 def in_tensorflow_xla() -> bool:
     """Whether TensorFlow is tracing a function that XLA will compile."""
     return FRAMEWORK == "tensorflow" and GraphOrParentsInXlaContext(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safelayers.backend import Callback, keras, tree
+from safelayers.backend.batch_hooks import ignore_batch_logs
 from safelayers.backend.steps.common import wrap
 from safelayers.watch import Watch
 
@@ -26,7 +27,7 @@ class Guard(Callback):
 
     def __init__(self) -> None:
         super().__init__()
-        self.accept_device_logs()
+        ignore_batch_logs(self)
         self._epoch: int | None = None
 
     def set_model(self, model: Any) -> None:

@@ -96,7 +96,7 @@ class AutoCrossentropy(SafeLoss):
         if weights is None:
             return None
         if isinstance(weights, dict):
-            strays = [k for k in weights if not 0 <= k < classes and k != self.ignore_class]
+            strays = [k for k in weights if not 0 <= k < classes and k != self.reader.ignore_class]
             if strays:
                 raise SafeLayersError(
                     f"AutoCrossentropy got a class_weight for class {strays[0]}, but the classes "

@@ -3,6 +3,7 @@
 import math
 
 from safelayers.backend import Tensor, ops
+from safelayers.backend.tensors import row_max
 
 
 def _normaliser(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -11,7 +12,7 @@ def _normaliser(logits: Tensor) -> tuple[Tensor, Tensor]:
     A row that is not finite gives inf, and a gradient of 0 once the caller drops it. Choosing by
     the row's mask would do the same, at half the speed for few classes.
     """
-    largest = ops.stop_gradient(ops.max(logits, -1, keepdims=True))
+    largest = ops.stop_gradient(row_max(logits))
     shifted = logits - largest
     powers = ops.exp(ops.where(shifted <= 0, shifted, math.inf))
     return largest[..., 0], ops.log(ops.sum(powers, -1))

@@ -1,4 +1,4 @@
-"""The gradient of a model's compiled loss with respect to its inputs, and the attack built on it."""
+"""The gradient of a compiled loss with respect to the inputs, and the attack built on it."""
 
 import numbers
 from typing import Any
@@ -60,7 +60,7 @@ def fgsm(
     """
     if isinstance(epsilon, numbers.Real) and not epsilon >= 0:
         raise SafeLayersError(
-            f"fgsm got epsilon={epsilon}. Pass the size of the change to each input value, 0 or more."
+            f"fgsm got epsilon={epsilon}. Pass the change to each input value, 0 or more."
         )
     if clip is not None and (not tree.is_nested(clip) or len(clip) != 2 or not clip[0] < clip[1]):
         raise SafeLayersError(f"fgsm got clip={clip!r}. Pass the inputs' range, such as (0, 1).")

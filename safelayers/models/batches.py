@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safelayers.backend import SafeLayersError, sources, keras, tree
+from safelayers.backend import SafeLayersError, keras, sources, tree
 from safelayers.weighting import fits
 
 _BATCH_IT = (

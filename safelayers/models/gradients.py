@@ -164,7 +164,7 @@ def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     shapes = [tuple(y.shape) for y in linear.outputs]
     if len(shapes) != 1 or set(shapes[0][1:]) - {1}:
         raise SafeLayersError(
-            f"gradient wants one output a sample, but the function gives {', '.join(map(str, shapes))}. "
+            f"gradient wants one output a sample, but the function gives {shapes}. "
             "Use jacobian for several, or pick one: lambda x: f(x)[:, 0]"
         )
     linear.sample_size(linear.outputs[0])

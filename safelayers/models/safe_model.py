@@ -193,7 +193,7 @@ class SafeModel(Stepper):
     def _compiled(self) -> _Compiled:
         token, state = models.compile_token(self), vars(self).get("_safelayers_compiled")
         if state is None or state.token is not token:
-            state = vars(self)["_safelayers_compiled"] = _Compiled(token)
+            state = self.__dict__["_safelayers_compiled"] = _Compiled(token)
         return state
 
     def is_prepared(self) -> bool:

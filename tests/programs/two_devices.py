@@ -36,10 +36,11 @@ def two_devices():
 class Tagger(sl.SafeModel):
     def compute_step(self, x, y, sample_weight, training):
         y_pred = self(x)
-        slope = sl.loss_gradient(self, x, y)
+        slope = ops.stop_gradient(sl.loss_gradient(self, x, y))
         terms = {"fit": self.compute_loss(x, y, y_pred, sample_weight)}
         terms["size"] = ops.mean(y_pred[0] ** 2, (1, 2))
         terms["slope"] = ops.mean(slope**2) * 100
+        terms["penalty"] = ops.sum(sl.gradient(lambda x: self(x)[0][:, 0, 0], x) ** 2, (1, 2))
         return terms, y_pred
 
 

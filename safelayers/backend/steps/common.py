@@ -120,7 +120,7 @@ class Keeper:
         model.train_function = model.test_function = None
 
     def read(self) -> Sequence[float] | None:
-        """The record on the host, or None if no compiled step has run. This waits for the device."""
+        """The record, or None if no compiled step has run. This waits for the device."""
         return None
 
     def reset(self) -> None:

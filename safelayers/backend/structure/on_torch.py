@@ -83,10 +83,13 @@ def _scales_by_noise(product: Any, shape: tuple[int | None, ...]) -> bool:
 
 
 _HEADS = ("softmax", "sigmoid")
-_MOVES = (
-    "reshape view flatten squeeze unsqueeze permute transpose movedim moveaxis swapaxes stack cat "
-    "concatenate __getitem__ contiguous clone detach to"
-).split()
+_MOVES = vocabulary(
+    SAME="contiguous clone detach to",
+    RESHAPE="reshape view flatten squeeze unsqueeze",
+    TRANSPOSE="permute transpose movedim moveaxis swapaxes",
+    JOIN="stack cat concatenate",
+    SLICE="__getitem__",
+)
 
 
 class CarryLogits(torch.overrides.TorchFunctionMode):

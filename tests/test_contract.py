@@ -1,0 +1,104 @@
+"""What every public class owes: config, reload, symbolic call, mixed precision and XLA."""
+
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import safelayers as sl
+from safelayers.backend import LEGACY, tree
+from tests.parts import DATA, MODELS
+from tests.support import close, keras, to_numpy
+
+SAVED = Path(__file__).parent / "saved" / ("tf_keras" if LEGACY else "keras3")
+
+
+def parts_of(model):
+    metrics = tree.flatten(
+        keras.saving.deserialize_keras_object(model.get_compile_config()["metrics"])
+    )
+    return [
+        p
+        for p in (model, model.loss, *model.layers, *metrics)
+        if type(p).__module__.startswith("safelayers")
+    ]
+
+
+def test_the_models_hold_every_class_that_can_be_saved():
+    public = {name for name in sl.__all__ if inspect.isclass(getattr(sl, name))}
+    held = {type(part).__name__ for make in MODELS.values() for part in parts_of(make())}
+    assert public - held == {"Alphabet", "Guard", "ImageSummary", "SafeLayersError"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_config_round_trip(name):
+    def as_json(part):
+        return json.loads(json.dumps(keras.saving.serialize_keras_object(part)))
+
+    for part in parts_of(MODELS[name]())[1:]:
+        copy = keras.saving.deserialize_keras_object(as_json(part))
+        assert type(copy) is type(part)
+        assert as_json(copy)["config"] == as_json(part)["config"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_then_reloading(name, tmp_path):
+    model, (x, y) = MODELS[name](), DATA[name]
+    assert model.output_shape == {"classifier": (None, 3), "reader": (None, None, 4)}[name]
+    history = model.fit(x, y, epochs=5, verbose=0).history["loss"]
+    assert history[-1] < history[0]
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert isinstance(loaded, sl.SafeModel)
+    assert loaded.evaluate(x, y, verbose=0) == model.evaluate(x, y, verbose=0)
+
+
+def saved(name):
+    expected = json.loads((SAVED / f"{name}.json").read_text())
+    return keras.models.load_model(SAVED / f"{name}.keras"), expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_released_file_loads_with_the_same_results(name):
+    (model, expected), (x, y) = saved(name), DATA[name]
+    close(model(x), expected["outputs"])
+    logs = model.evaluate(x, y, verbose=0, return_dict=True)
+    assert logs == pytest.approx(expected["logs"], rel=1e-5)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_mixed_precision(name, policy):
+    (exact, expected), (x, y) = saved(name), DATA[name]
+    keras.mixed_precision.set_global_policy(policy)
+    model = MODELS[name]()
+    model.set_weights(exact.get_weights())
+    outputs = model(x)
+    assert policy.removeprefix("mixed_") in str(outputs.dtype)
+    close(outputs, expected["outputs"], 3e-2)
+    if name == "reader":  # the classifier's training batch is augmented
+        close(model.train_on_batch(x, y)[0], expected["logs"]["loss"], 3e-2)
+    else:
+        assert np.isfinite(model.train_on_batch(x, y)).all()
+    assert all(np.isfinite(to_numpy(w * 1)).all() for w in model.weights)
+
+
+@pytest.mark.only("tensorflow", "tf_keras")
+@pytest.mark.parametrize("part", ["loss", "metric", "layer", "stacked layer", "callback", "model"])
+def test_the_other_generation_is_refused(part):
+    other = __import__("keras" if LEGACY else "tf_keras")
+
+    def use():
+        inputs = other.Input((2,))
+        outputs = other.layers.Dense(2)(sl.SafeReshape((2,))(inputs) if part == "layer" else inputs)
+        if part == "stacked layer":
+            other.Sequential([sl.SafeReshape((2,))])
+        model = (sl.SafeModel if part == "model" else other.Model)(inputs, outputs)
+        metrics = [sl.AutoAccuracy()] * (part == "metric")
+        model.compile("sgd", sl.AutoCrossentropy() if part == "loss" else "mse", metrics=metrics)
+        model.fit(np.eye(2), np.eye(2), verbose=0, callbacks=[sl.Guard()] * (part == "callback"))
+
+    with pytest.raises(sl.SafeLayersError, match="TF_USE_LEGACY_KERAS"):
+        use()
