@@ -169,6 +169,17 @@ def test_showing_the_training_dataset_changes_none_of_its_epochs(tmp_path):
 
 
 @pytest.mark.needs_tensorflow
+def test_a_file_cache_that_training_is_filling_is_left_alone(tmp_path):
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensor_slices(PIXELS).cache(str(tmp_path / "cache")).batch(8)
+    training = iter(dataset)
+    next(training)
+    np.testing.assert_array_equal(shown(tmp_path, dataset)["samples"], PIXELS[:8])
+    np.testing.assert_array_equal(list(training), [PIXELS[8:]])
+
+
+@pytest.mark.needs_tensorflow
 def test_an_unbatched_dataset_is_read_sample_by_sample(tmp_path):
     import tensorflow as tf
 

@@ -114,10 +114,16 @@ def detached(dataset: Any) -> Any:
     shufflers = {
         node.input[-1] for node in graph.node if node.op in ("ShuffleDatasetV3", "RandomDatasetV2")
     }
+    constants = {node.name: node.attr["value"].tensor for node in graph.node if node.op == "Const"}
     for node in graph.node:
         if node.name in shufflers:
             node.op = "DummySeedGenerator"
             node.ClearField("attr")
+        elif node.op.startswith("CacheDataset") and any(constants[node.input[1]].string_val):
+            node.op = "Identity"  # a cache in a file allows only one reader while it fills
+            del node.input[1:]
+            node.ClearField("attr")
+            node.attr["T"].type = tf.variant.as_datatype_enum
     with tf.device("CPU"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     copy = dataset_ops._VariantDataset(variant, dataset.element_spec)
