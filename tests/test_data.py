@@ -85,6 +85,15 @@ def test_a_seed_repeats_a_run_whose_epochs_differ(make):
     assert first[0] != first[1]
 
 
+def test_load_may_branch_on_a_tensor_as_in_any_map():
+    def load(n):
+        if n > 1:
+            n *= 10
+        return n
+
+    assert flat(pipeline([1, 2, 3], 3, False, load)) == [1, 20, 30]
+
+
 def test_the_cache_spares_load():
     calls = []
 
@@ -230,6 +239,7 @@ def test_images_of_unequal_size_are_not_padded_in_silence(files):
         (lambda: pipeline([[1], [[1], [2, 3]]], 2, True), "rectangular"),
         (lambda: pipeline(iter([1]), 2, True), "from_generator"),
         (lambda: pipeline([1], 0, True), "batch_size=0"),
+        (lambda: pipeline((np.ones((2, 4, 4, 1)),) * 2, 1, True, augment=[]), "which part"),
         (lambda: pipeline([1], 1, "no"), "training='no'"),
         (lambda: pipeline(["a.png"], 1, True, load=Image.open), "py_map"),
         (lambda: pipeline(tf.data.Dataset.range(3).repeat(), 1, True, cache=True), "without end"),

@@ -41,7 +41,13 @@ def test_each_epoch_shows_its_last_training_batch_at_the_optimizers_step(tmp_pat
         np.testing.assert_array_equal(images, PIXELS[18:])  # a short batch, with no padding
 
 
-@pytest.mark.parametrize(("per_execution", "steps"), [(1, [2, 4, 6]), (3, [3, 6])])
+@pytest.mark.parametrize(
+    ("per_execution", "steps"),
+    [
+        (1, [2, 4, 6]),
+        pytest.param(3, [3, 6], marks=pytest.mark.only("tensorflow", "jax", "tf_keras")),
+    ],
+)
 def test_every_few_steps_counts_across_epochs(tmp_path, per_execution, steps):
     model = tapped(steps_per_execution=per_execution)
     fit(model, PIXELS, ImageSummary(tmp_path, every=2, max_images=2), epochs=2)

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as rules
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops import dataset_ops, iterator_ops
 from tensorflow.python.framework import op_callbacks
 
 from safelayers.backend.config import Tensor
 from safelayers.backend.errors import SafeLayersError
+
+# tf.data runs autograph whatever the Keras backend is, and our code has nothing for it to convert.
+rules.CONVERSION_RULES = (rules.DoNotConvert("safelayers"), *rules.CONVERSION_RULES)
 
 _MESSAGE = re.compile(r"assertion failed: \[SafeLayersError: (.*)\]")
 

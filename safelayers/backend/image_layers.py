@@ -108,9 +108,10 @@ class Operations:
         self._backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("cast", "image", "random", "shape", "slice", "unstack"):
+        if name in ("image", "random"):
             return getattr(self._backend, name)
-        return getattr(self._backend.numpy, name)
+        in_core = name in ("cast", "shape", "slice", "unstack")
+        return getattr(self._backend.core if in_core else self._backend.numpy, name)
 
 
 @contextlib.contextmanager
@@ -147,6 +148,8 @@ def geometry_only(layer: Any) -> Iterator[None]:
 
 class SeededLayer(Layer):
     """A layer with a stream of seeds, in a model and in `tf.data`. It never casts its inputs."""
+
+    autograph_info__ = None  # spares it autograph in a map, also where TensorFlow is no backend
 
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})

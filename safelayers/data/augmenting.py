@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from safelayers import structures
-from safelayers.backend import datasets, image_layers, keras, traces
+from safelayers.backend import SafeLayersError, datasets, image_layers, keras, traces
 from safelayers.data import sources
 from safelayers.data.loading import traced
 from safelayers.layers.augment import Augment, flattened
@@ -14,13 +14,19 @@ from safelayers.layers.augment import Augment, flattened
 
 def _as_function(augment: Any, spec: Any) -> Any:
     """Keras's image layers go into an Augment, which seeds them and runs on every backend."""
-    if isinstance(augment, list | tuple):
-        return Augment(augment)
-    if isinstance(augment, keras.layers.Layer) and not isinstance(spec, dict):
-        layers = flattened(augment)
-        if all(map(image_layers.is_stock_image_layer, layers)):
-            return Augment(layers)
-    return augment
+    if not isinstance(augment, list | tuple):
+        is_layer = isinstance(augment, keras.layers.Layer)
+        if not is_layer or not all(map(image_layers.is_stock_image_layer, flattened(augment))):
+            return augment
+        if isinstance(spec, dict) and "images" in spec:  # Keras's own convention
+            return augment
+    if not list(structures.lone_image(spec)):
+        raise SafeLayersError(
+            "`augment` is given as Keras layers, but the samples hold more than an image and a "
+            "label. Say which part is which: Augment(layers, image=0, mask=1) for a tuple, or "
+            'Augment(layers, image="image", mask="mask") for a dict.'
+        )
+    return Augment(augment)
 
 
 def _seeds(seed: int | None) -> Any:

@@ -150,18 +150,25 @@ class Augment(image_layers.SeededLayer):
             outputs[key] = frame.mask_from_batch(moved, inputs[key])
         return outputs
 
-    def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
+    def compute_output_shape(self, input_shape: Any) -> Any:
         """A height or width that training changes is unknown, since inference leaves it."""
-        resized = any(is_a(layer, _RESIZING) for layer in self._steps.layers)
+        if isinstance(input_shape, dict):
+            ours = (str(self.image), *self.masks)
+            return {
+                key: self.compute_output_shape(shape) if key in ours else shape
+                for key, shape in input_shape.items()
+            }
+        shape = list(input_shape)
+        if any(is_a(layer, _RESIZING) for layer in self._steps.layers):
+            first = 2 if self._channels_first and len(shape) == 4 else 1
+            shape[first : first + 2] = None, None
+        return tuple(shape)
 
-        def spec(x: Any) -> Any:
-            shape = list(x.shape)
-            if resized:
-                first = 2 if self._channels_first and len(shape) == 4 else 1
-                shape[first : first + 2] = None, None
-            return keras.KerasTensor(shape, x.dtype)
-
-        return {key: spec(x) for key, x in inputs.items()}
+    def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
+        return {
+            key: keras.KerasTensor(self.compute_output_shape(x.shape), x.dtype)
+            for key, x in inputs.items()
+        }
 
     def get_config(self) -> dict[str, Any]:
         return {
