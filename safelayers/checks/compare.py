@@ -1,0 +1,42 @@
+"""Whether two passes agree, and the first layer at which they part."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from safelayers.backend import calls
+from safelayers.backend.passes import Call, Pass
+from safelayers.checks.subject import Subject, describe
+
+
+def tolerance(subject: Subject) -> float:
+    """What rounding may change, relative to the largest value."""
+    layers = [subject.model, *calls.sublayers(subject.model)]
+    return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
+
+
+def gap(a: np.ndarray, b: np.ndarray, tolerance: float) -> float:
+    """The largest difference, or 0 if that may be rounding."""
+    if a.shape != b.shape:
+        return np.inf
+    if not a.size or a.dtype.kind != "f":
+        return 0.0
+    a, b = np.nan_to_num(a.astype("float64")), np.nan_to_num(b.astype("float64"))
+    largest = float(np.abs(a - b).max())
+    return largest if largest > tolerance * np.abs(a).max() else 0.0
+
+
+def output_gap(a: Pass, b: Pass, tolerance: float) -> float:
+    return max(gap(x, y, tolerance) for x, y in zip(a.outputs, b.outputs, strict=True))
+
+
+def parting(a: Pass, b: Pass, differ: Callable[[np.ndarray, np.ndarray], float]) -> Call | None:
+    """The first layer to give another output, unless its input differed already."""
+    for one, other in zip(a.calls, b.calls, strict=False):
+        if differ(one.y, other.y):
+            return None if differ(one.x, other.x) else one
+    return None
+
+
+def place(call: Call | None) -> str:
+    return "an operation outside the layers" if call is None else describe(call.layer)

@@ -1,0 +1,87 @@
+"""What `check` gives back."""
+
+import dataclasses
+import html
+import textwrap
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One fault. `message` says where it is and gives the evidence; `fix` says what to change."""
+
+    code: str
+    severity: Literal["error", "warning"]
+    message: str
+    fix: str
+
+
+class NotRun(Exception):
+    """A rule cannot judge this program. The text says why."""
+
+
+def error(message: str, fix: str) -> Finding:
+    """A rule's finding. It gets the rule's name as its code."""
+    return Finding("", "error", message, fix)
+
+
+def warning(message: str, fix: str) -> Finding:
+    return Finding("", "warning", message, fix)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The findings, causes first; the rules that passed; and those that could not run, with why."""
+
+    findings: list[Finding]
+    passed: list[str]
+    not_run: dict[str, str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error. There may be warnings."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def summary(self) -> str:
+        errors = sum(finding.severity == "error" for finding in self.findings)
+        return (
+            f"{_counted(errors, 'error')}, {_counted(len(self.findings) - errors, 'warning')}; "
+            f"{_counted(len(self.passed), 'rule')} passed, {len(self.not_run)} not run"
+        )
+
+    def _gaps(self) -> list[str]:
+        rules: dict[str, list[str]] = {}
+        for code, reason in self.not_run.items():
+            rules.setdefault(reason, []).append(code)
+        return [f"Not run, as {reason}: {', '.join(codes)}" for reason, codes in rules.items()]
+
+    def __repr__(self) -> str:
+        def wrapped(text: str, first: str = "  ") -> str:
+            return textwrap.fill(
+                text, 100, initial_indent=first, subsequent_indent="  ", break_long_words=False
+            )
+
+        blocks = [
+            f"{f.severity.upper()} {f.code}\n{wrapped(f.message)}\n{wrapped(f'Fix: {f.fix}')}"
+            for f in self.findings
+        ]
+        return "\n\n".join([self.summary, *blocks, *(wrapped(gap, "") for gap in self._gaps())])
+
+    def _repr_html_(self) -> str:
+        colours = {"error": "#d33", "warning": "#c80"}
+        blocks = [
+            f'<p style="border-left: 4px solid {colours[f.severity]}; padding-left: 0.7em">'
+            f"<b>{f.severity.upper()}</b> <code>{f.code}</code><br>{html.escape(f.message)}"
+            f"<br><b>Fix:</b> {html.escape(f.fix)}</p>"
+            for f in self.findings
+        ]
+        gaps = [f"<p><small>{html.escape(gap)}</small></p>" for gap in self._gaps()]
+        return "".join([f"<p><b>{self.summary}</b></p>", *blocks, *gaps])

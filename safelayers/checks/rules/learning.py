@@ -1,0 +1,243 @@
+"""Training that fails, diverges or gets nowhere."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from safelayers.backend import SafeLayersError, keras, models, passes, probes
+from safelayers.checks import sources
+from safelayers.checks.report import Finding, NotRun, error, warning
+from safelayers.checks.rules.heads import HEAD_CODES, LABEL_CODES
+from safelayers.checks.sources import Batch
+from safelayers.checks.subject import Step, Subject, describe, gist
+from safelayers.checks.targets import CROSSENTROPIES
+
+_FIT_STEPS = 40
+# Findings that tell why a step fails or is not finite.
+_EXPLANATIONS = (
+    "unbatched_data",
+    "nonfinite_data",
+    "label_range",
+    "ctc_targets",
+    "refused_by_loss",
+)
+
+
+def crash(subject: Subject) -> Iterator[Finding]:
+    subject.data  # noqa: B018
+    try:
+        failure = next((step.failure for step in subject.survey if step.failure), None)
+    except Exception as unbuilt:
+        failure = unbuilt
+    ours = isinstance(failure, SafeLayersError)
+    if failure is None:
+        return
+    subject.unless_explained(*_EXPLANATIONS, "label_form", *(HEAD_CODES if ours else ()))
+    if ours and "mask" in str(failure):
+        subject.unless_explained("lost_mask")
+    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(failure))
+    if ours and cause:
+        yield error(f"The training step stops. {' '.join(cause)}", fix)
+    else:
+        shapes = [x.shape for x in sources.leaves(subject.batch.x)]
+        yield error(
+            f"The training step fails on inputs of shape {', '.join(map(str, shapes))}. "
+            f"{gist(failure)}",
+            "Mend what this names. For its traceback: model.train_on_batch(x[:32], y[:32])",
+        )
+
+
+def nonfinite_loss(subject: Subject) -> Iterator[Finding]:
+    if any(step.failure for step in subject.survey):
+        raise NotRun("the training step fails")
+    if all(math.isfinite(step.loss) for step in subject.survey):
+        return
+    subject.unless_explained(*_EXPLANATIONS)
+    where = "The outputs are finite, so it arises in the loss."
+    with contextlib.suppress(NotRun):
+        bad = (
+            c for c in subject.typical.calls if c.y.dtype.kind == "f" and not np.isfinite(c.y).all()
+        )
+        if (call := next(bad, None)) is not None:
+            where = f"The first such values come out of {describe(call.layer)}."
+    yield error(
+        f"The loss of the very first step is NaN or inf. {where}",
+        "Look for a log, sqrt or division at 0, an exp of a large value, or a row with no real "
+        "step. Add an epsilon: ops.log(x + 1e-7)",
+    )
+
+
+def first_loss(subject: Subject) -> Iterator[Finding]:
+    subject.require_a_step()
+    subject.unless_explained(*HEAD_CODES, *LABEL_CODES)
+    yield from _drowned_by_regularisers(subject)
+    for t in subject.targets:
+        if subject.is_trained or t.weights is not None or t.loss.reduction in ("sum", "none", None):
+            continue
+        if t.family in CROSSENTROPIES and not getattr(t.loss, "class_weight", None):
+            loss, chance = t.score(t.values), math.log(2 if t.family == "binary" else t.units)
+            if loss > chance + max(5, chance):
+                yield warning(
+                    f"The first loss of the {t.name} is {loss:.3g}, where chance gives "
+                    f"{chance:.3g}: the model starts out confidently wrong.",
+                    "Scale the inputs, and use the default initializer in the last layer.",
+                )
+        elif t.family == "regression" and t.real_labels.size:
+            wanted, given = (
+                np.sqrt(np.mean(np.square(x, dtype="float64"))) for x in (t.real_labels, t.values)
+            )
+            if given > 30 * max(wanted, 1) or wanted > 1000 * max(given, 1):
+                yield warning(
+                    f"The first loss is far from chance: the {t.name} has a scale of {given:.2g}, "
+                    f"but the targets have one of {wanted:.2g}.",
+                    "Scale inputs and targets, y = (y - y.mean()) / y.std(), and use the default "
+                    "initializers.",
+                )
+
+
+def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
+    if probes.has_own_objective(subject.model) or not passes.count_regularisers(subject.model):
+        return
+    total, fit = subject.survey[0].loss, sum(t.score(t.values) for t in subject.targets)
+    if (
+        total > 20 * max(fit, 1)
+        and len(subject.targets) == 1
+        and not subject.typical.has_added_losses
+    ):
+        yield warning(
+            f"The first loss is {total:.3g}, of which the labels account for {fit:.3g}. The rest "
+            "comes from regularizers, which will drive the weights to 0.",
+            "Weaken them: kernel_regularizer=keras.regularizers.L2(1e-4)",
+        )
+
+
+def _rate(subject: Subject) -> float | None:
+    """The learning rate, or None under a schedule."""
+    if len(models.optimizers_of(subject.model)) != 1:
+        raise NotRun("the step does not have one optimizer")
+    variable = probes.rate_variable(probes.inner_optimizer(subject.model.optimizer))
+    return None if variable is None else float(variable.numpy())
+
+
+def _trouble(subject: Subject, steps: list[Step], boldness: float) -> str | None:
+    """What went wrong in a trial, at a rate of `boldness` times the optimizer's default."""
+    losses = [step.loss for step in steps]
+    if not math.isfinite(losses[-1]):
+        return f"NaN or inf in {len(losses)} steps"
+    # A trained model loses ground to any new optimizer. What counts is to end worse than chance.
+    levels = [step.loss for step in subject.survey]
+    targets = subject.known_targets
+    if subject.is_trained:
+        levels.append(sum(t.blind_score(t.values) for t in targets))
+    start, scale = max(levels), max(abs(max(levels)), 1e-2)
+    end, peak = ((x - start) / scale for x in (np.median(losses[-5:]), max(losses)))
+    bold = boldness > (3 if targets else 30)
+    if (
+        end > 1000
+        or (bold and (end > 0.5 or (peak > 10 and end > -0.2)))
+        or (boldness > 50 and peak > 30)
+    ):
+        return f"{max(losses):.3g} within {len(losses)} steps"
+    return None
+
+
+def learning_rate(subject: Subject) -> Iterator[Finding]:
+    trial, rate = subject.trial, _rate(subject)
+    default = probes.default_rate(probes.inner_optimizer(subject.model.optimizer))
+    if trouble := _trouble(subject, trial, (rate or default) / default):
+        rise = f"The loss goes from {trial[0].loss:.3g} to {trouble}"
+        if rate is None:
+            yield error(f"{rise}: training diverges.", "Lower the schedule's learning rate.")
+            return
+        for lower in (rate / 10**power for power in (1, 2, 3, 5, 8)):
+            try:
+                steps = subject.train(subject.data.batches, lower)
+            finally:
+                subject.reset()
+            if not _trouble(subject, steps, rate / default):
+                worse = not math.isfinite(trial[-1].loss) or trial[-1].loss > 3 * abs(trial[0].loss)
+                yield (error if worse else warning)(
+                    f"{rise}: training diverges at a learning rate of {rate:.3g}, and does not at "
+                    f"{lower:.3g}.",
+                    f"Pass the optimizer learning_rate={min(lower, 10 * default):.3g} or less.",
+                )
+                return
+        if not math.isfinite(trial[-1].loss) and not subject.has_error:
+            yield error(
+                f"{rise}, at any learning rate.",
+                "Look for a log, sqrt or division at 0 in the loss or a layer.",
+            )
+    elif rate is not None and rate < default / 50 and not subject.is_trained:
+        move = max(subject.moves, default=0) / len(trial)
+        if move < 3e-6 and not subject.found("no_gradient"):
+            yield (warning if move else error)(
+                f"At a learning rate of {rate:.3g}, weights move by at most {move:.1g} a step.",
+                f"Pass the optimizer learning_rate={default:.3g}.",
+            )
+
+
+def _small_batch(subject: Subject) -> Batch | None:
+    """A few samples whose labels differ, repeated to the shape that the step is compiled for."""
+    batch, targets = subject.batch, subject.known_targets
+    if not targets or any(t.family is None for t in targets):
+        return None  # a loss of unknown meaning may compare the samples with each other
+    labels = targets[0].labels.reshape(batch.size, -1)
+    picks = np.sort(np.unique(labels, axis=0, return_index=True)[1])
+    features = sum(math.prod(n or 1 for n in x.shape[1:]) for x in sources.leaves(batch.x))
+    picks = picks[: 4 if features >= 4 else 2]
+    small = batch.rows(np.resize(picks, batch.size))
+    inputs = [x for x in sources.leaves(small.x) if isinstance(x, np.ndarray)]
+    return small if len(picks) > 1 and any((x != x[:1]).any() for x in inputs) else None
+
+
+def _has_fallen(steps: list[Step]) -> bool:
+    first, last = steps[0].loss, min(step.loss for step in steps[-3:])
+    return abs(first) < 1e-3 or last < first - 0.02 * abs(first)
+
+
+def _tells_apart(subject: Subject, batch: Batch) -> bool:
+    """Whether the predictions now suit their own labels better than each other's."""
+    targets = subject.targets_of(batch, subject.forward(batch.x, subject.uses_batch_statistics))
+    return any(t.score(t.values) < 0.999 * t.blind_score(t.values) for t in targets)
+
+
+def cannot_fit(subject: Subject) -> Iterator[Finding]:
+    subject.require_a_step()
+    errors = [finding.code for finding in subject.findings if finding.severity == "error"]
+    subject.unless_explained(*errors, "input_scale", "vanishing_gradients", "learning_rate")
+    if subject.is_trained or any(
+        isinstance(x, keras.layers.RNN) and x.stateful for x in subject.layers
+    ):
+        return
+    rate, small = _rate(subject), _small_batch(subject)
+    # Only a model that fails at every one of these rates is to blame.
+    for trying in [None] if rate is None else [None, 1e-2, 1e-1, 1e-3, 1.0]:
+        try:
+            if small is None:
+                steps = subject.train([subject.batch], trying, _FIT_STEPS, _has_fallen)
+                fits = _has_fallen(steps)
+            else:
+                steps = subject.train(
+                    [small], trying, _FIT_STEPS // 4 if trying is None else _FIT_STEPS
+                )
+                fits = math.isfinite(steps[-1].loss) and _tells_apart(subject, small)
+        finally:
+            subject.reset()
+        if fits:
+            return
+        if trying is None:
+            first = steps
+        elif len(steps) < _FIT_STEPS and math.isfinite(steps[-1].loss):
+            raise NotRun("the steps are too slow to tell in seconds")
+    if rate is None:
+        raise NotRun("the learning rate follows a schedule, which starts too slowly to tell")
+    result = "does not fall" if small is None else "shows no sign of telling its samples apart"
+    yield error(
+        f"The model cannot fit one small batch at any learning rate: the loss "
+        f"({first[0].loss:.3g}, then {first[-1].loss:.3g}) {result}.",
+        "Look for a layer that wipes out the input, such as a normalisation or softmax over one "
+        "unit, for a regulariser that is far too strong, or for a loss that ignores the output.",
+    )

@@ -1,0 +1,1 @@
+"""Programs for `check`. Each gives the arguments of one call: a model and its data."""
