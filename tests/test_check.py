@@ -19,10 +19,11 @@ CODES = [rule.__name__ for rules in STAGES.values() for rule in rules]
 def unbuilt_with_arrays():
     class Late(parts.Net):
         def build(self, shape):
-            self.first = layers.Dense(6)  # its seed is drawn only now
+            self.shift = self.add_weight(shape=shape[1:])  # its seed is drawn only now
+            super().call(keras.Input(shape[1:]))
 
         def call(self, x, training=None):
-            return super().call(self.first(x), training)
+            return super().call(x + self.shift, training)
 
     return compiled(Late()), *table()
 

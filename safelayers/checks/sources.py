@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,17 @@ class Sample:
     fixed_size: bool = False  # whether every batch of `fit` has one size
     dataset: Any = None  # a tf.data.Dataset that may be read freely
     disturbed: bool = False  # whether that is the user's own, which could not be copied
+
+
+def countdown(seconds: float) -> Callable[[], bool]:
+    """Tells when so long has been spent working. A busy machine gets ten times as long."""
+    wall, work = time.monotonic(), time.process_time()
+
+    def is_over() -> bool:
+        passed = time.monotonic() - wall
+        return max(min(passed, time.process_time() - work), passed / 10) > seconds
+
+    return is_over
 
 
 def leaves(structure: Any) -> list[Any]:
@@ -246,7 +257,7 @@ def bad_rows(batch: Batch) -> np.ndarray:
         if getattr(x.dtype, "kind", None) not in ("f", "O") or hasattr(x, "tocsr"):
             continue
         step = max(_CHUNK_VALUES * x.shape[0] // max(_count(x), 1), 1)
-        deadline = time.monotonic() + _READ_SECONDS
+        is_late = countdown(_READ_SECONDS)
         for start in range(0, x.shape[0], step * math.ceil(max(_count(x), 1) / _SCAN_VALUES)):
             chunk = np.asarray(x[start : start + step])
             chunk = _as_fit_would(chunk) if chunk.dtype == object else chunk
@@ -254,7 +265,7 @@ def bad_rows(batch: Batch) -> np.ndarray:
                 bad = ~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)
                 found.append(start + np.flatnonzero(bad))
                 break
-            if time.monotonic() > deadline:
+            if is_late():
                 break
     return np.unique(np.concatenate(found))
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import re
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -51,7 +50,8 @@ def gist(failure: BaseException) -> str:
     )
     text = " ".join(text.split())
     text = text if len(text) <= 700 else f"{text[:200]} ... {text[-480:]}"
-    return text if isinstance(failure, SafeLayersError) else f"{type(failure).__name__}: {text}"
+    kind = "" if isinstance(failure, SafeLayersError) else f"{type(failure).__name__}: "
+    return kind + text.removeprefix(kind)
 
 
 class evidence(Generic[T]):
@@ -286,10 +286,10 @@ class Subject:
         self.require_a_step()
         if rate is not None:
             probes.rate_variable(probes.inner_optimizer(self.model.optimizer)).assign(rate)
-        deadline, made = time.monotonic() + _TRIAL_SECONDS, []
+        is_late, made = sources.countdown(_TRIAL_SECONDS), []
         for index in range(steps):
             made.append(self.step(cycle[index % len(cycle)]))
-            late = index >= 2 and time.monotonic() > deadline
+            late = index >= 2 and is_late()
             if late or not math.isfinite(made[-1].loss) or enough(made):
                 break
         return made

@@ -378,7 +378,7 @@ def exploding_gradients__root_of_zero(bug):
 
 def first_loss__confident(bug):
     x, y = table()
-    size = keras.initializers.RandomNormal(stddev=5 if bug else 0.1)
+    size = keras.initializers.RandomNormal(stddev=20 if bug else 0.1)
     return stack(x, layers.Dense(3, "softmax", kernel_initializer=size)), x, y
 
 
@@ -397,10 +397,10 @@ def learning_rate__tiny(bug):
     return mlp(x, optimizer=keras.optimizers.Adam(1e-9 if bug else 1e-5)), x, y
 
 
-def cannot_fit__norm_of_one_unit(bug):
+def cannot_fit__input_wiped_out(bug):
     x, y = table()
-    hidden = [layers.Dense(1 if bug else 4), layers.LayerNormalization(), layers.Dense(8, "tanh")]
-    return stack(x, *hidden, layers.Dense(3, "softmax")), x, y
+    centre = Apply(lambda x: x - ops.mean(x[..., None] if bug else x[:, None], axis=-1))
+    return stack(x, centre, layers.Dense(3, "softmax")), x, y
 
 
 def first_loss__regulariser(bug):

@@ -68,7 +68,7 @@ def off_in_training(subject: Subject) -> Iterator[Finding]:
         return
     flags, excused = _training_flags(subject, layers), _kept_in_inference(subject)
     if off := [x for x in layers if flags.get(id(x)) is False and id(x) not in excused]:
-        others = f", as are {len(off) - 1} more" if len(off) > 1 else ""
+        others = f" (and {len(off) - 1} more)" if len(off) > 1 else ""
         yield error(
             f"In the training step, {describe(off[0])} is called in inference mode{others}. So "
             "Dropout is off, and BatchNormalization learns no statistics.",
@@ -218,7 +218,10 @@ def reload(subject: Subject) -> Iterator[Finding]:
                 subject.train([subject.batch], steps=1)
         before = subject.forward(x)
         try:
-            after = passes.Forward(_reloaded(model))(x)
+            twin = _reloaded(model)
+            if len(twin.weights) < len(model.weights):
+                fix = "Build every sublayer in build(), or remove build(): their weights are lost."
+            after = passes.Forward(twin)(x)
         except Exception as failure:
             own = [x for x in [model, *subject.layers] if probes.is_custom(type(x))]
             if not own or any("get_config" not in vars(type(x)) for x in own):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, probes
+from safelayers.backend import SafeLayersError, models, probes
 from safelayers.backend.structure import SQUASHED, Kind
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.subject import Subject, gist
@@ -164,8 +164,10 @@ def wrong_metric(subject: Subject) -> Iterator[Finding]:
 def _wrong_metric(
     t: Target, metric: object, weighted: bool, perfect: np.ndarray
 ) -> Iterator[Finding]:
-    kind = getattr(probes.function_of(metric), "__name__", "")
-    if re.search("acc|iou", kind, re.IGNORECASE):
+    kind = type(metric).__name__
+    if kind == "MeanMetricWrapper":
+        kind = getattr(probes.function_of(metric), "__name__", "")
+    if re.search(r"(accuracy|(^|_)acc|matches|iou)$", kind, re.IGNORECASE):
         best = 1.0
     elif kind in ("Precision", "Recall", "AUC", "F1Score", "FBetaScore") and t.same_shape:
         # With a class absent from the batch these fall short of 1, whatever is predicted.
@@ -190,5 +192,5 @@ def _wrong_metric(
 
 
 def _cuts_at_one_half(metric: object, kind: str) -> bool:
-    cuts = getattr(metric, "thresholds", [getattr(metric, "threshold", 0.5)])
+    cuts = getattr(metric, "thresholds", [models.loss_arguments(metric).get("threshold", 0.5)])
     return ("binary" in kind.lower() or kind in ("Precision", "Recall")) and list(cuts) == [0.5]

@@ -79,7 +79,7 @@ def first_loss(subject: Subject) -> Iterator[Finding]:
             continue
         if t.family in CROSSENTROPIES and not getattr(t.loss, "class_weight", None):
             loss, chance = t.score(t.values), math.log(2 if t.family == "binary" else t.units)
-            if loss > chance + max(5, chance):
+            if loss > chance + max(4, chance):
                 yield warning(
                     f"The first loss of the {t.name} is {loss:.3g}, where chance gives "
                     f"{chance:.3g}: the model starts out confidently wrong.",
@@ -158,7 +158,8 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
             finally:
                 subject.reset()
             if not _trouble(subject, steps, rate / default):
-                worse = not math.isfinite(trial[-1].loss) or trial[-1].loss > 3 * abs(trial[0].loss)
+                start, end = abs(trial[0].loss), trial[-1].loss
+                worse = not end < 3 * start or max(step.loss for step in trial) > 100 * start
                 yield (error if worse else warning)(
                     f"{rise}: training diverges at a learning rate of {rate:.3g}, and does not at "
                     f"{lower:.3g}.",
