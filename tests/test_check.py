@@ -11,7 +11,7 @@ from safelayers.checks import Finding, Report
 from safelayers.checks.rules import STAGES
 from tests.programs import parts, twins
 from tests.programs.parts import compiled, layers, mlp, table
-from tests.support import XLA, keras
+from tests.support import keras
 
 CODES = [rule.__name__ for rules in STAGES.values() for rule in rules]
 
@@ -42,7 +42,7 @@ def safe_model_with_a_generator():
 
     inputs = keras.Input((6,))
     model = SafeModel(inputs, layers.Dense(3, "softmax")(layers.Dropout(0.2)(inputs)))
-    compiled(model, AutoCrossentropy(), jit_compile=XLA)
+    compiled(model, AutoCrossentropy())  # XLA would ignore the seeds of tf_keras
     return model, batches(*table(), generator=np.random.default_rng(0))
 
 
