@@ -6,6 +6,7 @@ from typing import Any
 from safelayers.backend import SafeLayersError
 from safelayers.callbacks.guard import Guard
 from safelayers.callbacks.image_summary import ImageSummary
+from safelayers.checks import check
 from safelayers.ctc import Alphabet, ctc_align, ctc_decode, ctc_inputs, ctc_loss, dense_to_sparse
 from safelayers.layers.augment import Augment
 from safelayers.layers.image_tap import ImageTap
@@ -38,6 +39,7 @@ __all__ = [
     "SequenceMask",
     "WordErrorRate",
     "align",
+    "check",
     "ctc_align",
     "ctc_decode",
     "ctc_inputs",
@@ -57,6 +59,4 @@ def __getattr__(name: str) -> Any:
     # `safelayers.data` needs TensorFlow, which the rest does not.
     if name == "data":
         return importlib.import_module("safelayers.data")
-    if name == "check":
-        return importlib.import_module("safelayers.checks").check
     raise AttributeError(f"module 'safelayers' has no attribute {name!r}")

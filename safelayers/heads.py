@@ -1,6 +1,7 @@
 """Logits from a model's output, whatever its head; or the reason why there can be none."""
 
 import dataclasses
+import math
 from typing import Any
 
 from safelayers import faults
@@ -31,6 +32,7 @@ class Output:
     from_logits: bool | None
     is_array: bool  # given as a NumPy array or a list, so by no model
     owner: str
+    lost_logits: bool = False  # set if `logits` had to invert a softmax or sigmoid
 
     @classmethod
     def read(cls, y_pred: Any, from_logits: bool | None, owner: str) -> "Output":
@@ -119,6 +121,7 @@ class Output:
         if kind is Kind.LOGITS or (self.from_logits and kind is not Kind.PROBABILITIES):
             return values, no_fault
         if kind in SQUASHED:
+            self.lost_logits = True
             return _logits_of(values, real, axis), no_fault
         plausible = ~ops.any(_cannot_be_probabilities(values, axis) & real)
         if self.from_logits:
@@ -176,6 +179,18 @@ def _logits_of(probabilities: Tensor, real: Tensor, axis: int | None) -> Tensor:
     if axis is not None:
         return log(p, _SMALLEST)
     return log(p, _SMALLEST) - log(1 - p, _SMALLEST_COMPLEMENT)
+
+
+def report_saturation(logits: Tensor, wanted: Tensor, unwanted: Tensor, owner: str) -> Tensor:
+    """For lost logits: a fault where rounding has taken the true loss and all of its gradient."""
+    floor, ceiling = math.log(_SMALLEST) + 0.5, -math.log(_SMALLEST_COMPLEMENT) - 0.5
+    message = (
+        f"{owner} got a softmax or sigmoid that was rounded to exactly 0 or 1 against the label, "
+        "and its logits are out of reach here, so the loss and gradient are lost. Remove the last "
+        "activation, or compile the model: run_eagerly=False, and jit_compile=True on JAX."
+    )
+    found = (wanted & (logits < floor)) | (unwanted & (logits > ceiling))
+    return faults.report(ops.any(found), lambda: message)
 
 
 def class_logits(

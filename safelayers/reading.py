@@ -23,6 +23,7 @@ class Reading(NamedTuple):
     scored: Tensor  # real, with a valid label and a weight other than 0
     weights: Tensor | None
     fault: Tensor
+    lost_logits: bool
 
     @property
     def has_classes(self) -> bool:
@@ -92,7 +93,16 @@ class Reader:
         logits = self._classes_last(task, logits)
         y = ops.where(scored[..., None] if task == "categorical" else scored, y, ops.zeros_like(y))
         targets = ops.cast(y, "int32" if task == "sparse" else logits.dtype)
-        return Reading(task, logits, targets, real, scored, weights, misfit | fault | head_fault)
+        return Reading(
+            task,
+            logits,
+            targets,
+            real,
+            scored,
+            weights,
+            misfit | fault | head_fault,
+            output.lost_logits,
+        )
 
     def _task(self, given: tuple[Any, ...], output: Output) -> str:
         shape = tuple(output.values.shape)

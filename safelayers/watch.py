@@ -137,16 +137,18 @@ class Step(finite.Finiteness):
 
     def advance(self, record: Tensor) -> Tensor:
         """The record after this step."""
-        row = ops.zeros((1 + faults.MAX_EVIDENCE,), "float32")
-        for entry in reversed(self.ledger.entries):
+        # A row is the check's distance from the step's end, its site and its evidence.
+        row = ops.zeros((2 + faults.MAX_EVIDENCE,), "float32")
+        for distance, entry in enumerate(reversed(self.ledger.entries), 1):
             self.watch.sites.append((entry.describe, len(entry.evidence)))
             padding = [0.0] * (faults.MAX_EVIDENCE - len(entry.evidence))
-            values = [float(len(self.watch.sites)), *entry.evidence, *padding]
+            values = [distance, len(self.watch.sites), *entry.evidence, *padding]
             row = ops.where(entry.found, ops.stack([ops.cast(v, "float32") for v in values]), row)
         if replicas.count() > 1:
+            # The earliest check names the cause; the other replicas see only its NaN.
             rows = replicas.gather(row)
-            row = rows[ops.argmax(ops.cast(rows[:, 0] > 0, "int32"))]
-        fresh = ops.concatenate([row[:1], record[1:2] + 1, row[1:]])
+            row = rows[ops.argmax(rows[:, 0])]
+        fresh = ops.concatenate([row[1:2], record[1:2] + 1, row[2:]])
         return ops.where(record[0] > 0, record, fresh)
 
 

@@ -11,7 +11,9 @@ layers = keras.layers
 
 def classifier():
     images = keras.Input((4, 4, 1))
-    x = sl.Augment([layers.RandomFlip(seed=1)], value_range=(0, 1))({"image": images})["image"]
+    x = sl.Augment([layers.RandomFlip("horizontal", seed=1)], value_range=(0, 1))(
+        {"image": images}
+    )["image"]
     x = sl.SafeReshape((-1,))(sl.ImageTap(name="tap")(x))
     model = sl.SafeModel(images, layers.Dense(3, "softmax")(x))
     loss = sl.AutoCrossentropy(ignore_class=-1, class_weight={1: 2.0}, label_smoothing=0.1)
@@ -29,9 +31,11 @@ def reader():
     return model
 
 
+# Flipping leaves these as they are, so training and inference have the same loss.
+SYMMETRIC = ids(256, 4, 4, 2, 1)[:, :, [0, 1, 1, 0]].astype("float32") / 255
 MODELS = {"classifier": classifier, "reader": reader}
 DATA = {
-    "classifier": (ids(256, 4, 4, 4, 1).astype("float32") / 255, np.array([0, 1, -1, 2], "int32")),
+    "classifier": (SYMMETRIC, np.array([0, 1, -1, 2], "int32")),
     "reader": (
         [normal(2, 8, 2), np.array([8, 5], "int32")],
         np.array([[0, 2, 1], [1, -1, -1]], "int32"),

@@ -78,10 +78,7 @@ def test_mixed_precision(name, policy):
     outputs = model(x)
     assert policy.removeprefix("mixed_") in str(outputs.dtype)
     close(outputs, expected["outputs"], 3e-2)
-    if name == "reader":  # the classifier's training batch is augmented
-        close(model.train_on_batch(x, y)[0], expected["logs"]["loss"], 3e-2)
-    else:
-        assert np.isfinite(model.train_on_batch(x, y)).all()
+    close(model.train_on_batch(x, y)[0], expected["logs"]["loss"], 3e-2)
     assert all(np.isfinite(to_numpy(w * 1)).all() for w in model.weights)
 
 

@@ -68,6 +68,16 @@ def test_binary_outputs_in_the_unit_interval_are_read_by_structure(activation, e
     close(model.train_on_batch(x, y), expected)
 
 
+@pytest.mark.only("jax", "tensorflow", "tf_keras")
+def test_lost_logits_are_recovered_or_named():
+    x, y = np.zeros((1, 1)), np.array([1])
+    model = compiled(biased("softmax", [30.0, 0, 0]), layers.Reshape((3,)), run_eagerly=True)
+    close(model.train_on_batch(x, y)[0], 30)
+    model = compiled(biased("sigmoid", [30.0]), layers.Reshape((1,)), run_eagerly=True)
+    with pytest.raises(SafeLayersError, match="rounded to exactly 0 or 1"):
+        model.train_on_batch(x, 1 - y)
+
+
 def test_a_frozen_model_with_integer_inputs():
     model = compiled(layers.Embedding(3, 2), layers.Flatten(), biased(None, [0.3]))
     model.trainable = False

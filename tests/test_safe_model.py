@@ -177,6 +177,25 @@ def test_a_step_that_returns_the_wrong_thing(result, message):
         compiled(model, metrics=["mae"]).fit(ONE, ONE, verbose=0)
 
 
+def test_overrides_of_fit_and_compute_loss():
+    class Own(Stack):
+        def fit(self, rows):
+            return super().fit(np.ones((rows, 1), "float32"), np.ones((rows, 1)), 1, 1, 0, [])
+
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return ops.mean(y_pred) + 1
+
+    close(compiled(Own(unit())).fit(rows=2).history["loss"], [1.95])
+
+
+def test_a_failed_first_fit_spoils_nothing():
+    model = compiled(Stack(layers.Conv1D(1, 1, kernel_initializer="ones", use_bias=False)), "mse")
+    with pytest.raises(ValueError, match="ndim"):
+        model.fit(ONE, ONE, verbose=0)
+    model.fit(ONE[None], 0 * ONE[None], verbose=0)
+    close(model.get_weights()[0], [[[0.8]]])
+
+
 def test_a_model_with_no_loss():
     with pytest.raises(SafeLayersError, match="has no loss"):
         compiled(Stack(unit())).fit(ONE, ONE, verbose=0)

@@ -33,7 +33,7 @@ def output_head(y_pred: Tensor) -> Head:
     head = structure.head_of(y_pred)
     lines = script.get()
     if isinstance(lines, list):
-        lines.append(dataclasses.replace(_without_tensors(head), loose=loses_logits(y_pred)))
+        lines.append(_for_eager_steps(head, y_pred))
         return head
     scripted = None if lines is None else next(lines, None)
     if traces.rehearsing():
@@ -45,8 +45,10 @@ def output_head(y_pred: Tensor) -> Head:
     return head
 
 
-def _without_tensors(head: Head) -> Head:
-    return dataclasses.replace(head, logits=Head().logits)
+def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
+    """What a rehearsal has shown, without its tensors."""
+    loose = FRAMEWORK == "torch" and head.kind in SQUASHED and _attached_logits(y_pred) is None
+    return dataclasses.replace(head, logits=Head().logits, loose=loose)
 
 
 def _stock_step_output(y_pred: Tensor) -> tuple[dict[str, Any], int] | None:
@@ -75,19 +77,21 @@ def _head_of_model(y_pred: Tensor) -> Head | None:
         model, x, training = names["self"], names["x"], step.f_code.co_name == "train_step"
     else:
         return None
-    head = Head() if index is None else _model_heads(model, x, training)[index]
-    return None if head.kind is Kind.UNKNOWN else head
+    heads = [] if index is None else _model_heads(model, x, training)[index : index + 1]
+    return next((head for head in heads if head.kind is not Kind.UNKNOWN), None)
 
 
 def _model_heads(model: Any, x: Any, training: bool) -> list[Head]:
     def read(x: Any) -> list[Head]:
         takes_flag = LEGACY or model._call_has_training_arg
         outputs = model(x, training=training) if takes_flag else model(x)
-        return [_without_tensors(structure.head_of(y)) for y in tree.flatten(outputs)]
+        return [_for_eager_steps(structure.head_of(y), y) for y in tree.flatten(outputs)]
 
     phases = _rehearsed.setdefault(models.compile_token(model), {})
     if training not in phases:
-        phases[training] = traces.rehearse(read, x)
+        phases[training] = []
+        with contextlib.suppress(Exception):  # a model that runs eagerly may need real values
+            phases[training] = traces.rehearse(read, x)
     return phases[training]
 
 
@@ -128,22 +132,12 @@ def carry_logits() -> contextlib.AbstractContextManager[Any]:
     return CarryLogits()
 
 
-def loses_logits(y_pred: Tensor) -> bool:
-    """Whether `y_pred` comes from a softmax or sigmoid whose logits only `carry_logits` keeps."""
-    return (
-        FRAMEWORK == "torch"
-        and _attached_logits(y_pred) is None
-        and structure.head_of(y_pred).kind in SQUASHED
-    )
-
-
 def _prepare_torch_model() -> None:
     """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
     build = keras_frame("_symbolic_build") if FRAMEWORK == "torch" else None
     if build is None or script.get() is not None or (model := build.f_locals["self"]) in _carrying:
         return
-    x = build.f_locals["x"]
-    if traces.rehearse(lambda x: any(map(loses_logits, tree.flatten(model(x)))), x):
+    if any(head.loose for head in _model_heads(model, build.f_locals["x"], False)):
         _carrying.add(model)
         mode = carry_logits()
         model.register_forward_pre_hook(lambda *_: mode.__enter__() and None)

@@ -63,9 +63,10 @@ class Loss(_Part, keras.losses.Loss):
 
 
 class Metric(_Part, keras.metrics.Metric):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        refuse_other_generation(self)
-        return super().__call__(*args, **kwargs)
+    @property
+    def variables(self) -> list[Any]:
+        refuse_other_generation(self)  # the first thing that tf_keras's `compile` asks for
+        return super().variables
 
     def add_total(self, name: str) -> Any:
         """A scalar that starts at 0 and is summed over steps and replicas."""

@@ -1,8 +1,12 @@
 """Sums across the replicas of a `tf.distribute` strategy. JAX's arrays are global already."""
 
+import collections
+import threading
 from contextvars import ContextVar
+from typing import Any
 
-from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops
+from safelayers.backend.stack import frames
 from safelayers.backend.traces import rehearsing
 
 if FRAMEWORK == "tensorflow":
@@ -21,10 +25,32 @@ def count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+class _PerThread(threading.local, collections.UserList[Tensor]):
+    def __init__(self) -> None:
+        self.data = []
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.data[index]
+
+
+def _keep_added_losses_apart() -> None:
+    """Replicas are threads that take turns at each sum, and in Keras 3 they share `add_loss`."""
+    steps = (f for f in frames() if f.f_code.co_name in ("train_step", "test_step"))
+    model = next((frame.f_locals.get("self") for frame in steps), None)
+    if LEGACY or not isinstance(model, keras.Model):
+        return
+    for layer in model._flatten_layers():
+        if not isinstance(layer._losses, _PerThread):
+            losses = _PerThread()
+            losses.extend(layer._losses)
+            vars(layer)["_losses"] = losses
+
+
 def total(x: Tensor) -> Tensor:
     """The sum of `x` over the replicas. With several of them, no gradient passes."""
     if count() == 1:
         return x
+    _keep_added_losses_apart()
     return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
 
 

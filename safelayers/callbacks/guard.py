@@ -32,7 +32,12 @@ class Guard(Callback):
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        self._watch = guard(model)
+        self._watch = Watch.of(model)
+        if not getattr(model, "guards_itself", False):
+            for name in "fit", "evaluate":
+                # An override may take other arguments, so it is given no callback.
+                stock = getattr(type(model), name) is getattr(keras.Model, name)
+                wrap(model, name, run_guarded if stock else _look_afterwards, model, name)
         self._epoch = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -59,16 +64,19 @@ class Guard(Callback):
         self._watch.look()
 
 
-def guard(model: Any) -> Watch:
-    """Watch `model` from now on, whatever callbacks it is given."""
-    watch = Watch.of(model)
-    wrap(model, "fit", _with_guard, model)
-    wrap(model, "evaluate", _with_guard, model)
-    return watch
+def _look_afterwards(
+    model: Any, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    result = method(*args, **kwargs)
+    Watch.of(model).look()
+    return result
 
 
-def _with_guard(model: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    names = list(inspect.signature(getattr(keras.Model, method.__name__)).parameters)
+def run_guarded(
+    model: Any, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run Keras's own `fit` or `evaluate` with a Guard among its callbacks."""
+    names = list(inspect.signature(getattr(keras.Model, name)).parameters)
     position = names.index("callbacks") - 1
     positional = len(args) > position
     callbacks = args[position] if positional else kwargs.get("callbacks")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.backend import SafeLayersError, Tensor, ops, register, structure
+from safelayers.heads import report_saturation
 from safelayers.losses import kernels
 from safelayers.losses.base import SafeLoss, Terms
 from safelayers.reading import Reader, Reading
@@ -74,7 +75,8 @@ class AutoCrossentropy(SafeLoss):
             values = values if weights is None else values * ops.where(real, weights, 0.0)
             counts = ops.maximum(ops.sum(ops.cast(real, values.dtype), -1), 1)
             values, real, weights = ops.sum(values, -1) / counts, ops.any(real, -1), None
-        return Terms(values, real, weights, reading.fault)
+        fault = reading.fault | _saturation(reading) if reading.lost_logits else reading.fault
+        return Terms(values, real, weights, fault)
 
     def _values(self, reading: Reading) -> Tensor:
         task, logits, targets = reading.task, reading.logits, reading.targets
@@ -120,6 +122,16 @@ class AutoCrossentropy(SafeLoss):
             "class_weight": weights,
             "label_smoothing": self.label_smoothing,
         }
+
+
+def _saturation(reading: Reading) -> Tensor:
+    logits, targets, scored = reading.logits, reading.targets, reading.scored
+    if reading.task == "sparse":
+        logits, wanted = ops.take_along_axis(logits, targets[..., None], -1)[..., 0], scored
+    else:
+        wanted = targets > 0
+    unwanted = ops.zeros((), "bool") if reading.has_classes else scored & (targets < 1)
+    return report_saturation(logits, wanted, unwanted, "AutoCrossentropy")
 
 
 def _plain_weights(given: Any) -> dict[int, float] | list[float]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -26,9 +27,10 @@ from safelayers.backend.parts import refuse_other_generation
 from safelayers.backend.steps import Stepper
 from safelayers.backend.steps.common import running
 from safelayers.backend.structure import Head
-from safelayers.callbacks.guard import guard
+from safelayers.callbacks.guard import run_guarded
 from safelayers.models import batches, masks
 from safelayers.models.terms import scalar_terms
+from safelayers.watch import Watch
 
 # The model whose `compute_step` is running.
 _stepping: ContextVar[Any] = ContextVar("stepping", default=None)
@@ -40,6 +42,7 @@ class _Plan:
 
     heads: list[Head] = dataclasses.field(default_factory=list)
     follow_masks: bool = False
+    failed: bool = False
 
 
 @dataclasses.dataclass
@@ -70,13 +73,15 @@ class SafeModel(Stepper):
     ['accuracy', 'loss']
     """
 
+    guards_itself = True
+
     def __init__(self, *args: Any, check_masks: bool = True, **kwargs: Any) -> None:
         if len(args) + ("inputs" in kwargs) + ("outputs" in kwargs) >= 2:
             refuse_other_generation(self, *tree.flatten([args, kwargs.get("inputs")]))
             models.become_functional(self)
         super().__init__(*args, **kwargs)
         self.check_masks = check_masks
-        guard(self).scope = self._step_scope
+        Watch.of(self).scope = self._step_scope
 
     def compute_step(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, Any]:
         """The loss and the predictions of one batch, for `fit` and `evaluate` alike.
@@ -86,7 +91,7 @@ class SafeModel(Stepper):
         once; in here `compute_loss` leaves them out. The predictions go to the metrics.
         """
         y_pred = self(x)
-        return self.compute_loss(x, y, y_pred, sample_weight), y_pred
+        return self.loss_in_phase(x, y, y_pred, sample_weight, training), y_pred
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_symbolic, tree.flatten([args, kwargs]))):
@@ -96,11 +101,11 @@ class SafeModel(Stepper):
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._explained(x, kwargs.get("validation_data")):
-            return super().fit(x, *args, **kwargs)
+            return run_guarded(self, "fit", super().fit, x, *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._explained(x):
-            return super().evaluate(x, *args, **kwargs)
+            return run_guarded(self, "evaluate", super().evaluate, x, *args, **kwargs)
 
     @contextlib.contextmanager
     def _explained(self, source: Any, *others: Any) -> Iterator[None]:
@@ -134,7 +139,8 @@ class SafeModel(Stepper):
     ) -> Tensor:
         if _stepping.get() is not self:
             return super().compute_loss(x, y, y_pred, sample_weight)
-        with traces.setting(replicas.in_compiled_loss, True):
+        rows = finite.batch_size(y_pred)
+        with traces.setting(replicas.in_compiled_loss, True), self.weighing_outputs(rows):
             loss = super().compute_loss(x, y, y_pred, sample_weight)
         if trail := masks.trail.get():
             trail.check_losses(self, y, y_pred, sample_weight)
@@ -197,12 +203,12 @@ class SafeModel(Stepper):
         return state
 
     def is_prepared(self) -> bool:
-        return len(self._compiled().plans) == 2
+        return [plan.failed for plan in self._compiled().plans.values()] == [False, False]
 
-    def prepare_step(self, data: Any, training: bool) -> _Plan:
+    def prepare_step(self, data: Any, training: bool, retry: bool = False) -> _Plan:
         """Rehearse one phase's step, once: it builds layers, metrics and the terms' trackers."""
         plans = self._compiled().plans
-        if training in plans:
+        if training in plans and not (retry and plans[training].failed):
             return plans[training]
         plan, trail = _Plan(), masks.MaskTrail()
 
@@ -215,14 +221,18 @@ class SafeModel(Stepper):
 
         try:
             batches.check_batch(self, data)
-            traces.rehearse(step, data)
+            with warnings.catch_warnings():
+                # Layers that `call` does not use, as a teacher, are built later in this step.
+                warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
+                traces.rehearse(step, data)
         except SafeLayersError:
             raise
         except Exception:
             # Eager code may need real values, and a hand-written step may not suit ours at all.
             # If the failure is real, the step itself will meet it.
-            plan.heads.clear()
-        self.built = True
+            plan = _Plan(failed=True)
+        if not plan.failed and type(self).build is keras.Model.build:
+            self.built = True  # also if the step calls only the layers
         plan.follow_masks = trail.needs_values
         plans[training] = plan
         return plan

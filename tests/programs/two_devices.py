@@ -27,10 +27,10 @@ from tests.references import ids, normal
 layers = keras.layers
 
 
-def two_devices():
-    if CONFIGURATION == "jax":
-        return keras.distribution.DataParallel().scope()
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+if CONFIGURATION == "jax":
+    two_devices = keras.distribution.DataParallel().scope
+else:
+    two_devices = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope
 
 
 class Tagger(sl.SafeModel):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from safelayers.backend import calls, models
 from safelayers.backend.config import LEGACY, Tensor, keras, ops
 from safelayers.backend.errors import SafeLayersError
+from safelayers.backend.traces import setting
 
 
 class Step(Protocol):
@@ -26,6 +27,7 @@ class Step(Protocol):
 RECORD_SIZE = 8
 
 running: ContextVar[Any] = ContextVar("running", default=None)
+_rows: ContextVar[Tensor] = ContextVar("rows")
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any], *context: Any) -> None:
@@ -34,6 +36,17 @@ def wrap(owner: Any, name: str, around: Callable[..., Any], *context: Any) -> No
     if getattr(method, "func", None) != around:
         wrapper = functools.partial(around, *context, method)
         vars(owner)[name] = functools.update_wrapper(wrapper, method, updated=())
+
+
+def marked(logs: Any, record: Tensor) -> Any:
+    """A void step logs a loss of NaN, for a caller that never reads the record."""
+    if not isinstance(logs, dict) or not ops.is_tensor(loss := logs.get("loss")):
+        return logs
+    return {**logs, "loss": ops.where(record[0] > 0, ops.cast(float("nan"), loss.dtype), loss)}
+
+
+def _update_by_rows(update: Callable[..., Any], value: Tensor, sample_weight: Any = None) -> Any:
+    return update(value, sample_weight=_rows.get(sample_weight))
 
 
 def statistics(model: Any) -> list[Any]:
@@ -76,7 +89,7 @@ class Stepper(keras.Model):
     """Runs the framework's steps on `total_loss` and `step_logs`, which SafeModel supplies."""
 
     total_loss: Callable[[Any, Any, Any, bool], tuple[Tensor, Any]]
-    prepare_step: Callable[[Any, bool], Any]
+    prepare_step: Callable[..., Any]
     is_prepared: Callable[[], bool]
     term_trackers: Callable[[], list[Any]]
 
@@ -84,6 +97,20 @@ class Stepper(keras.Model):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         _, y_pred = self.total_loss(x, y, sample_weight, False)
         return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def loss_in_phase(
+        self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
+    ) -> Tensor:
+        """`compute_loss`, with the flag if an override takes it."""
+        if LEGACY:
+            return self.compute_loss(x, y, y_pred, sample_weight)
+        return self._compute_loss(x, y, y_pred, sample_weight, training)
+
+    def weighing_outputs(self, rows: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Keras 3 weighs each output's logged loss by the static batch size, which may be None."""
+        for tracker in () if LEGACY or not self._compile_loss else self._compile_loss.metrics:
+            wrap(tracker, "update_state", _update_by_rows)
+        return setting(_rows, rows)
 
     def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
         self._loss_tracker.update_state(loss, sample_weight=size)
@@ -101,11 +128,12 @@ class Stepper(keras.Model):
             if data_batch is None:
                 batches = next(iter(iterator))[-1]
                 data_batch = batches[0] if isinstance(batches, (list, tuple)) else next(batches)
-            self.prepare_step(data_batch, False)
+            self.prepare_step(data_batch, False, retry=True)
             # A fault of training alone is for `fit` to raise, not for `evaluate`.
             with contextlib.suppress(SafeLayersError):
-                self.prepare_step(data_batch, True)
-        if self.optimizer is not None and not self.optimizer.built:
+                self.prepare_step(data_batch, True, retry=True)
+        complete = self.built or all(layer.built for layer in calls.sublayers(self))
+        if complete and self.optimizer is not None and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
         self._post_build()
 

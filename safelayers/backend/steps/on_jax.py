@@ -116,7 +116,7 @@ class Keeper(common.Keeper):
         logs, after = step.run(checked)
         if current_trace() is not None:
             record = step.advance(records[0] if records else jnp.zeros(RECORD_SIZE, "float32"))
-            records = [record] if records else []
+            logs, records = common.marked(logs, record), [record] if records else []
             kept = (
                 [
                     new if new is old else jnp.where(record[0] > 0, old, new)

@@ -1,7 +1,7 @@
 """Steps on TensorFlow, for both generations of Keras.
 
 Under XLA a faulty step runs to its end and every variable is chosen between old and new, which
-fuses with the update. In a plain graph that would copy them all, so there the optimizer is skipped.
+fuses with the update. In a plain graph that copies them all, so one device skips the optimizer.
 """
 
 from collections.abc import Callable, Sequence
@@ -86,7 +86,7 @@ class Keeper(common.Keeper):
         if not all(layer.built for layer in [model, *calls.sublayers(model)]):
             # A variable that the step itself made could not be put back.
             self.build(data)
-        if training and in_tensorflow_xla() and model.optimizer is not None:
+        if training and _runs_to_its_end() and model.optimizer is not None:
             _build(model.optimizer, model.trainable_variables)
         return super().guarded(training, traces.with_autograph(method), data)
 
@@ -98,7 +98,7 @@ class Keeper(common.Keeper):
             traces.rehearse(model, keras.utils.unpack_x_y_sample_weight(data)[0])
 
     def held(self, training: bool) -> list[Any]:
-        if training and in_tensorflow_xla():
+        if training and _runs_to_its_end():
             return common.statistics(self.model) + common.trained_state(self.model)
         return super().held(training)
 
@@ -123,7 +123,7 @@ class Keeper(common.Keeper):
         _local(self.record).assign(record)
         for variable, value in zip(held, before, strict=True):
             variable.assign(tf.where(record[0] > 0, value, variable.read_value()))
-        return logs
+        return common.marked(logs, record)
 
     @staticmethod
     def gate(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -154,11 +154,16 @@ class Keeper(common.Keeper):
             else:
                 apply(gradients, variables)
 
-        if tf.executing_eagerly() or in_tensorflow_xla():
+        if tf.executing_eagerly() or _runs_to_its_end():
             return update(gradients)
         _build(optimizer, variables)
-        faulty = tf.cast(step.faulty(), "float32") + _local(step.keeper.record)[0]
-        _unless(replicas.total(faulty) > 0, update, gradients)
+        stop = step.faulty() | (_local(step.keeper.record)[0] > 0)
+        tf.cond(stop, lambda: None, lambda: update(gradients))
+
+
+def _runs_to_its_end() -> bool:
+    # Replicas cannot sum their gradients inside a branch.
+    return in_tensorflow_xla() or (replicas.count() > 1 and not tf.executing_eagerly())
 
 
 def _build(optimizer: Any, variables: list[Any]) -> None:
@@ -170,18 +175,3 @@ def _build(optimizer: Any, variables: list[Any]) -> None:
             optimizer.build(variables)
         else:
             getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
-
-
-def _unless(stop: Tensor, update: Callable[[Any], None], gradients: Any) -> None:
-    if replicas.count() == 1 or tf.__internal__.distribute.strategy_supports_no_merge_call():
-        tf.cond(stop, lambda: None, lambda: update(gradients))
-        return
-
-    # An update waits for the other replicas, which it cannot do inside one replica's branch.
-    def together(strategy: Any, stop: Any, gradients: Any) -> None:
-        def each() -> None:
-            strategy.extended.call_for_each_replica(update, args=(gradients,))
-
-        tf.cond(strategy.experimental_local_results(stop)[0], lambda: None, each)
-
-    tf.distribute.get_replica_context().merge_call(together, args=(stop, gradients))

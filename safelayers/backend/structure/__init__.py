@@ -15,5 +15,9 @@ def node_of(x: Tensor) -> Node | None:
 
 
 def head_of(x: Tensor) -> Head:
-    node = node_of(x)
-    return Head() if node is None else read(node)
+    try:
+        node = node_of(x)
+        return Head() if node is None else read(node)
+    except (AttributeError, LookupError, TypeError):
+        # A release has moved a private name. The values decide, or ask for `from_logits`.
+        return Head()
