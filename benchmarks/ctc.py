@@ -161,24 +161,25 @@ def growth():
     table(header[: len(rows[0])], rows)
 
 
+def staged(decode, *tensors):
+    if FRAMEWORK != "torch":
+        decode = (jax.jit if FRAMEWORK == "jax" else tf.function)(decode)
+    return lambda: to_numpy(decode(*tensors)[0])
+
+
 def beam():
     print("Beam search: the time of keras.ops.ctc_decode over ours.\n")
     rows = []
-    for shape, width in [((32, 50, 37, 8), 10), ((8, 320, 80, 60), 10), ((8, 50, 37, 8), 100)]:
+    for shape, width in [((32, 50, 37, 8), 10), ((4, 50, 37, 8), 50)]:
         logits, _, _, lengths = map(ops.convert_to_tensor, make_batch(*shape))
         logits = 3 * logits
         theirs = functools.partial(ops.ctc_decode, strategy="beam_search", beam_width=width)
-        if FRAMEWORK == "jax":
-            theirs = jax.jit(theirs)
 
         def own(logits, lengths, width=width):
             return ctc_decode(logits, 0, lengths, width, from_logits=True)
 
-        runs = {
-            name: lambda decode=decode, given=(logits, lengths): to_numpy(decode(*given)[0])
-            for name, decode in {"ours": own, "Keras": theirs}.items()
-        }
-        seconds = interleaved(runs, rounds=3)
+        runs = {"ours": staged(own, logits, lengths), "Keras": staged(theirs, logits, lengths)}
+        seconds = interleaved(runs, rounds=2)
         ratio = seconds["Keras"] / seconds["ours"]
         rows.append([shape[:3], width, f"{seconds['ours'] * 1e3:.1f}", f"{ratio:.2f}"])
     table(["(B, T, C)", "beam width", "ours, ms", "Keras"], rows)

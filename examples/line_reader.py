@@ -61,7 +61,7 @@ def draw_alignment(columns, text, logits, path):
     axes = figure.subplots()
     axes.imshow(columns.T, cmap="gray_r", extent=(0, len(columns), HEIGHT, 0))
     for symbol, start, end in zip(text, first * STRIDE, (last + 1) * STRIDE, strict=True):
-        axes.axvspan(start, end, color="tab:orange", alpha=0.4, linewidth=0)
+        axes.axvspan(start, end, facecolor=("tab:orange", 0.4), edgecolor="tab:red")
         axes.text((start + end) / 2, -0.5, symbol.replace(" ", "␣"), ha="center", size=14)
     axes.set(xlabel="column (shaded: the frames that emit each symbol)", yticks=[])
     figure.savefig(path)

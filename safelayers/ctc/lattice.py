@@ -27,7 +27,7 @@ NEVER = -1e30
 class Paths(NamedTuple):
     """How two sets of paths join."""
 
-    # From the difference of their log-probabilities: 1 if the first is all, -1 if it is nothing.
+    # From the gap between their log-probabilities: 1 if the first is all, -1 if it is nothing.
     lean: Callable[[Tensor], Tensor]
     # From the lean: the log-probability of both, less that of the likelier.
     gain: Callable[[Tensor], Tensor | float]
@@ -46,8 +46,8 @@ def _gain(lean: Tensor) -> Tensor:
     return u * top / ((u - 6.855465896) * u + 10.38202494)
 
 
-ALL_PATHS = Paths(lambda difference: ops.tanh(0.5 * difference), _gain)
-BEST_PATH = Paths(lambda difference: ops.sign(ops.sign(difference) + 0.5), lambda lean: 0.0)
+ALL_PATHS = Paths(lambda gap: ops.tanh(0.5 * gap), _gain)
+BEST_PATH = Paths(lambda gap: 2 * ops.cast(gap >= 0, gap.dtype) - 1, lambda lean: 0.0)
 
 
 def slots(ids: Tensor) -> Tensor:
