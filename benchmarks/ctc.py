@@ -170,7 +170,7 @@ def staged(decode, *tensors):
 def beam():
     print("Beam search: the time of keras.ops.ctc_decode over ours.\n")
     rows = []
-    for shape, width in [((32, 50, 37, 8), 10), ((4, 50, 37, 8), 50)]:
+    for shape, width in [((8, 50, 37, 8), 10), ((2, 50, 37, 8), 30)]:
         logits, _, _, lengths = map(ops.convert_to_tensor, make_batch(*shape))
         logits = 3 * logits
         theirs = functools.partial(ops.ctc_decode, strategy="beam_search", beam_width=width)
