@@ -88,7 +88,7 @@ def main(quick):
     keras.utils.set_random_seed(0)
     pixels, digits = load_digits(return_X_y=True)
     x, new_x, y, new_y = train_test_split(
-        (pixels / 16).astype("float32"), digits, test_size=0.25, stratify=digits, random_state=0
+        (pixels / 16).astype("float32"), digits, train_size=1344, stratify=digits, random_state=0
     )
     print("Training the classifier")
     accuracy = classify((x, y), (new_x, new_y), epochs=1 if quick else 15)

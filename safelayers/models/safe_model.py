@@ -121,8 +121,7 @@ class SafeModel(Stepper):
     @property
     def takes_batch_as_input(self) -> bool:
         """Whether a batch's `x` is known to go to the model as it is."""
-        cls = type(self)
-        return cls.compute_step is SafeModel.compute_step and cls.train_step is Stepper.train_step
+        return self._runs_our("compute_step", "train_step")
 
     @property
     def losses(self) -> list[Tensor]:
@@ -163,7 +162,7 @@ class SafeModel(Stepper):
             result = traces.with_autograph(self.compute_step)(x, y, sample_weight, training)
         terms, y_pred = scalar_terms(result, x, sample_weight)
         extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in self.losses]
-        if not extras and not self.loss and self._has_stock_loss:
+        if step and not extras and not self.loss and self._runs_our("compute_step", "compute_loss"):
             raise SafeLayersError(
                 "The model has no loss. Pass one to compile, call add_loss, or override "
                 "compute_step."
@@ -188,13 +187,8 @@ class SafeModel(Stepper):
         self.track_loss(replicas.total(ops.stop_gradient(loss)), size, training)
         return loss, y_pred
 
-    @property
-    def _has_stock_loss(self) -> bool:
-        cls = type(self)
-        return (
-            cls.compute_step is SafeModel.compute_step
-            and cls.compute_loss is SafeModel.compute_loss
-        )
+    def _runs_our(self, *methods: str) -> bool:
+        return all(getattr(type(self), name) is getattr(SafeModel, name) for name in methods)
 
     def _compiled(self) -> _Compiled:
         token, state = models.compile_token(self), vars(self).get("_safelayers_compiled")
@@ -225,15 +219,15 @@ class SafeModel(Stepper):
                 # Layers that `call` does not use, as a teacher, are built later in this step.
                 warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
                 traces.rehearse(step, data)
-        except SafeLayersError:
-            raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, SafeLayersError) and self._runs_our("train_step"):
+                raise
             # Eager code may need real values, and a hand-written step may not suit ours at all.
             # If the failure is real, the step itself will meet it.
             plan = _Plan(failed=True)
         if not plan.failed and type(self).build is keras.Model.build:
             self.built = True  # also if the step calls only the layers
-        plan.follow_masks = trail.needs_values
+        plan.follow_masks = trail.needs_values or plan.failed
         plans[training] = plan
         return plan
 
@@ -249,8 +243,7 @@ class SafeModel(Stepper):
             else:
                 batches.check_batch(self, data)
                 plan = _Plan(follow_masks=True)
-            name = "train_step" if training else "test_step"
-            if getattr(type(self), name) is getattr(Stepper, name):
+            if self._runs_our("train_step" if training else "test_step"):
                 scopes.enter_context(traces.setting(outputs.script, iter(plan.heads)))
             if plan.follow_masks:
                 scopes.enter_context(self._following(masks.MaskTrail()))

@@ -65,13 +65,23 @@ def _own(layer: Any) -> list[Any]:
 
 def trained_state(model: Any) -> list[Any]:
     """The trainable weights, and every variable of every optimizer."""
-    variables = list(model.trainable_variables)
-    for optimizer in models.optimizers_of(model):
-        own = optimizer.variables
-        variables += own() if LEGACY and callable(own) else own
-        if LEGACY and getattr(optimizer, "dynamic", False):
-            variables += [optimizer._loss_scale._current_loss_scale, optimizer.dynamic_counter]
-    return list({id(v): v for v in variables}.values())
+    slots = (v for optimizer in models.optimizers_of(model) for v in _slots(optimizer))
+    return list({id(v): v for v in (*model.trainable_variables, *slots)}.values())
+
+
+def _slots(optimizer: Any) -> list[Any]:
+    own = optimizer.variables
+    variables = list(own() if LEGACY and callable(own) else own)
+    if LEGACY and getattr(optimizer, "dynamic", False):
+        variables += [optimizer._loss_scale._current_loss_scale, optimizer.dynamic_counter]
+    return variables
+
+
+def build(optimizer: Any, variables: list[Any]) -> None:
+    if LEGACY and not hasattr(optimizer, "build"):
+        getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
+    elif LEGACY or not optimizer.built:
+        optimizer.build(variables)
 
 
 def loss_scale(optimizer: Any) -> Tensor | None:
@@ -166,27 +176,45 @@ class Keeper:
         return self.run(step, training, lambda: method(data))
 
     def run(self, step: Step, training: bool, method: Callable[[], Any]) -> Any:
-        held = self.held(training)
-        before = [ops.copy(ops.stop_gradient(ops.convert_to_tensor(v))) for v in held]
+        count = len(statistics(self.model))
+        self.kept: dict[int, tuple[Any, Tensor]] = {}
+        self.keep(self.held(training))
 
         def checked() -> Any:
             logs = method()
             step.check_logs(logs)
-            step.check_statistics(before, [ops.convert_to_tensor(v) for v in held])
+            pairs = list(self.kept.values())[:count]
+            step.check_statistics(
+                [old for _, old in pairs], [ops.convert_to_tensor(v) for v, _ in pairs]
+            )
             return logs
 
         try:
             return step.run(checked)
         except Exception:
-            for variable, value in zip(held, before, strict=True):
+            for variable, value in self.kept.values():
                 variable.assign(value)
             raise
+        finally:
+            self.kept = {}
+
+    def keep(self, variables: list[Any]) -> None:
+        for v in variables:
+            if id(v) not in self.kept:
+                self.kept[id(v)] = v, ops.copy(ops.stop_gradient(ops.convert_to_tensor(v)))
+
+    def keep_new_slots(self, optimizer: Any, variables: list[Any]) -> None:
+        """One of several optimizers may make its slots only now, and a later one may fail."""
+        if len(models.optimizers_of(self.model)) > 1:
+            build(optimizer, variables)
+            self.keep(_slots(optimizer))
 
     @staticmethod
     def gate(
         optimizer: Any, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None
     ) -> Any:
         if step := running.get():
-            variables = trainable_variables or optimizer._trainable_variables
+            variables = list(trainable_variables or optimizer._trainable_variables)
             step.check_gradients(grads, variables, loss_scale(optimizer))
+            step.keeper.keep_new_slots(optimizer, variables)
         return apply(grads, trainable_variables)

@@ -154,6 +154,8 @@ class Keeper(common.Keeper):
             else:
                 apply(gradients, variables)
 
+        if tf.executing_eagerly():
+            step.keeper.keep_new_slots(optimizer, variables)
         if tf.executing_eagerly() or _runs_to_its_end():
             return update(gradients)
         _build(optimizer, variables)
@@ -168,10 +170,4 @@ def _runs_to_its_end() -> bool:
 
 def _build(optimizer: Any, variables: list[Any]) -> None:
     with tf.init_scope():
-        if not LEGACY:
-            if not optimizer.built:
-                optimizer.build(variables)
-        elif hasattr(optimizer, "build"):
-            optimizer.build(variables)
-        else:
-            getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
+        common.build(optimizer, variables)
