@@ -77,7 +77,7 @@ def pillow(folder):
         image, label = tf.numpy_function(read, [path, label], [tf.uint8, tf.int64])
         return tf.ensure_shape(image, (128, 128, 3)), tf.ensure_shape(label, ())
 
-    ours = pipeline(py_map(shuffled(source), read, ((128, 128, 3), ())), BATCH, True)
+    ours = pipeline(py_map(source, read, ((128, 128, 3), ())), BATCH, True)
     return ours, batched(shuffled(source).map(wrapped, AUTO))
 
 

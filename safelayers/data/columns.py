@@ -78,6 +78,8 @@ def select(source: Any, rows: np.ndarray) -> Any:
 
 def as_array(value: Any) -> np.ndarray:
     """Python's numbers become 32 bits wide, as in TensorFlow. Arrays keep their dtype."""
+    if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biuf":
+        return np.asarray(value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str | bytes):  # NumPy's own strings lose their trailing zeros
