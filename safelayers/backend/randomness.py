@@ -12,6 +12,7 @@ import keras as keras3
 import numpy as np
 
 from safelayers.backend import traces
+from safelayers.backend.calls import shadowed
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops
 
 # Overrides sit on the user's own layers, which several threads may be running.
@@ -25,17 +26,9 @@ def layers_in(layer: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def overridden(target: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes of one object for a while, unseen by Keras's tracking."""
-    with _lock:
-        own = vars(target)
-        before = {name: own[name] for name in attributes if name in own}
-        own.update(attributes)
-        try:
-            yield
-        finally:
-            for name in attributes:
-                del own[name]
-            own.update(before)
+    """`shadowed`, for one thread at a time."""
+    with _lock, shadowed(target, **attributes):
+        yield
 
 
 def fold(seed: Tensor, index: int) -> Tensor:
