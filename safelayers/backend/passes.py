@@ -168,7 +168,9 @@ class Forward:
 
     def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
         if LEGACY:
-            return list(filter(snapshots.is_variable, self.model.non_trainable_weights)), []
+            state = snapshots.training_state(self.model, [])
+            trained = set(map(id, self.model.trainable_weights))
+            return [v for v in state if id(v) not in trained], []
         seeds = {id(v): v for v in snapshots.seed_variables(self.model)}
         variables = list((seeds | {id(v): v for v in self.model.variables}).values())
         return variables, [

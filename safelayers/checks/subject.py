@@ -167,6 +167,11 @@ class Subject:
         return passes.visible_layers(self.model)
 
     @property
+    def stateful_layers(self) -> list[Any]:
+        inner = calls.sublayers(self.model)
+        return [x for x in inner if isinstance(x, keras.layers.RNN) and x.stateful]
+
+    @property
     def uses_batch_statistics(self) -> bool:
         norm = keras.layers.BatchNormalization
         return any(isinstance(x, norm) and x.trainable for x in calls.sublayers(self.model))

@@ -372,7 +372,7 @@ def exploding_gradients__initializer(bug):
 
 def exploding_gradients__root_of_zero(bug):
     x, y = table()
-    root = Apply(lambda x: ops.sqrt(x * ops.cast(x > 0, "float32") + (0 if bug else 1e-3)))
+    root = Apply(lambda x: x + ops.sqrt((x - ops.stop_gradient(x)) ** 2 + (0 if bug else 1e-3)))
     return stack(x, layers.Dense(8), root, layers.Dense(3, "softmax")), x, y
 
 

@@ -61,7 +61,7 @@ def _classes(labels: Any) -> np.ndarray | None:
 
 def sorted_labels(subject: Subject) -> Iterator[Finding]:
     data = subject.data
-    if not data.is_stream or any(getattr(x, "stateful", False) for x in subject.layers):
+    if not data.is_stream or subject.stateful_layers:
         return  # fit shuffles arrays, and a stateful model needs its order
     for column in zip(*(sources.leaves(batch.y) for batch in data.seen), strict=False):
         parts = [part for part in map(_classes, column) if part is not None]

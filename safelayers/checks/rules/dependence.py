@@ -151,7 +151,7 @@ def mixed_samples(subject: Subject) -> Iterator[Finding]:
 
 def batch_size(subject: Subject) -> Iterator[Finding]:
     size, first = _rows_or_not_run(subject), subject.inference
-    if subject.data.fixed_size or any(getattr(x, "stateful", False) for x in subject.layers):
+    if subject.data.fixed_size or subject.stateful_layers:
         return
     fix = (
         "Use ops.shape(x)[0] for the batch size, an axis in ops.squeeze, and safelayers.reshape "
@@ -216,6 +216,8 @@ def reload(subject: Subject) -> Iterator[Finding]:
         with contextlib.suppress(NotRun):  # so that no weight is as a new model would have it
             if not subject.found("learning_rate"):
                 subject.train([subject.batch], steps=1)
+        for layer in subject.stateful_layers:  # no file holds their states
+            layer.reset_states()
         before = subject.forward(x)
         try:
             twin = _reloaded(model)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, keras, models, passes, probes
+from safelayers.backend import SafeLayersError, models, passes, probes
 from safelayers.checks import sources
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.heads import HEAD_CODES, LABEL_CODES
@@ -209,9 +209,7 @@ def cannot_fit(subject: Subject) -> Iterator[Finding]:
     subject.require_a_step()
     errors = [finding.code for finding in subject.findings if finding.severity == "error"]
     subject.unless_explained(*errors, "input_scale", "vanishing_gradients", "learning_rate")
-    if subject.is_trained or any(
-        isinstance(x, keras.layers.RNN) and x.stateful for x in subject.layers
-    ):
+    if subject.is_trained or subject.stateful_layers:
         return
     rate, small = _rate(subject), _small_batch(subject)
     # Only a model that fails at every one of these rates is to blame.
