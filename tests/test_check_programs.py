@@ -34,14 +34,14 @@ def assert_clean(report):
     assert not any(reason.startswith("it met") for reason in report.not_run.values()), report
 
 
-@pytest.mark.parametrize("program", shared_out(twins))
+@pytest.mark.parametrize("program", list(shared_out(twins)))
 def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program):
     report = check(*program(bug=True), verbose=False)
     assert [f.code for f in report.findings[:1]] == [program.__name__.partition("__")[0]], report
     assert_clean(check(*program(bug=False), verbose=False))
 
 
-@pytest.mark.parametrize("program", shared_out(correct))
+@pytest.mark.parametrize("program", list(shared_out(correct)))
 def test_a_correct_program_has_no_finding(program):
     assert_clean(check(*program(), verbose=False))
 
