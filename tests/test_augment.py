@@ -32,7 +32,7 @@ def on_seed(augment):
     def run(image, mask, seed):
         return augment({"image": image, "mask": mask}, training=True, seed=seed)
 
-    run = jit(run) if CONFIGURATION == "jax" else run
+    run = jit(run) if CONFIGURATION == "jax" and augment.supports_jit else run
     return lambda batch, n: run(batch["image"], batch["mask"], to_tensor(np.int32([n, 0])))
 
 

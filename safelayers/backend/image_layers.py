@@ -75,6 +75,8 @@ def clips_to_bytes(layer: Any) -> bool:
 
 def compiles(layer: Any) -> bool:
     """Whether XLA can run the layer. TensorFlow's has no kernel for affine transforms."""
+    if is_a(layer, "RandomElasticTransform"):  # the size of its kernel is drawn at random
+        return False
     if is_a(layer, "RandomCrop") or (FRAMEWORK == "jax" and moves_pixels(layer)):
         return True
     return all(getattr(part, "supports_jit", True) for part in layers_in(layer))
