@@ -5,7 +5,7 @@ from safelayers.backend import SafeLayersError, Tensor, dtype_of, ops, to_float
 from safelayers.heads import SUM_TOLERANCE
 
 # The largest whole number up to which each half precision has no gaps.
-_EXACT_UP_TO = {"float16": 2048, "bfloat16": 256}
+EXACT_UP_TO = {"float16": 2048, "bfloat16": 256}
 # Resizing or mixing in float32 can overshoot by a rounding error.
 _OVERSHOOT = 1e-5
 
@@ -13,9 +13,9 @@ _OVERSHOOT = 1e-5
 def widen_ids(labels: Tensor, classes: int, owner: str) -> Tensor:
     """Class ids in a dtype in which they can be compared with any other id."""
     dtype = dtype_of(labels)
-    if classes - 1 > _EXACT_UP_TO.get(dtype, classes):
+    if classes - 1 > EXACT_UP_TO.get(dtype, classes):
         raise SafeLayersError(
-            f"{owner} got class ids in {dtype}, which rounds ids above {_EXACT_UP_TO[dtype]}, but "
+            f"{owner} got class ids in {dtype}, which rounds ids above {EXACT_UP_TO[dtype]}, but "
             f'there are {classes} classes. Give the ids as integers: y = y.astype("int32")'
         )
     if "float" in dtype:

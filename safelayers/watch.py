@@ -64,8 +64,12 @@ class Watch:
     def _one_batch(self, name: str, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         self.single_batches += 1
         self.begin(f"{name} stopped at step {self.single_batches}.")
-        logs = method(*args, **kwargs)
-        self.look()
+        try:
+            logs = method(*args, **kwargs)
+            self.look()
+        except SafeLayersError:
+            self.model.reset_metrics()  # Keras 3.12 would carry the NaN into the next call
+            raise
         return logs
 
 

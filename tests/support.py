@@ -15,6 +15,7 @@ elif FRAMEWORK == "jax":
 __all__ = [
     "CONFIGURATION",
     "XLA",
+    "afresh",
     "close",
     "is_on_gpu",
     "jit",
@@ -28,6 +29,12 @@ __all__ = [
 def close(actual, expected, tolerance=1e-5):
     actual = to_numpy(actual).astype("float64")
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def afresh(model):
+    """Keras 3.12's `train_on_batch` and `test_on_batch` return running means."""
+    model.reset_metrics()
+    return model
 
 
 def is_on_gpu(tensor):

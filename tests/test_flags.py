@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from safelayers import SafeLayersError, SafeModel
-from tests.support import close, keras, ops, to_numpy
+from tests.support import afresh, close, keras, ops, to_numpy
 from tests.test_safe_model import ONE, Stack, compiled, stepping, unit
 
 layers = keras.layers
@@ -30,7 +30,11 @@ def seen(model):
     """The digits in a training step, in a test step, in `predict` and in a bare call."""
     compiled(model, "mae", rate=0.0)
     x = 0 * ONE
-    results = model.train_on_batch(x, x), model.test_on_batch(x, x), model.predict(x, verbose=0)
+    results = (
+        model.train_on_batch(x, x),
+        afresh(model).test_on_batch(x, x),
+        model.predict(x, verbose=0),
+    )
     return [round(float(to_numpy(value).sum())) for value in (*results, model(x))]
 
 

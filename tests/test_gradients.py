@@ -14,7 +14,7 @@ from safelayers import (
     loss_gradient,
 )
 from tests.references import ids, normal, sigmoid, softmax
-from tests.support import XLA, close, jit, keras, ops, to_numpy
+from tests.support import XLA, afresh, close, jit, keras, ops, to_numpy
 from tests.test_safe_model import ONE, compiled, stepping, unit
 
 layers = keras.layers
@@ -109,12 +109,14 @@ def test_dropout_draws_afresh_and_activity_losses_count_once():
     dense = unit(activity_regularizer=keras.regularizers.L2(1.0))
     model = compiled(stepping(step, dense, layers.Dropout(0.5)), rate=0.0)
     x = np.ones((400, 1), "float32")
-    logs = [model.train_on_batch(x, return_dict=True) for _ in range(3)]
-    assert len({log["slope"] for log in logs}) > 1
+    dense(x)
+    activity = to_numpy(dense.losses[0])
+    logs = [afresh(model).train_on_batch(x, return_dict=True) for _ in range(3)]
+    assert len({float(log["slope"]) for log in logs}) > 1
     for log in logs:
-        close(log["loss"] - log["slope"], 1)
+        close(log["loss"] - log["slope"], activity)
         close(log["slope"], 1, 0.15)
-    close(model.test_on_batch(x, return_dict=True)["slope"], 1)
+    close(afresh(model).test_on_batch(x, return_dict=True)["slope"], 1)
 
 
 def differences(f, x, step=1e-2):
@@ -132,13 +134,14 @@ def test_a_penalty_on_a_gradient_through_an_rnn_moves_the_weights(rnn):
 
     model, x = compiled(stepping(step, rnn(2), unit()), rate=1.0), normal(1, 3, 1)
     model(x)
+    model.set_weights([normal(*w.shape, seed=i) for i, w in enumerate(model.get_weights())])
     slope = differences(lambda x: model.predict_on_batch(x).sum(), x)
-    close(model.test_on_batch(x), (slope**2).sum(), 1e-3)
+    close(afresh(model).test_on_batch(x), (slope**2).sum(), 1e-3)
     kernel, *rest = model.get_weights()
 
     def penalty(kernel):
         model.set_weights([kernel, *rest])
-        return model.test_on_batch(x)
+        return afresh(model).test_on_batch(x)
 
     expected = differences(penalty, kernel)
     assert np.abs(expected).max() > 1e-2

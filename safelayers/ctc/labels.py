@@ -10,11 +10,10 @@ from safelayers.backend import SafeLayersError, Tensor, dtype_of, ops, to_numpy
 from safelayers.backend.ragged import cast, fill_rows, in_foreign_graph, on_host
 from safelayers.ctc.frames import leading, one_a_row
 from safelayers.ctc.reporting import report_first
+from safelayers.labels import EXACT_UP_TO
 from safelayers.weighting import fits
 
 PAD = -1
-
-_EXACT_UP_TO = {"float16": 2048, "bfloat16": 256}
 
 
 class Labels(NamedTuple):
@@ -90,7 +89,7 @@ def read_labels(
             f"{tuple(logits.shape)}. Give one row of labels a sample, as in [[1, 2]], and "
             "logits of shape (batch, frames, classes)."
         )
-    if classes - 1 > _EXACT_UP_TO.get(dtype_of(rows), classes):
+    if classes - 1 > EXACT_UP_TO.get(dtype_of(rows), classes):
         raise SafeLayersError(
             f"{owner} got labels in {dtype_of(rows)}, which cannot tell {classes} classes "
             "apart. Keep them in int32."

@@ -6,11 +6,12 @@ from safelayers import faults
 from safelayers.backend import Metric, Tensor, ops, register, traces
 from safelayers.backend.outputs import step_sample_weight
 from safelayers.backend.parts import refuse_other_generation
+from safelayers.backend.ranking import HigherIsBetter
 from safelayers.reading import Reader
 
 
 @register
-class AutoAccuracy(Metric):
+class AutoAccuracy(HigherIsBetter, Metric):
     """Accuracy over real positions, with labels and outputs read as `AutoCrossentropy` reads them.
 
     It takes the same shapes and arguments. Multi-label accuracy is per label, and a soft target
