@@ -26,9 +26,9 @@ class Preview:
     def __init__(
         self, data: Any, augment: Any, count: int, value_range: pictures.Range | None
     ) -> None:
-        self._layers = list(augment) if isinstance(augment, list | tuple) else [augment]
-        self._layers = [layer for layer in self._layers if layer is not None]
-        if not all(map(callable, self._layers)):
+        self._augment = list(augment) if isinstance(augment, list | tuple) else [augment]
+        self._augment = [layer for layer in self._augment if layer is not None]
+        if not all(map(callable, self._augment)):
             raise SafeLayersError(
                 f"ImageSummary got augment={augment!r}. Pass a layer, a list of them or a function."
             )
@@ -42,7 +42,7 @@ class Preview:
 
     def pictures(self, model: Any, step: int) -> dict[str, np.ndarray]:
         """The pictures by tag. The draws are a function of `step`."""
-        layers = self._layers or ([] if model is None else _augmentations(model))
+        layers = self._augment or ([] if model is None else _augmentations(model))
         mask_keys = [key for layer in layers if isinstance(layer, Augment) for key in layer.masks]
         with randomness.global_generators_kept():
             batch = self._read()
@@ -51,8 +51,8 @@ class Preview:
             before = {path: parts[path].copy() for path in (*images, *masks)}
             seed = to_tensor(np.array([step % 10**9, 1], "int32"))
             after = None
-            if self._layers:
-                after = _run_layers(self._layers, batch, before, seed)
+            if self._augment:
+                after = _run_layers(self._augment, batch, before, seed)
             elif layers:
                 after = _run_model(model, layers, batch, before, seed)
         sides = [before] if after is None else [before, after]
