@@ -55,6 +55,15 @@ def test_training_then_reloading(name, tmp_path):
     assert loaded.evaluate(x, y, verbose=0) == model.evaluate(x, y, verbose=0)
 
 
+@pytest.mark.parametrize(("loss", "expected"), [(sl.AutoCrossentropy, 3), (sl.CTCLoss, 9)])
+def test_a_loss_called_on_placeholders(loss, expected, tmp_path):
+    frames, labels = keras.Input((2, 1)), keras.Input((2,), dtype="int32")
+    scores = keras.layers.Dense(3, "softmax", kernel_initializer="zeros")(frames)
+    keras.Model([frames, labels], loss()(labels, scores)).save(tmp_path / "model.keras")
+    model = keras.models.load_model(tmp_path / "model.keras")
+    close(model([np.ones((1, 2, 1), "float32"), np.array([[1, 2]], "int32")]), np.log(expected))
+
+
 def saved(name):
     expected = json.loads((SAVED / f"{name}.json").read_text())
     return keras.models.load_model(SAVED / f"{name}.keras"), expected

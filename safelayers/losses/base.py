@@ -3,7 +3,18 @@
 from typing import Any, NamedTuple
 
 from safelayers import faults
-from safelayers.backend import Loss, SafeLayersError, Tensor, ops, replicas, traces
+from safelayers.backend import (
+    Layer,
+    Loss,
+    SafeLayersError,
+    Tensor,
+    is_symbolic,
+    keras,
+    ops,
+    register,
+    replicas,
+    traces,
+)
 from safelayers.backend.parts import refuse_other_generation
 
 _REDUCTIONS = {
@@ -46,7 +57,10 @@ class SafeLoss(Loss):
 
     @traces.uncompiled
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        refuse_other_generation(self)
+        refuse_other_generation(self, y_pred)
+        if is_symbolic(y_pred):
+            weights = () if sample_weight is None else (sample_weight,)
+            return LossNode(self)(y_pred, y_true, *weights)
         values, real, weights, fault = self.terms(y_true, y_pred, sample_weight)
         counts = ops.cast(real, values.dtype)
         values = ops.where(real, values, 0.0)
@@ -62,3 +76,21 @@ class SafeLoss(Loss):
             count = replicas.total(ops.sum(counts))
             part = part / ops.where(count == 0, ops.ones_like(count), count)
         return replicas.global_loss(faults.poison(part, fault), self.reduction)
+
+
+@register
+class LossNode(Layer):
+    """A loss that was called on a functional model's placeholders, to run when the model does."""
+
+    def __init__(self, loss: Any, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.loss = keras.losses.get(loss)
+
+    def call(self, y_pred: Tensor, y_true: Tensor, sample_weight: Tensor = None) -> Tensor:
+        return self.loss(y_true, y_pred, sample_weight)
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> None:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "loss": keras.saving.serialize_keras_object(self.loss)}

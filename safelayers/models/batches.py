@@ -1,5 +1,6 @@
 """Data that is not batched as the model needs it, told apart before Keras fails on it."""
 
+import re
 from typing import Any
 
 from safelayers.backend import SafeLayersError, keras, sources, tree
@@ -72,7 +73,7 @@ def explain(error: Exception, source: Any) -> SafeLayersError | None:
     """The likely cause of a failure on a dataset to which no batching was ever applied."""
     if not sources.is_dataset(source) or not sources.is_never_batched(source):
         return None
-    if isinstance(error, SafeLayersError) and "shape" not in str(error):
+    if not re.search("shape|dim|rank|axis", str(error).partition("Arguments received")[0]):
         return None
     return SafeLayersError(
         f"The dataset is not batched, and the model failed on its elements of shape "
