@@ -1,1 +1,1 @@
-"""Programs for `check`. Each gives the arguments of one call: a model and its data."""
+"""Whole programs that tests run. Those for `check` give the arguments of one call."""
