@@ -55,6 +55,10 @@ class Finiteness:
     def __init__(self, x: Any, y: Any, sample_weight: Any) -> None:
         self.x, self.rest = x, (y, sample_weight)
 
+    @functools.cached_property
+    def _bad_rows(self) -> list[Tensor]:
+        return [*_first_bad_row(self.x), *_first_bad_row(self.rest)]
+
     def _report(self, found: Tensor, symptom: faults.Describe, detail: Any) -> None:
         def describe(row: float, value: float, other: float, other_value: float, at: float) -> str:
             if row < 0 and other < 0:
@@ -70,9 +74,7 @@ class Finiteness:
                 "np.nan_to_num, and pad with 0."
             )
 
-        faults.report(
-            found, describe, lambda: [*_first_bad_row(self.x), *_first_bad_row(self.rest), detail()]
-        )
+        faults.report(found, describe, lambda: [*self._bad_rows, detail()])
 
     def check_inputs(self) -> None:
         totals = [_total(leaf) for leaf in filter(_is_dense_float, tree.flatten(self.x))]

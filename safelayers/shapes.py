@@ -35,7 +35,7 @@ def reshape(x: Any, shape: Sequence[int], check_axes: bool = True) -> Tensor:
     (5, 112, 7)
     >>> reshape(np.zeros((5, 2, 3)), (3, 2))
     Traceback (most recent call last):
-    safelayers.SafeLayersError: Cannot reshape (5, 2, 3) to (3, 2) a sample: ... Permute((2, 1))...
+    safelayers.SafeLayersError: Cannot reshape (5, 2, 3) to (3, 2) a sample: ...Permute((2, 1))...
     """
     if is_symbolic(x):
         from safelayers.layers.reshape import SafeReshape  # which is built on this module

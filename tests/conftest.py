@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -8,6 +9,8 @@ if "--gpu" in sys.argv:
 else:
     # The models are tiny, so the time goes into LLVM. XLA's own passes still run.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Two configurations run side by side, on tensors too small for threads to help.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TF_ENABLE_ONEDNN_OPTS="0")
 
 import hypothesis
 import pytest
@@ -35,6 +38,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+def pytest_runtest_setup():
+    # Tracing makes millions of objects, and each collection would walk all of them again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

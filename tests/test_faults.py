@@ -168,12 +168,12 @@ def test_overflow_under_loss_scaling_is_routine_until_the_scale_is_one(jit):
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_bad_inputs_in_half_precision(policy, value):
+def test_bad_inputs_in_half_precision(policy):
     keras.mixed_precision.set_global_policy(policy)
     model, x = classifier(SafeModel), normal(4, 4)
-    before, x[2, 0] = model.get_weights(), value
-    assert f"inputs hold {value} in row 2" in message_of(model.train_on_batch, x, ids(3, 4))
+    before = model.get_weights()
+    for x[2, 0] in np.nan, np.inf:
+        assert f"inputs hold {x[2, 0]} in row 2" in message_of(model.train_on_batch, x, ids(3, 4))
     np.testing.assert_equal(model.get_weights(), before)
 
 
