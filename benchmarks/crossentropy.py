@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import optax
 
-from benchmarks.timing import interleaved, table
+from benchmarks.timing import in_turns, paired_ratio, table
 from safelayers import AutoCrossentropy
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -54,15 +54,17 @@ def main():
             labels,
             logits,
         )
-        seconds = interleaved({name: run for name, (run, _) in peers.items()}, rounds=9)
+        seconds = in_turns(
+            {name: run for name, (run, _) in peers.items()}, 9 if shape[1] > 99 else 61
+        )
         for name, (_, memory) in peers.items():
             rows.append(
                 [
                     "{} x {}".format(*shape),
                     name,
-                    f"{seconds[name] * 1e3:.1f}",
-                    f"{seconds['stock'] / seconds[name]:.2f}",
-                    f"{seconds['optax'] / seconds[name]:.2f}",
+                    f"{np.median(seconds[name]) * 1e3:.1f}",
+                    f"{paired_ratio(seconds['stock'], seconds[name]):.2f}",
+                    f"{paired_ratio(seconds['optax'], seconds[name]):.2f}",
                     "" if memory is None else f"{memory / logits.nbytes:.2f}",
                 ]
             )

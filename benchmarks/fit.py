@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from benchmarks.timing import interleaved, table
+from benchmarks.timing import in_turns, paired_ratio, table
 from safelayers import AutoAccuracy, AutoCrossentropy, SafeModel
 
 
@@ -25,7 +25,7 @@ def convnet():
 
 def main(jit_compile):
     rows = []
-    for name, network, steps in ("784-256-10", dense, 200), ("convnet", convnet, 12):
+    for name, network, steps in ("784-256-10", dense, 100), ("convnet", convnet, 8):
         stock, ours = keras.Model(*network()), SafeModel(*network())
         options = {"optimizer": "adam", "jit_compile": jit_compile}
         stock.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"], **options)
@@ -37,9 +37,9 @@ def main(jit_compile):
         def epoch(model, x=x, y=y):
             return lambda: model.fit(x, y, batch_size=128, verbose=0)
 
-        seconds = interleaved({"stock": epoch(stock), "ours": epoch(ours)}, rounds=21)
-        times = [f"{seconds[peer] / steps * 1e3:.3f}" for peer in ("stock", "ours")]
-        rows.append([name, *times, f"{seconds['ours'] / seconds['stock']:.3f}"])
+        seconds = in_turns({"stock": epoch(stock), "ours": epoch(ours)}, rounds=41)
+        times = [f"{np.median(seconds[peer]) / steps * 1e3:.2f}" for peer in ("stock", "ours")]
+        rows.append([name, *times, f"{paired_ratio(seconds['ours'], seconds['stock']):.2f}"])
     table(["Network", "Stock, ms a step", "Ours", "Time / stock"], rows)
 
 

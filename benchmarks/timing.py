@@ -6,6 +6,15 @@ import time
 
 def interleaved(peers, rounds=15):
     """Median seconds a call for each of `{name: function}`. A function must wait for its result."""
+    return {name: statistics.median(seconds) for name, seconds in in_turns(peers, rounds).items()}
+
+
+def paired_ratio(seconds, reference):
+    """The median, over the turns, of one peer's time over another's. Drift cancels in it."""
+    return statistics.median(a / b for a, b in zip(seconds, reference, strict=True))
+
+
+def in_turns(peers, rounds):
     times = {name: [] for name in peers}
     for function in peers.values():
         function()  # compiles
@@ -16,7 +25,7 @@ def interleaved(peers, rounds=15):
             start = time.perf_counter()
             peers[name]()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    return times
 
 
 def table(header, rows):

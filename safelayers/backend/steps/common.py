@@ -49,6 +49,11 @@ def _update_by_rows(update: Callable[..., Any], value: Tensor, sample_weight: An
     return update(value, sample_weight=_rows.get(sample_weight))
 
 
+def has_its_weights(model: Any) -> bool:
+    """False after a first step that failed, when it is too early to build the optimizer."""
+    return model.built or all(layer.built for layer in calls.sublayers(model))
+
+
 def statistics(model: Any) -> list[Any]:
     """The variables that a forward pass may change: those of no frozen layer, and not trained."""
     layers = [model, *calls.sublayers(model)]
@@ -142,8 +147,7 @@ class Stepper(keras.Model):
             # A fault of training alone is for `fit` to raise, not for `evaluate`.
             with contextlib.suppress(SafeLayersError):
                 self.prepare_step(data_batch, True, retry=True)
-        complete = self.built or all(layer.built for layer in calls.sublayers(self))
-        if complete and self.optimizer is not None and not self.optimizer.built:
+        if has_its_weights(self) and self.optimizer is not None and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
         self._post_build()
 

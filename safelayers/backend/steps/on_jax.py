@@ -106,6 +106,7 @@ class Keeper(common.Keeper):
         count = len(self.model.metrics_variables)
         before, records = (*state[:-1], state[-1][:count]), state[-1][count:]
         step = self.begin(data, training)
+        self.updates: list[Any] = []
 
         def checked() -> Any:
             logs, after = method(before, data)
@@ -117,15 +118,33 @@ class Keeper(common.Keeper):
         if current_trace() is not None:
             record = step.advance(records[0] if records else jnp.zeros(RECORD_SIZE, "float32"))
             logs, records = common.marked(logs, record), [record] if records else []
+            redone = self.redo_update(record[0] > 0, before)
             kept = (
                 [
-                    new if new is old else jnp.where(record[0] > 0, old, new)
+                    redone[id(new)] if id(new) in redone else _choose(record[0] > 0, old, new)
                     for old, new in zip(*pair, strict=True)
                 ]
                 for pair in zip(before[:-1], after[:-1], strict=True)
             )
             after = (*kept, after[-1])
+        self.updates = []
         return logs, (*after[:-1], [*after[-1], *records])
+
+    def redo_update(self, stop: Tensor, before: Any) -> dict[int, Tensor]:
+        """The optimizer's results again, by their ids, with each assignment void if `stop`.
+
+        Choosing afterwards is as right, but makes XLA copy every slot. It drops the first update.
+        """
+        if len(self.updates) != 1:
+            return {}
+        optimizer, grads, old, new = self.updates[0]
+        plain = type(optimizer).stateless_apply is keras.optimizers.SGD.stateless_apply
+        if not plain or not set(map(id, old)) <= set(map(id, tree.flatten(before))):
+            return {}
+        variables = [*optimizer._trainable_variables, *optimizer.variables]
+        with _Voidable(list(zip(variables, old, strict=True)), stop) as scope:
+            type(optimizer).apply(optimizer, grads)
+        return {id(x): scope.get_current_value(v) for x, v in zip(new, variables, strict=True)}
 
     @staticmethod
     def stateless_gate(
@@ -141,7 +160,25 @@ class Keeper(common.Keeper):
             ):
                 scale = common.loss_scale(optimizer)
             step.check_gradients(grads, optimizer._trainable_variables, scale)
-        return apply(optimizer_variables, grads, trainable_variables)
+        weights, slots = apply(optimizer_variables, grads, trainable_variables)
+        if step and current_trace() is step.ledger.trace:
+            old = [*trainable_variables, *optimizer_variables]
+            step.keeper.updates.append((optimizer, grads, old, [*weights, *slots]))
+        return weights, slots
+
+
+def _choose(stop: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    return new if new is old else jnp.where(stop, old, new)
+
+
+class _Voidable(keras.StatelessScope):
+    def __init__(self, mapping: Any, stop: Tensor) -> None:
+        super().__init__(mapping)
+        self.stop = stop
+
+    def add_update(self, update: Any) -> None:
+        variable, value = update
+        super().add_update((variable, _choose(self.stop, self.get_current_value(variable), value)))
 
 
 def _replicated() -> Any:

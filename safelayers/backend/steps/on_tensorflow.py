@@ -86,7 +86,12 @@ class Keeper(common.Keeper):
         if not all(layer.built for layer in [model, *calls.sublayers(model)]):
             # A variable that the step itself made could not be put back.
             self.build(data)
-        if training and _runs_to_its_end() and model.optimizer is not None:
+        if (
+            training
+            and _runs_to_its_end()
+            and model.optimizer is not None
+            and common.has_its_weights(model)
+        ):
             _build(model.optimizer, model.trainable_variables)
         return super().guarded(training, traces.with_autograph(method), data)
 
