@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CONFIGURATIONS := tensorflow tf_keras jax torch
+CONFIGURATIONS := jax tensorflow tf_keras torch
 
 # How each configuration is chosen. Both variables are set, whatever the caller's shell holds.
 tensorflow := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=0

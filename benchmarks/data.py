@@ -1,7 +1,7 @@
 """`pipeline` against the same steps tuned by hand, and its memory at ten times the files."""
 
 import multiprocessing
-import resource
+import re
 import tempfile
 from pathlib import Path
 
@@ -131,7 +131,8 @@ def epoch(dataset):
 def peak_megabytes(count):
     with tempfile.TemporaryDirectory() as folder:
         epoch(pipeline(write_photos(folder, 64, count), BATCH, True, decoder(128), flip))()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # `getrusage` would report the parent's peak, which a child inherits.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def main():

@@ -42,7 +42,7 @@ def main():
             "ImageTap and ImageSummary": fit(tapped, ImageSummary(logs)),
             "ImageSummary(data=x), before and after": fit(plain, ImageSummary(logs, data=x)),
         }
-        seconds = interleaved(peers, rounds=9)
+        seconds = interleaved(peers, rounds=7)
     base = seconds.pop("neither")
     header = [f"Small convnet, 200 steps an epoch of {base / 2:.2f} s", "Time of fit, relative"]
     table(header, [[name, f"{time / base:.3f}"] for name, time in seconds.items()])

@@ -10,6 +10,7 @@ from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets
 from safelayers.data import columns, sources
 from safelayers.structures import Path
+from safelayers.weighting import fits
 
 
 class Text(str):
@@ -72,6 +73,7 @@ class _Mapper:
         self._fn, self._spec, self._many = fn, spec, many
         self.example: Any = None
         self.specs: dict[Path, Any] = {}
+        self._plain: dict[Path, tuple[np.dtype[Any], tuple[int | None, ...]]] = {}
 
     def learn(self, elements: Any, shapes: Any) -> None:
         with datasets.our_errors():
@@ -89,6 +91,7 @@ class _Mapper:
                 raise self._unmatched(shapes) from None
             shape = tf.TensorShape([None] * (array.ndim - self._many)) if shape is None else shape
             self.specs[path] = tf.TensorSpec([None] * self._many + shape, dtype)
+            self._plain[path] = np.dtype(dtype.as_numpy_dtype), tuple(self.specs[path].shape)
         if isinstance(shapes, Mapping) and not set(shapes) <= {p[0] for p in self.specs if p}:
             raise self._unmatched(shapes)
         self._conformed(row, tf.nest.flatten(element), self.example)
@@ -140,7 +143,13 @@ class _Mapper:
             raise self._error(row, flat, problem)
         conformed = []
         for path, spec in self.specs.items():
-            array, name = arrays[path], structures.named("result", path)
+            array = arrays[path]
+            # The usual case, kept short: this holds the interpreter's lock on every sample.
+            dtype, shape = self._plain[path]
+            if array.dtype == dtype and array.size and fits(array.shape, shape):
+                conformed.append(array)
+                continue
+            name = structures.named("result", path)
             if array.shape == (0,) and spec.shape.rank:  # `[]` tells neither dtype nor rank
                 array = _nothing(spec)
             if not spec.shape.is_compatible_with(array.shape):
@@ -150,7 +159,6 @@ class _Mapper:
                     'image to one mode, as with .convert("RGB").'
                 )
                 raise self._error(row, flat, problem)
-            dtype = np.dtype(spec.dtype.as_numpy_dtype)
             if array.dtype != dtype and not _holds(dtype, array):
                 problem = (
                     f"{name} is {array.dtype}, but it was {dtype} for the first sample. "

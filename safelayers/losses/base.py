@@ -59,8 +59,8 @@ class SafeLoss(Loss):
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         refuse_other_generation(self, y_pred)
         if is_symbolic(y_pred):
-            weights = () if sample_weight is None else (sample_weight,)
-            return LossNode(self)(y_pred, y_true, *weights)
+            optional = () if sample_weight is None else (sample_weight,)
+            return LossNode(self)(y_pred, y_true, *optional)
         values, real, weights, fault = self.terms(y_true, y_pred, sample_weight)
         counts = ops.cast(real, values.dtype)
         values = ops.where(real, values, 0.0)

@@ -40,7 +40,8 @@ def wrap(owner: Any, name: str, around: Callable[..., Any], *context: Any) -> No
 
 def marked(logs: Any, record: Tensor) -> Any:
     """A void step logs a loss of NaN, for a caller that never reads the record."""
-    if not isinstance(logs, dict) or not ops.is_tensor(loss := logs.get("loss")):
+    loss: Any = logs.get("loss") if isinstance(logs, dict) else None
+    if not ops.is_tensor(loss):
         return logs
     return {**logs, "loss": ops.where(record[0] > 0, ops.cast(float("nan"), loss.dtype), loss)}
 
