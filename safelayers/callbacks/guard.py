@@ -1,6 +1,5 @@
 """The callback that turns a fault inside a compiled step into its error."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,9 @@ from safelayers.backend import Callback, keras, tree
 from safelayers.backend.batch_hooks import ignore_batch_logs
 from safelayers.backend.steps.common import wrap
 from safelayers.watch import Watch
+
+# Where `callbacks` stands among the positional arguments, in both generations.
+_CALLBACKS_AT = {"fit": 5, "evaluate": 6}
 
 
 class Guard(Callback):
@@ -76,8 +78,7 @@ def run_guarded(
     model: Any, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Run Keras's own `fit` or `evaluate` with a Guard among its callbacks."""
-    names = list(inspect.signature(getattr(keras.Model, name)).parameters)
-    position = names.index("callbacks") - 1
+    position = _CALLBACKS_AT[name]
     positional = len(args) > position
     callbacks = args[position] if positional else kwargs.get("callbacks")
     if isinstance(callbacks, keras.callbacks.CallbackList):
