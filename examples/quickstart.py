@@ -33,7 +33,9 @@ def classify(train, held_out, epochs):
     """Rows of 64 pixels in, one of 10 classes out."""
     pixels = keras.Input((64,))
     x = SafeReshape((8, 8, 1))(pixels)
-    x = layers.RandomTranslation(0.08, 0.08, fill_mode="constant")(x)
+    # Keras turns XLA off for layers that move pixels; those belong in safelayers.data.pipeline.
+    x = layers.RandomContrast(0.3, value_range=(0, 1))(x)
+    x = layers.RandomBrightness(0.15, value_range=(0, 1))(x)
     x = ImageTap(name="augmented_digits")(x)
     for filters in 16, 32:
         x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
