@@ -72,6 +72,7 @@ def traced_methods():
         pytest.param(traced_methods, marks=pytest.mark.only("tensorflow", "tf_keras")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Your input ran out")  # Keras 3.12, at any generator's end
 def test_training_afterwards_reaches_exactly_the_same_weights(program):
     def train(checked):
         keras.utils.set_random_seed(3)
