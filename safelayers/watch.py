@@ -26,6 +26,7 @@ class Watch:
         self.model = model
         self.sites: list[tuple[faults.Describe, int]] = []
         self.place = "The model stopped at step {}."
+        self.faulted = False
         self.steps = self.calls = self.single_batches = 0
         # What a SafeModel adds to each step: it is given the batch and the training flag.
         self.scope: Callable[[Any, bool], Any] = lambda data, training: contextlib.nullcontext()
@@ -59,13 +60,24 @@ class Watch:
             raise self.error(describe(*evidence[:count]), int(steps))
 
     def error(self, message: str, step: int) -> SafeLayersError:
+        self.faulted = True
         return SafeLayersError(f"{message}\n{self.place.format(step)} That step changed no weight.")
+
+    def retracing_after_errors(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """A `tf.function` whose first trace failed may not make the variables that it lacks."""
+        self.faulted = False
+        try:
+            return method(*args, **kwargs)
+        except Exception:
+            if not self.faulted:
+                self.model.train_function = self.model.test_function = None
+            raise
 
     def _one_batch(self, name: str, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         self.single_batches += 1
         self.begin(f"{name} stopped at step {self.single_batches}.")
         try:
-            logs = method(*args, **kwargs)
+            logs = self.retracing_after_errors(method, *args, **kwargs)
             self.look()
         except SafeLayersError:
             self.model.reset_metrics()  # Keras 3.12 would carry the NaN into the next call

@@ -83,7 +83,7 @@ KERAS_PRIVATE = private_names_of_keras()
         "from safelayers.backend import FRAMEWORK",
         "x._keras_mask",
         "getattr(x, '_keras_history')",
-        "self._layers = []; self._layers",
+        "self._trainable = True; self._trainable",
         "keras.backend.backend()",
     ],
 )

@@ -83,24 +83,20 @@ class Keeper(common.Keeper):
 
     def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
         model = self.model
-        if not all(layer.built for layer in [model, *calls.sublayers(model)]):
-            # A variable that the step itself made could not be put back.
-            self.build(data)
-        if (
-            training
-            and _runs_to_its_end()
-            and model.optimizer is not None
-            and common.has_its_weights(model)
-        ):
+        # A variable that the step itself made could not be put back.
+        ready = all(layer.built for layer in [model, *calls.sublayers(model)]) or self.build(data)
+        if ready and training and _runs_to_its_end() and model.optimizer is not None:
             _build(model.optimizer, model.trainable_variables)
         return super().guarded(training, traces.with_autograph(method), data)
 
-    def build(self, data: Any) -> None:
+    def build(self, data: Any) -> bool:
+        """Returns False if that failed, when it is too early to build the optimizer."""
         model = self.model
         if isinstance(model, Stepper):
-            model.prepare_step(data, False)
-        elif not model.built and type(model).call is not keras.Model.call:
+            return not model.prepare_step(data, False, retry=not tf.executing_eagerly()).failed
+        if not model.built and type(model).call is not keras.Model.call:
             traces.rehearse(model, keras.utils.unpack_x_y_sample_weight(data)[0])
+        return common.has_its_weights(model)
 
     def held(self, training: bool) -> list[Any]:
         if training and _runs_to_its_end():
