@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import Tensor, calls, models, ops, replicas, tree
+from safelayers.backend import Tensor, calls, models, ops, replicas, traces, tree
 from safelayers.backend.tensors import is_dense
 
 EMPTY = (
@@ -54,10 +54,14 @@ class Finiteness:
 
     def __init__(self, x: Any, y: Any, sample_weight: Any) -> None:
         self.x, self.rest = x, (y, sample_weight)
+        self._rows: tuple[Any, list[Tensor]] | None = None
 
-    @functools.cached_property
     def _bad_rows(self) -> list[Tensor]:
-        return [*_first_bad_row(self.x), *_first_bad_row(self.rest)]
+        # Once for each trace: a tensor made inside a branch cannot be used outside it.
+        trace = traces.current_trace()
+        if self._rows is None or self._rows[0] is not trace:
+            self._rows = trace, [*_first_bad_row(self.x), *_first_bad_row(self.rest)]
+        return self._rows[1]
 
     def _report(self, found: Tensor, symptom: faults.Describe, detail: Any) -> None:
         def describe(row: float, value: float, other: float, other_value: float, at: float) -> str:
@@ -74,7 +78,7 @@ class Finiteness:
                 "np.nan_to_num, and pad with 0."
             )
 
-        faults.report(found, describe, lambda: [*self._bad_rows, detail()])
+        faults.report(found, describe, lambda: [*self._bad_rows(), detail()])
 
     def check_inputs(self) -> None:
         totals = [_total(leaf) for leaf in filter(_is_dense_float, tree.flatten(self.x))]

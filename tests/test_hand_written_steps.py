@@ -98,6 +98,24 @@ def test_autograph_and_an_old_optimizer():
     close(model.get_weights()[0], [[0.8]])
 
 
+@pytest.mark.only("tensorflow", "tf_keras")
+def test_a_loss_computed_inside_a_branch():
+    import tensorflow as tf
+
+    class Branching(Stack):
+        def train_step(self, data):
+            x, y = data
+
+            def loss_of():
+                return tf.cond(x[0, 0] > 0, lambda: self.compute_loss(x, y, self(x)), lambda: 0.0)
+
+            return {"loss": descend(self.optimizer, loss_of, self.trainable_weights)}
+
+    model = compiled(Branching(unit()), "mse", jit_compile=False)
+    model.fit(ONE, 0 * ONE, verbose=0)
+    close(model.get_weights()[0], [[0.8]])
+
+
 def test_a_copy_trains_its_own_weights():
     inputs = keras.Input((1,))
     model = compiled(SafeModel(inputs, unit()(inputs)), "mse")
