@@ -188,3 +188,22 @@ def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
 
 def is_built_in(layer: Any) -> bool:
     return type(layer).__module__.startswith(("keras.src.", "tf_keras.src."))
+
+
+def is_ready_made(layer: Any) -> bool:
+    """Whether a layer is one of Keras's or ours, and no container of others."""
+    ours = type(layer).__module__.startswith("safelayers.")
+    return (ours or is_built_in(layer)) and not isinstance(layer, keras.Model)
+
+
+def visible_layers(model: Any) -> list[Any]:
+    """The layers that the user put together: not the insides of ready-made ones."""
+    found = {}
+    for child in sublayers(model, recursive=False):
+        inner = [] if is_ready_made(child) else visible_layers(child)
+        found.update({id(layer): layer for layer in [child, *inner]})
+    return list(found.values())
+
+
+def call_as_keras_does(model: Any, x: Any, training: bool) -> Any:
+    return model(x, training=training) if LEGACY or model._call_has_training_arg else model(x)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.backend import calls, models, structure, traces
-from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
+from safelayers.backend.config import FRAMEWORK, Tensor, ops, tree
 from safelayers.backend.stack import keras_frame
 from safelayers.backend.structure import SQUASHED, Head, Kind
 from safelayers.backend.tensors import dtype_of, get_mask, is_concrete, to_float, to_numpy
@@ -77,14 +77,13 @@ def _head_of_model(y_pred: Tensor) -> Head | None:
         model, x, training = names["self"], names["x"], step.f_code.co_name == "train_step"
     else:
         return None
-    heads = [] if index is None else _model_heads(model, x, training)[index : index + 1]
+    heads = [] if index is None else model_heads(model, x, training)[index : index + 1]
     return next((head for head in heads if head.kind is not Kind.UNKNOWN), None)
 
 
-def _model_heads(model: Any, x: Any, training: bool) -> list[Head]:
+def model_heads(model: Any, x: Any, training: bool) -> list[Head]:
     def read(x: Any) -> list[Head]:
-        takes_flag = LEGACY or model._call_has_training_arg
-        outputs = model(x, training=training) if takes_flag else model(x)
+        outputs = calls.call_as_keras_does(model, x, training)
         return [_for_eager_steps(structure.head_of(y), y) for y in tree.flatten(outputs)]
 
     phases = _rehearsed.setdefault(models.compile_token(model), {})
@@ -137,7 +136,7 @@ def _prepare_torch_model() -> None:
     build = keras_frame("_symbolic_build") if FRAMEWORK == "torch" else None
     if build is None or script.get() is not None or (model := build.f_locals["self"]) in _carrying:
         return
-    if any(head.loose for head in _model_heads(model, build.f_locals["x"], False)):
+    if any(head.loose for head in model_heads(model, build.f_locals["x"], False)):
         _carrying.add(model)
         mode = carry_logits()
         model.register_forward_pre_hook(lambda *_: mode.__enter__() and None)

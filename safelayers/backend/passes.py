@@ -9,7 +9,7 @@ import keras as keras3
 import numpy as np
 
 from safelayers.backend import calls, outputs, snapshots, traces
-from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops, tree
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
 from safelayers.backend.structure import Head
 from safelayers.backend.tensors import dtype_of, get_mask, set_mask, to_numpy, to_tensor
 
@@ -50,21 +50,6 @@ class Pass:
         return tree.flatten(self.structure)
 
 
-def is_ready_made(layer: Any) -> bool:
-    """Whether a layer is one of Keras's or ours, and no container of others."""
-    ours = type(layer).__module__.startswith("safelayers.")
-    return (ours or calls.is_built_in(layer)) and not isinstance(layer, keras.Model)
-
-
-def visible_layers(model: Any) -> list[Any]:
-    """The layers that the user put together: not the insides of ready-made ones."""
-    found = {}
-    for child in calls.sublayers(model, recursive=False):
-        inner = [] if is_ready_made(child) else visible_layers(child)
-        found.update({id(layer): layer for layer in [child, *inner]})
-    return list(found.values())
-
-
 def count_regularisers(model: Any) -> int:
     if LEGACY:
         return sum(len(layer._callable_losses) for layer in model._flatten_layers())
@@ -101,20 +86,16 @@ def _dense(x: Any) -> list[Tensor]:
     ]
 
 
-def call_as_keras_does(model: Any, x: Any, training: bool) -> Any:
-    return model(x, training=training) if LEGACY or model._call_has_training_arg else model(x)
-
-
 def build(model: Any, x: Any) -> None:
     if FRAMEWORK == "jax":
-        traces.rehearse(lambda x: call_as_keras_does(model, x, False), tensors(x))
+        traces.rehearse(lambda x: calls.call_as_keras_does(model, x, False), tensors(x))
     else:
-        call_as_keras_does(model, tensors(x), False)
+        calls.call_as_keras_does(model, tensors(x), False)
 
 
 def heads(model: Any, x: Any) -> list[Head]:
     """What each output is made of in training."""
-    return outputs._model_heads(model, tensors(x), True)
+    return outputs.model_heads(model, tensors(x), True)
 
 
 @contextlib.contextmanager
@@ -135,7 +116,7 @@ class Forward:
 
     def __init__(self, model: Any, record: bool = True, eager: bool = False) -> None:
         self.model, self.eager = model, eager or FRAMEWORK != "jax" or model.run_eagerly
-        self.layers = visible_layers(model) if record else []
+        self.layers = calls.visible_layers(model) if record else []
         self._programs: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}
 
     def __call__(
@@ -200,7 +181,7 @@ class Forward:
             return result
 
         with calls.intercepted(self.layers, around):
-            result = call_as_keras_does(self.model, x, training)
+            result = calls.call_as_keras_does(self.model, x, training)
         facts.append(len(self.model.losses) > count_regularisers(self.model))
         masks = [get_mask(y) for y in tree.flatten(result)]
         return result, masks, [[x, y, mask, get_mask(y)] for x, y, mask in seen]

@@ -202,7 +202,7 @@ def trace_open_batch(model: Any, x: Any, y: Any) -> None:
         return tf.TensorSpec((None, *leaf.shape[1:]), leaf.dtype)
 
     def run(x: Any, y: Any) -> None:
-        models.compiled_loss(model, y, passes.call_as_keras_does(model, x, False))
+        models.compiled_loss(model, y, calls.call_as_keras_does(model, x, False))
 
     with traces.unobserved():
         specs = tree.map_structure(spec, passes.tensors((x, y)))

@@ -164,7 +164,7 @@ class Subject:
 
     @property
     def layers(self) -> list[Any]:
-        return passes.visible_layers(self.model)
+        return calls.visible_layers(self.model)
 
     @property
     def stateful_layers(self) -> list[Any]:

@@ -55,15 +55,6 @@ def _is_sequence(x: Any) -> bool:
     return is_dense(x) and len(x.shape) >= 3
 
 
-def _watched(layer: Any) -> Iterator[Any]:
-    """Sublayers, but not the insides of Keras's layers or ours, which see to their own masks."""
-    for child in calls.sublayers(layer, recursive=False):
-        yield child
-        ready_made = calls.is_built_in(child) or type(child).__module__.startswith("safelayers.")
-        if isinstance(child, keras.Model) or not ready_made:
-            yield from _watched(child)
-
-
 class MaskTrail:
     def __init__(self) -> None:
         self._outputs: dict[Hashable, _Output] = {}
@@ -72,7 +63,7 @@ class MaskTrail:
 
     @contextlib.contextmanager
     def following(self, model: Any) -> Iterator[None]:
-        with traces.setting(trail, self), calls.intercepted(_watched(model), _around):
+        with traces.setting(trail, self), calls.intercepted(calls.visible_layers(model), _around):
             yield
 
     def observe(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -102,7 +102,7 @@ def loss_scale(optimizer: Any) -> Tensor | None:
 
 
 class Stepper(keras.Model):
-    """Runs the framework's steps on `total_loss` and `step_logs`, which SafeModel supplies."""
+    """Runs the framework's steps on `total_loss`, which SafeModel supplies."""
 
     total_loss: Callable[[Any, Any, Any, bool], tuple[Tensor, Any]]
     prepare_step: Callable[..., Any]

@@ -47,7 +47,7 @@ class Stepper(common.Stepper):
         @property
         def metrics_names(self) -> list[str]:
             names = super().metrics_names
-            return ["loss", *names] if names and "loss" not in names else names or ["loss"]
+            return names if "loss" in names else ["loss", *names]
 
 
 def _tensor(x: Any) -> Any:

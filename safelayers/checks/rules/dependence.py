@@ -95,7 +95,7 @@ def random_inference(subject: Subject) -> Iterator[Finding]:
     call = compare.parting(first, again, lambda a, b: compare.gap(a, b, 1e-5))
     if call is not None and not call.x.any():
         return  # noise that is drawn for its own sake
-    if call is None or not passes.is_ready_made(call.layer):
+    if call is None or not calls.is_ready_made(call.layer):
         # Sampling, as in a variational model, or a Dropout subclassed for Monte Carlo estimates.
         sampled = first.has_added_losses or probes.has_own_objective(subject.model)
         if sampled or (call is not None and (call.inputs > 1 or minds_the_flag(call.layer))):
