@@ -313,3 +313,32 @@ def test_arrays_split_by_row_and_keep_their_types():
     assert len(part["n"]) == 3
     assert sorted([*rest["n"], *part["n"]]) == list(range(10))
     assert [len(row) for row in part["row"]] == part["n"].tolist() == y.numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda ids: tf.data.Dataset.from_tensor_slices(ids),
+        lambda ids: py_map(ids, lambda n: n),
+        lambda ids: py_map(py_map(ids, lambda n: n), lambda n: n),
+        lambda ids: py_map(ids[::10], lambda n: np.arange(n, n + 10), many=True),
+    ],
+)
+def test_a_sorted_source_too_large_for_a_buffer_is_shuffled_whole(source, monkeypatch):
+    monkeypatch.setattr("safelayers.data.sources._BUFFER_BYTES", 0)  # 128 samples
+    order = flat(pipeline(source(np.arange(1000)), 50, True, seed=0))
+    assert sorted(order) == list(range(1000))
+    assert 350 < np.mean(order[:100]) < 650
+    assert np.mean(np.diff(order) == 1) < 0.1
+
+
+def test_a_load_that_fails_after_py_map_names_the_row_of_the_source(files):
+    files[7].write_text("no image")
+    names = py_map(np.arange(12), lambda n: str(files[n]))
+    with pytest.raises(SafeLayersError, match=r"`load` failed on sample 7 \(.*/7.png'\)"):
+        batches(pipeline(names, 5, True, decode_and_resize))
+
+
+def test_bucketed_results_of_py_map_have_a_known_number_of_steps():
+    dataset = pipeline(py_map(np.arange(1, 41), np.ones), 8, True, buckets=2)
+    assert len(dataset) == len(batches(dataset)) == 6

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import config as rules
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.data.ops import dataset_ops, iterator_ops
+from tensorflow.python.data.ops import dataset_ops, from_tensor_slices_op, iterator_ops
 from tensorflow.python.framework import op_callbacks
 
 from safelayers.backend.config import Tensor
@@ -86,6 +86,14 @@ class WithOurErrors(dataset_ops.UnaryUnchangedStructureDataset):
             return super().__iter__()
         with tf.device(self._variant_tensor.device):
             return _Iterator(self)
+
+
+def sliced_tensors(dataset: Any) -> Any:
+    """The dense tensors of a dataset that comes straight from `from_tensor_slices`, else None."""
+    dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
+    if not dense or not isinstance(dataset, from_tensor_slices_op._TensorSliceDataset):
+        return None
+    return tf.nest.pack_sequence_as(dataset.element_spec, dataset._tensors)
 
 
 def converted(function: Callable[..., Any]) -> Callable[..., Any]:

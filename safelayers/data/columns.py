@@ -95,7 +95,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 class Dense:
-    def __init__(self, values: np.ndarray) -> None:
+    def __init__(self, values: Any) -> None:
         self._values = tf.constant(values)
 
     def __getitem__(self, rows: Any) -> Any:
@@ -158,6 +158,8 @@ def _row(path: Path, index: int, row: Any) -> np.ndarray:
 
 def stored(path: Path, column: Any) -> Any:
     """A column ready for a dataset's functions to index, or for records, a structure of such."""
+    if isinstance(column, tf.Tensor):
+        return Dense(column)
     if isinstance(column, tf.RaggedTensor):
         column = list(column.numpy())
     if not isinstance(column, list | range):

@@ -52,7 +52,7 @@ def _without_failures(keys: Any, load_key: Callable[[Any], Any]) -> Any:
 
 
 def loaded(source: Source, keys: Any, load: Callable[..., Any], shuffled: bool) -> Any:
-    """`load` of each key's sample, in parallel and in order.
+    """`load` of each opened key's sample, in parallel and in order.
 
     Among `shuffled` samples a failure may wait for the end of its window, which is cheaper.
     """
@@ -86,4 +86,5 @@ def loaded(source: Source, keys: Any, load: Callable[..., Any], shuffled: bool) 
         error = complaints.filter(raises).flat_map(lambda _: good)  # `good` only lends its type
         return good.concatenate(error).take(window.cardinality())
 
-    return as_long_as(keys.window(min(_WINDOW, source.buffer)).flat_map(load_window), keys)
+    windows = keys.window(min(_WINDOW, source.sample_buffer))
+    return as_long_as(windows.flat_map(load_window), keys)

@@ -13,7 +13,7 @@ from safelayers.backend.datasets import WithOurErrors
 from safelayers.data import batching, columns, sources
 from safelayers.data.augmenting import augmented
 from safelayers.data.loading import loaded
-from safelayers.data.sources import Arrays, Source
+from safelayers.data.sources import Arrays, Mapped, Source
 from safelayers.structures import is_count
 
 
@@ -81,7 +81,7 @@ class _Recipe:
             for path, found in source.uneven.items():
                 batching.varying_axis(path, found, any_axis=self.buckets is not None)
             if not source.uneven:  # a whole batch can be gathered at once
-                keys = self._shuffled(source.keys, source.buffer)
+                keys = self._shuffled(source.keys, source.key_buffer)
                 return keys.batch(self.batch_size).map(source.sample)
         samples = self._finished(self._ordered(source, cache))
         shapes = batching.measure(samples) if self.buckets else {}
@@ -92,7 +92,7 @@ class _Recipe:
         if not self.training:
             return buckets.in_order(samples, self.batch_size)
         batches = buckets.grouped(samples, self.batch_size)
-        if steady and isinstance(source, Arrays):  # `fit` wants to know the number of steps
+        if steady and source.is_fixed:  # `fit` wants to know the number of steps
             return batches.repeat().take(buckets.steps(self.batch_size))
         return batches
 
@@ -101,16 +101,17 @@ class _Recipe:
         if cache is True:  # this shuffle shares the cache's memory
             everything = source.count if source.count > 0 else tf.data.UNKNOWN_CARDINALITY
             return self._shuffled(self._loaded(source, source.keys).cache(), everything)
-        samples = self._loaded(source, self._shuffled(source.keys, source.buffer))
-        if not cache:
+        samples = self._loaded(source, self._shuffled(source.keys, source.key_buffer))
+        if not cache and not source.has_runs:
             return samples
         size = sources.buffer_size(sources.first(samples))
-        return self._shuffled(samples.cache(os.fspath(cache)), size)
+        return self._shuffled(samples.cache(os.fspath(cache)) if cache else samples, size)
 
     def _shuffled(self, dataset: Any, size: int) -> Any:
         return dataset.shuffle(size, self.seed) if self.training else dataset
 
     def _loaded(self, source: Source, keys: Any) -> Any:
+        keys = source.opened(keys)
         if self.load is not None:
             return loaded(source, keys, self.load, shuffled=self.training)
         if isinstance(source, Arrays) and not source.uneven:  # one call for many samples
@@ -125,8 +126,8 @@ class _Recipe:
         return batching.paddable(batching.ranked(samples))
 
     def _lengths_are_steady(self, source: Source) -> bool:
-        """Whether `load` and `augment` give the first samples the same shapes twice."""
-        if self.load is None and self.augment is None:
+        """Whether the user's functions give the first samples the same shapes twice."""
+        if self.load is None and self.augment is None and not isinstance(source, Mapped):
             return True
         trial = self._finished(self._loaded(source, source.keys.take(64).cache()))
         once, twice = batching.measure(trial), batching.measure(trial)

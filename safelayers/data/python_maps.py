@@ -194,11 +194,12 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
     >>> squares.element_spec
     TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
     """
-    if not isinstance(dataset, tf.data.Dataset):
-        arrays = sources.Arrays(dataset)
-        dataset = arrays.keys.map(arrays.sample)
-    mapper = _Mapper(fn, dataset.element_spec, bool(many))
-    mapper.learn(dataset.enumerate(), shapes)
+    source = sources.source_of(dataset)
+    numbered = source.opened(source.keys).map(
+        lambda *key: (source.row(sources.as_one(*key)), source.sample(sources.as_one(*key)))
+    )
+    mapper = _Mapper(fn, numbered.element_spec[1], bool(many))
+    mapper.learn(numbered, shapes)
 
     def call(row: Any, element: Any) -> Any:
         dtypes = [tf.string, *(spec.dtype for spec in mapper.specs.values())]
@@ -208,5 +209,5 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
             part.set_shape(spec.shape)
         return structures.replaced(mapper.example, dict(zip(mapper.specs, parts, strict=True)))
 
-    mapped = dataset.enumerate().map(call, tf.data.AUTOTUNE)
-    return datasets.WithOurErrors(mapped.unbatch() if many else mapped)
+    example = structures.mapped(lambda _, x: x[:1] if many else x, mapper.example)
+    return sources.MappedDataset(sources.Mapped(source, call, example, bool(many)))

@@ -1,5 +1,6 @@
 """Arrays and datasets behind one face: light keys to shuffle, and each key's sample."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from safelayers import structures
 from safelayers.backend import SafeLayersError
-from safelayers.backend.datasets import our_errors
+from safelayers.backend.datasets import WithOurErrors, our_errors, sliced_tensors
 from safelayers.data import columns
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
@@ -33,15 +34,37 @@ def buffer_size(element: Any) -> int:
     return max(_BUFFER_BYTES // (sum(sizes) + 200 * len(sizes)), 128)
 
 
-class Arrays:
-    """A source in memory. Its keys are row numbers."""
+class Source:
+    """`keys` are shuffled, then `opened`. An opened key is a row's number and its sample."""
+
+    keys: Any
+    count: int  # of samples, or one of TensorFlow's negative cardinalities
+    key_buffer: int  # how many keys may wait in memory
+    sample_buffer: int  # and how many opened ones
+    is_fixed = False  # whether every pass gives the same samples
+    has_runs = False  # whether one key opens into many samples
+
+    def opened(self, keys: Any) -> Any:
+        return keys
+
+    def row(self, key: Any) -> Any:
+        return key[0]
+
+    def sample(self, key: Any) -> Any:
+        return key[1]
+
+
+class Arrays(Source):
+    """A source in memory. Its keys are row numbers, and need no opening."""
+
+    is_fixed = True
 
     def __init__(self, source: Any) -> None:
         self.source, self.count = columns.counted(source)
         with tf.device("CPU"):
             self._columns = columns.each_column(columns.stored, self.source)
         self.keys = tf.data.Dataset.range(self.count)
-        self.buffer = self.count
+        self.key_buffer = self.sample_buffer = self.count
         self.uneven = {
             path: column.shapes
             for path, column in structures.leaves(self._columns)
@@ -55,28 +78,58 @@ class Arrays:
         return structures.mapped(lambda _, column: column[key], self._columns)
 
 
-class Elements:
-    """A dataset as a source. Its keys are numbered elements."""
+class Elements(Source):
+    """A dataset as a source. Its keys are its numbered elements."""
 
     def __init__(self, dataset: Any) -> None:
         self.count = int(dataset.cardinality())
         self.keys = dataset.enumerate()
-        self.buffer = buffer_size(first(dataset))
-        if self.count > 0:
-            self.buffer = min(self.buffer, self.count)
-
-    def row(self, key: Any) -> Any:
-        return key[0]
-
-    def sample(self, key: Any) -> Any:
-        return key[1]
+        size = buffer_size(first(dataset))
+        self.key_buffer = self.sample_buffer = min(size, self.count) if self.count > 0 else size
 
 
-Source = Arrays | Elements
+class Mapped(Source):
+    """What `py_map` makes of a source. It has that source's keys, so it shuffles before it loads.
+
+    `call(row, sample)` gives a sample like `example`, or with `many` a stack of them.
+    """
+
+    def __init__(
+        self, inner: Source, call: Callable[[Any, Any], Any], example: Any, many: bool
+    ) -> None:
+        self._inner, self._call, self._many = inner, call, many
+        self.keys, self.key_buffer = inner.keys, inner.key_buffer
+        self.count = tf.data.UNKNOWN_CARDINALITY if many and inner.count > 0 else inner.count
+        self.sample_buffer = buffer_size(example)
+        self.is_fixed, self.has_runs = inner.is_fixed and not many, inner.has_runs or many
+
+    def opened(self, keys: Any) -> Any:
+        def open_key(*parts: Any) -> Any:
+            row = self._inner.row(as_one(*parts))
+            result = self._call(row, self._inner.sample(as_one(*parts)))
+            if self._many:
+                row = tf.fill(tf.shape(tf.nest.flatten(result)[0])[:1], row)
+            return row, result
+
+        opened = self._inner.opened(keys).map(open_key, tf.data.AUTOTUNE)
+        return opened.unbatch() if self._many else opened
+
+
+class MappedDataset(WithOurErrors):
+    """The samples of a `Mapped` source, in order. `pipeline` goes back to that source."""
+
+    def __init__(self, source: Mapped) -> None:
+        super().__init__(source.opened(source.keys).map(lambda _, sample: sample))
+        self.source = source
 
 
 def source_of(source: Any) -> Source:
-    return Elements(source) if isinstance(source, tf.data.Dataset) else Arrays(source)
+    if isinstance(source, MappedDataset):
+        return source.source
+    if not isinstance(source, tf.data.Dataset):
+        return Arrays(source)
+    tensors = sliced_tensors(source)
+    return Elements(source) if tensors is None else Arrays(tensors)
 
 
 def as_long_as(dataset: Any, other: Any) -> Any:
