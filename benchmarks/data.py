@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from benchmarks.timing import interleaved, table
+from benchmarks.timing import in_turns, paired_ratio, table
 from safelayers import Augment
 from safelayers.backend import keras
 from safelayers.data import pipeline, py_map
@@ -140,8 +140,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name, build in CASES.items():
             ours, by_hand = build(folder)
-            seconds = interleaved({"ours": epoch(ours), "by hand": epoch(by_hand)}, rounds=5)
-            rows.append([name, f"{seconds['by hand'] / seconds['ours']:.2f}"])
+            seconds = in_turns({"ours": epoch(ours), "by hand": epoch(by_hand)}, rounds=21)
+            rows.append([name, f"{paired_ratio(seconds['by hand'], seconds['ours']):.2f}"])
     table(["Source", "Throughput, relative to a pipeline tuned by hand"], rows)
 
     counts = [2_000, 20_000]

@@ -3,6 +3,8 @@
 import statistics
 import time
 
+WARM_UPS = 2  # calls that are not timed; the first one compiles
+
 
 def interleaved(peers, rounds=15):
     """Median seconds a call for each of `{name: function}`. A function must wait for its result."""
@@ -17,8 +19,8 @@ def paired_ratio(seconds, reference):
 def in_turns(peers, rounds):
     times = {name: [] for name in peers}
     for function in peers.values():
-        function()  # compiles
-        function()
+        for _ in range(WARM_UPS):
+            function()
     for turn in range(rounds):
         names = list(peers)
         for name in names[::-1] if turn % 2 else names:

@@ -10,7 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from safelayers import faults, finite
-from safelayers.backend import SafeLayersError, Tensor, keras, models, ops, replicas, traces
+from safelayers.backend import (
+    SafeLayersError,
+    Tensor,
+    keras,
+    models,
+    ops,
+    optimizers,
+    replicas,
+    traces,
+)
+from safelayers.backend.errors import dataset_message
 from safelayers.backend.steps import Keeper
 from safelayers.backend.steps.common import running, wrap
 
@@ -63,12 +73,18 @@ class Watch:
         self.faulted = True
         return SafeLayersError(f"{message}\n{self.place.format(step)} That step changed no weight.")
 
-    def retracing_after_errors(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """A `tf.function` whose first trace failed may not make the variables that it lacks."""
+    def run_loop(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run `fit` or its like, giving a pipeline's error its own type back.
+
+        After an error it traces afresh: a `tf.function` whose first trace failed may not make the
+        variables that it lacks.
+        """
         self.faulted = False
         try:
             return method(*args, **kwargs)
-        except Exception:
+        except Exception as error:
+            if message := dataset_message(str(getattr(error, "message", ""))):
+                raise SafeLayersError(message) from None
             if not self.faulted:
                 self.model.train_function = self.model.test_function = None
             raise
@@ -77,7 +93,7 @@ class Watch:
         self.single_batches += 1
         self.begin(f"{name} stopped at step {self.single_batches}.")
         try:
-            logs = self.retracing_after_errors(method, *args, **kwargs)
+            logs = self.run_loop(method, *args, **kwargs)
             self.look()
         except SafeLayersError:
             self.model.reset_metrics()  # Keras 3.12 would carry the NaN into the next call
@@ -98,7 +114,9 @@ class Step(finite.Finiteness):
 
     def __init__(self, watch: Watch, data: Any, training: bool) -> None:
         x, y, sample_weight = (
-            keras.utils.unpack_x_y_sample_weight(data) if _is_batch(data) else (data, None, None)
+            keras.utils.unpack_x_y_sample_weight(data)
+            if models.is_keras_batch(data)
+            else (data, None, None)
         )
         super().__init__(x, y, sample_weight)
         self.watch, self.keeper, self.data, self.training = watch, watch.keeper, data, training
@@ -106,7 +124,7 @@ class Step(finite.Finiteness):
         self.checks_own_loss = self.loss_checked = False
         self.scaled = training and any(
             isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
-            for optimizer in models.optimizers_of(watch.model)
+            for optimizer in optimizers.of(watch.model)
         )
 
     def run(self, step: Callable[[], T]) -> T:
@@ -166,8 +184,3 @@ class Step(finite.Finiteness):
             row = rows[ops.argmax(rows[:, 0])]
         fresh = ops.concatenate([row[1:2], record[1:2] + 1, row[2:]])
         return ops.where(record[0] > 0, record, fresh)
-
-
-def _is_batch(data: Any) -> bool:
-    """A hand-written step may take tuples that mean something else."""
-    return not isinstance(data, (tuple, list)) or 1 <= len(data) <= 3

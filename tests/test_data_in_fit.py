@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
 
-from safelayers import Augment, AutoCrossentropy, CTCLoss, ImageSummary, ctc_loss
+from safelayers import (
+    Augment,
+    AutoCrossentropy,
+    CTCLoss,
+    Guard,
+    ImageSummary,
+    SafeLayersError,
+    ctc_loss,
+)
 from tests.events import read_images
 from tests.support import XLA, close, keras, to_numpy
 
@@ -42,7 +50,8 @@ def test_padding_leaves_the_crossentropy_under_a_mask_or_ignore_class(masked):
     close(model.evaluate(pipeline((tokens, tags), 3, False), verbose=0), expected.mean())
 
 
-def test_a_failure_inside_the_pipeline_reaches_fit_with_its_cause():
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_failure_inside_the_pipeline_reaches_fit_with_its_cause(guarded):
     from safelayers.data import pipeline
 
     images = np.full((4, 2, 2, 1), 0.5, "float32")
@@ -51,8 +60,9 @@ def test_a_failure_inside_the_pipeline_reaches_fit_with_its_cause():
         [keras.Input((2, 2, 1)), keras.layers.Flatten(), keras.layers.Dense(1)]
     )
     model.compile("sgd", "mse")
-    with pytest.raises(Exception, match=r"value_range=\(0, 255\), but the images run from 0.5"):
-        model.fit(dataset, verbose=0, shuffle=False)
+    kind = SafeLayersError if guarded else Exception
+    with pytest.raises(kind, match=r"value_range=\(0, 255\), but the images run from 0.5"):
+        model.fit(dataset, verbose=0, shuffle=False, callbacks=[Guard()] * guarded)
 
 
 def test_showing_the_training_pipeline_leaves_training_as_it_is(tmp_path):

@@ -148,7 +148,7 @@ def frozen_statistics() -> Iterator[list[Any]]:
             if outer is not None:
                 outer(layer)
             # Children too: TimeDistributed and the RNNs run theirs without the usual call.
-            for child in () if id(layer) in seen else layer._flatten_layers():
+            for child in () if id(layer) in seen else layers_in(layer):
                 if id(child) in seen:
                     continue
                 seen.add(id(child))
@@ -180,6 +180,11 @@ def intercepted(layers: Iterable[Any], around: Callable[..., Any]) -> Iterator[N
             if "call" not in vars(layer):  # else another replica's thread has it
                 undo.enter_context(shadowed(layer, call=replacement(layer)))
         yield
+
+
+def layers_in(layer: Any) -> list[Any]:
+    """A layer and all the layers inside it."""
+    return list(layer._flatten_layers())
 
 
 def sublayers(layer: Any, recursive: bool = True) -> list[Any]:

@@ -1,5 +1,6 @@
 """Which of the four configurations is active."""
 
+import functools
 import importlib
 import os
 from typing import Any, TypeAlias
@@ -35,11 +36,13 @@ def framework_module(package: str) -> Any:
     return importlib.import_module(f"safelayers.backend.{package}.on_{FRAMEWORK}")
 
 
-if FRAMEWORK == "tensorflow":
-    from tensorflow.python.autograph.core import config as autograph
+@functools.cache
+def exempt_from_autograph() -> None:
+    """Our code has no tensor control flow to convert, and reads its own call stack."""
+    from tensorflow.python.autograph.core import config as rules
 
-    # Our code has no tensor control flow to convert, and reads its own call stack.
-    autograph.CONVERSION_RULES = (
-        autograph.DoNotConvert("safelayers"),
-        *autograph.CONVERSION_RULES,
-    )
+    rules.CONVERSION_RULES = (rules.DoNotConvert("safelayers"), *rules.CONVERSION_RULES)
+
+
+if FRAMEWORK == "tensorflow":
+    exempt_from_autograph()

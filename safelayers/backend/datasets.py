@@ -7,18 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import config as rules
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops import dataset_ops, from_tensor_slices_op, iterator_ops
 from tensorflow.python.framework import op_callbacks
 
-from safelayers.backend.config import Tensor
-from safelayers.backend.errors import SafeLayersError
+from safelayers.backend.config import Tensor, exempt_from_autograph
+from safelayers.backend.errors import DATASET_MARK, SafeLayersError, dataset_message
 
-# tf.data runs autograph whatever the Keras backend is, and our code has nothing for it to convert.
-rules.CONVERSION_RULES = (rules.DoNotConvert("safelayers"), *rules.CONVERSION_RULES)
-
-_MESSAGE = re.compile(r"assertion failed: \[SafeLayersError: (.*)\]")
+exempt_from_autograph()  # tf.data runs it, whatever the Keras backend is
 
 
 def require(condition: Tensor, pieces: Sequence[Any]) -> None:
@@ -28,22 +24,14 @@ def require(condition: Tensor, pieces: Sequence[Any]) -> None:
         plain = isinstance(piece, str) or piece.dtype == tf.string
         return piece if plain else tf.strings.format("{}", piece)
 
-    message = tf.strings.join(["SafeLayersError: ", *map(text, pieces)])
+    message = tf.strings.join([DATASET_MARK, *map(text, pieces)])
     tf.raw_ops.Assert(condition=condition, data=[message])
-
-
-def _required(text: str) -> str | None:
-    """The message of a failed `require`, which TensorFlow quotes with C's escapes."""
-    found = _MESSAGE.search(text)
-    if found is None:
-        return None
-    return found[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
 def cause(error: Exception) -> str:
     """What an exception says, without TensorFlow's node names and tracebacks."""
     text = str(getattr(error, "message", error))
-    if ours := _required(text):
+    if ours := dataset_message(text):
         return ours
     if isinstance(error, tf.errors.OpError):
         lines = text.partition("\n\t [[")[0].rpartition("\n\n")[2].partition("\nTraceback")
@@ -59,7 +47,7 @@ def our_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        if ours := _required(error.message):
+        if ours := dataset_message(error.message):
             raise SafeLayersError(ours) from None
         raise
 

@@ -1,8 +1,11 @@
 """The one exception type, and what it takes to get it out of `fit` with nothing lost."""
 
+import re
 import sys
 
 from safelayers.backend.stack import keras_frame, module_of
+
+DATASET_MARK = "SafeLayersError: "
 
 
 class SafeLayersError(ValueError):
@@ -28,6 +31,14 @@ class SafeLayersError(ValueError):
         if caller is not None and caller is keras_frame("_call_loss"):
             raise self
         return super().__str__()
+
+
+def dataset_message(text: str) -> str | None:
+    """Our message in the text of an error from `tf.data`, which quotes it with C's escapes."""
+    found = re.search(rf"assertion failed: \[{DATASET_MARK}(.*)\]", text)
+    if found is None:
+        return None
+    return found[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
 def hand_back_jax_state() -> None:

@@ -11,9 +11,10 @@ import keras as keras3
 from keras.src.backend.common import global_state
 from keras.src.utils.backend_utils import DynamicBackend
 
+from safelayers.backend.calls import layers_in
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras
 from safelayers.backend.parts import Layer
-from safelayers.backend.randomness import layers_in, overridden
+from safelayers.backend.randomness import overridden
 from safelayers.backend.stack import frames, module_of
 
 # Seeds of the sample for which `pipeline` is tracing `augment`, one for each call of an Augment.

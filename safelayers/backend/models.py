@@ -94,11 +94,14 @@ def compile_token(model: Any) -> Any:
     return model.compiled_loss if LEGACY else model._loss_tracker
 
 
-def optimizers_of(model: Any) -> list[Any]:
-    """The model's optimizer, and any that a hand-written step keeps beside it."""
-    kinds = (keras.optimizers.Optimizer, *([keras.optimizers.legacy.Optimizer] if LEGACY else []))
-    found = {id(x): x for x in vars(model).values() if isinstance(x, kinds)}
-    return list(found.values())
+def loss_container(model: Any) -> Any:
+    """What holds the compiled losses, if there are any."""
+    return model.compiled_loss if LEGACY else model._compile_loss
+
+
+def is_keras_batch(data: Any) -> bool:
+    """Whether this unpacks as `x`, `y` and weights. A hand-written step may take other tuples."""
+    return not isinstance(data, (tuple, list)) or 1 <= len(data) <= 3
 
 
 def variable_name(variable: Any) -> str:

@@ -25,7 +25,8 @@ _JAX_METRICS = "_update_metrics_variables"
 script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
 _maker: ContextVar[tuple[Any, Any, Any] | None] = ContextVar("maker", default=None)
 _rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
-_carrying: weakref.WeakSet[Any] = weakref.WeakSet()
+# The torch models that have been given hooks to carry their logits.
+carrying: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def output_head(y_pred: Tensor) -> Head:
@@ -134,10 +135,10 @@ def carry_logits() -> contextlib.AbstractContextManager[Any]:
 def _prepare_torch_model() -> None:
     """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
     build = keras_frame("_symbolic_build") if FRAMEWORK == "torch" else None
-    if build is None or script.get() is not None or (model := build.f_locals["self"]) in _carrying:
+    if build is None or script.get() is not None or (model := build.f_locals["self"]) in carrying:
         return
     if any(head.loose for head in model_heads(model, build.f_locals["x"], False)):
-        _carrying.add(model)
+        carrying.add(model)
         mode = carry_logits()
         model.register_forward_pre_hook(lambda *_: mode.__enter__() and None)
         model.register_forward_hook(lambda *_: mode.__exit__(None, None, None), always_call=True)

@@ -11,7 +11,7 @@ import numpy as np
 from safelayers.backend import calls, outputs, snapshots, traces
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, ops, tree
 from safelayers.backend.structure import Head
-from safelayers.backend.tensors import dtype_of, get_mask, set_mask, to_numpy, to_tensor
+from safelayers.backend.tensors import dtype_of, get_mask, is_dense, set_mask, to_numpy, to_tensor
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
@@ -52,7 +52,7 @@ class Pass:
 
 def count_regularisers(model: Any) -> int:
     if LEGACY:
-        return sum(len(layer._callable_losses) for layer in model._flatten_layers())
+        return sum(len(layer._callable_losses) for layer in calls.layers_in(model))
     return sum(weight.regularizer is not None for weight in model.trainable_weights)
 
 
@@ -79,11 +79,7 @@ def _array(x: Any) -> Any:
 
 
 def _dense(x: Any) -> list[Tensor]:
-    return [
-        leaf
-        for leaf in tree.flatten(x)
-        if ops.is_tensor(leaf) and not hasattr(leaf, "nrows") and not hasattr(leaf, "dense_shape")
-    ]
+    return [leaf for leaf in tree.flatten(x) if ops.is_tensor(leaf) and is_dense(leaf)]
 
 
 def build(model: Any, x: Any) -> None:
@@ -149,7 +145,7 @@ class Forward:
 
     def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
         if LEGACY:
-            state = snapshots.training_state(self.model, [])
+            state = snapshots.training_state(self.model)
             trained = set(map(id, self.model.trainable_weights))
             return [v for v in state if id(v) not in trained], []
         seeds = {id(v): v for v in snapshots.seed_variables(self.model)}

@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import calls, models, outputs, passes, snapshots, traces
+from safelayers.backend import calls, models, optimizers, outputs, passes, snapshots, traces
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops, tree
-from safelayers.backend.steps.common import loss_scale, wrap
+from safelayers.backend.steps.common import wrap
 from safelayers.backend.structure import Head
 from safelayers.backend.tensors import to_numpy
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
-
-    from safelayers.backend.steps.on_tensorflow import _build
 elif FRAMEWORK == "jax":
     import jax
 
@@ -41,26 +39,9 @@ def compiles_each_shape(model: Any) -> bool:
 def build_optimizer(model: Any) -> None:
     if model.optimizer is None or not model.trainable_variables:
         return
-    if FRAMEWORK == "tensorflow":
-        with model.distribute_strategy.scope():
-            _build(model.optimizer, model.trainable_variables)
-    elif not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
-
-
-def rate_variable(optimizer: Any) -> Any:
-    """The variable that holds the learning rate, or None under a schedule."""
-    rate = optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.lr
-    return rate if snapshots.is_variable(rate) else None
-
-
-def default_rate(optimizer: Any) -> float:
-    rate = inspect.signature(type(optimizer).__init__).parameters.get("learning_rate")
-    return rate.default if rate is not None and isinstance(rate.default, float) else 1e-3
+    on_tensorflow = FRAMEWORK == "tensorflow"
+    with model.distribute_strategy.scope() if on_tensorflow else contextlib.nullcontext():
+        optimizers.build(model.optimizer, model.trainable_variables)
 
 
 class GradientTap:
@@ -75,34 +56,40 @@ class GradientTap:
         self.peaks = np.zeros(len(self.variables), "float32")
         if FRAMEWORK == "tensorflow":
             self.store = tf.Variable(self.peaks, trainable=False)
-        for optimizer in models.optimizers_of(model):
-            name = {"jax": "stateless_apply"}.get(
-                FRAMEWORK, "apply_gradients" if LEGACY else "apply"
-            )
-            wrap(optimizer, name, self._tapped, optimizer)
+        for optimizer in optimizers.of(model):
+            if FRAMEWORK == "jax":
+                wrap(optimizer, "stateless_apply", self._tapped_stateless, optimizer)
+            else:
+                wrap(optimizer, optimizers.APPLY, self._tapped, optimizer)
 
-    def _tapped(self, optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if FRAMEWORK == "jax":
-            pairs = zip(args[1], optimizer._trainable_variables, strict=False)
-        elif LEGACY:
-            pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))  # type: ignore[assignment]
-            args = (pairs, *args[1:])
-        else:
-            args = (list(args[0]), *args[1:])
-            given = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
-            pairs = zip(args[0], given or optimizer._trainable_variables, strict=False)
+    def _tapped(self, *call: Any, **kwargs: Any) -> Any:
+        update = optimizers.read_update(*call, **kwargs)
+        self._read(update.gradients, update.variables)
+        return update.run(update.gradients)
+
+    def _tapped_stateless(
+        self,
+        optimizer: Any,
+        apply: Callable[..., Any],
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
+    ) -> Any:
+        self._read(grads, optimizer._trainable_variables)
+        return apply(optimizer_variables, grads, trainable_variables)
+
+    def _read(self, gradients: list[Any], variables: list[Any]) -> None:
+        pairs = zip(gradients, variables, strict=False)
         known = {self.places[id(v)]: g for g, v in pairs if id(v) in self.places}
         peaks = {place: self._peak(g) for place, g in known.items() if g is not None}
         self.offered |= known.keys()
         self.connected |= peaks.keys()
         if peaks:
             self._write(list(peaks), ops.stack(list(peaks.values())))
-        return apply(*args, **kwargs)
 
     @staticmethod
     def _peak(gradient: Any) -> Tensor:
-        values = gradient.values if type(gradient).__name__ == "IndexedSlices" else gradient
-        sizes = ops.abs(ops.cast(values, "float32"))
+        sizes = ops.abs(ops.cast(optimizers.dense_values(gradient), "float32"))
         return ops.max(ops.where(ops.isnan(sizes), np.inf, sizes))
 
     def _write(self, places: list[int], peaks: Tensor) -> None:
@@ -118,11 +105,13 @@ class GradientTap:
 
     @property
     def scales_loss(self) -> bool:
-        return loss_scale(self.model.optimizer) is not None
+        return optimizers.loss_scale(self.model.optimizer) is not None
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> tuple[dict[str, Any], np.ndarray]:
         """Train on one batch. Gives the logs, and a peak for each of `variables`."""
-        scale = 1.0 if LEGACY or not self.scales_loss else loss_scale(self.model.optimizer)
+        scale = (
+            1.0 if LEGACY or not self.scales_loss else optimizers.loss_scale(self.model.optimizer)
+        )
         divisor = float(to_numpy(scale))
         self.model.reset_metrics()
         logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
@@ -151,7 +140,7 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
     """For each call of the compiled loss, whether it got the batch's labels and the outputs."""
     seen: list[bool] = []
     known: list[Any] = []
-    container = model.compiled_loss if LEGACY else model._compile_loss
+    container = models.loss_container(model)
     if container is None or not has_own_objective(model):
         yield seen
         return
@@ -185,7 +174,7 @@ def build_by_step(model: Any, batch: Any) -> None:
     if hasattr(model, "prepare_step"):
         model.prepare_step(passes.tensors(tuple(batch)), False)
         return
-    restore = snapshots.keep_values(snapshots.training_state(model, []))
+    restore = snapshots.keep_values(snapshots.training_state(model))
     try:
         model.train_on_batch(*batch)
     finally:
@@ -211,7 +200,7 @@ def trace_open_batch(model: Any, x: Any, y: Any) -> None:
 
 def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[Any, ...]]:
     """`(loss, labels, index of the output, sample weights)` for each compiled loss."""
-    container = model.compiled_loss if LEGACY else model._compile_loss
+    container = models.loss_container(model)
     if container is None or y is None:
         return []
     if not container.built:
@@ -227,7 +216,7 @@ def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[
 
 
 def weighs_every_output(model: Any, result: passes.Pass, scored: int) -> bool:
-    container = model.compiled_loss if LEGACY else model._compile_loss
+    container = models.loss_container(model)
     weights = tree.flatten(getattr(container, "_user_loss_weights", None))
     return scored >= len(result.outputs) and not any(weight == 0 for weight in weights)
 

@@ -12,16 +12,11 @@ import keras as keras3
 import numpy as np
 
 from safelayers.backend import traces
-from safelayers.backend.calls import shadowed
+from safelayers.backend.calls import layers_in, shadowed
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops
 
 # Overrides sit on the user's own layers, which several threads may be running.
 _lock = threading.RLock()
-
-
-def layers_in(layer: Any) -> list[Any]:
-    """A layer and all the layers inside it."""
-    return list(layer._flatten_layers())
 
 
 @contextlib.contextmanager
@@ -83,7 +78,7 @@ def global_generators_kept() -> Iterator[None]:
 def variables_kept(layer: Any) -> Iterator[None]:
     """Run `layer` for show: its statistics, seeds and taps stay as they are."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(traces.setting(traces._rehearsing, True))
+        stack.enter_context(traces.unobserved())
         if not LEGACY:
             stack.enter_context(keras3.StatelessScope())
         elif isinstance(layer, keras.layers.Layer):

@@ -5,6 +5,7 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
+from safelayers.backend.calls import layers_in
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops
 from safelayers.backend.stack import frames
 from safelayers.backend.traces import rehearsing
@@ -39,7 +40,7 @@ def _keep_added_losses_apart() -> None:
     model = next((frame.f_locals.get("self") for frame in steps), None)
     if LEGACY or not isinstance(model, keras.Model):
         return
-    for layer in model._flatten_layers():
+    for layer in layers_in(model):
         if not isinstance(layer._losses, _PerThread):
             losses = _PerThread()
             losses.extend(layer._losses)

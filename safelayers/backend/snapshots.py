@@ -12,12 +12,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import keras as keras3
 import numpy as np
 from keras.src.backend.common import global_state
 
-from safelayers.backend import outputs
+from safelayers.backend import calls, optimizers, outputs
 from safelayers.backend.config import FRAMEWORK, LEGACY, tree
+from safelayers.backend.tensors import is_variable
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
@@ -46,12 +46,6 @@ _SEED = 7
 
 def _named(x: Any, *names: str) -> bool:
     return any(f"{cls.__module__}.{cls.__name__}" in names for cls in type(x).__mro__)
-
-
-def is_variable(x: Any) -> bool:
-    if issubclass(type(x), keras3.Variable):
-        return x._value is not None
-    return FRAMEWORK == "tensorflow" and issubclass(type(x), tf.Variable)
 
 
 def read(variable: Any) -> np.ndarray:
@@ -164,7 +158,7 @@ def source_kept(*roots: Any) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def model_kept(model: Any) -> Iterator[None]:
     """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
-    with _undone(_keep([model, outputs._carrying], tensors=True)):
+    with _undone(_keep([model, outputs.carrying], tensors=True)):
         model.train_function = None
         if FRAMEWORK == "torch":
             model.jit_compile = False  # `torch.compile` alone would outlast the whole check
@@ -175,7 +169,7 @@ def model_kept(model: Any) -> Iterator[None]:
 
 def _bypass_cached_traces(model: Any) -> None:
     """A method's `tf.function` would go on using variables that are about to be dropped."""
-    for layer in model._flatten_layers():
+    for layer in calls.layers_in(model):
         for name in {name for cls in type(layer).__mro__ for name in vars(cls)}:
             method = inspect.getattr_static(type(layer), name)
             if isinstance(method, tf.types.experimental.PolymorphicFunction):
@@ -214,16 +208,9 @@ def seed_variables(model: Any) -> list[Any]:
     return own + ([] if shared is None or FRAMEWORK == "jax" else [shared.state])
 
 
-def training_state(model: Any, optimizers: list[Any]) -> list[Any]:
-    """Every variable that a training step reads."""
-    variables = [*model.variables, *(v for optimizer in optimizers for v in _slots(optimizer))]
+def training_state(model: Any, trainers: Iterable[Any] = ()) -> list[Any]:
+    """Every variable that a training step with these optimizers reads."""
+    variables = [*model.variables, *(v for each in trainers for v in optimizers.state(each))]
     # Keras 3 does not count these among a model's variables.
-    states = [getattr(x, "states", None) for x in model._flatten_layers() if hasattr(x, "cell")]
+    states = [getattr(x, "states", None) for x in calls.layers_in(model) if hasattr(x, "cell")]
     return list({id(v): v for v in [*variables, *tree.flatten(states)] if is_variable(v)}.values())
-
-
-def _slots(optimizer: Any) -> list[Any]:
-    if not LEGACY:
-        return optimizer.variables
-    scale = [optimizer._loss_scale._current_loss_scale] if getattr(optimizer, "dynamic", 0) else []
-    return [*optimizer.variables(), *scale]

@@ -41,6 +41,13 @@ def is_dense(x: Any) -> bool:
     )
 
 
+def is_variable(x: Any) -> bool:
+    """Whether `x` is a variable that has its value. It reads no attribute of any other object."""
+    if issubclass(type(x), keras3.Variable):
+        return x._value is not None
+    return FRAMEWORK == "tensorflow" and issubclass(type(x), tf.Variable)
+
+
 def primal(x: Tensor) -> Tensor:
     """`x` without the derivatives that JAX carries beside it."""
     while FRAMEWORK == "jax" and isinstance(x, jax.core.Tracer) and hasattr(x, "primal"):

@@ -87,7 +87,7 @@ def run_guarded(
             callbacks.callbacks.insert(0, Guard())
             callbacks.callbacks[0].set_model(model)
         return method(*args, **kwargs)
-    method = functools.partial(Watch.of(model).retracing_after_errors, method)
+    method = functools.partial(Watch.of(model).run_loop, method)
     # First, so that no other callback acts on an epoch that has failed.
     callbacks = [Guard(), *(c for c in tree.flatten(callbacks or []) if not isinstance(c, Guard))]
     if positional:

@@ -8,7 +8,7 @@ import numpy as np
 
 from safelayers.backend import Callback, SafeLayersError
 from safelayers.backend.batch_hooks import ignore_batch_logs
-from safelayers.backend.randomness import layers_in
+from safelayers.backend.calls import layers_in
 from safelayers.callbacks.pictures import Exposure
 from safelayers.callbacks.preview import Preview
 from safelayers.images import checked_range

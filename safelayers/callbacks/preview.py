@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safelayers import structures
-from safelayers.backend import SafeLayersError, keras, randomness, to_tensor
+from safelayers.backend import SafeLayersError, calls, keras, randomness, to_tensor
 from safelayers.backend.image_layers import is_random_image_layer
 from safelayers.callbacks import pictures, samples
 from safelayers.layers.augment import Augment
@@ -125,10 +125,10 @@ def _augmentations(model: Any) -> list[Any]:
     """The model's outermost augmentation layers."""
     found = [
         layer
-        for layer in randomness.layers_in(model)[1:]
+        for layer in calls.sublayers(model)
         if isinstance(layer, Augment) or is_random_image_layer(layer)
     ]
-    inner = {id(part) for layer in found for part in randomness.layers_in(layer)[1:]}
+    inner = {id(part) for layer in found for part in calls.sublayers(layer)}
     return [layer for layer in found if id(layer) not in inner]
 
 

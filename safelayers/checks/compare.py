@@ -11,7 +11,7 @@ from safelayers.checks.subject import Subject, describe
 
 def tolerance(subject: Subject) -> float:
     """What rounding may change, relative to the largest value."""
-    layers = [subject.model, *calls.sublayers(subject.model)]
+    layers = calls.layers_in(subject.model)
     return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, calls, keras, models, passes, probes, snapshots
+from safelayers.backend import SafeLayersError, calls, keras, optimizers, passes, probes, snapshots
 from safelayers.backend.passes import Pass
 from safelayers.checks import sources
 from safelayers.checks.report import Finding, NotRun
@@ -52,6 +52,12 @@ def gist(failure: BaseException) -> str:
     text = text if len(text) <= 700 else f"{text[:200]} ... {text[-480:]}"
     kind = "" if isinstance(failure, SafeLayersError) else f"{type(failure).__name__}: "
     return kind + text.removeprefix(kind)
+
+
+def cause_and_fix(failure: BaseException) -> tuple[str, str]:
+    """An error of ours ends in its fix. The cause is empty if there is only one sentence."""
+    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(failure))
+    return " ".join(cause), fix
 
 
 class evidence(Generic[T]):
@@ -103,15 +109,14 @@ class Subject:
         """Why the data cannot be read as batches, if it cannot."""
         model = self.model
         inputs = None if probes.has_own_objective(model) else getattr(model, "inputs", None)
-        declared = type("Declared", (), {"inputs": inputs, "takes_batch_as_input": True})
         fixed = next((x.shape[0] for x in getattr(model, "inputs", None) or ()), None)
         try:
             if sources.is_stream(self.source.x):
-                batches.check_source(declared, self.source.x)
+                batches.check_source(inputs, self.source.x)
             self._sample = sources.read(*self.source, self.batch_size or fixed)
             self._sample.fixed_size |= fixed is not None
             if self._sample.is_stream:
-                batches.check_batch(declared, tuple(self._sample.seen[0]))
+                batches.check_batch(inputs, tuple(self._sample.seen[0]))
         except Exception as failure:
             return gist(failure)
         return ""
@@ -138,11 +143,11 @@ class Subject:
         if not self._is_built and probes.has_own_objective(self.model):
             with contextlib.suppress(Exception):  # the survey will meet the same failure
                 probes.build_by_step(self.model, self.batch)
-        optimizers = models.optimizers_of(self.model)
-        if len(optimizers) == 1:
+        trainers = optimizers.of(self.model)
+        if len(trainers) == 1:
             probes.build_optimizer(self.model)
-        state = snapshots.training_state(self.model, optimizers)
-        rates = map(probes.rate_variable, map(probes.inner_optimizer, optimizers))
+        state = snapshots.training_state(self.model, trainers)
+        rates = map(optimizers.rate_variable, trainers)
         return snapshots.keep_values([*state, *(rate for rate in rates if rate is not None)])
 
     @property
@@ -290,7 +295,7 @@ class Subject:
         """Some steps from the start, fewer if they are slow. The caller resets the model."""
         self.require_a_step()
         if rate is not None:
-            probes.rate_variable(probes.inner_optimizer(self.model.optimizer)).assign(rate)
+            optimizers.rate_variable(self.model.optimizer).assign(rate)
         is_late, made = sources.countdown(_TRIAL_SECONDS), []
         for index in range(steps):
             made.append(self.step(cycle[index % len(cycle)]))

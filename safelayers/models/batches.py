@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from safelayers.backend import SafeLayersError, keras, sources, tree
+from safelayers.backend import SafeLayersError, keras, models, sources, tree
 from safelayers.weighting import fits
 
 _BATCH_IT = (
@@ -16,8 +16,8 @@ def _shapes(structure: Any) -> list[Any]:
     return [x.shape for x in tree.flatten(structure) if hasattr(x, "shape")]
 
 
-def check_source(model: Any, source: Any) -> None:
-    """Check what was passed to `fit` or `evaluate`."""
+def check_source(declared: Any, source: Any) -> None:
+    """Check what was passed to `fit` or `evaluate`, for a model with the `declared` inputs."""
     if not sources.is_dataset(source):
         if any(len(shape) and shape[0] == 0 for shape in _shapes(source)):
             raise SafeLayersError(
@@ -44,15 +44,14 @@ def check_source(model: Any, source: Any) -> None:
                 f"The dataset is not batched: each element has an input of shape {inputs[0]} "
                 f"and a single label. {_BATCH_IT}"
             )
-    check_batch(model, spec)
+    check_batch(declared, spec)
 
 
-def check_batch(model: Any, batch: Any) -> None:
+def check_batch(declared: Any, batch: Any) -> None:
     """Check one batch against the inputs that the model declares, if it does."""
-    if isinstance(batch, (tuple, list)) and not 1 <= len(batch) <= 3:
+    if not models.is_keras_batch(batch):
         return
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-    declared = getattr(model, "inputs", None) if model.takes_batch_as_input else None
     given = _shapes(x)
     # Keras matches a dict to the inputs by name, in its own order.
     if not declared or len(declared) != len(given) or (isinstance(x, dict) and len(given) > 1):

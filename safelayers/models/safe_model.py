@@ -110,7 +110,7 @@ class SafeModel(Stepper):
     @contextlib.contextmanager
     def _explained(self, source: Any, *others: Any) -> Iterator[None]:
         for data in source, *others:
-            batches.check_source(self, data)
+            batches.check_source(self._declared_inputs(), data)
         try:
             yield
         except (ValueError, RuntimeError, TypeError, IndexError) as error:
@@ -118,10 +118,11 @@ class SafeModel(Stepper):
                 raise explanation from error
             raise
 
-    @property
-    def takes_batch_as_input(self) -> bool:
-        """Whether a batch's `x` is known to go to the model as it is."""
-        return self._runs_our("compute_step", "train_step")
+    def _declared_inputs(self) -> Any:
+        """The model's inputs, if a batch's `x` is known to go to them as it is."""
+        return (
+            getattr(self, "inputs", None) if self._runs_our("compute_step", "train_step") else None
+        )
 
     @property
     def losses(self) -> list[Tensor]:
@@ -214,7 +215,7 @@ class SafeModel(Stepper):
                 self.compute_metrics(x, y, y_pred, sample_weight)
 
         try:
-            batches.check_batch(self, data)
+            batches.check_batch(self._declared_inputs(), data)
             with warnings.catch_warnings():
                 # Layers that `call` does not use, as a teacher, are built later in this step.
                 warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
@@ -241,7 +242,7 @@ class SafeModel(Stepper):
             if traces.current_trace() is None:
                 plan = self.prepare_step(data, training)
             else:
-                batches.check_batch(self, data)
+                batches.check_batch(self._declared_inputs(), data)
                 plan = _Plan(follow_masks=True)
             if self._runs_our("train_step" if training else "test_step"):
                 scopes.enter_context(traces.setting(outputs.script, iter(plan.heads)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from safelayers.backend import calls, models
+from safelayers.backend import calls, optimizers
 from safelayers.backend.config import LEGACY, Tensor, keras, ops
 from safelayers.backend.errors import SafeLayersError
 from safelayers.backend.traces import setting
@@ -57,7 +57,7 @@ def has_its_weights(model: Any) -> bool:
 
 def statistics(model: Any) -> list[Any]:
     """The variables that a forward pass may change: those of no frozen layer, and not trained."""
-    layers = [model, *calls.sublayers(model)]
+    layers = calls.layers_in(model)
     own = (v for x in layers if x.trainable or getattr(x, "stateful", False) for v in _own(x))
     return list({id(v): v for v in own if not v.trainable}.values())
 
@@ -71,34 +71,8 @@ def _own(layer: Any) -> list[Any]:
 
 def trained_state(model: Any) -> list[Any]:
     """The trainable weights, and every variable of every optimizer."""
-    slots = (v for optimizer in models.optimizers_of(model) for v in _slots(optimizer))
+    slots = (v for optimizer in optimizers.of(model) for v in optimizers.state(optimizer))
     return list({id(v): v for v in (*model.trainable_variables, *slots)}.values())
-
-
-def _slots(optimizer: Any) -> list[Any]:
-    own = optimizer.variables
-    variables = list(own() if LEGACY and callable(own) else own)
-    if LEGACY and getattr(optimizer, "dynamic", False):
-        variables += [optimizer._loss_scale._current_loss_scale, optimizer.dynamic_counter]
-    return variables
-
-
-def build(optimizer: Any, variables: list[Any]) -> None:
-    if LEGACY and not hasattr(optimizer, "build"):
-        getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
-    elif LEGACY or not optimizer.built:
-        optimizer.build(variables)
-
-
-def loss_scale(optimizer: Any) -> Tensor | None:
-    """The scale of an optimizer that answers an overflow by lowering it, else None."""
-    if not isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer):
-        return None
-    if LEGACY:
-        return optimizer.loss_scale if optimizer.dynamic else None
-    return ops.convert_to_tensor(
-        optimizer.dynamic_scale if optimizer.built else optimizer.initial_scale
-    )
 
 
 class Stepper(keras.Model):
@@ -171,13 +145,13 @@ class Keeper:
 
     def held(self, training: bool) -> list[Any]:
         """What to put back after a fault. A lone optimizer is stopped before it acts."""
-        several = training and len(models.optimizers_of(self.model)) > 1
+        several = training and len(optimizers.of(self.model)) > 1
         return statistics(self.model) + (trained_state(self.model) if several else [])
 
     def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
         step = self.begin(data, training)
-        for optimizer in models.optimizers_of(self.model):
-            wrap(optimizer, "apply_gradients" if LEGACY else "apply", self.gate, optimizer)
+        for optimizer in optimizers.of(self.model):
+            wrap(optimizer, optimizers.APPLY, self.gate, optimizer)
         return self.run(step, training, lambda: method(data))
 
     def run(self, step: Step, training: bool, method: Callable[[], Any]) -> Any:
@@ -210,16 +184,19 @@ class Keeper:
 
     def keep_new_slots(self, optimizer: Any, variables: list[Any]) -> None:
         """One of several optimizers may make its slots only now, and a later one may fail."""
-        if len(models.optimizers_of(self.model)) > 1:
-            build(optimizer, variables)
-            self.keep(_slots(optimizer))
+        if len(optimizers.of(self.model)) > 1:
+            optimizers.build(optimizer, variables)
+            self.keep(optimizers.state(optimizer))
 
     @staticmethod
-    def gate(
-        optimizer: Any, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None
-    ) -> Any:
-        if step := running.get():
-            variables = list(trainable_variables or optimizer._trainable_variables)
-            step.check_gradients(grads, variables, loss_scale(optimizer))
-            step.keeper.keep_new_slots(optimizer, variables)
-        return apply(grads, trainable_variables)
+    def gate(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands before the optimizer, which several models may share."""
+        if (step := running.get()) is None:
+            return apply(*args, **kwargs)
+        update = optimizers.read_update(optimizer, apply, *args, **kwargs)
+        return step.keeper.admit(step, optimizer, update)
+
+    def admit(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
+        step.check_gradients(update.gradients, update.variables, optimizers.loss_scale(optimizer))
+        self.keep_new_slots(optimizer, update.variables)
+        return update.run(update.gradients)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safelayers.backend import calls, models
+from safelayers.backend import calls, optimizers
 from safelayers.backend.config import Tensor, keras, tree
 from safelayers.backend.errors import SafeLayersError, hand_back_jax_state
 from safelayers.backend.steps import common
@@ -100,7 +100,7 @@ class Keeper(common.Keeper):
         return logs, (*state[:-1], state[-1][:-1])
 
     def guarded(self, training: bool, method: Callable[..., Any], state: Any, data: Any) -> Any:  # type: ignore[override]
-        for optimizer in models.optimizers_of(self.model):
+        for optimizer in optimizers.of(self.model):
             wrap(optimizer, "stateless_apply", self.stateless_gate, optimizer)
             wrap(optimizer, "finalize_variable_values", _unless_stopped)
         count = len(self.model.metrics_variables)
@@ -158,7 +158,7 @@ class Keeper(common.Keeper):
             with keras.StatelessScope(
                 list(zip(optimizer.variables, optimizer_variables, strict=True))
             ):
-                scale = common.loss_scale(optimizer)
+                scale = optimizers.loss_scale(optimizer)
             step.check_gradients(grads, optimizer._trainable_variables, scale)
         weights, slots = apply(optimizer_variables, grads, trainable_variables)
         if step and current_trace() is step.ledger.trace:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.backend import calls, replicas, traces
+from safelayers.backend import calls, optimizers, replicas, traces
 from safelayers.backend.config import LEGACY, Tensor, keras
 from safelayers.backend.steps import common
 from safelayers.backend.steps.common import RECORD_SIZE, Step
@@ -84,9 +84,9 @@ class Keeper(common.Keeper):
     def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
         model = self.model
         # A variable that the step itself made could not be put back.
-        ready = all(layer.built for layer in [model, *calls.sublayers(model)]) or self.build(data)
+        ready = all(layer.built for layer in calls.layers_in(model)) or self.build(data)
         if ready and training and _runs_to_its_end() and model.optimizer is not None:
-            _build(model.optimizer, model.trainable_variables)
+            optimizers.build(model.optimizer, model.trainable_variables)
         return super().guarded(training, traces.with_autograph(method), data)
 
     def build(self, data: Any) -> bool:
@@ -126,20 +126,10 @@ class Keeper(common.Keeper):
             variable.assign(tf.where(record[0] > 0, value, variable.read_value()))
         return common.marked(logs, record)
 
-    @staticmethod
-    def gate(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step = common.running.get()
-        if step is None:
-            return apply(*args, **kwargs)
-        if LEGACY:
-            pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
-            gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
-        else:
-            named = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
-            gradients = list(named["grads"])
-            variables = list(named.get("trainable_variables") or optimizer._trainable_variables)
-        scale = common.loss_scale(optimizer)
-        values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+    def admit(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
+        gradients, variables, run = update
+        scale = optimizers.loss_scale(optimizer)
+        values = list(map(optimizers.dense_values, gradients))
         overflow = step.check_gradients(values, variables, scale)
         if scale is not None and replicas.count() > 1:
             # Keras 3 would look at the first replica's gradients alone.
@@ -149,26 +139,17 @@ class Keeper(common.Keeper):
                 overflow, float("nan"), tf.convert_to_tensor(gradients[first])
             )
 
-        def update(gradients: Any) -> None:
-            if LEGACY:
-                apply(list(zip(gradients, variables, strict=True)), *args[1:], **kwargs)
-            else:
-                apply(gradients, variables)
+        def apply() -> None:
+            run(gradients)
 
         if tf.executing_eagerly():
-            step.keeper.keep_new_slots(optimizer, variables)
+            self.keep_new_slots(optimizer, variables)
         if tf.executing_eagerly() or _runs_to_its_end():
-            return update(gradients)
-        _build(optimizer, variables)
-        stop = step.faulty() | (_local(step.keeper.record)[0] > 0)
-        tf.cond(stop, lambda: None, lambda: update(gradients))
+            return apply()
+        optimizers.build(optimizer, variables)
+        tf.cond(step.faulty() | (_local(self.record)[0] > 0), lambda: None, apply)
 
 
 def _runs_to_its_end() -> bool:
     # Replicas cannot sum their gradients inside a branch.
     return in_tensorflow_xla() or (replicas.count() > 1 and not tf.executing_eagerly())
-
-
-def _build(optimizer: Any, variables: list[Any]) -> None:
-    with tf.init_scope():
-        common.build(optimizer, variables)

@@ -197,7 +197,7 @@ def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
 
 
 def _reloaded(model: Any) -> Any:
-    classes = {type(x).__name__: type(x) for x in [model, *calls.sublayers(model)]}
+    classes = {type(x).__name__: type(x) for x in calls.layers_in(model)}
     own = {name: cls for name, cls in classes.items() if probes.is_custom(cls)}
     with tempfile.TemporaryDirectory() as folder:
         path = str(pathlib.Path(folder, "model.keras"))

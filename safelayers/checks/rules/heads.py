@@ -8,7 +8,7 @@ import numpy as np
 from safelayers.backend import SafeLayersError, models, probes
 from safelayers.backend.structure import SQUASHED, Kind
 from safelayers.checks.report import Finding, error, warning
-from safelayers.checks.subject import Subject, gist
+from safelayers.checks.subject import Subject, cause_and_fix
 from safelayers.checks.targets import CROSSENTROPIES, Target
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
@@ -127,8 +127,8 @@ def refused_by_loss(subject: Subject) -> Iterator[Finding]:
                 if t.is_ours and np.isfinite(t.values).all():
                     t.score(t.values)
             except SafeLayersError as refusal:
-                *message, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(refusal))
-                yield error(f"On the {t.name}: {' '.join(message) or fix}", fix)
+                cause, fix = cause_and_fix(refusal)
+                yield error(f"On the {t.name}: {cause or fix}", fix)
                 return
 
 

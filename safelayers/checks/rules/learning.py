@@ -2,17 +2,16 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, models, passes, probes
+from safelayers.backend import SafeLayersError, optimizers, passes, probes
 from safelayers.checks import sources
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.heads import HEAD_CODES, LABEL_CODES
 from safelayers.checks.sources import Batch
-from safelayers.checks.subject import Step, Subject, describe, gist
+from safelayers.checks.subject import Step, Subject, cause_and_fix, describe, gist
 from safelayers.checks.targets import CROSSENTROPIES
 
 _FIT_STEPS = 40
@@ -38,9 +37,9 @@ def crash(subject: Subject) -> Iterator[Finding]:
     subject.unless_explained(*_EXPLANATIONS, "label_form", *(HEAD_CODES if ours else ()))
     if ours and "mask" in str(failure):
         subject.unless_explained("lost_mask")
-    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(failure))
+    cause, fix = cause_and_fix(failure)
     if ours and cause:
-        yield error(f"The training step stops. {' '.join(cause)}", fix)
+        yield error(f"The training step stops. {cause}", fix)
     else:
         shapes = [x.shape for x in sources.leaves(subject.batch.x)]
         yield error(
@@ -116,9 +115,9 @@ def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
 
 def _rate(subject: Subject) -> float | None:
     """The learning rate, or None under a schedule."""
-    if len(models.optimizers_of(subject.model)) != 1:
+    if len(optimizers.of(subject.model)) != 1:
         raise NotRun("the step does not have one optimizer")
-    variable = probes.rate_variable(probes.inner_optimizer(subject.model.optimizer))
+    variable = optimizers.rate_variable(subject.model.optimizer)
     return None if variable is None else float(variable.numpy())
 
 
@@ -146,7 +145,7 @@ def _trouble(subject: Subject, steps: list[Step], boldness: float) -> str | None
 
 def learning_rate(subject: Subject) -> Iterator[Finding]:
     trial, rate = subject.trial, _rate(subject)
-    default = probes.default_rate(probes.inner_optimizer(subject.model.optimizer))
+    default = optimizers.default_rate(subject.model.optimizer)
     if trouble := _trouble(subject, trial, (rate or default) / default):
         rise = f"The loss goes from {trial[0].loss:.3g} to {trouble}"
         if rate is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import calls, keras, passes, probes
+from safelayers.backend import calls, keras, optimizers, passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe
 
@@ -70,7 +70,7 @@ def _left_out_on_purpose(subject: Subject) -> set[int]:
     for part in subject.layers if probes.has_own_objective(subject.model) else ():
         places = {subject.tap.places.get(id(v)) for v in part.trainable_weights}
         if isinstance(part, keras.Model) and not places & subject.tap.offered:
-            excused.update(map(id, [part, *calls.sublayers(part)]))
+            excused.update(map(id, calls.layers_in(part)))
     return excused
 
 
@@ -128,7 +128,7 @@ def vanishing_gradients(subject: Subject) -> Iterator[Finding]:
 
 def exploding_gradients(subject: Subject) -> Iterator[Finding]:
     peaks = _peaks(subject)[0]
-    optimizer = probes.inner_optimizer(subject.model.optimizer)
+    optimizer = optimizers.inner(subject.model.optimizer)
     clipped = any(getattr(optimizer, x, None) for x in ("clipnorm", "clipvalue", "global_clipnorm"))
     layer, places = max(_owners(subject), key=lambda owner: peaks[owner[1]].max())
     peak = peaks[places].max()

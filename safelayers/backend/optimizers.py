@@ -1,0 +1,93 @@
+"""Optimizers of both generations of Keras: their state, their rate and their updates."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops
+from safelayers.backend.tensors import is_variable
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+
+# The method that every update of variables passes through. On JAX, steps call `stateless_apply`.
+APPLY = "apply_gradients" if LEGACY else "apply"
+
+
+class Update(NamedTuple):
+    """One call of `APPLY`. `run` makes that call, with the gradients that it is given."""
+
+    gradients: list[Any]
+    variables: list[Any]
+    run: Callable[[list[Any]], Any]
+
+
+def read_update(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Update:
+    if LEGACY:
+        pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+        variables = [variable for _, variable in pairs]
+        return Update(
+            [gradient for gradient, _ in pairs],
+            variables,
+            lambda new: apply(list(zip(new, variables, strict=True)), *args[1:], **kwargs),
+        )
+    named = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+    variables = list(named.get("trainable_variables") or optimizer._trainable_variables)
+    return Update(list(named["grads"]), variables, lambda new: apply(new, variables))
+
+
+def dense_values(gradient: Any) -> Tensor | None:
+    """The numbers in a gradient, which for an embedding may be only some rows."""
+    return gradient.values if type(gradient).__name__ == "IndexedSlices" else gradient
+
+
+def of(model: Any) -> list[Any]:
+    """The model's optimizer, and any that a hand-written step keeps beside it."""
+    kinds = (keras.optimizers.Optimizer, *([keras.optimizers.legacy.Optimizer] if LEGACY else []))
+    found = {id(x): x for x in vars(model).values() if isinstance(x, kinds)}
+    return list(found.values())
+
+
+def inner(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def state(optimizer: Any) -> list[Any]:
+    """Every variable that an update may change, but for the weights."""
+    own = optimizer.variables
+    variables = list(own() if LEGACY and callable(own) else own)
+    if LEGACY and getattr(optimizer, "dynamic", False):
+        variables += [optimizer._loss_scale._current_loss_scale, optimizer.dynamic_counter]
+    return variables
+
+
+def build(optimizer: Any, variables: list[Any]) -> None:
+    with tf.init_scope() if FRAMEWORK == "tensorflow" else contextlib.nullcontext():
+        if LEGACY and not hasattr(optimizer, "build"):
+            inner(optimizer)._create_all_weights(variables)
+        elif LEGACY or not optimizer.built:
+            optimizer.build(variables)
+
+
+def loss_scale(optimizer: Any) -> Tensor | None:
+    """The scale of an optimizer that answers an overflow by lowering it, else None."""
+    if not isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer):
+        return None
+    if LEGACY:
+        return optimizer.loss_scale if optimizer.dynamic else None
+    return ops.convert_to_tensor(
+        optimizer.dynamic_scale if optimizer.built else optimizer.initial_scale
+    )
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """The variable that holds the learning rate, or None under a schedule."""
+    optimizer = inner(optimizer)
+    rate = optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.lr
+    return rate if is_variable(rate) else None
+
+
+def default_rate(optimizer: Any) -> float:
+    rate = inspect.signature(type(inner(optimizer)).__init__).parameters.get("learning_rate")
+    return rate.default if rate is not None and isinstance(rate.default, float) else 1e-3
