@@ -1,5 +1,7 @@
 """Class labels: which positions they mark as real, and the faults that they can hold."""
 
+import math
+
 from safelayers import faults
 from safelayers.backend import SafeLayersError, Tensor, dtype_of, ops, to_float
 from safelayers.heads import SUM_TOLERANCE
@@ -41,6 +43,8 @@ def bad_sums(sums: Tensor) -> Tensor:
 def report_ids(bad: Tensor, labels: Tensor, scored: Tensor, classes: int, owner: str) -> Tensor:
     def describe(label: float, smallest: float, largest: float) -> str:
         got = f"{owner} got the label {faults.number(label)}"
+        if math.isnan(label):
+            return f"{got}, so a label is missing. Drop such rows, or give them a weight of 0."
         if not label.is_integer():
             return (
                 f"{got}, but class ids are whole numbers. Give soft targets as one row of "

@@ -51,6 +51,11 @@ class Reader:
         ignore_class = None if ignore_class is None else int(ignore_class)
         return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, int(axis))
 
+    def completed_by(self, other: "Reader") -> "Reader":
+        """This reader, with the settings that it leaves open taken from `other`."""
+        open_ones = [name for name, value in self.config().items() if value is None]
+        return dataclasses.replace(self, **{name: getattr(other, name) for name in open_ones})
+
     def config(self) -> dict[str, Any]:
         return {k: v for k, v in dataclasses.asdict(self).items() if k != "owner"}
 
@@ -156,7 +161,8 @@ class Reader:
         return (
             f"{self.owner} got {got}. It takes class ids of shape {positions}, or rows of shape "
             f"{shape}. Give the last layer one unit a class; for one label a sequence, pool over "
-            "the steps; if the classes lie along another axis, pass axis."
+            "the steps; for one a step, give an RNN return_sequences=True; if the classes lie "
+            "along another axis, pass axis."
         )
 
     def _classes_last(self, task: str, x: Tensor) -> Tensor:

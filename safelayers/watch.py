@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from safelayers import faults, finite
+from safelayers import faults, finite, lookups
 from safelayers.backend import (
     SafeLayersError,
     Tensor,
@@ -133,7 +133,7 @@ class Step(finite.Finiteness):
         with traces.setting(faults.ledger, self.ledger), traces.setting(running, self):
             try:
                 self._check_batch()
-                with watch.scope(self.data, self.training):
+                with lookups.checked(watch.model), watch.scope(self.data, self.training):
                     return step()
             except Exception:
                 if self.ledger.raised is None:

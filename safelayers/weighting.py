@@ -7,6 +7,15 @@ import numpy as np
 from safelayers import faults
 from safelayers.backend import SafeLayersError, Tensor, ops, to_float, to_tensor
 
+NUMBER_THEM = "Number the classes from 0: y = np.unique(y, return_inverse=True)[1]"
+
+
+def holds_text(y: Any) -> bool:
+    """Whether an array, a tensor or a list of rows of one length holds strings."""
+    if ops.is_tensor(y):
+        return "string" in str(y.dtype)
+    return any(isinstance(value, str | bytes) for value in np.asarray(y).flat[:1])
+
 
 def fits(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     """Whether two static shapes can be the same."""
@@ -77,13 +86,8 @@ def dense_labels(y: Any, output: Tensor, owner: str) -> tuple[Tensor, Tensor | N
     rows = isinstance(y, (list, tuple)) or (isinstance(y, np.ndarray) and y.dtype == object)
     lengths = [len(row) for row in y if np.ndim(row)] if rows else []
     if len(set(lengths)) < 2:
-        if not ops.is_tensor(y) and any(
-            isinstance(v, (str, bytes)) for v in np.asarray(y).flat[:1]
-        ):
-            raise SafeLayersError(
-                f"{owner} got labels that are text. Number the classes from 0: "
-                "y = np.unique(y, return_inverse=True)[1]"
-            )
+        if holds_text(y):
+            raise SafeLayersError(f"{owner} got labels that are text. {NUMBER_THEM}")
         return to_tensor(y), None
     if len(output.shape) < 2 or max(lengths) > output.shape[1]:
         raise SafeLayersError(

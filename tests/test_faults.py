@@ -199,3 +199,15 @@ def test_a_batch_of_nothing_but_padding():
     model = compiled(Stack(layers.Masking(), layers.Dense(3)), AutoCrossentropy())
     close(model.train_on_batch(np.zeros((2, 3, 1), "float32"), np.full((2, 3), -1)), 0)
     close(model.get_weights()[1], np.zeros(3))
+
+
+@pytest.mark.parametrize("cls", [SafeModel, keras.Model])
+def test_a_token_beyond_the_embedding(cls):
+    tokens = keras.Input((2,), dtype="int32")
+    model = compiled(cls(tokens, layers.Embedding(5, 3, name="words")(tokens)), "mse")
+    Guard().set_model(model)
+    y, before = np.zeros((1, 2, 3), "float32"), model.get_weights()
+    text = message_of(model.train_on_batch, np.array([[1, 5]]), y)
+    assert text.startswith("Layer 'words' (Embedding) got the id 5, but has input_dim=5")
+    np.testing.assert_equal(model.get_weights(), before)
+    close(model.train_on_batch(np.array([[1, 4]]), y), np.mean(before[0][[1, 4]] ** 2))

@@ -169,6 +169,7 @@ def test_a_saturated_head_behind_time_distributed():
         (lambda y: ({"loss": y, "other": y}, y), 'other than "loss"'),
         (lambda y: ({"mae": y}, y), "a metric has that name"),
         (lambda y: (None, y), "NoneType"),
+        (lambda y: (y, None), "None for the predictions"),
     ],
 )
 def test_a_step_that_returns_the_wrong_thing(result, message):
@@ -199,6 +200,35 @@ def test_a_failed_first_fit_spoils_nothing():
 def test_a_model_with_no_loss():
     with pytest.raises(SafeLayersError, match="has no loss"):
         compiled(Stack(unit())).fit(ONE, ONE, verbose=0)
+
+
+def test_a_step_that_asks_for_a_loss_that_was_not_compiled():
+    def step(self, x, y, sample_weight, training):
+        y_pred = self(x)
+        return self.compute_loss(x, y, y_pred) + ops.mean(y_pred), y_pred
+
+    with pytest.raises(SafeLayersError, match="has no loss"):
+        compiled(stepping(step, unit())).fit(ONE, ONE, verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [(None, "got no labels"), (np.array(["a", "b"]), "text"), ([[1, 0], [1]], "rows of 1 to 2")],
+)
+def test_labels_that_fit_cannot_take(y, message):
+    with pytest.raises(SafeLayersError, match=message):
+        compiled(Stack(unit()), AutoCrossentropy()).fit(np.ones((2, 1), "float32"), y, verbose=0)
+
+
+def test_a_step_with_the_arguments_of_train_step():
+    with pytest.raises(SafeLayersError, match=r"compute_step\(self, x, y, sample_weight"):
+        stepping(lambda self, data: None, unit())
+
+
+def test_a_new_compile_trains_on_the_new_loss():
+    model = Stack(unit())
+    for loss, expected in ("mse", 4), ("mae", 2):
+        close(compiled(model, loss, 0.0).fit(ONE, 3 * ONE, verbose=0).history["loss"], [expected])
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -248,6 +278,48 @@ def test_subclasses_reload_and_train_on(style, tmp_path):
     assert loaded.check_masks is False
     assert loaded.fit(ONE, 0 * ONE, verbose=0).history == model.fit(ONE, 0 * ONE, verbose=0).history
     np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+
+
+class Encoder(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table = layers.Embedding(3, 2)
+
+    def call(self, tokens):
+        return self.table(tokens)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Autoencoder(SafeModel):
+    """Its step never calls the whole model, and `critic` runs in the step alone."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.encoder, self.decoder = Encoder(), keras.Sequential([layers.Dense(3)])
+        self.critic = layers.Dense(1)
+
+    def call(self, tokens):
+        return self.decoder(self.encoder(tokens))
+
+    def compute_step(self, x, y, sample_weight, training):
+        decoded = self(x) if y is not None else self.decoder(self.encoder(x))
+        return ops.mean(self.critic(decoded) ** 2), None
+
+
+@pytest.mark.parametrize("calls_itself", [False, True])
+def test_layers_that_only_the_step_calls_are_reloaded(calls_itself, tmp_path):
+    tokens, model = ids(3, 4, 2), Autoencoder()
+    data = (tokens, tokens) if calls_itself else (tokens,)
+    model.compile("adam", jit_compile=XLA)
+    model.fit(*data, verbose=0)
+    for _ in range(2):
+        model.save(tmp_path / "model.keras")
+        trained, model = model, keras.models.load_model(tmp_path / "model.keras")
+        assert len(model.weights) == 5
+        np.testing.assert_equal(model.get_weights(), trained.get_weights())
+    for each in trained, model:
+        each.fit(*data, verbose=0)
+    np.testing.assert_equal(model.get_weights(), trained.get_weights())
 
 
 def test_a_functional_instance_leaves_the_classes_alone():

@@ -171,14 +171,21 @@ def frozen_statistics() -> Iterator[list[Any]]:
 def intercepted(layers: Iterable[Any], around: Callable[..., Any]) -> Iterator[None]:
     """Have `around(layer, call, *args, **kwargs)` run in place of each layer's `call`."""
 
-    def replacement(layer: Any) -> Callable[..., Any]:
-        call = layer._autographed_call() if LEGACY else layer.call
-        return lambda *args, **kwargs: around(layer, call, *args, **kwargs)
+    def replacement(layer: Any, earlier: list[Any]) -> Callable[..., Any]:
+        call = layer._autographed_call() if LEGACY and not earlier else layer.call
+
+        def replaced(*args: Any, **kwargs: Any) -> Any:
+            return around(layer, call, *args, **kwargs)
+
+        vars(replaced)["arounds"] = [*earlier, around]
+        return replaced
 
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            if "call" not in vars(layer):  # else another replica's thread has it
-                undo.enter_context(shadowed(layer, call=replacement(layer)))
+            own = vars(layer).get("call")
+            earlier = [] if own is None else getattr(own, "arounds", [around])
+            if around not in earlier:  # else it is the user's, or another replica's thread has it
+                undo.enter_context(shadowed(layer, call=replacement(layer, earlier)))
         yield
 
 

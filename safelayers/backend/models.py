@@ -99,6 +99,12 @@ def loss_container(model: Any) -> Any:
     return model.compiled_loss if LEGACY else model._compile_loss
 
 
+def has_compiled_metrics(model: Any) -> bool:
+    container = model.compiled_metrics if LEGACY else model._compile_metrics
+    given = [getattr(container, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
+    return any(metric is not None for metric in tree.flatten(given))
+
+
 def is_keras_batch(data: Any) -> bool:
     """Whether this unpacks as `x`, `y` and weights. A hand-written step may take other tuples."""
     return not isinstance(data, (tuple, list)) or 1 <= len(data) <= 3

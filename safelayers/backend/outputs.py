@@ -164,3 +164,21 @@ def step_sample_weight() -> Tensor | None:
     frame = keras_frame("compute_metrics")
     weights = None if frame is None else frame.f_locals["sample_weight"]
     return None if tree.is_nested(weights) else weights
+
+
+def loss_beside(y_pred: Tensor) -> Any:
+    """The compiled loss of the output that a running step has handed to a metric, or None."""
+    frame = keras_frame("compute_metrics")
+    if frame is None:
+        return None
+    model, outputs = frame.f_locals["self"], frame.f_locals["y_pred"]
+    if not getattr(models.loss_container(model), "built", False):
+        return None
+    rows = models.compiled_losses(model, None, outputs, None)
+    return next((loss for loss, _, output, _ in rows if output is y_pred), None)
+
+
+def weighted_by_class() -> bool:
+    """Whether the running step's sample weights were made by Keras's `class_weight` argument."""
+    frame = keras_frame("fit", "evaluate", "train_on_batch")
+    return frame is not None and bool(frame.f_locals.get("class_weight"))

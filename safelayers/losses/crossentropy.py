@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from safelayers import faults
 from safelayers.backend import SafeLayersError, Tensor, ops, register, structure
+from safelayers.backend.outputs import weighted_by_class
 from safelayers.heads import report_saturation
 from safelayers.losses import kernels
 from safelayers.losses.base import SafeLoss, Terms
@@ -76,7 +78,23 @@ class AutoCrossentropy(SafeLoss):
             counts = ops.maximum(ops.sum(ops.cast(real, values.dtype), -1), 1)
             values, real, weights = ops.sum(values, -1) / counts, ops.any(real, -1), None
         fault = reading.fault | _saturation(reading) if reading.lost_logits else reading.fault
+        if sample_weight is not None and weighted_by_class():
+            fault = fault | self._misweighted(tuple(y_true.shape), reading)
         return Terms(values, real, weights, fault)
+
+    def _misweighted(self, shape: tuple[Any, ...], reading: Reading) -> Tensor:
+        """Keras's own `class_weight` takes any last axis of the labels for a one-hot row."""
+        message = (
+            "class_weight was passed to fit, which weighs each sample by the argmax of its labels. "
+            f"That is wrong for {reading.task} labels of shape {shape}. Give the weights to the "
+            "loss instead: AutoCrossentropy(class_weight=...)"
+        )
+        classes_last = self.reader.axis in (-1, len(shape) - 1)
+        if len(shape) < 2 or shape[-1] == 1 or (reading.task == "categorical" and classes_last):
+            return ops.zeros((), "bool")
+        if reading.task != "multilabel" or not classes_last:
+            raise SafeLayersError(message)
+        return faults.report(ops.any(ops.sum(reading.targets, -1) > 1.5), lambda: message)
 
     def _values(self, reading: Reading) -> Tensor:
         task, logits, targets = reading.task, reading.logits, reading.targets

@@ -4,9 +4,10 @@ from typing import Any
 
 from safelayers import faults
 from safelayers.backend import Metric, Tensor, ops, register, traces
-from safelayers.backend.outputs import step_sample_weight
+from safelayers.backend.outputs import loss_beside, step_sample_weight
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.backend.ranking import HigherIsBetter
+from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.reading import Reader
 
 
@@ -14,7 +15,8 @@ from safelayers.reading import Reader
 class AutoAccuracy(HigherIsBetter, Metric):
     """Accuracy over real positions, with labels and outputs read as `AutoCrossentropy` reads them.
 
-    It takes the same shapes and arguments. Multi-label accuracy is per label, and a soft target
+    It takes the same shapes and arguments. In a compiled model, those left at None are taken from
+    the same output's `AutoCrossentropy`. Multi-label accuracy is per label, and a soft target
     counts as its likeliest class.
 
     >>> float(AutoAccuracy()([1, 1, 0, 1], [0.2, 0.4, -1.0, 2.0]))
@@ -39,7 +41,10 @@ class AutoAccuracy(HigherIsBetter, Metric):
     @traces.uncompiled
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
-        reading = self.reader.read(y_true, y_pred, sample_weight, excuse=step_sample_weight())
+        reader, loss = self.reader, loss_beside(y_pred)
+        if isinstance(loss, AutoCrossentropy):
+            reader = reader.completed_by(loss.reader)
+        reading = reader.read(y_true, y_pred, sample_weight, excuse=step_sample_weight())
         logits, targets = ops.stop_gradient(reading.logits), reading.targets
         unreadable = ops.isnan(logits)
         if reading.has_classes:

@@ -5,13 +5,14 @@ from typing import Any
 from safelayers import faults
 from safelayers.backend import Metric, SafeLayersError, Tensor, ops, register, to_tensor
 from safelayers.backend.loops import pad_for_reuse
-from safelayers.backend.outputs import step_sample_weight
+from safelayers.backend.outputs import loss_beside, step_sample_weight
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.backend.ranking import LowerIsBetter
 from safelayers.ctc.edits import greedy_edits
 from safelayers.ctc.frames import class_id, integer, read_frames, row_weights
 from safelayers.ctc.labels import PAD, read_labels
 from safelayers.heads import check_from_logits
+from safelayers.losses.ctc import CTCLoss
 
 
 class _ErrorRate(LowerIsBetter, Metric):
@@ -29,6 +30,12 @@ class _ErrorRate(LowerIsBetter, Metric):
         refuse_other_generation(self)
         owner = type(self).__name__
         logits, real, blank, fault = read_frames(y_pred, self.blank, None, self.from_logits, owner)
+        loss = loss_beside(y_pred)
+        if isinstance(loss, CTCLoss) and loss.blank % logits.shape[-1] != blank:
+            raise SafeLayersError(
+                f"{owner} has blank={self.blank}, but this output's CTCLoss has "
+                f"blank={loss.blank}. Pass blank={loss.blank} to the metric too."
+            )
         weights, bad_weights = row_weights(sample_weight, real, owner)
         # A sample that the loss gives no weight may hold any label.
         excuse = step_sample_weight()

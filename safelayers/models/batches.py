@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
+import numpy as np
+
 from safelayers.backend import SafeLayersError, keras, models, sources, tree
-from safelayers.weighting import fits
+from safelayers.weighting import NUMBER_THEM, fits, holds_text
 
 _BATCH_IT = (
     "Batch the dataset: dataset = dataset.batch(32). Make it with from_tensor_slices, which gives "
@@ -66,6 +68,23 @@ def check_batch(declared: Any, batch: Any) -> None:
                 f"{got}: one axis too many. The data was batched twice, or made with "
                 "from_tensors where from_tensor_slices was meant. Batch it once."
             )
+
+
+def explain_labels(y: Any) -> SafeLayersError | None:
+    """The likely cause of a failure on labels in a form that `fit` cannot take."""
+    rows = isinstance(y, list) or (isinstance(y, np.ndarray) and y.dtype == object)
+    lengths = {len(row) for row in y if isinstance(row, list | np.ndarray)} if rows else set()
+    if len(lengths) > 1:
+        return SafeLayersError(
+            f"The labels are rows of {min(lengths)} to {max(lengths)} values, but Keras takes only "
+            "rectangular arrays. Pad them with -1, or let safelayers.data.pipeline((x, y), 32, "
+            "training=True) do so."
+        )
+    if hasattr(y, "shape") and holds_text(y):
+        return SafeLayersError(f"The labels are text. {NUMBER_THEM}")
+    if str(getattr(y, "dtype", "")) == "category":
+        return SafeLayersError("The labels are a pandas category. Pass its codes: y = y.cat.codes")
+    return None
 
 
 def explain(error: Exception, source: Any) -> SafeLayersError | None:

@@ -28,8 +28,8 @@ from safelayers.backend.steps import Stepper
 from safelayers.backend.steps.common import running
 from safelayers.backend.structure import Head
 from safelayers.callbacks.guard import run_guarded
-from safelayers.models import batches, masks
-from safelayers.models.terms import scalar_terms
+from safelayers.models import batches, building, masks
+from safelayers.models.terms import check_signature, scalar_terms
 from safelayers.watch import Watch
 
 # The model whose `compute_step` is running.
@@ -80,6 +80,7 @@ class SafeModel(Stepper):
             refuse_other_generation(self, *tree.flatten([args, kwargs.get("inputs")]))
             models.become_functional(self)
         super().__init__(*args, **kwargs)
+        check_signature(self.compute_step)
         self.check_masks = check_masks
         Watch.of(self).scope = self._step_scope
 
@@ -99,22 +100,23 @@ class SafeModel(Stepper):
         with calls.phase():
             return super().__call__(*args, **kwargs)
 
-    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with self._explained(x, kwargs.get("validation_data")):
-            return run_guarded(self, "fit", super().fit, x, *args, **kwargs)
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        batches.check_source(self._declared_inputs(), kwargs.get("validation_data"))
+        with self._explained(x, y):
+            return run_guarded(self, "fit", super().fit, x, y, *args, **kwargs)
 
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with self._explained(x):
-            return run_guarded(self, "evaluate", super().evaluate, x, *args, **kwargs)
+    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._explained(x, y):
+            return run_guarded(self, "evaluate", super().evaluate, x, y, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _explained(self, source: Any, *others: Any) -> Iterator[None]:
-        for data in source, *others:
-            batches.check_source(self._declared_inputs(), data)
+    def _explained(self, x: Any, y: Any) -> Iterator[None]:
+        batches.check_source(self._declared_inputs(), x)
         try:
             yield
         except (ValueError, RuntimeError, TypeError, IndexError) as error:
-            if explanation := batches.explain(error, source):
+            ours = isinstance(error, SafeLayersError)
+            if explanation := batches.explain(error, x) or (not ours and batches.explain_labels(y)):
                 raise explanation from error
             raise
 
@@ -139,6 +141,8 @@ class SafeModel(Stepper):
     ) -> Tensor:
         if _stepping.get() is not self:
             return super().compute_loss(x, y, y_pred, sample_weight)
+        if self._runs_our("compute_loss") and not super().losses and not traces.rehearsing():
+            self._require_loss_and_labels(y)
         rows = finite.batch_size(y_pred)
         with traces.setting(replicas.in_compiled_loss, True), self.weighing_outputs(rows):
             loss = super().compute_loss(x, y, y_pred, sample_weight)
@@ -146,6 +150,19 @@ class SafeModel(Stepper):
             trail.check_losses(self, y, y_pred, sample_weight)
         # Keras has divided it among the replicas; `total_loss` does that for all terms alike.
         return loss if replicas.count() == 1 else loss * replicas.count()
+
+    def _require_loss_and_labels(self, y: Any) -> None:
+        if self.loss and y is None:
+            raise SafeLayersError(
+                "The model has a compiled loss, but got no labels. Pass y, or batches of (x, y); "
+                "an autoencoder takes fit(x, x)."
+            )
+        # With no labels, a step of one's own may be calling ours only for its predictions.
+        if not self.loss and (y is not None or self._runs_our("compute_step")):
+            raise SafeLayersError(
+                "The model has no loss. Pass one to compile, call add_loss, or return a loss of "
+                "your own from compute_step."
+            )
 
     def total_loss(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Tensor, Any]:
         """`compute_step`'s terms and the regularisers, as this replica's part of one scalar."""
@@ -163,10 +180,10 @@ class SafeModel(Stepper):
             result = traces.with_autograph(self.compute_step)(x, y, sample_weight, training)
         terms, y_pred = scalar_terms(result, x, sample_weight)
         extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in self.losses]
-        if step and not extras and not self.loss and self._runs_our("compute_step", "compute_loss"):
+        if y_pred is None and models.has_compiled_metrics(self):
             raise SafeLayersError(
-                "The model has no loss. Pass one to compile, call add_loss, or override "
-                "compute_step."
+                "compute_step returned None for the predictions, but the model was compiled with "
+                "metrics. Return what they should score, or compile without them."
             )
 
         def part(loss: Tensor) -> Tensor:
@@ -282,6 +299,21 @@ class SafeModel(Stepper):
                 "Rename one of them."
             )
         return logs | {name: m.result() for name, m in state.trackers.items() if name in names}
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config, shapes = super().get_build_config(), building.layer_shapes(self)
+        return {**(config or {}), "layers": shapes} if shapes and self.built else config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        own = {key: value for key, value in config.items() if key != "layers"}
+        shapes = config.get("layers", [])
+        if type(self).build is keras.Model.build:  # else that method may make or build the layers
+            building.build_layers(self, shapes)
+        if own:
+            super().build_from_config(own)
+        if shapes:
+            building.build_layers(self, shapes)
+            self.built = True
 
     @models.keeps_automatic_config
     def get_config(self) -> dict[str, Any]:

@@ -1,9 +1,21 @@
 """Turns what `compute_step` returned into scalars."""
 
+import inspect
 from typing import Any
 
 from safelayers import finite, weighting
 from safelayers.backend import SafeLayersError, Tensor, keras, ops, to_tensor, tree
+
+
+def check_signature(compute_step: Any) -> None:
+    signature = inspect.signature(compute_step)
+    try:
+        signature.bind("x", "y", "sample_weight", "training")
+    except TypeError:
+        raise SafeLayersError(
+            f"compute_step takes {signature}, but it gets the batch unpacked. Declare it as: "
+            "def compute_step(self, x, y, sample_weight, training)"
+        ) from None
 
 
 def scalar_terms(result: Any, x: Any, sample_weight: Any) -> tuple[dict[str | None, Tensor], Any]:

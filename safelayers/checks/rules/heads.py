@@ -10,6 +10,7 @@ from safelayers.backend.structure import SQUASHED, Kind
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.subject import Subject, cause_and_fix
 from safelayers.checks.targets import CROSSENTROPIES, Target
+from safelayers.metrics.accuracy import AutoAccuracy
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
 LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets")
@@ -71,6 +72,12 @@ def wrong_head(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         if t.stock_family in CROSSENTROPIES and not subject.found("single_softmax_unit"):
             yield from _wrong_head(subject, t)
+        elif t.loss_name in ("hinge", "squared_hinge") and t.head.kind in SQUASHED:
+            yield warning(
+                f"The {t.name} is a {t.head.kind.value}, which is never negative, but "
+                f"{t.loss_name} wants -1 or less for the negative class.",
+                "Remove the last layer's activation.",
+            )
 
 
 def _wrong_head(subject: Subject, t: Target) -> Iterator[Finding]:
@@ -158,7 +165,8 @@ def wrong_metric(subject: Subject) -> Iterator[Finding]:
         if t.family not in (*CROSSENTROPIES, "regression") or (perfect := t.perfect()) is None:
             continue
         for metric, weighted in probes.metrics(subject.model, subject.typical, t.index):
-            yield from _wrong_metric(t, metric, weighted, perfect)
+            if not isinstance(metric, AutoAccuracy):  # it is right, or has stopped the step
+                yield from _wrong_metric(t, metric, weighted, perfect)
 
 
 def _wrong_metric(
