@@ -49,12 +49,12 @@ def batched(dataset):
 
 
 def arrays(_):
-    source = rng.random((20_000, 28, 28, 1), "float32"), np.arange(20_000)
+    source = rng.random((100_000, 28, 28, 1), "float32"), np.arange(100_000)
     return pipeline(source, BATCH, True), batched(shuffled(source))
 
 
 def flipped_arrays(_):
-    source = rng.random((5_000, 32, 32, 3), "float32"), np.arange(5_000)
+    source = rng.random((25_000, 32, 32, 3), "float32"), np.arange(25_000)
     return pipeline(source, BATCH, True, augment=flip), batched(shuffled(source).map(flip, AUTO))
 
 
@@ -68,7 +68,7 @@ def photos(side, size, count):
 
 
 def pillow(folder):
-    source = write_photos(folder, 256, 500)
+    source = write_photos(folder, 256, 1000)
 
     def read(path, label):
         return np.asarray(Image.open(path).resize((128, 128))), label
@@ -82,7 +82,7 @@ def pillow(folder):
 
 
 def masks(_):
-    source = rng.random((400, 128, 128, 3), "float32"), rng.integers(0, 9, (400, 128, 128, 1))
+    source = rng.random((1000, 128, 128, 3), "float32"), rng.integers(0, 9, (1000, 128, 128, 1))
     steps = [keras.layers.RandomFlip(), keras.layers.RandomRotation(0.1)]
 
     def stock(image, mask):
@@ -96,7 +96,7 @@ def masks(_):
 
 
 def sequences(_):
-    rows = [rng.random((n, 40), "float32") for n in rng.integers(20, 200, 5_000)]
+    rows = [rng.random((n, 40), "float32") for n in rng.integers(20, 200, 25_000)]
     labels = np.arange(len(rows))
     ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(rows), list(map(len, rows)))
     by_hand = (
@@ -116,8 +116,8 @@ def sequences(_):
 CASES = {
     "arrays": arrays,
     "32 x 32 arrays, flipped": flipped_arrays,
-    "64 x 64 JPEG files, flipped": photos(64, 64, 3000),
-    "400 x 400 JPEG files, resized and flipped": photos(400, 224, 500),
+    "64 x 64 JPEG files, flipped": photos(64, 64, 10_000),
+    "400 x 400 JPEG files, resized and flipped": photos(400, 224, 2000),
     "PIL through py_map": pillow,
     "images and masks, flipped and rotated": masks,
     "sequences in 4 buckets": sequences,
@@ -126,6 +126,10 @@ CASES = {
 
 def epoch(dataset):
     return lambda: sum(1 for _ in dataset)
+
+
+def first_batch(dataset):
+    return lambda: next(iter(dataset))
 
 
 def peak_megabytes(count):
@@ -139,10 +143,17 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, build in CASES.items():
-            ours, by_hand = build(folder)
-            seconds = in_turns({"ours": epoch(ours), "by hand": epoch(by_hand)}, rounds=21)
-            rows.append([name, f"{paired_ratio(seconds['by hand'], seconds['ours']):.2f}"])
-    table(["Source", "Throughput, relative to a pipeline tuned by hand"], rows)
+            peers = dict(zip(("ours", "by hand"), build(folder), strict=True))
+            whole, start = (
+                in_turns({peer: run(dataset) for peer, dataset in peers.items()}, rounds=9)
+                for run in (epoch, first_batch)
+            )
+            ratio = paired_ratio(whole["by hand"], whole["ours"])
+            delay = np.median(start["ours"]) - np.median(start["by hand"])
+            rows.append(
+                [name, f"{np.median(whole['ours']):.1f}", f"{ratio:.2f}", f"{delay * 1e3:.0f}"]
+            )
+    table(["Source", "Epoch, s", "Throughput / by hand", "Later start, ms"], rows)
 
     counts = [2_000, 20_000]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

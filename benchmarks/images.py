@@ -36,9 +36,9 @@ def fit(model, *callbacks):
 
 
 def timed(hook):
-    def run(self, *args):
+    def run(self, *args, **kwargs):
         start = time.perf_counter()
-        hook(self, *args)
+        hook(self, *args, **kwargs)
         self.seconds += time.perf_counter() - start
 
     return run

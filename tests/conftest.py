@@ -8,7 +8,10 @@ if "--gpu" in sys.argv:
     os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
 else:
     # The models are tiny, so the time goes into LLVM. XLA's own passes still run.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0"
+    if os.environ.get("KERAS_BACKEND") == "jax":  # TensorFlow's XLA has no such choice
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
     # Two configurations run side by side, on tensors too small for threads to help.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TF_ENABLE_ONEDNN_OPTS="0")
 

@@ -13,7 +13,13 @@ from tests.programs import parts, twins
 from tests.programs.parts import compiled, layers, mlp, table
 from tests.support import keras
 
+ONLY_TORCH = pytest.mark.only("torch")  # the fastest, for what no backend has a part in
 CODES = [rule.__name__ for rules in STAGES.values() for rule in rules]
+
+
+class OneTooLong(parts.Batches):
+    def __len__(self):
+        return super().__len__() + 1
 
 
 def unbuilt_with_arrays():
@@ -51,6 +57,26 @@ def shuffled_dataset():
     return mlp(x), parts.dataset(x, y).shuffle(96).batch(32)
 
 
+def dataset_from_a_generator():
+    import tensorflow as tf
+
+    x, y = table()
+    generator, order = np.random.default_rng(0), list(range(len(x)))
+
+    def samples():
+        generator.shuffle(order)
+        yield from zip(x[order], y[order], strict=True)
+
+    signature = tf.TensorSpec((6,)), tf.TensorSpec((), tf.int32)
+    rows = tf.data.Dataset.from_generator(samples, output_signature=signature)
+    return mlp(x), rows.batch(32).apply(tf.data.experimental.assert_cardinality(3))
+
+
+def several_steps_an_execution():
+    x, y = table()
+    return mlp(x, steps_per_execution=3), x, y
+
+
 def traced_methods():
     import tensorflow as tf
 
@@ -69,6 +95,8 @@ def traced_methods():
         half_trained_with_a_sequence,
         safe_model_with_a_generator,
         pytest.param(shuffled_dataset, marks=pytest.mark.needs_tensorflow),
+        pytest.param(dataset_from_a_generator, marks=[pytest.mark.needs_tensorflow, ONLY_TORCH]),
+        pytest.param(several_steps_an_execution, marks=pytest.mark.only("tf_keras", "torch")),
         pytest.param(traced_methods, marks=pytest.mark.only("tensorflow", "tf_keras")),
     ],
 )
@@ -105,6 +133,24 @@ def test_a_crash_is_a_finding_and_what_could_not_run_has_not_passed(capsys):
     assert {"dead_units", "learning_rate", "reload"} <= report.not_run.keys()
     assert sorted(["crash", *report.passed, *report.not_run]) == sorted(CODES)
     assert "training a few steps" in capsys.readouterr().err
+
+
+@ONLY_TORCH
+@pytest.mark.parametrize(
+    ("spoil", "code", "words"),
+    [
+        (lambda x, y: (x,), "crash", "got no labels"),
+        (lambda x, y: (x, y.astype(str)), "crash", "labels are text"),
+        (lambda x, y: ([[1.0], *x.tolist()[1:]], y), "unreadable_data", "Pad the rows"),
+        (lambda x, y: ([[None] * 6, *x.tolist()[1:]], y), "nonfinite_data", "NaN"),
+        (lambda x, y: (OneTooLong(x, y),), "unreadable_data", "empty batch"),
+    ],
+)
+def test_data_in_a_wrong_form_is_named(spoil, code, words):
+    x, y = table()
+    finding = check(mlp(x), *spoil(x, y), verbose=False).findings[0]
+    assert finding.code == code
+    assert words in finding.message + finding.fix
 
 
 def test_a_model_that_is_not_compiled():

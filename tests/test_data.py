@@ -1,5 +1,7 @@
 """Pure tf.data, so run in one configuration. `test_data_in_fit.py` has what depends on Keras."""
 
+import random
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -9,6 +11,7 @@ from safelayers import SafeLayersError
 from tests.support import keras
 
 pytestmark = [pytest.mark.needs_tensorflow, pytest.mark.only("torch")]
+OWN = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
@@ -238,6 +241,8 @@ def test_images_of_unequal_size_are_not_padded_in_silence(files):
         (lambda: pipeline(["a.png", None], 2, True), "Sample 1 of source is None"),
         (lambda: pipeline([[1], [[1], [2, 3]]], 2, True), "rectangular"),
         (lambda: pipeline(iter([1]), 2, True), "from_generator"),
+        (lambda: pipeline(np.zeros(2, "datetime64[D]"), 2, True), "dense numbers or text"),
+        (lambda: pipeline([1], 1, True, seed="a"), "seed='a'"),
         (lambda: pipeline([1], 0, True), "batch_size=0"),
         (lambda: pipeline((np.ones((2, 4, 4, 1)),) * 2, 1, True, augment=[]), "which part"),
         (lambda: pipeline([1], 1, "no"), "training='no'"),
@@ -341,4 +346,98 @@ def test_a_load_that_fails_after_py_map_names_the_row_of_the_source(files):
 
 def test_bucketed_results_of_py_map_have_a_known_number_of_steps():
     dataset = pipeline(py_map(np.arange(1, 41), np.ones), 8, True, buckets=2)
-    assert len(dataset) == len(batches(dataset)) == 6
+    assert len(dataset) == len(batches(dataset)) == 5
+
+
+def test_a_file_cache_serves_only_the_samples_and_the_order_that_filled_it(tmp_path):
+    def epoch(rows, training):
+        return flat(pipeline(rows, 3, training, lambda n: -n, cache=tmp_path / "new" / "cache"))
+
+    assert sorted(epoch(np.arange(8), True)) == list(range(-7, 1))
+    assert epoch(np.arange(8), False) == list(range(0, -8, -1))
+    assert epoch(np.arange(8, 16), False) == list(range(-8, -16, -1))
+
+
+def test_a_file_cache_spares_load_in_a_later_pipeline(files, tmp_path):
+    def epoch():
+        return batches(pipeline(files, 12, False, decode_and_resize, cache=tmp_path))
+
+    before = epoch()
+    files[5].unlink()
+    np.testing.assert_equal(epoch(), before)
+
+
+def test_buckets_bound_the_shapes_when_lengths_change_in_each_epoch():
+    rows = [[1] * n for n in np.random.default_rng(0).integers(5, 60, 99)]
+
+    def crop(x):
+        return x[tf.random.uniform((), 0, 5, tf.int32) :]
+
+    dataset = pipeline(rows, 8, True, augment=crop, buckets=3)
+    epochs = [batches(dataset) for _ in range(10)]
+    assert len({batch.shape for epoch in epochs for batch in epoch}) <= 6
+    assert {sum(map(len, epoch)) for epoch in epochs} == {99}
+
+
+def test_a_seed_repeats_the_shuffle_whatever_the_global_seed():
+    orders = []
+    for other in 1, 2:
+        tf.random.set_seed(other)
+        orders.append(flat(pipeline(np.arange(20), 4, True, seed=3)))
+    assert orders[0] == orders[1]
+
+
+IMAGES, ONE_HOT = np.arange(96.0).reshape(6, 4, 4), np.eye(4)[[0, 1, 2, 3, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [tuple(zip(*zip(IMAGES, ONE_HOT, strict=True), strict=True)), [IMAGES, ONE_HOT]],
+    ids=["unzipped", "listed"],
+)
+def test_columns_in_other_containers_are_read_by_row(source):
+    np.testing.assert_equal(batches(pipeline(source, 6, False)), [(IMAGES, ONE_HOT)])
+    for ours, plain in zip(split(source, 0.3, 0), split((IMAGES, ONE_HOT), 0.3, 0), strict=True):
+        np.testing.assert_equal(tuple(map(np.array, ours)), plain)
+
+
+def test_pairs_of_plain_numbers_are_samples_with_labels():
+    np.testing.assert_equal(
+        batches(pipeline([(1.5, 0), (2.5, 1)], 2, False)), [([1.5, 2.5], [0, 1])]
+    )
+    assert flat(pipeline([(1.5, 0), (2, 1)], 2, False)) == [[1.5, 0], [2, 1]]
+
+
+def test_labels_in_a_lone_dict_are_found_by_any_key_of_their_path():
+    rows = [[1, 2], [3]]
+    [batch] = batches(pipeline({"labels": {"tags": rows}, "label_mask": rows}, 2, False))
+    assert (batch["labels"]["tags"][1, 1], batch["label_mask"][1, 1]) == (-1, 0)
+
+
+def test_an_empty_first_result_does_not_decide_the_dtype():
+    texts = py_map(["", "ab", "c"], lambda text: (len(text), [ord(c) - 97 for c in text]))
+    assert batches(pipeline(texts, 3, False))[0][1].tolist() == [[-1, -1], [0, 1], [2, -1]]
+
+
+def test_with_many_rows_may_differ_in_length():
+    def lines(text):
+        return [[len(word) for word in line.split()] for line in text.split("/")]
+
+    rows = batches(py_map(["a bb//ccc", "dddd"], lines, many=True))
+    assert [row.tolist() for row in rows] == [[1, 2], [], [3], [4]]
+    with pytest.raises(SafeLayersError, match="not every row"):
+        py_map(["a bb/ccc"], lines, shapes=(2,), many=True)
+
+
+@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.random(), OWN.random])
+def test_a_draw_that_tracing_would_freeze_is_refused(draw):
+    with pytest.raises(SafeLayersError, match="that one draw"):
+        pipeline(np.zeros(3), 3, True, augment=lambda x: x + draw())
+
+
+def test_a_failing_augment_after_load_names_its_sample(files):
+    def crop(image):
+        return tf.image.random_crop(image, (10, 8, 3))
+
+    with pytest.raises(SafeLayersError, match=r"`augment` failed on sample 11 \(.*/11.png'\)"):
+        batches(pipeline(files, 4, True, decode, crop))

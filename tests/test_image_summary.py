@@ -13,6 +13,31 @@ LABELS = rng.integers(0, 3, (16, 6, 5))
 REPEATABLE = {"force_generator": True} if CONFIGURATION == "tf_keras" else {}
 
 
+class Samples:
+    """Indexed as a torch Dataset is."""
+
+    def __init__(self, images):
+        self.images = images
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.images[index], 0
+
+
+class Noisy(keras.utils.Sequence):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.generator.random((4, 6, 5, 3)), np.zeros(4)
+
+
 def shown(log_dir, data, model=None, **options):
     """What the callback writes at the end of an epoch, with no training in between."""
     callback = ImageSummary(log_dir, data=data, **options)
@@ -48,6 +73,10 @@ def flips(pairs):
         lambda x: x.tolist(),
         lambda x: ops.convert_to_tensor(x),
         lambda x: (x, np.arange(16)),
+        lambda x: list(zip(x, range(16), strict=True)),
+        lambda x: [{"image": image, "id": 0} for image in x],
+        lambda x: np.array([*x, None], object)[:-1],
+        lambda x: Samples(x),
     ],
 )
 def test_every_usual_encoding_looks_the_same(tmp_path, encode):
@@ -185,6 +214,32 @@ def test_an_unbatched_dataset_is_read_sample_by_sample(tmp_path):
 
     written = shown(tmp_path, tf.data.Dataset.from_tensor_slices((PIXELS, LABELS)))
     np.testing.assert_array_equal(written["samples/0"], PIXELS[:8])
+
+
+@pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.needs_tensorflow)])
+def test_a_source_that_draws_in_python_is_left_as_it_was(tmp_path, wrapped):
+    source = data = Noisy()
+    if wrapped:
+        import tensorflow as tf
+
+        spec = tf.TensorSpec((4, 6, 5, 3), tf.float64)
+        data = tf.data.Dataset.from_generator(lambda: [source[0][0]], output_signature=spec)
+    assert shown(tmp_path, data)["samples"].shape == (4, 6, 5, 3)
+    np.testing.assert_array_equal(source[0][0], Noisy()[0][0])
+
+
+def test_one_image_is_not_taken_for_a_batch_of_strips(tmp_path):
+    image = np.tile(PIXELS[0], (3, 4, 1))
+    np.testing.assert_array_equal(shown(tmp_path, image)["samples"], [image])
+
+
+def test_two_callbacks_see_the_same_tap(tmp_path):
+    model = keras.Sequential([keras.Input((6, 5, 3)), ImageTap("seen"), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    callbacks = [ImageSummary(tmp_path / name) for name in "ab"]
+    model.fit(PIXELS / 255, PIXELS[..., :1] / 255, shuffle=False, verbose=0, callbacks=callbacks)
+    for name in "ab":
+        np.testing.assert_array_equal(read_images(tmp_path / name)["seen"][1], PIXELS[:8])
 
 
 def test_with_nothing_to_show_fit_stops_before_its_first_update(tmp_path):

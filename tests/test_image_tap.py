@@ -146,7 +146,7 @@ def test_no_file_or_variable_holds_the_images_even_after_an_interrupt(tmp_path, 
     np.savez(saved / "after.npz", *map(to_numpy, model.variables))
     assert not holds_secret(saved)
     assert len(model.get_weights()) == 2
-    np.save(saved / "control.npy", model.get_layer("seen").take())
+    np.save(saved / "control.npy", model.get_layer("seen").images_at(1))
     assert holds_secret(saved)
 
 

@@ -12,18 +12,27 @@ def _steps(dataset: Any) -> Iterator[Any]:
         yield from _steps(source)
 
 
-def _operations(step: Any) -> Iterator[str]:
+def _nodes(step: Any) -> Iterator[Any]:
     for function in step._functions():
         graph = function.function.graph.as_graph_def()
-        yield from (node.op for node in graph.node)
-        yield from (node.op for inner in graph.library.function for node in inner.node_def)
+        yield from graph.node
+        yield from (node for inner in graph.library.function for node in inner.node_def)
+
+
+def python_functions(dataset: Any) -> list[Any]:
+    """Those of `from_generator`, `numpy_function` and `py_function`, anywhere in the dataset."""
+    from tensorflow.python.ops.script_ops import _py_funcs
+
+    nodes = (node for step in _steps(dataset) for node in _nodes(step))
+    tokens = {node.attr["token"].s.decode() for node in nodes if "PyFunc" in node.op}
+    return [_py_funcs._funcs[token] for token in tokens if token in _py_funcs._funcs]
 
 
 def draws_in_a_map(dataset: Any) -> bool:
     """Whether some `map` draws random numbers, as augmentation does."""
     return any(
         "Map" in type(step).__name__
-        and any(draw in op for op in _operations(step) for draw in _DRAWS)
+        and any(draw in node.op for node in _nodes(step) for draw in _DRAWS)
         for step in _steps(dataset)
     )
 

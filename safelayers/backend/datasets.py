@@ -9,8 +9,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops import dataset_ops, from_tensor_slices_op, iterator_ops
+from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
+from safelayers.backend.calls import shadowed
 from safelayers.backend.config import Tensor, exempt_from_autograph
 from safelayers.backend.errors import DATASET_MARK, SafeLayersError, dataset_message
 
@@ -89,9 +91,13 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.convert(recursive=True, user_requested=False)(function)
 
 
+def variables_of_map(dataset: Any) -> list[Any]:
+    return [v for mapper in dataset._functions() for v in mapper.function.variables]
+
+
 def maps_twin_generators(dataset: Any) -> bool:
     """Whether a map's function draws from two generators in one state, meant to stay in step."""
-    variables = [v for mapper in dataset._functions() for v in mapper.function.variables]
+    variables = variables_of_map(dataset)
     states = [tuple(v.numpy()) for v in variables if v.dtype.is_integer and v.shape.rank == 1]
     return len(set(states)) < len(states)
 
@@ -131,6 +137,11 @@ def detached(dataset: Any) -> Any:
     return WithOurErrors(copy)
 
 
+def seeded_by_argument(seed: int | None) -> contextlib.AbstractContextManager[None]:
+    """TensorFlow mixes its global seed into a dataset's own. With one given, it is hidden."""
+    return contextlib.nullcontext() if seed is None else shadowed(context.context(), _seed=None)
+
+
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniform",
     "RandomUniformInt": "StatelessRandomUniformInt",
@@ -149,8 +160,8 @@ def fresh_draws(seed: Tensor | None) -> Iterator[None]:
     graph, unseeded = tf.compat.v1.get_default_graph(), itertools.count()
     graph.seed = None
 
-    def replace(kind: str, inputs: Any, _: Any, outputs: Any, *name: Any, **context: Any) -> Any:
-        if kind not in _STATELESS or context.get("graph") is not graph:
+    def replace(kind: str, inputs: Any, _: Any, outputs: Any, *name: Any, **where: Any) -> Any:
+        if kind not in _STATELESS or where.get("graph") is not graph:
             return None
         op, dtype = outputs[0].op, outputs[0].dtype
         own = op.get_attr("seed2") if op.get_attr("seed") else -1 - next(unseeded)

@@ -58,7 +58,7 @@ def keep_values(variables: Iterable[Any]) -> Undo:
     return lambda: [variable.assign(value.copy()) for variable, value in saved]
 
 
-def _keep_generator(x: Any) -> Undo | None:
+def keep_generator(x: Any) -> Undo | None:
     """For a random generator of any library."""
     if issubclass(type(x), np.random.Generator):
         state = x.bit_generator.state
@@ -106,7 +106,7 @@ def _keep(roots: list[Any], tensors: bool) -> list[Undo]:
         seen[id(x)] = x
         if is_variable(x):
             undos.append(keep_values([x]))
-        elif undo := _keep_generator(x):
+        elif undo := keep_generator(x):
             undos.append(undo)
         elif _named(x, "torch.Tensor"):
             undos += [_keep_torch_tensor(x)] if tensors else []
@@ -138,18 +138,6 @@ def _undone(undos: list[Undo]) -> Iterator[None]:
             undo()
 
 
-def generators_used_by(code: Iterable[Any]) -> list[Any]:
-    """The random generators among the globals and closures of these functions."""
-    found = [
-        value
-        for function in code
-        if inspect.isfunction(function)
-        for scope in inspect.getclosurevars(function)[:2]
-        for value in scope.values()
-    ]
-    return [x for x in found if _keep_generator(x)]
-
-
 def source_kept(*roots: Any) -> contextlib.AbstractContextManager[None]:
     """Undo what reading does to these objects' counters, lists and random generators."""
     return _undone(_keep(list(roots), tensors=False))
@@ -162,6 +150,8 @@ def model_kept(model: Any) -> Iterator[None]:
         model.train_function = None
         if FRAMEWORK == "torch":
             model.jit_compile = False  # `torch.compile` alone would outlast the whole check
+        if LEGACY:
+            model.steps_per_execution = 1  # `train_on_batch` would look for more batches
         if FRAMEWORK == "tensorflow":
             _bypass_cached_traces(model)
         yield

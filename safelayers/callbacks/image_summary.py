@@ -91,7 +91,7 @@ class ImageSummary(Callback):
         self._surveyed = False
         self._find_taps(final=self.model.built)
         for tap in self._taps:
-            tap.take()
+            tap.wipe()
         self._last_step = self._step()
         self._open()
 
@@ -151,7 +151,7 @@ class ImageSummary(Callback):
         self._last_step = step
         pictures: dict[str, np.ndarray] = {}
         for tap in self._taps:
-            if (images := tap.take()) is not None:
+            if (images := tap.images_at(step)) is not None:
                 tag = _unused(tap.name, pictures)
                 pictures[tag] = self._exposures[tag].picture(images[: self.max_images])
         if self._preview is not None:
@@ -167,7 +167,7 @@ class ImageSummary(Callback):
 
     def _close(self) -> None:
         for tap in self._taps:
-            tap.take()
+            tap.wipe()
         if self._file is not None:
             self._file.close()
             self._file = None

@@ -1,20 +1,22 @@
 """A few samples of whatever was given as `data`, and which of their parts are images or masks."""
 
+import contextlib
 import itertools
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from safelayers import structures
-from safelayers.backend import SafeLayersError, to_numpy
-from safelayers.backend.randomness import global_generators_kept
+from safelayers.backend import SafeLayersError, keras, streams, to_numpy
+from safelayers.backend.sources import is_dataset
 from safelayers.callbacks.pictures import channels_last
 from safelayers.images import CHANNELS, is_image_batch
 from safelayers.structures import Path
 
 _MASK_WORDS = ("mask", "label", "seg")
+_KEPT_BATCHES = 8
+_SMALLEST_LONE_IMAGE = 16  # below that, (N, H, 3) may well be narrow grey images
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -24,14 +26,24 @@ def as_array(values: Any) -> np.ndarray:
 
 def _head(data: Any, count: int) -> Any:
     """The first rows of every array in a batch."""
+    if getattr(data, "dtype", None) == np.dtype(object):  # such as a pandas column of images
+        data = list(itertools.islice(data, count))
     if isinstance(data, list) and not _lists_inputs(data):
-        return as_array(_stacked(data[:count]))
+        return _collated(data[:count])
     if isinstance(data, Mapping | tuple | list):
         parts = data.values() if isinstance(data, Mapping) else data
         return structures.rebuilt(data, [_head(part, count) for part in parts])
     if data is None or not len(getattr(data, "shape", ())):
         return data
     return as_array(data[:count])
+
+
+def _collated(rows: list[Any]) -> Any:
+    """A batch of samples, which may be tuples or dicts."""
+    if rows and isinstance(rows[0], Mapping | tuple):
+        keys = rows[0] if isinstance(rows[0], Mapping) else range(len(rows[0]))
+        return structures.rebuilt(rows[0], [_collated([row[key] for row in rows]) for key in keys])
+    return as_array(_stacked(rows))
 
 
 def _lists_inputs(data: list[Any]) -> bool:
@@ -52,40 +64,65 @@ def _stacked(rows: list[Any]) -> np.ndarray:
     return np.stack([np.pad(a, [(0, n) for n in size - a.shape]) for a in arrays])
 
 
-def _from_dataset(dataset: Any, count: int) -> Any:
-    shapes = [spec.shape for _, spec in structures.leaves(dataset.element_spec)]
+def _from_dataset(data: Any, count: int) -> Generator[Any, None, None]:
+    shapes = [spec.shape for _, spec in structures.leaves(data.element_spec)]
     batched = all(shape.rank != 0 for shape in shapes) and any(
         shape.rank is None or shape.rank > 3 or (shape.rank == 3 and shape[2] not in CHANNELS)
         for shape in shapes
     )
-    elements = list(itertools.islice(dataset, 1 if batched else count))
-    if not elements:
-        raise SafeLayersError("ImageSummary got an empty dataset as `data`. Pass one with images.")
-    if batched:
-        return _head(elements[0], count)
-    columns = [dict(structures.leaves(element)) for element in elements]
-    return structures.mapped(lambda path, _: _stacked([c[path] for c in columns]), elements[0])
+    elements = iter(data)
+    while rows := list(itertools.islice(elements, 1 if batched else count)):
+        yield _head(rows[0], count) if batched else _collated(rows)
+
+
+def _from_loader(data: Any, count: int) -> Generator[Any, None, None]:
+    """A PyDataset and a DataLoader give batches; a torch Dataset gives samples."""
+    if not hasattr(data, "__getitem__"):
+        batches = iter(data)
+    else:
+        batches = (data[index] for index in range(len(data)))
+        if not isinstance(data, keras.utils.Sequence) and len(data) and _is_one_image(data[0]):
+            batches = iter([_collated(list(itertools.islice(batches, count)))])
+    return (_head(tuple(batch) if isinstance(batch, list) else batch, count) for batch in batches)
+
+
+def _is_one_image(sample: Any) -> bool:
+    shape = np.shape(next(structures.leaves(sample))[1])
+    return len(shape) == 2 or (len(shape) == 3 and bool({shape[0], shape[2]} & set(CHANNELS)))
+
+
+def _taken(batches: Iterator[Any], limit: int) -> list[Any]:
+    if taken := list(itertools.islice(batches, limit)):
+        return taken
+    raise SafeLayersError("ImageSummary got an empty dataset as `data`. Pass one with images.")
 
 
 def reader(data: Any, count: int) -> Callable[[], Any]:
     """A function that gives a batch of at most `count` samples, and leaves `data` as it was."""
-    tf = sys.modules.get("tensorflow")
-    if tf is not None and isinstance(data, tf.data.Dataset):
-        from safelayers.backend.datasets import detached
-
-        copy = detached(data)
-        return lambda: _from_dataset(copy, count)
     if isinstance(data, Iterator):
         raise SafeLayersError(
             f"ImageSummary got a {type(data).__name__} as `data`, and would use up batches that "
             "training may need. Pass one batch of it instead: data=next(batches)."
         )
-    if not isinstance(data, Mapping | tuple | list | str) and not hasattr(data, "shape"):
-        with global_generators_kept():  # a PyDataset or a DataLoader
-            data = data[0] if hasattr(data, "__getitem__") else next(iter(data))
-        data = tuple(data) if isinstance(data, list) else data
-    batch = _head(data, count)
-    return lambda: structures.mapped(lambda _, x: x.copy() if hasattr(x, "copy") else x, batch)
+    if isinstance(data, Mapping | tuple | list | str) or hasattr(data, "shape"):
+        *sides, last = getattr(data, "shape", None) or (0,)
+        single = len(sides) == 2 and last in CHANNELS and min(sides) >= _SMALLEST_LONE_IMAGE
+        batches = [_head(data[None] if single else data, count)]
+    else:
+        code, read = streams.python_code(data), _from_loader
+        if is_dataset(data):
+            from safelayers.backend.datasets import detached
+
+            data, read = detached(data), _from_dataset
+            if not code:
+                return lambda: _taken(read(data, count), 1)[0]
+        # Python's state cannot be copied, nor put back while training is reading it.
+        with streams.kept(*code), contextlib.closing(read(data, count)) as stream:
+            batches = _taken(stream, _KEPT_BATCHES)
+    turns = itertools.cycle(batches)
+    return lambda: structures.mapped(
+        lambda _, x: x.copy() if hasattr(x, "copy") else x, next(turns)
+    )
 
 
 def class_ids(mask: np.ndarray, size: tuple[int, ...]) -> np.ndarray | None:

@@ -7,7 +7,7 @@ import time
 import warnings
 from typing import Any
 
-from safelayers.backend import SafeLayersError, keras, probes, snapshots
+from safelayers.backend import SafeLayersError, keras, probes, snapshots, streams
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.checks import sources
 from safelayers.checks.report import Finding, NotRun, Report
@@ -67,6 +67,8 @@ def check(
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
         scopes.enter_context(snapshots.own_randomness())
         scopes.enter_context(snapshots.model_kept(model))
+        if sources.is_stream(x):
+            scopes.enter_context(streams.kept(*streams.python_code(x)))
         for stage, rules in STAGES.items():
             show(stage)
             for rule in rules:

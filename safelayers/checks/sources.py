@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, dataset_graphs, keras, snapshots, to_numpy, tree
+from safelayers.backend import SafeLayersError, dataset_graphs, keras, streams, to_numpy, tree
 from safelayers.backend.sources import is_dataset
 
 BATCHES = 4  # that the model is run on
@@ -89,7 +89,8 @@ def _ragged_rows(x: Any, index: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
 def _as_fit_would(x: np.ndarray) -> np.ndarray:
     if x.dtype == object and x.size and not isinstance(x.flat[0], str | bytes):
-        x = np.array(x.tolist())
+        values = [np.nan if value is None else value for value in x.flat]
+        x = np.array(values).reshape(*x.shape, *np.shape(values[0]))
     return x.astype(keras.backend.floatx()) if x.dtype == "float64" else x
 
 
@@ -133,14 +134,12 @@ def read(x: Any, y: Any, weights: Any, batch_size: int | None) -> Sample:
         return _read_arrays(Batch(*map(_arrays, (x, y, weights))), batch_size)
     if is_dataset(x):
         return _read_dataset(x, batch_size)
-    methods = snapshots.generators_used_by(vars(type(x)).values())
-    with snapshots.source_kept(x, *methods):
-        if hasattr(x, "__getitem__") and hasattr(x, "__len__"):
-            return _read_stream(_spread(x), batch_size)
-        if not isinstance(x, Iterator):
-            return _read_stream(x, batch_size)
+    if hasattr(x, "__getitem__") and hasattr(x, "__len__"):
+        return _read_stream(_spread(x), batch_size)
+    if not isinstance(x, Iterator):
+        return _read_stream(x, batch_size)
     function, arguments = _maker_of(x)
-    with snapshots.source_kept(*arguments.values(), *snapshots.generators_used_by([function])):
+    with streams.kept(function, *arguments.values()):
         return _read_stream(function(*arguments.values()), batch_size)
 
 
@@ -149,7 +148,8 @@ def _spread(source: Any) -> Iterator[Any]:
         count = len(source)
     except (TypeError, NotImplementedError):  # an endless PyDataset
         count = _READ_BATCHES
-    return (source[index] for index in range(0, count, max(count // _READ_BATCHES, 1)))
+    indices = np.linspace(0, count - 1, min(count, _READ_BATCHES)).round()
+    return (source[int(index)] for index in indices)
 
 
 def check_readable(x: Any) -> None:
@@ -197,7 +197,8 @@ def _read_dataset(dataset: Any, batch_size: int | None) -> Sample:
 
 def first_batches(stream: Iterable[Any], limit: int = _READ_BATCHES) -> tuple[list[Batch], bool]:
     """As many batches as are cheap to read, and whether that was all of them."""
-    batches, values, deadline = [], 0, None
+    batches: list[Batch] = []
+    values, deadline = 0, None
     for element in itertools.islice(stream, limit + 1):
         deadline = deadline or time.monotonic() + _READ_SECONDS
         element = tuple(element) if isinstance(element, list) else element
@@ -206,6 +207,11 @@ def first_batches(stream: Iterable[Any], limit: int = _READ_BATCHES) -> tuple[li
             raise SafeLayersError(
                 f"The data is not batched: an element has the shapes {batch.shapes}. Make each "
                 "element a batch of samples, as dataset.batch(32) does."
+            )
+        if batches and not batch.size:
+            raise SafeLayersError(
+                "It yields an empty batch, whose loss is NaN. A PyDataset's __len__ must be "
+                "math.ceil(samples / batch_size)."
             )
         batches.append(Batch(*(rows(part, slice(None)) for part in batch)))
         values += _count(batch)
@@ -270,14 +276,18 @@ def bad_rows(batch: Batch) -> np.ndarray:
     return np.unique(np.concatenate(found))
 
 
+def sampled(structure: Any) -> Any:
+    """All rows, or as many as are cheap to look at, evenly spread."""
+    return rows(structure, slice(0, None, math.ceil(_count(structure) / _POOL_VALUES) or 1))
+
+
 def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
     _check_rows(data)
     size = min(batch_size or _rows_to_run(data), data.size)
     generator = np.random.default_rng(0)
     count = min(BATCHES, data.size // size)
     picks = generator.choice(data.size, (count, size), replace=False)
-    pooled = max(_POOL_VALUES * data.size // max(_count(data.y), 1), 1)
-    pool = Batch(None, data.y, data.weights).rows(slice(0, None, math.ceil(data.size / pooled)))
+    pool = Batch(None, *sampled((data.y, data.weights)))
     bad = bad_rows(data)
     odd = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
     fixed = batch_size is not None and data.size % size == 0

@@ -1,13 +1,17 @@
 """Mapping `augment` over samples, each with a seed that is new in every epoch."""
 
+import contextlib
 import itertools
+import pickle
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets, image_layers, keras, traces
-from safelayers.data import sources
+from safelayers.backend import SafeLayersError, datasets, image_layers, keras, streams, traces
 from safelayers.data.loading import traced
 from safelayers.layers.augment import Augment, flattened
 
@@ -29,28 +33,54 @@ def _as_function(augment: Any, spec: Any) -> Any:
     return Augment(augment)
 
 
-def _seeds(seed: int | None) -> Any:
-    """Endless seeds of shape `(2,)`, which differ on each pass."""
-    numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
-    return numbers.map(
-        lambda number: tf.random.stateless_uniform((1024, 2), [number, 0], 0, 10**9, tf.int32)
-    ).unbatch()
+@contextlib.contextmanager
+def _no_draws_in_python(function: Any) -> Iterator[None]:
+    """The function runs only once, while it is traced, so such a draw would never change."""
+    used = streams.reachable(function)
+    own = [
+        x
+        for x in used
+        if isinstance(x, np.random.Generator | np.random.RandomState | random.Random)
+    ]
+
+    def states() -> bytes:
+        # Keras draws its layers' seeds from `random`, so that counts only where the user names it.
+        python = random.getstate() if any(x is random for x in used) else None
+        return pickle.dumps([np.random.get_state(), python, own])
+
+    before = states()
+    yield
+    if states() != before:
+        raise SafeLayersError(
+            "`augment` draws from NumPy or Python's random, but it is traced only once, so all "
+            "samples would get that one draw in every epoch. Use tf.random, or put the function in "
+            "safelayers.data.py_map."
+        )
 
 
-def augmented(samples: Any, augment: Any, seed: int | None) -> Any:
-    function = _as_function(augment, samples.element_spec)
+class Augmenter:
+    """Augments samples of one `spec`, each under a seed from `numbers`."""
 
-    def augment_sample(sample: Any, pair: Any) -> Any:
-        options = {}
+    def __init__(self, augment: Any, spec: Any, seed: int | None) -> None:
+        self.function = _as_function(augment, spec)
+        self.numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+
+    def augment(self, sample: Any, number: Any) -> Any:
+        function, pair, options = self.function, tf.bitcast(number, tf.int32), {}
         if isinstance(function, keras.layers.Layer):
             options["training"] = True
         elif structures.takes_seed(function, len(structures.arguments(sample))):
             options["seed"] = pair
         seeds = (pair + tf.constant([0, call]) for call in itertools.count(1))
-        with datasets.fresh_draws(pair), traces.setting(image_layers.sample_seeds, seeds):
+        with (
+            datasets.fresh_draws(pair),
+            traces.setting(image_layers.sample_seeds, seeds),
+            _no_draws_in_python(function),
+        ):
             return traced(function, "augment", sample, **options)
 
-    seeded = sources.as_long_as(tf.data.Dataset.zip(samples, _seeds(seed)), samples)
-    parallel = seeded.map(augment_sample, tf.data.AUTOTUNE)
-    # Twin layers, one for the image and one for its mask, agree only one sample at a time.
-    return seeded.map(augment_sample) if datasets.maps_twin_generators(parallel) else parallel
+    def over(self, samples: Any) -> Any:
+        seeded = tf.data.Dataset.zip(samples, self.numbers)
+        parallel = seeded.map(self.augment, tf.data.AUTOTUNE)
+        # Twin layers, one for the image and one for its mask, agree only one sample at a time.
+        return seeded.map(self.augment) if datasets.maps_twin_generators(parallel) else parallel

@@ -1,6 +1,5 @@
 """Batches of samples that may differ in length."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,9 @@ def _is_label(path: Path, element: Any) -> bool:
     """The targets of `(x, y)`, or in a lone dict, what is named like them."""
     if isinstance(element, tuple):
         return path[0] == 1
-    key = str(path[-1]).lower() if path else ""
-    return key == "y" or "label" in key or "target" in key
+    keys = [str(key).lower() for key in path]
+    named = any(key == "y" or "label" in key or "target" in key for key in keys)
+    return named and not keys[-1].endswith(("mask", "weight", "weights"))
 
 
 def _padding(path: Path, dtype: Any, element: Any) -> Any:
@@ -61,7 +61,8 @@ def ranked(samples: Any) -> Any:
 
 
 def paddable(samples: Any) -> Any:
-    """Samples whose labels can hold -1, if they may have to be padded."""
+    """Samples of known rank, whose labels can hold -1 if they may have to be padded."""
+    samples = ranked(samples)
     spec = samples.element_spec
     unsigned = [
         path
@@ -139,28 +140,39 @@ class Buckets:
         for path, unknown in _unknown(samples).items():
             axis = varying_axis(path, shapes[path], any_axis=True)
             self._axes[path] = unknown[0] if axis is None else axis
-        self._lengths = np.stack([shapes[path][:, axis] for path, axis in self._axes.items()], 1)
+        lengths = np.stack([shapes[path][:, axis] for path, axis in self._axes.items()], 1)
         # The part whose padding would cost the most decides which samples go together.
         costs = [np.ptp(shapes[path].prod(axis=1)) for path in self._axes]
-        lead = self._lengths[:, np.argmax(costs)]
+        lead = lengths[:, np.argmax(costs)]
         limits = np.unique(np.quantile(lead, np.linspace(0, 1, count + 1)[1:], method="lower"))
-        widths = np.array([self._lengths[lead <= limit].max(axis=0) for limit in limits])
+        widths = np.array([lengths[lead <= limit].max(axis=0) for limit in limits])
         widths[-1] = np.ceil(widths[-1] * headroom)
         self._widths = np.maximum(widths, 1).astype("int32")
-
-    def steps(self, batch_size: int) -> int:
-        """How many batches `grouped` makes of the measured samples."""
-        chosen = (self._lengths[:, None] <= self._widths).all(axis=2).argmax(axis=1)
-        return sum(math.ceil(size / batch_size) for size in np.bincount(chosen))
 
     def in_order(self, samples: Any, batch_size: int) -> Any:
         return padded(samples, batch_size, self._axes).map(self._widened, tf.data.AUTOTUNE)
 
     def grouped(self, samples: Any, batch_size: int) -> Any:
-        return samples.group_by_window(
+        """Batches of like lengths. What the buckets have left over is batched together at the end.
+
+        So there is one short batch, whose size is the same however an epoch's lengths fall.
+        """
+
+        def batched(rows: Any) -> Any:
+            return padded(rows, batch_size, self._axes)
+
+        def is_short(*batch: Any) -> Any:
+            return tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0] < batch_size, tf.int64)
+
+        batches = samples.group_by_window(
             lambda *sample: self._bucket(self._sizes(as_one(*sample), 0)),
-            lambda _, group: padded(group, batch_size, self._axes),
+            lambda _, group: batched(group),
             batch_size,
+        )
+        return batches.group_by_window(
+            is_short,
+            lambda _, group: batched(group.unbatch()),
+            window_size_func=lambda short: 1 + short * len(self._widths),
         ).map(self._widened, tf.data.AUTOTUNE)
 
     def _sizes(self, element: Any, batch_axes: int) -> Any:

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets
-from safelayers.data.columns import describe
-from safelayers.data.sources import Source, as_long_as, as_one
+from safelayers.data.sources import Source, as_one
+from safelayers.data.storage import describe
 
 _WINDOW = 1024
-_FLAKY = "`load` failed on a sample, but not when tried again. Make `load` retry."
+_FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
 
 
 def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any) -> Any:
@@ -36,10 +36,10 @@ def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any)
     return tuple(result) if isinstance(result, list) else result
 
 
-def _until_a_failure(keys: Any, load_key: Callable[[Any], Any]) -> Any:
+def _until_a_failure(keys: Any, load_key: Callable[[Any], Any], calls: int) -> Any:
     return (
         keys.enumerate()
-        .map(lambda place, key: (place, load_key(key)), tf.data.AUTOTUNE)
+        .map(lambda place, key: (place, load_key(key)), calls)
         .ignore_errors()
         .enumerate()
         .take_while(lambda expected, numbered: expected == numbered[0])
@@ -47,29 +47,48 @@ def _until_a_failure(keys: Any, load_key: Callable[[Any], Any]) -> Any:
     )
 
 
-def _without_failures(keys: Any, load_key: Callable[[Any], Any]) -> Any:
-    return keys.map(lambda *key: load_key(as_one(*key)), tf.data.AUTOTUNE).ignore_errors()
+def _without_failures(keys: Any, load_key: Callable[[Any], Any], calls: int) -> Any:
+    return keys.map(lambda *key: load_key(as_one(*key)), calls).ignore_errors()
 
 
-def loaded(source: Source, keys: Any, load: Callable[..., Any], shuffled: bool) -> Any:
-    """`load` of each opened key's sample, in parallel and in order.
+def loaded(
+    source: Source,
+    keys: Any,
+    load: Callable[..., Any],
+    shuffled: bool,
+    calls: int,
+    augmenter: Any = None,
+) -> Any:
+    """`load` of each opened key's sample, in order, with so many `calls` under way.
 
-    Among `shuffled` samples a failure may wait for the end of its window, which is cheaper.
+    Among `shuffled` samples a failure may wait for the end of its window, which is cheaper. An
+    `augmenter` runs in the same call, which spares each sample a change of thread.
     """
 
-    def load_key(key: Any) -> Any:
-        with datasets.fresh_draws(None):
-            return traced(load, "load", source.sample(key))
+    def own(key: Any) -> Any:
+        return key if augmenter is None else key[0]
 
-    retry = tf.function(load_key, autograph=False)
+    def load_alone(key: Any) -> Any:
+        with datasets.fresh_draws(None):
+            return traced(load, "load", source.sample(own(key)))
+
+    def load_key(key: Any) -> Any:
+        return load_alone(key) if augmenter is None else augmenter.augment(load_alone(key), key[1])
+
+    if augmenter is not None:
+        keys = tf.data.Dataset.zip(keys, augmenter.numbers)
+    stages = {"load": load_alone} | ({} if augmenter is None else {"augment": load_key})
+    retries = {role: tf.function(stage, autograph=False) for role, stage in stages.items()}
 
     def explain(*flat: Any) -> str:
         key = tf.nest.pack_sequence_as(keys.element_spec, flat)
-        try:
-            retry(key)
-        except tf.errors.OpError as error:
-            sample = f"sample {int(source.row(key))} ({describe(source.sample(key))})"
-            return f"`load` failed on {sample}: {datasets.cause(error)} Mend it, or leave it out."
+        for role, retry in retries.items():
+            try:
+                retry(key)
+            except tf.errors.OpError as error:
+                sample = f"sample {int(source.row(own(key)))} ({describe(source.sample(own(key)))})"
+                cause = datasets.cause(error)
+                return f"`{role}` failed on {sample}: {cause} Mend it, or leave it out."
         return ""
 
     def complaint(*key: Any) -> Any:
@@ -81,10 +100,9 @@ def loaded(source: Source, keys: Any, load: Callable[..., Any], shuffled: bool) 
 
     def load_window(*parts: Any) -> Any:
         window = tf.data.Dataset.zip(as_one(*parts))
-        good = (_without_failures if shuffled else _until_a_failure)(window, load_key)
+        good = (_without_failures if shuffled else _until_a_failure)(window, load_key, calls)
         complaints = window.map(complaint).concatenate(tf.data.Dataset.from_tensors(_FLAKY))
         error = complaints.filter(raises).flat_map(lambda _: good)  # `good` only lends its type
         return good.concatenate(error).take(window.cardinality())
 
-    windows = keys.window(min(_WINDOW, source.sample_buffer))
-    return as_long_as(windows.flat_map(load_window), keys)
+    return keys.window(min(_WINDOW, source.sample_buffer)).flat_map(load_window)

@@ -1,6 +1,8 @@
 """The steps of an input pipeline, in their one right order."""
 
 import dataclasses
+import hashlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.backend import SafeLayersError
-from safelayers.backend.datasets import WithOurErrors
+from safelayers.backend import SafeLayersError, keras
+from safelayers.backend.datasets import WithOurErrors, seeded_by_argument, variables_of_map
+from safelayers.backend.streams import reachable
 from safelayers.data import batching, columns, sources
-from safelayers.data.augmenting import augmented
+from safelayers.data.augmenting import Augmenter
 from safelayers.data.loading import loaded
 from safelayers.data.sources import Arrays, Mapped, Source
 from safelayers.structures import is_count
@@ -40,8 +43,8 @@ def pipeline(
             it gets a `(2,)` seed for `tf.random.stateless_*`.
         buckets: pad to at most so many sets of widths, so that XLA compiles at most twice as often.
             The widths are measured now, in one pass over the samples.
-        cache: keep what `load` gives: True for memory, or a path. Shuffling and augmentation come
-            after it.
+        cache: keep what `load` gives: True for memory, or a folder or the start of a file's name.
+            Shuffling and augmentation come after it.
         seed: repeats the shuffle and the augmentation.
 
     >>> from safelayers.data import pipeline
@@ -49,7 +52,7 @@ def pipeline(
     >>> x.numpy().tolist(), y.numpy().tolist()
     ([[7, 8], [9, 0]], [[1, 2], [3, -1]])
     """
-    _check_arguments(batch_size, training, buckets, load, augment)
+    _check_arguments(batch_size, training, buckets, load, augment, seed)
     recipe = _Recipe(batch_size, training, load, augment if training else None, buckets, seed)
     return recipe.build(sources.source_of(source), cache)
 
@@ -64,7 +67,12 @@ class _Recipe:
     seed: int | None
 
     def build(self, source: Source, cache: Any = False) -> Any:
-        batches = self._batches(source, cache).prefetch(tf.data.AUTOTUNE)
+        with seeded_by_argument(self.seed):
+            batches = self._batches(source, cache)
+        if batches.cardinality() == tf.data.UNKNOWN_CARDINALITY != source.count:
+            steps = source.count if source.count < 0 else -(-source.count // self.batch_size)
+            batches = batches.apply(tf.data.experimental.assert_cardinality(steps))  # for `fit`
+        batches = batches.prefetch(tf.data.AUTOTUNE)
         if not isinstance(source, Arrays):
             return WithOurErrors(batches)
         stride = max(source.count // 256, 1) if self.training else 1
@@ -83,7 +91,12 @@ class _Recipe:
             if not source.uneven:  # a whole batch can be gathered at once
                 keys = self._shuffled(source.keys, source.key_buffer)
                 return keys.batch(self.batch_size).map(source.sample)
-        samples = self._finished(self._ordered(source, cache))
+        samples = self._ordered(source, cache)
+        if not cache and not source.has_runs and self._can_fuse(samples):
+            keys = self._shuffled(source.keys, source.key_buffer)
+            samples = batching.paddable(self._loaded(source, keys, self._augmenter(samples)))
+        else:
+            samples = self._finished(samples)
         shapes = batching.measure(samples) if self.buckets else {}
         if not self.buckets or not shapes:
             return batching.padded(samples, self.batch_size)
@@ -91,10 +104,7 @@ class _Recipe:
         buckets = batching.Buckets(samples, shapes, self.buckets, headroom=1 if steady else 1.25)
         if not self.training:
             return buckets.in_order(samples, self.batch_size)
-        batches = buckets.grouped(samples, self.batch_size)
-        if steady and source.is_fixed:  # `fit` wants to know the number of steps
-            return batches.repeat().take(buckets.steps(self.batch_size))
-        return batches
+        return buckets.grouped(samples, self.batch_size)
 
     def _ordered(self, source: Source, cache: Any) -> Any:
         """The loaded samples of an epoch. Keys are lighter to shuffle, but a cache freezes them."""
@@ -105,25 +115,48 @@ class _Recipe:
         if not cache and not source.has_runs:
             return samples
         size = sources.buffer_size(sources.first(samples))
-        return self._shuffled(samples.cache(os.fspath(cache)) if cache else samples, size)
+        if cache:
+            samples = samples.cache(self._cache_file(os.fspath(cache), source, samples))
+        return self._shuffled(samples, size)
+
+    def _cache_file(self, path: str, source: Source, samples: Any) -> str:
+        """TensorFlow serves whatever a path holds: another split's samples, or a shuffled order."""
+        digest = hashlib.sha256(source.identity() + str(samples.element_spec).encode()).hexdigest()
+        path = os.path.join(path, "cache") if tf.io.gfile.isdir(path) else path
+        tf.io.gfile.makedirs(os.path.dirname(path) or ".")
+        return f"{path}-{'training' if self.training else 'in-order'}-{digest[:12]}"
 
     def _shuffled(self, dataset: Any, size: int) -> Any:
         return dataset.shuffle(size, self.seed) if self.training else dataset
 
-    def _loaded(self, source: Source, keys: Any) -> Any:
+    def _loaded(self, source: Source, keys: Any, augmenter: Augmenter | None = None) -> Any:
         keys = source.opened(keys)
         if self.load is not None:
-            return loaded(source, keys, self.load, shuffled=self.training)
+            # Autotuning starts afresh in each window, and never gets as far as a batch's worth.
+            calls = max(min(self.batch_size, 64), os.cpu_count() or 1)
+            return loaded(source, keys, self.load, self.training, calls, augmenter)
         if isinstance(source, Arrays) and not source.uneven:  # one call for many samples
-            rows = keys.batch(self.batch_size).map(source.sample).unbatch()
-            return sources.as_long_as(rows, keys)
+            return keys.batch(self.batch_size).map(source.sample).unbatch()
         return keys.map(lambda *key: source.sample(sources.as_one(*key)))
+
+    def _augmenter(self, samples: Any) -> Augmenter:
+        seed = None if self.seed is None else self.seed + 1
+        return Augmenter(self.augment, samples.element_spec, seed)
+
+    def _can_fuse(self, samples: Any) -> bool:
+        """Whether `augment` is a light function, with no state, of what `load` gives as it is."""
+        if self.load is None or not inspect.isfunction(self.augment):
+            return False
+        has_layers = any(isinstance(x, keras.layers.Layer) for x in reachable(self.augment))
+        if has_layers or batching.ranked(samples) is not samples:
+            return False
+        return not variables_of_map(self._augmenter(samples).over(samples))
 
     def _finished(self, samples: Any) -> Any:
         if self.augment is not None:
-            seed = None if self.seed is None else self.seed + 1
-            samples = augmented(batching.ranked(samples), self.augment, seed)
-        return batching.paddable(batching.ranked(samples))
+            samples = batching.ranked(samples)
+            samples = self._augmenter(samples).over(samples)
+        return batching.paddable(samples)
 
     def _lengths_are_steady(self, source: Source) -> bool:
         """Whether the user's functions give the first samples the same shapes twice."""
@@ -134,11 +167,14 @@ class _Recipe:
         return all(np.array_equal(once[path], twice[path]) for path in once)
 
 
-def _check_arguments(batch_size: Any, training: Any, buckets: Any, load: Any, augment: Any) -> None:
+def _check_arguments(
+    batch_size: Any, training: Any, buckets: Any, load: Any, augment: Any, seed: Any
+) -> None:
     expected = {
         f"batch_size={batch_size!r}": (is_count(batch_size), "a whole number from 1 up"),
         f"training={training!r}": (isinstance(training, bool | np.bool_), "True or False"),
         f"buckets={buckets!r}": (buckets is None or is_count(buckets), "a number of widths"),
+        f"seed={seed!r}": (isinstance(seed, int | np.integer | None), "a whole number"),
         f"load={load!r}": (load is None or callable(load), "a function"),
         f"augment={augment!r}": (
             augment is None or callable(augment) or isinstance(augment, list | tuple),

@@ -1,6 +1,6 @@
 """Plain Python functions as maps over a dataset."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,49 +8,23 @@ import tensorflow as tf
 
 from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets
-from safelayers.data import columns, sources
+from safelayers.data import columns, sources, storage
+from safelayers.data.python_values import (
+    Padded,
+    as_arrays,
+    cut_rows,
+    for_python,
+    row_shapes,
+    stacked,
+)
 from safelayers.structures import Path
 from safelayers.weighting import fits
 
-
-class Text(str):
-    """A string from a dataset. Code written for `tf.numpy_function`'s bytes may still decode it."""
-
-    def decode(self, *args: Any, **kwargs: Any) -> str:
-        return str(self)
+_MOST_TRIES = 256  # samples to look through for a result with no empty part
 
 
-def _for_python(value: Any) -> Any:
-    """Text as `str`, which OpenCV needs, and arrays that a function may write to."""
-    value = np.array(value, object if isinstance(value, bytes) else None)[()]
-    if not isinstance(value, bytes):
-        return value
-    try:
-        return value if b"\0" in value else Text(value.decode())
-    except UnicodeDecodeError:
-        return value
-
-
-def _arrays(result: Any) -> Any:
-    """Tuples and dicts are structure, and so is a list of unlike things. Other lists are arrays."""
-    if isinstance(result, list) and len({np.ndim(part) for part in result}) > 1:
-        result = tuple(result)
-
-    def convert(path: Path, value: Any) -> np.ndarray:
-        array = columns.as_array(value)
-        if array.dtype == object and not all(isinstance(x, str | bytes) for x in array.flat):
-            raise TypeError(f"{structures.named('result', path)} is {value!r:.80}, not an array")
-        return array
-
-    return columns.each_column(convert, result)
-
-
-def _stacked(rows: Any) -> Any:
-    """With `many`, a list or a generator gives its rows one by one."""
-    if not isinstance(rows, list | Iterator):
-        return _arrays(rows)
-    rows = [_arrays(row) for row in rows]
-    return tf.nest.map_structure(lambda *parts: np.stack(parts), *rows) if rows else None
+def _flat(element: Any) -> list[Any]:
+    return [part for _, part in structures.leaves(element)]
 
 
 def _stated_shape(shapes: Any, path: Path) -> Any:
@@ -66,6 +40,11 @@ def _nothing(spec: Any) -> np.ndarray:
     return np.zeros([0] + [n or 0 for n in spec.shape[1:]], spec.dtype.as_numpy_dtype)
 
 
+def _is_telling(result: Any) -> bool:
+    """An empty list tells neither its dtype nor its rank."""
+    return result is not None and all(x.shape[:1] != (0,) for _, x in structures.leaves(result))
+
+
 class _Mapper:
     """Calls `fn`, and holds each result to the structure, dtypes and ranks of the first."""
 
@@ -78,11 +57,12 @@ class _Mapper:
     def learn(self, elements: Any, shapes: Any) -> None:
         with datasets.our_errors():
             for row, element in elements:
-                self.example = self._result(row, tf.nest.flatten(element))
-                if self.example is not None and self._has_rows(self.example):
+                flat = [part.numpy() for part in _flat(element)]
+                self.example = self._result(row, flat)
+                if _is_telling(self.example) or (not self._many and row >= _MOST_TRIES):
                     break
-            else:
-                raise SafeLayersError(columns.EMPTY)
+        if self._many and not _is_telling(self.example):
+            raise SafeLayersError(columns.EMPTY)
         for path, array in structures.leaves(self.example):
             dtype = tf.string if array.dtype == object else tf.as_dtype(array.dtype)
             try:
@@ -94,20 +74,18 @@ class _Mapper:
             self._plain[path] = np.dtype(dtype.as_numpy_dtype), tuple(self.specs[path].shape)
         if isinstance(shapes, Mapping) and not set(shapes) <= {p[0] for p in self.specs if p}:
             raise self._unmatched(shapes)
-        self._conformed(row, tf.nest.flatten(element), self.example)
+        self._conformed(row, flat, self.example)
 
     def __call__(self, row: Any, *flat: Any) -> list[Any]:
         """An error's message or "", then the arrays. An exception would arrive mangled."""
-        message = ""
+        message, arrays = "", None
         try:
             if (result := self._result(row, flat)) is not None:
-                return [message, *self._conformed(row, flat, result)]
+                arrays = self._conformed(row, flat, result)
         except SafeLayersError as error:
             message = str(error)
-        return [message, *map(_nothing, self.specs.values())]
-
-    def _has_rows(self, result: Any) -> bool:
-        return not self._many or any(x.shape[:1] != (0,) for _, x in structures.leaves(result))
+        arrays = arrays or [*map(_nothing, self.specs.values())]
+        return [message, *arrays, *map(row_shapes, arrays if self._many else ())]
 
     def _unmatched(self, shapes: Any) -> SafeLayersError:
         found = structures.mapped(lambda _, x: x.shape[self._many :], self.example)
@@ -119,14 +97,15 @@ class _Mapper:
     def _error(self, row: Any, flat: Any, problem: str) -> SafeLayersError:
         name = getattr(self._fn, "__name__", "the function")
         return SafeLayersError(
-            f"In py_map, {name} failed on sample {int(row)} ({columns.describe(flat)}): {problem}"
+            f"In py_map, {name} failed on sample {int(row)} ({storage.describe(flat)}): {problem}"
         )
 
     def _result(self, row: Any, flat: Any) -> Any:
-        values = [_for_python(x.numpy() if tf.is_tensor(x) else x) for x in flat]
+        values = map(for_python, flat)
+        sample = structures.mapped(lambda *_: next(values), self._spec)
         try:
-            result = self._fn(*structures.arguments(tf.nest.pack_sequence_as(self._spec, values)))
-            return _stacked(result) if self._many else _arrays(result)
+            result = self._fn(*structures.arguments(sample))
+            return stacked(result) if self._many else as_arrays(result)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}. Mend the function or that sample."
             raise self._error(row, flat, problem) from error
@@ -144,6 +123,8 @@ class _Mapper:
         conformed = []
         for path, spec in self.specs.items():
             array = arrays[path]
+            if isinstance(array, Padded) and not fits(array.shapes.min(0), spec.shape[1:]):
+                raise self._error(row, flat, f"not every row has the shape {spec.shape[1:]}.")
             # The usual case, kept short: this holds the interpreter's lock on every sample.
             dtype, shape = self._plain[path]
             if array.dtype == dtype and array.size and fits(array.shape, shape):
@@ -166,6 +147,8 @@ class _Mapper:
                 )
                 raise self._error(row, flat, problem)
             conformed.append(array.astype(dtype, copy=False))
+            if isinstance(array, Padded):
+                conformed[-1].shapes = array.shapes
         return conformed
 
 
@@ -194,20 +177,23 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
     >>> squares.element_spec
     TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
     """
-    source = sources.source_of(dataset)
+    source, many = sources.source_of(dataset), bool(many)
     numbered = source.opened(source.keys).map(
         lambda *key: (source.row(sources.as_one(*key)), source.sample(sources.as_one(*key)))
     )
-    mapper = _Mapper(fn, numbered.element_spec[1], bool(many))
+    mapper = _Mapper(fn, numbered.element_spec[1], many)
     mapper.learn(numbered, shapes)
 
     def call(row: Any, element: Any) -> Any:
-        dtypes = [tf.string, *(spec.dtype for spec in mapper.specs.values())]
-        message, *parts = tf.numpy_function(mapper, [row, *tf.nest.flatten(element)], dtypes)
+        specs = list(mapper.specs.values())
+        dtypes = [tf.string, *(spec.dtype for spec in specs), *[tf.int32] * len(specs) * many]
+        message, *parts = tf.numpy_function(mapper, [row, *_flat(element)], dtypes)
         datasets.require(tf.equal(tf.reshape(message, ()), ""), [tf.reshape(message, ())])
-        for part, spec in zip(parts, mapper.specs.values(), strict=True):
-            part.set_shape(spec.shape)
-        return structures.replaced(mapper.example, dict(zip(mapper.specs, parts, strict=True)))
+        arrays, shapes = parts[: len(specs)], parts[len(specs) :]
+        for array, spec in zip(arrays, specs, strict=True):
+            array.set_shape(spec.shape)
+        result = structures.replaced(mapper.example, dict(zip(mapper.specs, arrays, strict=True)))
+        return cut_rows(result, dict(zip(mapper.specs, shapes, strict=True))) if many else result
 
     example = structures.mapped(lambda _, x: x[:1] if many else x, mapper.example)
-    return sources.MappedDataset(sources.Mapped(source, call, example, bool(many)))
+    return sources.MappedDataset(sources.Mapped(source, call, example, many))

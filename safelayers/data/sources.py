@@ -9,7 +9,7 @@ import tensorflow as tf
 from safelayers import structures
 from safelayers.backend import SafeLayersError
 from safelayers.backend.datasets import WithOurErrors, our_errors, sliced_tensors
-from safelayers.data import columns
+from safelayers.data import columns, storage
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
 _BUFFER_BYTES = 128 * 2**20
@@ -41,8 +41,11 @@ class Source:
     count: int  # of samples, or one of TensorFlow's negative cardinalities
     key_buffer: int  # how many keys may wait in memory
     sample_buffer: int  # and how many opened ones
-    is_fixed = False  # whether every pass gives the same samples
     has_runs = False  # whether one key opens into many samples
+
+    def identity(self) -> bytes:
+        """What tells this source from others, as far as it can be known without a pass."""
+        return str(self.count).encode()
 
     def opened(self, keys: Any) -> Any:
         return keys
@@ -57,19 +60,20 @@ class Source:
 class Arrays(Source):
     """A source in memory. Its keys are row numbers, and need no opening."""
 
-    is_fixed = True
-
     def __init__(self, source: Any) -> None:
         self.source, self.count = columns.counted(source)
         with tf.device("CPU"):
-            self._columns = columns.each_column(columns.stored, self.source)
+            self._columns = columns.each_column(storage.stored, self.source)
         self.keys = tf.data.Dataset.range(self.count)
         self.key_buffer = self.sample_buffer = self.count
         self.uneven = {
             path: column.shapes
             for path, column in structures.leaves(self._columns)
-            if isinstance(column, columns.Uneven)
+            if isinstance(column, storage.Uneven)
         }
+
+    def identity(self) -> bytes:
+        return b"".join(column.digest() for _, column in structures.leaves(self._columns))
 
     def row(self, key: Any) -> Any:
         return key
@@ -91,7 +95,7 @@ class Elements(Source):
 class Mapped(Source):
     """What `py_map` makes of a source. It has that source's keys, so it shuffles before it loads.
 
-    `call(row, sample)` gives a sample like `example`, or with `many` a stack of them.
+    `call(row, sample)` gives a sample like `example`, or with `many` a dataset of them.
     """
 
     def __init__(
@@ -101,18 +105,21 @@ class Mapped(Source):
         self.keys, self.key_buffer = inner.keys, inner.key_buffer
         self.count = tf.data.UNKNOWN_CARDINALITY if many and inner.count > 0 else inner.count
         self.sample_buffer = buffer_size(example)
-        self.is_fixed, self.has_runs = inner.is_fixed and not many, inner.has_runs or many
+        self.has_runs = inner.has_runs or many
+
+    def identity(self) -> bytes:
+        return self._inner.identity()
 
     def opened(self, keys: Any) -> Any:
         def open_key(*parts: Any) -> Any:
             row = self._inner.row(as_one(*parts))
-            result = self._call(row, self._inner.sample(as_one(*parts)))
-            if self._many:
-                row = tf.fill(tf.shape(tf.nest.flatten(result)[0])[:1], row)
-            return row, result
+            return row, self._call(row, self._inner.sample(as_one(*parts)))
+
+        def spread(row: Any, samples: Any) -> Any:
+            return tf.data.Dataset.zip(tf.data.Dataset.from_tensors(row).repeat(), samples)
 
         opened = self._inner.opened(keys).map(open_key, tf.data.AUTOTUNE)
-        return opened.unbatch() if self._many else opened
+        return opened.flat_map(spread) if self._many else opened
 
 
 class MappedDataset(WithOurErrors):
@@ -130,10 +137,3 @@ def source_of(source: Any) -> Source:
         return Arrays(source)
     tensors = sliced_tensors(source)
     return Elements(source) if tensors is None else Arrays(tensors)
-
-
-def as_long_as(dataset: Any, other: Any) -> Any:
-    """`dataset` with the length of `other`, if known: `fit` needs it in order to count steps."""
-    if other.cardinality() == tf.data.UNKNOWN_CARDINALITY:
-        return dataset
-    return dataset.apply(tf.data.experimental.assert_cardinality(other.cardinality()))

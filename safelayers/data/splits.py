@@ -32,7 +32,7 @@ def split(source: Any, fraction: float, seed: int) -> tuple[Any, Any]:
         )
     if isinstance(source, tf.data.Dataset):
         return _split_dataset(source, fraction, int(seed) % 2**63)
-    source, count = columns.counted(source)
+    source, count = columns.counted(tuple(source) if columns.lists_columns(source) else source)
     order = np.random.default_rng(int(seed) % 2**63).permutation(count)
     part, rest = np.split(order, [_part_size(count, fraction)])
     return columns.select(source, np.sort(rest)), columns.select(source, np.sort(part))

@@ -44,6 +44,8 @@ class ImageTap(Layer):
         self._store: Any = None
         self._channel_axis: int | None = None
         self._dtype_seen = "float32"
+        self._handed: dict[int, np.ndarray]
+        self.__dict__["_handed"] = {}  # out of sight of Keras's tracking
 
     def build(self, input_shape: Any) -> None:
         shape = self._checked(input_shape)
@@ -82,8 +84,18 @@ class ImageTap(Layer):
             self._allocate()
         return self._store is not None
 
-    def take(self) -> np.ndarray | None:
-        """Hand over the latest images, `(N, H, W, C)`, and forget them."""
+    def images_at(self, step: int) -> np.ndarray | None:
+        """The latest images, `(N, H, W, C)`, for every callback that asks at this step."""
+        if (images := self._take()) is not None:
+            self._handed.clear()
+            self._handed[step] = images
+        return self._handed.get(step)
+
+    def wipe(self) -> None:
+        self._take()
+        self._handed.clear()
+
+    def _take(self) -> np.ndarray | None:
         batches = []
         for values in [] if self._store is None else self._store.take():
             shape = values[:_HEADER].astype(int)

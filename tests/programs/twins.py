@@ -59,6 +59,34 @@ def sorted_labels__sequence(bug):
     return mlp(x), Batches(x[order], y[order])
 
 
+def sorted_labels__until_an_epoch_begins(bug):
+    class Shuffling(Batches):
+        def on_epoch_begin(self):
+            order = np.random.permutation(len(self.x))
+            self.x, self.y = self.x[order], self.y[order]
+
+    x, y = table()
+    return mlp(x), (Batches if bug else Shuffling)(x[y.argsort()], np.sort(y))
+
+
+def sorted_labels__unless_they_are_a_series(bug):
+    x, y = table()
+    model = mlp(x) if bug else mlp(x, 1, None, loss="mse")
+    return model, Batches(x[y.argsort()], np.sort(y) + (0 if bug else 1))
+
+
+def embedding_range(bug):
+    x = np.random.default_rng(0).integers(0, 9, (999, 4))
+    x[567, 0] = 9
+    table = layers.Embedding(9 if bug else 10, 4)
+    return stack(x, table, layers.Flatten(), layers.Dense(3, "softmax")), x, x[:, 0] % 3
+
+
+def wrong_head__hinge(bug):
+    x, y = table()
+    return mlp(x, 1, "sigmoid" if bug else None, loss="hinge"), x, 2 * (y > 0) - 1
+
+
 def repeated_augmentation__cache_tf_data(bug):
     import tensorflow as tf
 

@@ -22,6 +22,7 @@ STAGES: dict[str, list[Rule]] = {
     ],
     "running the model": [
         data.nonfinite_data,
+        data.embedding_range,
         data.input_scale,
         dependence.moved_axes,
     ],

@@ -1,5 +1,6 @@
 """Faults of the data, and of the way in which it is fed."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -43,7 +44,9 @@ def unreadable_data(subject: Subject) -> Iterator[Finding]:
     if subject.data_fault and not subject.found("unknown_rank", "unbatched_data"):
         yield error(
             f"Reading the data fails. {subject.data_fault}",
-            "Mend the data until next(iter(dataset)), or x[:32] and y[:32], give one batch.",
+            "Pad the rows to one length, or feed them through safelayers.data.pipeline."
+            if "inhomogeneous" in subject.data_fault
+            else "Mend the data until next(iter(dataset)), or x[:32] and y[:32], give one batch.",
         )
 
 
@@ -59,6 +62,12 @@ def _classes(labels: Any) -> np.ndarray | None:
     return table.argmax(1) if (table.sum(1) == 1).all() else None
 
 
+def _shuffles_between_epochs(source: Any) -> bool:
+    hooks = [getattr(type(source), f"on_epoch_{end}", None) for end in ("begin", "end")]
+    names = {name for hook in filter(inspect.isfunction, hooks) for name in hook.__code__.co_names}
+    return bool(names & {"shuffle", "permutation", "randperm", "sample"})
+
+
 def sorted_labels(subject: Subject) -> Iterator[Finding]:
     data = subject.data
     if not data.is_stream or subject.stateful_layers:
@@ -71,6 +80,10 @@ def sorted_labels(subject: Subject) -> Iterator[Finding]:
         shares = np.unique(ids, return_counts=True)[1] / len(ids)
         changes, expected = np.count_nonzero(np.diff(ids)), (len(ids) - 1) * (1 - shares @ shares)
         if (expected >= 10 and changes < 0.2 * expected) or (len(shares) == 1 and len(ids) >= 1000):
+            if {t.family for t in subject.known_targets} == {"regression"}:
+                return  # a series of whole numbers
+            if _shuffles_between_epochs(subject.source.x):
+                raise NotRun("the data is shuffled only while fit runs")
             yield warning(
                 f"The dataset's labels come sorted: in {len(ids)} samples the class changes "
                 f"{changes} times, so a batch holds one class. fit does not shuffle the samples "
@@ -91,6 +104,8 @@ def repeated_augmentation(subject: Subject) -> Iterator[Finding]:
     data, source = subject.data, subject.source.x
     if data.disturbed:
         raise NotRun("the dataset is too large to copy (its shuffle has moved on by one pass)")
+    if data.is_stream and data.dataset is None:
+        raise NotRun("only a tf.data.Dataset shows whether it augments")
     if data.dataset is None or not dataset_graphs.draws_in_a_map(source):
         return
     if dataset_graphs.caches_its_draws(source):
@@ -145,6 +160,23 @@ def nonfinite_data(subject: Subject) -> Iterator[Finding]:
                     "gradient that is not finite.",
                     "Drop those rows, or fill them in: x = np.nan_to_num(x, posinf=0, neginf=0)",
                 )
+
+
+def embedding_range(subject: Subject) -> Iterator[Finding]:
+    inputs = sources.leaves(subject.batch.x)
+    for call in subject.inference.calls:
+        if type(call.layer).call is not keras.layers.Embedding.call:
+            continue
+        ids = [call.x]
+        for index, x in enumerate(inputs):  # fed directly, so the rest of the data can tell too
+            if isinstance(x, np.ndarray) and np.array_equal(x, call.x):
+                ids += [sources.sampled(sources.leaves(b.x)[index]) for b in subject.data.seen]
+        if (largest := int(max(part.max(initial=0) for part in ids))) >= call.layer.input_dim:
+            yield error(
+                f"The {describe(call.layer)} gets the id {largest}, but has input_dim="
+                f"{call.layer.input_dim}. Under XLA such an id gives another row, or NaN.",
+                f"Pass input_dim={largest + 1} or more; padding and unknown words have ids too.",
+            )
 
 
 def input_scale(subject: Subject) -> Iterator[Finding]:

@@ -13,12 +13,14 @@ from safelayers.checks.rules.heads import HEAD_CODES, LABEL_CODES
 from safelayers.checks.sources import Batch
 from safelayers.checks.subject import Step, Subject, cause_and_fix, describe, gist
 from safelayers.checks.targets import CROSSENTROPIES
+from safelayers.models import batches
 
 _FIT_STEPS = 40
 # Findings that tell why a step fails or is not finite.
 _EXPLANATIONS = (
     "unbatched_data",
     "nonfinite_data",
+    "embedding_range",
     "label_range",
     "ctc_targets",
     "refused_by_loss",
@@ -37,9 +39,16 @@ def crash(subject: Subject) -> Iterator[Finding]:
     subject.unless_explained(*_EXPLANATIONS, "label_form", *(HEAD_CODES if ours else ()))
     if ours and "mask" in str(failure):
         subject.unless_explained("lost_mask")
+    if not ours and (known := batches.explain_labels(subject.source.y)):
+        failure, ours = known, True
     cause, fix = cause_and_fix(failure)
     if ours and cause:
         yield error(f"The training step stops. {cause}", fix)
+    elif subject.batch.y is None and subject.model.loss:
+        yield error(
+            f"The model has a compiled loss, but got no labels. {gist(failure)}",
+            "Pass them as for fit: check(model, x, y), or a dataset of (x, y).",
+        )
     else:
         shapes = [x.shape for x in sources.leaves(subject.batch.x)]
         yield error(
