@@ -79,8 +79,8 @@ class Augmenter:
         ):
             return traced(function, "augment", sample, **options)
 
-    def over(self, samples: Any) -> Any:
+    def over(self, samples: Any, calls: int) -> Any:
         seeded = tf.data.Dataset.zip(samples, self.numbers)
-        parallel = seeded.map(self.augment, tf.data.AUTOTUNE)
+        parallel = seeded.map(self.augment, calls)
         # Twin layers, one for the image and one for its mask, agree only one sample at a time.
         return seeded.map(self.augment) if datasets.maps_twin_generators(parallel) else parallel

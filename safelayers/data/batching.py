@@ -152,7 +152,7 @@ class Buckets:
     def in_order(self, samples: Any, batch_size: int) -> Any:
         return padded(samples, batch_size, self._axes).map(self._widened, tf.data.AUTOTUNE)
 
-    def grouped(self, samples: Any, batch_size: int) -> Any:
+    def grouped(self, samples: Any, batch_size: int, calls: int) -> Any:
         """Batches of like lengths. What the buckets have left over is batched together at the end.
 
         So there is one short batch, whose size is the same however an epoch's lengths fall.
@@ -164,9 +164,13 @@ class Buckets:
         def is_short(*batch: Any) -> Any:
             return tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0] < batch_size, tf.int64)
 
-        batches = samples.group_by_window(
-            lambda *sample: self._bucket(self._sizes(as_one(*sample), 0)),
-            lambda _, group: batched(group),
+        def with_bucket(*parts: Any) -> Any:
+            return self._bucket(self._sizes(as_one(*parts), 0)), as_one(*parts)
+
+        # In a map of its own, since `group_by_window` finds its keys one sample at a time.
+        batches = samples.map(with_bucket, calls).group_by_window(
+            lambda bucket, _: bucket,
+            lambda _, group: batched(group.map(lambda _, sample: sample)),
             batch_size,
         )
         return batches.group_by_window(

@@ -66,6 +66,11 @@ class _Recipe:
     buckets: int | None
     seed: int | None
 
+    @property
+    def _calls(self) -> int:
+        """How many samples a map works ahead. Autotuning stops at the cores, and runs dry."""
+        return max(min(self.batch_size, 64), sources.CORES)
+
     def build(self, source: Source, cache: Any = False) -> Any:
         with seeded_by_argument(self.seed):
             batches = self._batches(source, cache)
@@ -104,7 +109,7 @@ class _Recipe:
         buckets = batching.Buckets(samples, shapes, self.buckets, headroom=1 if steady else 1.25)
         if not self.training:
             return buckets.in_order(samples, self.batch_size)
-        return buckets.grouped(samples, self.batch_size)
+        return buckets.grouped(samples, self.batch_size, self._calls)
 
     def _ordered(self, source: Source, cache: Any) -> Any:
         """The loaded samples of an epoch. Keys are lighter to shuffle, but a cache freezes them."""
@@ -132,12 +137,12 @@ class _Recipe:
     def _loaded(self, source: Source, keys: Any, augmenter: Augmenter | None = None) -> Any:
         keys = source.opened(keys)
         if self.load is not None:
-            # Autotuning starts afresh in each window, and never gets as far as a batch's worth.
-            calls = max(min(self.batch_size, 64), os.cpu_count() or 1)
-            return loaded(source, keys, self.load, self.training, calls, augmenter)
-        if isinstance(source, Arrays) and not source.uneven:  # one call for many samples
-            return keys.batch(self.batch_size).map(source.sample).unbatch()
-        return keys.map(lambda *key: source.sample(sources.as_one(*key)))
+            return loaded(source, keys, self.load, self.training, self._calls, augmenter)
+        if not isinstance(source, Arrays):
+            return keys.map(lambda _, sample: sample)
+        if source.uneven:
+            return keys.map(source.sample, self._calls)
+        return keys.batch(self.batch_size).map(source.sample).unbatch()  # one call for many samples
 
     def _augmenter(self, samples: Any) -> Augmenter:
         seed = None if self.seed is None else self.seed + 1
@@ -150,12 +155,12 @@ class _Recipe:
         has_layers = any(isinstance(x, keras.layers.Layer) for x in reachable(self.augment))
         if has_layers or batching.ranked(samples) is not samples:
             return False
-        return not variables_of_map(self._augmenter(samples).over(samples))
+        return not variables_of_map(self._augmenter(samples).over(samples, 1))
 
     def _finished(self, samples: Any) -> Any:
         if self.augment is not None:
             samples = batching.ranked(samples)
-            samples = self._augmenter(samples).over(samples)
+            samples = self._augmenter(samples).over(samples, self._calls)
         return batching.paddable(samples)
 
     def _lengths_are_steady(self, source: Source) -> bool:

@@ -1,5 +1,6 @@
 """Arrays and datasets behind one face: light keys to shuffle, and each key's sample."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from safelayers.data import columns, storage
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
 _BUFFER_BYTES = 128 * 2**20
+CORES = os.cpu_count() or 1
 
 
 def first(dataset: Any) -> Any:
@@ -118,7 +120,7 @@ class Mapped(Source):
         def spread(row: Any, samples: Any) -> Any:
             return tf.data.Dataset.zip(tf.data.Dataset.from_tensors(row).repeat(), samples)
 
-        opened = self._inner.opened(keys).map(open_key, tf.data.AUTOTUNE)
+        opened = self._inner.opened(keys).map(open_key, 2 * CORES)
         return opened.flat_map(spread) if self._many else opened
 
 

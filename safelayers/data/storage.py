@@ -58,7 +58,8 @@ class Uneven:
         self.shapes = np.array([row.shape for row in rows])
         sizes = self.shapes.prod(axis=1)
         self._values = tf.constant(np.concatenate([row.ravel() for row in rows if row.size]))
-        self._spans = tf.constant(np.stack([sizes.cumsum() - sizes, sizes], axis=1)[..., None])
+        self._starts = tf.constant((sizes.cumsum() - sizes)[:, None])
+        self._sizes = tf.constant(sizes[:, None])
         self._shapes = tf.constant(self.shapes)
         self._known = [int(n[0]) if (n == n[0]).all() else None for n in self.shapes.T]
 
@@ -66,8 +67,10 @@ class Uneven:
         return _digest(self._values) + _digest(self._shapes)
 
     def __getitem__(self, row: Any) -> Any:
-        values = tf.slice(self._values, *tf.unstack(self._spans[row]))
-        return tf.ensure_shape(tf.reshape(values, self._shapes[row]), self._known)
+        start, size, shape = (tf.gather(x, row) for x in (self._starts, self._sizes, self._shapes))
+        values = tf.reshape(tf.slice(self._values, start, size), shape)
+        values.set_shape(self._known)
+        return values
 
 
 def _are_records(rows: Any) -> bool:
