@@ -211,3 +211,35 @@ def test_a_token_beyond_the_embedding(cls):
     assert text.startswith("Layer 'words' (Embedding) got the id 5, but has input_dim=5")
     np.testing.assert_equal(model.get_weights(), before)
     close(model.train_on_batch(np.array([[1, 4]]), y), np.mean(before[0][[1, 4]] ** 2))
+
+
+OPTIMIZERS = [
+    ("SGD", {"momentum": 0.9, "use_ema": True, "ema_overwrite_frequency": 2}),
+    ("AdamW", {"amsgrad": True, "gradient_accumulation_steps": 2}),
+    ("Adafactor", {}),
+]
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
+def test_each_optimizer_updates_as_stock_and_is_taken_back_after_a_late_fault(name, options):
+    def build(cls, jit):
+        tokens = keras.Input((), dtype="int32")
+        model = cls(tokens, layers.Dense(3)(layers.Embedding(4, 2)(tokens)))
+        model.set_weights([normal(*w.shape) for w in model.get_weights()])
+        # Only the metric minds a label of -1, and it runs after the update.
+        loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
+        optimizer = getattr(keras.optimizers, name)(0.1, **options)
+        model.compile(
+            optimizer, loss, metrics=[AutoAccuracy()], jit_compile=jit, run_eagerly=not jit
+        )
+        for _ in range(3):
+            model.train_on_batch(np.array([0, 3]), np.array([1, 2]))
+        return model
+
+    model = build(SafeModel, True)
+    before = state(model)
+    for ours, stock in zip(before, state(build(keras.Model, False)), strict=True):
+        close(ours, stock)
+    assert "label -1" in message_of(model.train_on_batch, np.array([0, 3]), np.array([1, -1]))
+    np.testing.assert_equal(state(model), before)

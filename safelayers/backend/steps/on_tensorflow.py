@@ -4,6 +4,7 @@ Under XLA a faulty step runs to its end and every variable is chosen between old
 fuses with the update. In a plain graph that copies them all, so one device skips the optimizer.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from safelayers.backend.config import LEGACY, Tensor, keras
 from safelayers.backend.steps import common
 from safelayers.backend.steps.common import RECORD_SIZE, Step
 from safelayers.backend.tensors import in_tensorflow_xla
+
+_WRITES = {"assign": lambda _, new: new, "assign_add": tf.add, "assign_sub": tf.subtract}
 
 
 class Stepper(common.Stepper):
@@ -67,6 +70,7 @@ class Keeper(common.Keeper):
     def __init__(self, model: Any, begin: Callable[[Any, bool], Step]) -> None:
         super().__init__(model, begin)
         self.record: Any = None
+        self.updates: list[tuple[Any, optimizers.Update]] = []
 
     def read(self) -> Sequence[float] | None:
         return None if self.record is None else self._copies()[0].numpy().tolist()
@@ -119,12 +123,56 @@ class Keeper(common.Keeper):
             step.check_statistics(before[:count], [v.read_value() for v in held[:count]])
             return logs
 
+        self.updates = []
         logs = step.run(checked)
         record = step.advance(_local(self.record).read_value())
         _local(self.record).assign(record)
-        for variable, value in zip(held, before, strict=True):
-            variable.assign(tf.where(record[0] > 0, value, variable.read_value()))
+        stop, pairs = record[0] > 0, list(zip(held, before, strict=True))
+        settled = self.redo_update(stop, pairs[count:])
+        for variable, value in pairs:
+            if id(variable) not in settled:
+                variable.assign(tf.where(stop, value, variable.read_value()))
         return common.marked(logs, record)
+
+    def redo_update(self, stop: Tensor, trained: list[tuple[Any, Tensor]]) -> set[int]:
+        """Update again from the old state, with each write to a slot void if `stop`.
+
+        Gives the ids of those slots. Choosing them afterwards is as right, but makes XLA copy
+        every one. It drops the first update, which only a hand-written step could have built on.
+        """
+        updates, self.updates = self.updates, []
+        stock = type(self.model).train_step in (Stepper.train_step, keras.Model.train_step)
+        if LEGACY or not stock or len(updates) != 1 or replicas.count() > 1:
+            return set()
+        optimizer, update = updates[0]
+        slots = {id(_local(v)) for v in optimizers.state(optimizer) if len(v.shape)}
+        if (
+            not slots
+            or not calls.is_built_in(optimizer)
+            or optimizers.inner(optimizer) is not optimizer
+        ):
+            return set()
+        voided, plain = set(), set()
+
+        def voidable(write: Any, combine: Any, variable: Any, value: Any) -> None:
+            own = _local(variable)
+            if id(own) not in slots or isinstance(value, tf.IndexedSlices):
+                plain.add(id(own))
+                write(variable, value)
+            else:
+                voided.add(id(own))
+                old = own.read_value()
+                own.assign(tf.where(stop, old, combine(old, tf.cast(value, old.dtype))))
+
+        for variable, value in trained:
+            variable.assign(value)
+        writes = {
+            name: functools.partial(voidable, getattr(optimizer, name), combine)
+            for name, combine in _WRITES.items()
+        }
+        with calls.shadowed(optimizer, **writes):
+            update.run(update.gradients)
+        return voided - plain
 
     def admit(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
         gradients, variables, run = update
@@ -144,6 +192,8 @@ class Keeper(common.Keeper):
 
         if tf.executing_eagerly():
             self.keep_new_slots(optimizer, variables)
+        elif in_tensorflow_xla():
+            self.updates.append((optimizer, update))
         if tf.executing_eagerly() or _runs_to_its_end():
             return apply()
         optimizers.build(optimizer, variables)
