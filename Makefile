@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CONFIGURATIONS := jax tensorflow tf_keras torch
+CONFIGURATIONS := tf_keras tensorflow jax torch
 
 # How each configuration is chosen. Both variables are set, whatever the caller's shell holds.
 tensorflow := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=0
@@ -24,8 +24,9 @@ setup: .venv/installed
 demo: setup
 	$(tensorflow) $(BIN)/python examples/quickstart.py
 
+# The longest come first, and three at a time keep both of two cores busy to the end.
 test: setup
-	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(CONFIGURATIONS:%=test-%)
+	$(MAKE) --jobs=3 --keep-going --output-sync --no-print-directory $(CONFIGURATIONS:%=test-%)
 
 $(CONFIGURATIONS:%=test-%): test-%: setup
 	$($*) $(BIN)/python -m pytest -q -p no:cacheprovider

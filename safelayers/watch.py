@@ -172,12 +172,12 @@ class Step(finite.Finiteness):
     def advance(self, record: Tensor) -> Tensor:
         """The record after this step."""
         # A row is the check's distance from the step's end, its site and its evidence.
-        row = ops.zeros((2 + faults.MAX_EVIDENCE,), "float32")
+        row, zero = ops.zeros((2 + faults.MAX_EVIDENCE,), "float32"), ops.zeros((), "float32")
         for distance, entry in enumerate(reversed(self.ledger.entries), 1):
             self.watch.sites.append((entry.describe, len(entry.evidence)))
-            padding = [0.0] * (faults.MAX_EVIDENCE - len(entry.evidence))
-            values = [distance, len(self.watch.sites), *entry.evidence, *padding]
-            row = ops.where(entry.found, ops.stack([ops.cast(v, "float32") for v in values]), row)
+            padding = [zero] * (faults.MAX_EVIDENCE - len(entry.evidence))
+            place = [ops.convert_to_tensor(n, "float32") for n in (distance, len(self.watch.sites))]
+            row = ops.where(entry.found, ops.stack([*place, *entry.evidence, *padding]), row)
         if replicas.count() > 1:
             # The earliest check names the cause; the other replicas see only its NaN.
             rows = replicas.gather(row)

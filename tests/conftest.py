@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup():
     # Tracing makes millions of objects, and each collection would walk all of them again.
+    gc.disable()
     gc.collect()
     gc.freeze()
 

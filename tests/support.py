@@ -1,11 +1,14 @@
 """The few things that a test needs to run unchanged in all four configurations."""
 
 import numpy as np
+import pytest
 
 from safelayers.backend import FRAMEWORK, LEGACY, keras, ops, to_numpy, to_tensor
 
 CONFIGURATION = "tf_keras" if LEGACY else FRAMEWORK
 XLA = FRAMEWORK != "torch"
+# For a slow test of tensors alone, which under tf_keras would run the very same code again.
+once_a_framework = pytest.mark.only("tensorflow", "jax", "torch")
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
@@ -20,6 +23,7 @@ __all__ = [
     "is_on_gpu",
     "jit",
     "keras",
+    "once_a_framework",
     "ops",
     "to_numpy",
     "value_and_grad",

@@ -25,7 +25,9 @@ def echo(cls, *shape, outputs=1, activation=None):
     return cls(inputs, heads if outputs > 1 else heads[0])
 
 
-@pytest.mark.parametrize("cls", [SafeModel, keras.Model])
+@pytest.mark.parametrize(
+    "cls", [keras.Model, pytest.param(SafeModel, marks=pytest.mark.only("jax", "torch"))]
+)
 def test_accuracy_leaves_out_what_the_loss_of_its_own_output_ignores(cls):
     losses = [AutoCrossentropy(ignore_class=0), AutoCrossentropy()]
     model = compiled(

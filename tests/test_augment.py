@@ -66,7 +66,7 @@ def test_masks_move_with_their_images_and_gain_no_class(make):
     assert not np.array_equal(to_numpy(first["mask"]), to_numpy(second["mask"]))
 
 
-@pytest.mark.only(*KERAS_3)
+@pytest.mark.only("tensorflow", "torch")  # JAX takes minutes to compile that layer
 @pytest.mark.filterwarnings("ignore:(?s).*Tensor.T is deprecated")  # Keras's own, on torch
 def test_the_colour_changes_of_rand_augment_leave_the_mask_alone():
     batch = blocks()

@@ -7,7 +7,7 @@ import pytest
 
 from safelayers import Alphabet, SafeLayersError, ctc_align, ctc_decode
 from tests.ctc_reference import all_paths, collapse, log_softmax, masked, peak, random_batch, total
-from tests.support import close, jit, keras, ops, to_numpy
+from tests.support import close, jit, keras, once_a_framework, ops, to_numpy
 
 
 def rows(labels):
@@ -45,6 +45,7 @@ def test_label_zero_survives_when_the_blank_is_last(width):
     assert rows(ctc_decode(logits, -1, 0, width).labels) == [()]
 
 
+@once_a_framework
 @hypothesis.given(st.integers(0, 2**32))
 def test_greedy_takes_the_best_path_and_a_wide_beam_the_best_labelling(seed):
     logits, real = small_batch(seed)
@@ -62,6 +63,7 @@ def test_greedy_takes_the_best_path_and_a_wide_beam_the_best_labelling(seed):
     close(score, [value for value, _ in best])
 
 
+@once_a_framework
 @pytest.mark.parametrize(("classes", "width"), [(3, 3), (12, 4)])
 def test_a_narrow_beam_is_the_textbook_search(classes, width):
     # With three classes, prefixes often leave the beam and come back.
@@ -103,6 +105,7 @@ def test_decoding_refuses_bad_settings_and_takes_an_empty_batch():
     assert tuple(ctc_decode(np.zeros((0, 4, 3))).labels.shape) == (0, 4)
 
 
+@once_a_framework
 @hypothesis.given(st.integers(0, 2**32))
 def test_alignment_is_the_best_path_of_its_label(seed):
     logits, real = small_batch(seed)

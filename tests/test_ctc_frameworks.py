@@ -15,7 +15,7 @@ from safelayers import (
     dense_to_sparse,
 )
 from tests.ctc_reference import batch_alpha_beta, masked, peak, random_batch
-from tests.support import close, ops, to_numpy, value_and_grad
+from tests.support import close, once_a_framework, ops, to_numpy, value_and_grad
 
 on_tensorflow = pytest.mark.only("tensorflow", "tf_keras")
 ZERO_FIRST = np.repeat(peak([0, 3, 1, 3], 4), 2, axis=0)
@@ -78,6 +78,7 @@ def test_ctc_inputs_count_frames_and_not_labels():
         ctc_inputs(labels, masked(logits, np.tile(np.arange(400) > 0, (2, 1))))
 
 
+@once_a_framework
 @on_tensorflow
 @pytest.mark.parametrize("xla", [False, True])
 def test_unknown_sizes(xla):

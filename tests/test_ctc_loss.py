@@ -6,7 +6,7 @@ import pytest
 from safelayers import CTCLoss, SafeLayersError, ctc_loss, loss_gradient
 from safelayers.backend import to_tensor
 from tests.ctc_reference import all_paths, batch_alpha_beta, masked, peak, random_batch, total
-from tests.support import XLA, close, jit, keras, ops, to_numpy, value_and_grad
+from tests.support import XLA, close, jit, keras, once_a_framework, ops, to_numpy, value_and_grad
 
 PEAK = peak([1, 0, 2, 0], 4)
 PEAK_LOSS = -total(all_paths(PEAK[0])[1, 2])
@@ -55,6 +55,7 @@ def test_lengths_as_users_hold_them(length):
     close(ctc_loss(labels, logits, 0, np.subtract(length, 1), length), [expected] * 2)
 
 
+@once_a_framework
 @hypothesis.given(st.integers(0, 2**32), st.sampled_from([0.1, 1, 5, 30]), st.sampled_from([0, 2]))
 def test_equals_the_sum_over_all_paths(seed, scale, blank):
     rng = np.random.default_rng(seed)
@@ -73,7 +74,7 @@ def test_equals_the_sum_over_all_paths(seed, scale, blank):
     close(value_and_grad(lambda x: summed(x, labels, real, blank=blank))(logits)[1], gradient, 1e-4)
 
 
-@pytest.mark.only("tensorflow", "jax", "tf_keras")  # torch's own kernel is off by 1e-3
+@pytest.mark.only("tensorflow", "jax")  # torch's own kernel is off by 1e-3
 @pytest.mark.parametrize(
     "shape", [(32, 50, 37, 8), (4, 320, 80, 60), (3, 800, 32, 150), (2, 250, 1024, 50)]
 )
@@ -96,6 +97,7 @@ def extreme(kind):
     return labels, logits, real
 
 
+@once_a_framework
 @pytest.mark.parametrize("kind", ["huge", "empty labels", "ruled-out classes"])
 @pytest.mark.parametrize("padding", [np.nan, np.inf])
 def test_extreme_values(kind, padding):

@@ -5,9 +5,9 @@ from safelayers import (
     Augment,
     AutoCrossentropy,
     CTCLoss,
-    Guard,
     ImageSummary,
     SafeLayersError,
+    SafeModel,
     ctc_loss,
 )
 from tests.events import read_images
@@ -59,10 +59,11 @@ def test_a_failure_inside_the_pipeline_reaches_fit_with_its_cause(guarded):
     model = keras.Sequential(
         [keras.Input((2, 2, 1)), keras.layers.Flatten(), keras.layers.Dense(1)]
     )
+    model = SafeModel(model.inputs[0], model.outputs[0]) if guarded else model
     model.compile("sgd", "mse")
     kind = SafeLayersError if guarded else Exception
     with pytest.raises(kind, match=r"value_range=\(0, 255\), but the images run from 0.5"):
-        model.fit(dataset, verbose=0, shuffle=False, callbacks=[Guard()] * guarded)
+        model.fit(dataset, verbose=0, shuffle=False)
 
 
 def test_showing_the_training_pipeline_leaves_training_as_it_is(tmp_path):

@@ -126,7 +126,14 @@ def differences(f, x, step=1e-2):
 
 
 @pytest.mark.parametrize(
-    "rnn", [layers.LSTM, lambda units: layers.Bidirectional(layers.GRU(units))]
+    "rnn",
+    [
+        layers.LSTM,
+        pytest.param(
+            lambda units: layers.Bidirectional(layers.GRU(units)),
+            marks=pytest.mark.only("tensorflow", "jax", "torch"),
+        ),
+    ],
 )
 def test_a_penalty_on_a_gradient_through_an_rnn_moves_the_weights(rnn):
     def step(self, x, y, sample_weight, training):

@@ -7,7 +7,7 @@ import pytest
 
 import safelayers as sl
 from tests.references import binary_terms, ids, log_softmax, normal, sigmoid, softmax, sparse_terms
-from tests.support import XLA, close, is_on_gpu, jit, keras, ops, value_and_grad
+from tests.support import XLA, close, is_on_gpu, jit, keras, once_a_framework, ops, value_and_grad
 
 TOLERANCES = {"float32": 1e-5, "mixed_float16": 4e-3, "mixed_bfloat16": 3e-2}
 
@@ -43,6 +43,7 @@ def test_crossentropy(precision):
     precision.check(gradient * 8, softmax(z) - np.eye(100)[y] + (sigmoid(z) - flags) / 100)
 
 
+@once_a_framework
 def test_ctc(precision):
     z, labels = normal(1, 5, 3), np.array([[1, 1, 2]], "int32")
     total, visits, best = 0, np.zeros((5, 3)), 0

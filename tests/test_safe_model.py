@@ -229,6 +229,7 @@ def test_a_new_compile_trains_on_the_new_loss():
     model = Stack(unit())
     for loss, expected in ("mse", 4), ("mae", 2):
         close(compiled(model, loss, 0.0).fit(ONE, 3 * ONE, verbose=0).history["loss"], [expected])
+        close(model.evaluate(ONE, 3 * ONE, verbose=0), expected)
 
 
 @keras.saving.register_keras_serializable("tests")

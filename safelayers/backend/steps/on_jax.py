@@ -77,9 +77,13 @@ class Keeper(common.Keeper):
         self.record = None
 
     def make(self, name: str, method: Callable[..., Any], force: bool = False) -> None:
+        # JAX keeps its traces by function, so after a new `compile` it must see a new one.
+        step_name = name.replace("function", "step")
+        step = getattr(self.model, step_name)
         self.making = True
         try:
-            method(force=force)
+            with calls.shadowed(self.model, **{step_name: lambda state, data: step(state, data)}):
+                method(force=force)
         finally:
             self.making = False
         wrap(self.model, name, self.carry)
