@@ -228,3 +228,9 @@ def test_a_bad_label_gives_no_plausible_attack():
         fgsm(model, ONE, [2], 0.1)
     if XLA:
         assert np.isnan(to_numpy(jit(lambda x, y: fgsm(model, x, y, 0.1, (0, 1)))(ONE, [2])))
+
+
+def test_the_sparse_crossentropy_has_its_true_second_derivative():
+    z, y, loss = normal(4, 3), ids(3, 4), AutoCrossentropy(None, True, None, None, 0.1, -1, "none")
+    p = softmax(z)
+    close(jit(lambda z, y: laplacian(lambda z: loss(y, z), z))(z, y), (p * (1 - p)).sum(-1))

@@ -90,6 +90,33 @@ def with_gradient(
     return function(x, *constants)
 
 
+def with_row_slopes(
+    value: Callable[..., Tensor], slope: Callable[..., Tensor], x: Tensor, *constants: Tensor
+) -> Tensor:
+    """`value(x, *constants)`, a number for each row of `x`, with a gradient that XLA fuses whole.
+
+    That is `slope(upstream, x, *constants)`, which can itself be differentiated. It works from `x`
+    alone, so without XLA to share that work, the framework's own gradient is the faster.
+    """
+    if in_tensorflow_xla():
+        return tf.custom_gradient(
+            lambda x: (
+                value(x, *constants),
+                lambda upstream: slope(tf.convert_to_tensor(upstream), x, *constants),
+            )
+        )(x)
+    if FRAMEWORK != "jax":
+        return value(x, *constants)
+
+    def with_tangent(inputs: Tensors, tangents: Tensors) -> tuple[Tensor, Tensor]:
+        rows = value(*inputs)
+        return rows, ops.sum(slope(ops.ones_like(rows), *inputs) * tangents[0], -1)
+
+    function = jax.custom_jvp(value)
+    function.defjvp(with_tangent)
+    return function(x, *constants)
+
+
 def _refuse_second_derivative(*_: Any) -> NoReturn:
     raise SafeLayersError(
         f"The gradient of the CTC loss is being differentiated, which {FRAMEWORK} cannot do. "
