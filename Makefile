@@ -40,16 +40,14 @@ test-gpu:
 	$($(GPU_BACKEND)) $(PYTHON) -m pytest -q --gpu -m "not needs_tensorflow"
 
 bench: setup
-	for topic in fit crossentropy ctc second_order; do for backend in tensorflow jax; do \
+	for topic in fit crossentropy ctc second_order images check; do for backend in tensorflow jax; do \
 		echo "## $$topic on $$backend"; \
 		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.$$topic || exit; \
 	done; done
-	for topic in fit ctc second_order; do \
+	for topic in fit ctc second_order check; do \
 		echo "## $$topic on torch"; $(torch) $(BIN)/python -m benchmarks.$$topic || exit; \
 	done
-	for topic in data images; do \
-		echo "## $$topic"; $(tensorflow) $(BIN)/python -m benchmarks.$$topic || exit; \
-	done
+	echo "## data"; $(tensorflow) $(BIN)/python -m benchmarks.data
 
 bench-gpu:
 	for topic in fit crossentropy ctc; do \

@@ -23,23 +23,30 @@ def convnet():
     return inputs, layers.Dense(10, "softmax")(layers.Dropout(0.2)(layers.Flatten()(x)))
 
 
-def main(jit_compile):
+def main(jit_compile, copies=3):
+    """Two copies of one model can differ by a tenth in every turn, so there are several."""
     rows = []
     for name, network, steps in ("784-256-10", dense, 100), ("convnet", convnet, 8):
-        stock, ours = keras.Model(*network()), SafeModel(*network())
-        options = {"optimizer": "adam", "jit_compile": jit_compile}
-        stock.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"], **options)
-        ours.compile(loss=AutoCrossentropy(), metrics=[AutoAccuracy()], **options)
         rng = np.random.default_rng(0)
-        x = rng.random((128 * steps, *stock.input_shape[1:]), "float32")
+        x = rng.random((128 * steps, *network()[0].shape[1:]), "float32")
         y = rng.integers(10, size=len(x)).astype("int32")
 
-        def epoch(model, x=x, y=y):
+        def epoch(cls, loss, metric, network=network, x=x, y=y):
+            model = cls(*network())
+            model.compile("adam", loss, metrics=[metric], jit_compile=jit_compile)
             return lambda: model.fit(x, y, batch_size=128, verbose=0)
 
-        seconds = in_turns({"stock": epoch(stock), "ours": epoch(ours)}, rounds=41)
-        times = [f"{np.median(seconds[peer]) / steps * 1e3:.2f}" for peer in ("stock", "ours")]
-        rows.append([name, *times, f"{paired_ratio(seconds['ours'], seconds['stock']):.2f}"])
+        peers = {}
+        for copy in range(copies):
+            peers["stock", copy] = epoch(keras.Model, "sparse_categorical_crossentropy", "accuracy")
+            peers["ours", copy] = epoch(SafeModel, AutoCrossentropy(), AutoAccuracy())
+        seconds = in_turns(peers, rounds=15)
+        stock, ours = (
+            np.concatenate([seconds[peer, copy] for copy in range(copies)])
+            for peer in ("stock", "ours")
+        )
+        times = [f"{np.median(each) / steps * 1e3:.2f}" for each in (stock, ours)]
+        rows.append([name, *times, f"{paired_ratio(ours, stock):.2f}"])
     table(["Network", "Stock, ms a step", "Ours", "Time / stock"], rows)
 
 

@@ -256,6 +256,7 @@ def test_images_of_unequal_size_are_not_padded_in_silence(files):
         (lambda: py_map([1], lambda n: ([1, 2], [1]), many=True), "one row for each"),
         (lambda: split([1, 2], 20, 0), "fraction=20"),
         (lambda: split([1, 2], 0.5, None), "seed=None"),
+        (lambda: split([np.ones(9), np.ones(9)], 0.5, 0), "pass a tuple"),
         (lambda: split([1], 0.5, 0), "at least 2"),
         (lambda: split(tf.data.Dataset.range(9).repeat(), 0.5, 0), "without end"),
         (lambda: split(tf.data.Dataset.range(99).shuffle(99).batch(3), 0.5, 0), "from one pass"),
@@ -441,3 +442,10 @@ def test_a_failing_augment_after_load_names_its_sample(files):
 
     with pytest.raises(SafeLayersError, match=r"`augment` failed on sample 11 \(.*/11.png'\)"):
         batches(pipeline(files, 4, True, decode, crop))
+
+
+def test_as_many_inputs_as_samples_stay_inputs():
+    table = np.arange(25).reshape(5, 5)
+    [(inputs, _)] = batches(pipeline((tuple(table), np.zeros(5)), 5, False))
+    assert isinstance(inputs, tuple)
+    np.testing.assert_equal(inputs, tuple(table))

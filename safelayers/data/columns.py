@@ -58,9 +58,12 @@ def _unzipped(source: Any) -> Any:
     tuples = [part for part in parts if type(part) is tuple and part]
     if not tuples or len(set(map(_rows, parts))) > 1:
         return source
-    values = [value for part in tuples for value in part]
-    rows = {_rows(v) for v in values}
-    if len(rows) == 1 and None not in rows and len(tuples[0]) <= _MOST_INPUTS:
+    rows = {_rows(value) for part in tuples for value in part}
+    if len(tuples) < len(parts):
+        are_inputs = rows == {len(tuples[0])}
+    else:
+        are_inputs = len(rows) == 1 and None not in rows and len(tuples[0]) <= _MOST_INPUTS
+    if are_inputs:
         return source
     return structures.rebuilt(source, [list(p) if type(p) is tuple else p for p in parts])
 
@@ -104,8 +107,8 @@ def select(source: Any, rows: np.ndarray) -> Any:
             return [column[row] for row in rows]
         if tf.is_tensor(column):
             return tf.gather(column, rows)
-        return (column.tocsr() if hasattr(column, "tocsr") else getattr(column, "iloc", column))[
-            rows
-        ]
+        if hasattr(column, "tocsr"):
+            return column.tocsr()[rows]
+        return getattr(column, "iloc", column)[rows]
 
     return each_column(pick, source)

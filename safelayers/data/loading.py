@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets
+from safelayers.backend.dataset_graphs import ON_FAILURE
 from safelayers.data.sources import Source, as_one
 from safelayers.data.storage import describe
 
@@ -92,7 +93,7 @@ def loaded(
         return ""
 
     def complaint(*key: Any) -> Any:
-        return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string), ())
+        return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string, ON_FAILURE), ())
 
     def raises(message: Any) -> bool:
         datasets.require(tf.equal(message, ""), [message])

@@ -32,7 +32,14 @@ def split(source: Any, fraction: float, seed: int) -> tuple[Any, Any]:
         )
     if isinstance(source, tf.data.Dataset):
         return _split_dataset(source, fraction, int(seed) % 2**63)
-    source, count = columns.counted(tuple(source) if columns.lists_columns(source) else source)
+    if columns.lists_columns(source):
+        if len({part.shape for part in source}) == 1:
+            raise SafeLayersError(
+                f"split got a list of {len(source)} arrays of shape {source[0].shape}. If they are "
+                "columns such as x and y, pass a tuple; if they are samples, np.stack them."
+            )
+        source = tuple(source)
+    source, count = columns.counted(source)
     order = np.random.default_rng(int(seed) % 2**63).permutation(count)
     part, rest = np.split(order, [_part_size(count, fraction)])
     return columns.select(source, np.sort(rest)), columns.select(source, np.sort(part))

@@ -12,6 +12,7 @@ _BATCH_IT = (
     "Batch the dataset: dataset = dataset.batch(32). Make it with from_tensor_slices, which gives "
     "one element a row; from_tensors gives a single element."
 )
+_MOST_OUTPUTS = 4  # a list of more arrays than that holds samples
 
 
 def _shapes(structure: Any) -> list[Any]:
@@ -74,7 +75,7 @@ def explain_labels(y: Any) -> SafeLayersError | None:
     """The likely cause of a failure on labels in a form that `fit` cannot take."""
     rows = isinstance(y, list) or (isinstance(y, np.ndarray) and y.dtype == object)
     lengths = {len(row) for row in y if isinstance(row, list | np.ndarray)} if rows else set()
-    if len(lengths) > 1:
+    if len(lengths) > 1 and (len(y) > _MOST_OUTPUTS or isinstance(y[0], list)):
         return SafeLayersError(
             f"The labels are rows of {min(lengths)} to {max(lengths)} values, but Keras takes only "
             "rectangular arrays. Pad them with -1, or let safelayers.data.pipeline((x, y), 32, "

@@ -145,12 +145,12 @@ class Keeper(common.Keeper):
         if LEGACY or not stock or len(updates) != 1 or replicas.count() > 1:
             return set()
         optimizer, update = updates[0]
-        slots = {id(_local(v)) for v in optimizers.state(optimizer) if len(v.shape)}
-        if (
-            not slots
-            or not calls.is_built_in(optimizer)
-            or optimizers.inner(optimizer) is not optimizer
-        ):
+        state = [_local(variable) for variable in optimizers.state(optimizer)]
+        slots = {id(variable) for variable in state if len(variable.shape)}
+        stock = calls.is_built_in(optimizer) and optimizers.inner(optimizer) is optimizer
+        # What this very trace made has no old state to go back to.
+        changed = {*map(id, state), *(id(_local(v)) for v in update.variables)}
+        if not slots or not stock or changed - {id(variable) for variable, _ in trained}:
             return set()
         voided, plain = set(), set()
 
