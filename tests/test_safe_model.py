@@ -319,7 +319,7 @@ def test_layers_that_only_the_step_calls_are_reloaded(calls_itself, tmp_path):
         assert len(model.weights) == 5
         np.testing.assert_equal(model.get_weights(), trained.get_weights())
     for each in trained, model:
-        each.fit(*data, verbose=0)
+        each.fit(*data, shuffle=False, verbose=0)
     np.testing.assert_equal(model.get_weights(), trained.get_weights())
 
 
