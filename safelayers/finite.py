@@ -37,17 +37,15 @@ def _is_dense_float(x: Any) -> bool:
     return is_dense(x) and "float" in str(x.dtype)
 
 
-def _first_bad_row(data: Any) -> list[Any]:
+def _first_bad_row(data: Any) -> list[Tensor]:
     """The first row that is not finite, and its sum; or -1 and 0."""
-    row, value = -1.0, 0.0
+    row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
     for leaf in filter(_is_dense_float, reversed(tree.flatten(data))):
         rank = len(leaf.shape)
         sums = _total(leaf, tuple(range(1, rank))) if rank > 1 else ops.cast(leaf, "float32")
-        sums = ops.pad(ops.reshape(sums, (-1,)), [[0, 1]])  # never empty
-        index = ops.argmax(ops.cast(~ops.isfinite(sums), "int32"))
-        found = ~ops.isfinite(total := sums[index])
-        row = ops.where(found, ops.cast(index, "float32"), row)
-        value = ops.where(found, total, value)
+        bad = ~ops.isfinite(sums)
+        row = ops.where(ops.any(bad), ops.cast(faults.first_index(bad), "float32"), row)
+        value = ops.where(ops.any(bad), faults.first(bad, sums), value)
     return [row, value]
 
 
