@@ -84,6 +84,7 @@ def first_index(bad: Tensor) -> Tensor:
 
 def first(bad: Tensor, values: Tensor) -> Tensor:
     """The first of `values` where `bad`, of the same shape, is true; else 0."""
+    # Not by indexing: TensorFlow's XLA would take the data for a constant, and compile every step.
     flat = ops.reshape(values, (-1,))
     chosen = ops.equal(ops.arange(ops.shape(flat)[0], dtype="int32"), first_index(bad))
     return ops.sum(ops.where(chosen, flat, ops.zeros_like(flat)))
