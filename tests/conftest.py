@@ -1,15 +1,20 @@
 import gc
 import os
 import sys
+from importlib.metadata import version
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-if "--gpu" in sys.argv:
+if "--gpu" in sys.argv or "SAFELAYERS_TEST_GPU" in os.environ:
+    os.environ["SAFELAYERS_TEST_GPU"] = "1"  # for pytest-xdist's workers, which get no arguments
+    # Otherwise the first process to start JAX takes three quarters of the memory.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # TensorFloat-32 would round every matmul to 1e-3, and the tests are tighter than that.
     os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
 else:
     # The models are tiny, so the time goes into LLVM. XLA's own passes still run.
     flags = "--xla_backend_optimization_level=0"
-    if os.environ.get("KERAS_BACKEND") == "jax":  # TensorFlow's XLA has no such choice
+    # Neither TensorFlow's XLA nor that of a later JAX has this choice, and either would abort.
+    if os.environ.get("KERAS_BACKEND") == "jax" and version("jax").startswith("0.10."):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
     # Two configurations run side by side, on tensors too small for threads to help.
