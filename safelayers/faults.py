@@ -1,7 +1,8 @@
 """Faults that only values reveal, and the three ways in which they come out.
 
 With values at hand a fault raises on the spot. In a guarded step it is written to that step's
-ledger, to be raised by the host. Otherwise the caller gets a flag, and must make its result NaN.
+ledger, to be raised once the step is over. Otherwise the caller gets a flag, and must make its
+result NaN.
 """
 
 import dataclasses
@@ -22,7 +23,10 @@ Describe = Callable[..., str]
 class Entry:
     found: Tensor
     describe: Describe
-    evidence: Sequence[Tensor]
+    evidence: Callable[[], Sequence[Tensor]]
+
+    def message(self) -> str:
+        return self.describe(*(float(to_numpy(value)) for value in self.evidence()))
 
 
 @dataclasses.dataclass
@@ -33,6 +37,17 @@ class Ledger:
     entries: list[Entry] = dataclasses.field(default_factory=list)
     # The message of a fault that raised on the spot, before Keras added to it.
     raised: str | None = None
+    # Whether an eager step runs to its end, so that the device is read once, or others can finish.
+    patient: bool = False
+
+    def first_fault(self) -> tuple[int, str] | None:
+        """Of a patient step: the number of the first check that failed, and its message."""
+        if not self.patient or not self.entries:
+            return None
+        flags = to_numpy(ops.stack([entry.found for entry in self.entries]))
+        return (
+            (int(flags.argmax()), self.entries[flags.argmax()].message()) if flags.any() else None
+        )
 
 
 ledger: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
@@ -54,19 +69,30 @@ def report(
         return ops.zeros((), "bool")
     current = ledger.get()
     found = primal(ops.convert_to_tensor(found))
-    if is_concrete(found):
+    entry = Entry(found, describe, evidence)
+    if is_concrete(found) and not (current is not None and current.patient):
         if not to_numpy(found):
             return found
         if current is None or current.trace is None:
-            message = describe(*(float(to_numpy(value)) for value in evidence()))
+            message = entry.message()
             if current is not None:
                 current.raised = message
             raise SafeLayersError(message)
-    elif current is None or traces.trace_of(found) is not current.trace:
+    if current is None or not can_report(found):
         return traces.assert_in_graph(found, describe, evidence) if assertion else found
-    values = [primal(ops.stop_gradient(ops.cast(value, "float32"))) for value in evidence()]
-    current.entries.append(Entry(found, describe, values))
+    if current.trace is not None:  # later, JAX may have left the gradient that they are part of
+        values = [primal(ops.stop_gradient(ops.cast(value, "float32"))) for value in evidence()]
+        entry.evidence = lambda: values
+    current.entries.append(entry)
     return found
+
+
+def can_report(x: Tensor) -> bool:
+    """Whether a fault in `x` would reach a guarded step: not from inside a loop or a branch."""
+    current = ledger.get()
+    if current is None or traces.rehearsing():
+        return False
+    return is_concrete(x) or traces.trace_of(primal(x)) is current.trace
 
 
 def poison(value: Tensor, found: Tensor) -> Tensor:

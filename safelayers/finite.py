@@ -1,11 +1,11 @@
-"""Faults of any step: an empty batch, and a loss, gradient or statistic that is not finite."""
+"""Faults of any step: an empty batch, or a loss, gradient or update that is not finite."""
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import Tensor, calls, models, ops, replicas, traces, tree
+from safelayers.backend import Tensor, calls, models, ops, replicas, screening, traces, tree
 from safelayers.backend.tensors import is_dense
 
 EMPTY = (
@@ -28,11 +28,6 @@ def report_empty(size: Tensor) -> None:
     faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: EMPTY)
 
 
-def _total(x: Tensor, axes: Any = None) -> Tensor:
-    """Finite just when all of `x` is, for one pass and no second tensor."""
-    return ops.sum(ops.stop_gradient(ops.cast(x, "float32")), axes)
-
-
 def _is_dense_float(x: Any) -> bool:
     return is_dense(x) and "float" in str(x.dtype)
 
@@ -42,7 +37,9 @@ def _first_bad_row(data: Any) -> list[Tensor]:
     row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
     for leaf in filter(_is_dense_float, reversed(tree.flatten(data))):
         rank = len(leaf.shape)
-        sums = _total(leaf, tuple(range(1, rank))) if rank > 1 else ops.cast(leaf, "float32")
+        sums = (
+            screening.total(leaf, tuple(range(1, rank))) if rank > 1 else ops.cast(leaf, "float32")
+        )
         bad = ~ops.isfinite(sums)
         row = ops.where(ops.any(bad), ops.cast(faults.first_index(bad), "float32"), row)
         value = ops.where(ops.any(bad), faults.first(bad, sums), value)
@@ -81,7 +78,7 @@ class Finiteness:
         faults.report(found, describe, lambda: [*self._bad_rows(), detail()])
 
     def check_inputs(self) -> None:
-        totals = [_total(leaf) for leaf in filter(_is_dense_float, tree.flatten(self.x))]
+        totals = [screening.total(leaf) for leaf in filter(_is_dense_float, tree.flatten(self.x))]
         if totals:
             message = "The inputs are too large to add up in float32. Scale them."
             self._report(~ops.isfinite(sum(totals)), lambda _: message, lambda: 0.0)
@@ -94,7 +91,7 @@ class Finiteness:
                 "meet 0."
             )
 
-        total = _total(loss)
+        total = screening.total(loss)
         self._report(~ops.isfinite(total), symptom, lambda: total)
 
     def check_gradients(self, gradients: Sequence[Any], variables: Any, scale: Any) -> Tensor:
@@ -102,7 +99,7 @@ class Finiteness:
         pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
         if not pairs:
             return ops.zeros((), "bool")
-        names = [models.variable_name(variable) for _, variable in pairs]
+        owners = [variable for _, variable in pairs]
         advice = (
             "Look for a root, norm, log or division at 0, also in a branch that `where` drops."
             if scale is None
@@ -111,28 +108,53 @@ class Finiteness:
         )
 
         def symptom(index: float) -> str:
-            return (
-                f"The gradient of {names[int(index)]} is not finite, though the loss is. {advice}"
-            )
+            name = models.variable_name(owners[int(index)])
+            return f"The gradient of {name} is not finite, though the loss is. {advice}"
 
-        bad = ~ops.isfinite(ops.stack([_total(gradient) for gradient, _ in pairs]))
+        bad = screening.not_finite([gradient for gradient, _ in pairs])
         overflow = ops.any(bad)
         found = overflow if scale is None else overflow & (scale <= 1)
         self._report(found, symptom, lambda: faults.first_index(bad))
         return overflow
 
+    def check_update(
+        self, variables: Sequence[Any], before: Sequence[Tensor], after: Sequence[Tensor], rate: Any
+    ) -> None:
+        """What an optimizer made of the weights and of its own slots. `rate` gives what it used."""
+        changed = _changed(before, after)
+        if not changed:
+            return
+
+        def describe(index: float, rate: float) -> str:
+            name = models.variable_name(variables[changed[int(index)]])
+            fix = (
+                "Gradients above 1e19 overflow when they are squared, as global_clipnorm and "
+                "Adam do: scale the inputs and the targets. Else look for a huge learning rate, "
+                "an epsilon of 0, or a constraint that divides by 0."
+                if math.isfinite(rate)
+                else "Mend its schedule, whose steps count from 0."
+            )
+            return (
+                f"The optimizer's update of {name} is not finite, though the loss and the "
+                f"gradients are. The learning rate is {rate:.3g}. {fix}"
+            )
+
+        bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
+        faults.report(ops.any(bad), describe, lambda: [faults.first_index(bad), rate()])
+
     def check_statistics(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
-        spoilt = [
-            ops.isfinite(_total(old)) & ~ops.isfinite(_total(new))
-            for old, new in zip(before, after, strict=True)
-            if new is not old and _is_dense_float(new)
-        ]
-        if spoilt:
+        if changed := _changed(before, after):
             message = (
                 "A layer's statistics are not finite: the forward pass overflowed. Scale the "
                 "inputs, or use mixed_bfloat16."
             )
-            self._report(functools.reduce(ops.logical_or, spoilt), lambda _: message, lambda: 0.0)
+            bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
+            self._report(ops.any(bad), lambda _: message, lambda: 0.0)
+
+
+def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:
+    pairs = enumerate(zip(before, after, strict=True))
+    return [i for i, (old, new) in pairs if new is not old and _is_dense_float(new)]
 
 
 def may_mend_inputs(layer: Any) -> bool:

@@ -11,6 +11,7 @@ from safelayers.backend.structure import SQUASHED, Head, Kind
 
 SUM_TOLERANCE = 1e-2
 _RANGE_TOLERANCE = 1e-3
+_LEVEL = 1e-6
 # Stand-ins for a probability that was rounded to 0, and for 1 minus one that was rounded to 1.
 _SMALLEST, _SMALLEST_COMPLEMENT = 1e-30, 2.0**-25
 
@@ -61,18 +62,13 @@ class Output:
                 f"got from_logits=True, but the model ends in a {kind.value}, which would be "
                 f"applied twice. Remove from_logits, or remove the {kind.value}."
             )
-        if kind is Kind.LOGITS and self.from_logits is False:
-            raise self._error(
-                "got from_logits=False, but the model ends with no softmax or sigmoid, so its "
-                "outputs are logits. Remove from_logits."
-            )
 
     def _refuse_bounded_head(self) -> None:
         kind = self.head.kind
-        if kind in (Kind.RELU, Kind.TANH) and not self.from_logits:
+        if kind in (Kind.RELU, Kind.TANH) and self.from_logits is None:
             raise self._error(
                 f"got the output of a {kind.value}, which is neither logits nor probabilities. "
-                "Remove the last layer's activation, or pass from_logits=True if it is meant."
+                "Remove the last layer's activation, or say which is meant with from_logits."
             )
 
     def expect_classes(self, axis: int) -> None:
@@ -96,7 +92,8 @@ class Output:
     def expect_binary(self) -> None:
         """Raise unless the head can say yes or no for each unit."""
         kind = self.head.kind
-        if kind is Kind.RELU or (kind is Kind.SIGMOID and self.head.source is Kind.RELU):
+        rectified = kind is Kind.RELU and self.from_logits is not False
+        if rectified or (kind is Kind.SIGMOID and self.head.source is Kind.RELU):
             raise self._error(
                 "got logits that went through a ReLU. They are never negative, so the model can "
                 'never say "no". Remove the ReLU from the last Dense or convolution.'
@@ -108,21 +105,26 @@ class Output:
                 'its units compete. Use activation="sigmoid" or none.'
             )
 
-    def logits(self, real: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    def logits(
+        self, real: Tensor, axis: int | None, order_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Float logits in the output's shape, and the fault flag.
 
         `axis` holds the classes; with None each unit is binary. `real` broadcasts to the output
-        and is true where its values count.
+        and is true where its values count. With `order_only` the caller just ranks the classes,
+        which logits and probabilities do alike.
         """
         kind, no_fault = self.head.kind, ops.zeros((), "bool")
         if kind in SQUASHED and (logits := self.head.logits()) is not None:
             return logits, no_fault
         values = to_float(self.values)
-        if kind is Kind.LOGITS or (self.from_logits and kind is not Kind.PROBABILITIES):
-            return values, no_fault
         if kind in SQUASHED:
             self.lost_logits = True
             return _logits_of(values, real, axis), no_fault
+        if self.from_logits and (kind is not Kind.PROBABILITIES or axis is None):
+            return values, no_fault
+        if self.from_logits is None and (kind is Kind.LOGITS or (order_only and axis is not None)):
+            return values, no_fault
         plausible = ~ops.any(_cannot_be_probabilities(values, axis) & real)
         if self.from_logits:
             return values, self._report_probabilities_as_logits(plausible & ops.any(real))
@@ -130,9 +132,12 @@ class Output:
             return _logits_of(values, real, axis), self._report_improbable(~plausible, values, real)
         if axis is None and not self.is_array:
             return values, self._report_undecided(plausible & ops.any(real))
+        fault = no_fault
+        if axis is not None:
+            fault = self._report_undecided(~plausible & _may_be_shares(values, real, axis))
         if is_concrete(plausible):
-            return (_logits_of(values, real, axis) if plausible else values), no_fault
-        return ops.where(plausible, _logits_of(values, real, axis), values), no_fault
+            return (_logits_of(values, real, axis) if plausible else values), fault
+        return ops.where(plausible, _logits_of(values, real, axis), values), fault
 
     def _report_probabilities_as_logits(self, found: Tensor) -> Tensor:
         message = (
@@ -156,9 +161,9 @@ class Output:
 
     def _report_undecided(self, found: Tensor) -> Tensor:
         message = (
-            f"{self.owner} cannot tell whether the model gives logits or probabilities: its last "
-            "operation is no sigmoid, Dense or convolution that can be seen, and all values lie "
-            "in [0, 1], as both may. Pass from_logits=True or from_logits=False."
+            f"{self.owner} cannot tell whether it got logits or probabilities: the operations "
+            "that made them prove neither, and all values lie in [0, 1], as both may. Pass "
+            "from_logits=True or from_logits=False. Probabilities of classes must sum to 1."
         )
         return faults.report(found, lambda: message)
 
@@ -169,6 +174,13 @@ def _cannot_be_probabilities(values: Tensor, axis: int | None) -> Tensor:
         return outside
     sums = ops.sum(ops.where(outside, 2.0, values), axis, keepdims=True)
     return ops.abs(sums - 1) > SUM_TOLERANCE
+
+
+def _may_be_shares(values: Tensor, real: Tensor, axis: int) -> Tensor:
+    """Whether these could be probabilities but for their sums. Level rows read alike either way."""
+    inside = ops.all(((values >= 0) & (values <= 1)) | ~real)
+    first = ops.take(values, [0], axis)
+    return inside & ops.any((ops.abs(values - first) > _LEVEL) & real)
 
 
 def _logits_of(probabilities: Tensor, real: Tensor, axis: int | None) -> Tensor:
@@ -194,9 +206,9 @@ def report_saturation(logits: Tensor, wanted: Tensor, unwanted: Tensor, owner: s
 
 
 def class_logits(
-    y_pred: Any, from_logits: bool | None, owner: str, real: Tensor | None = None
+    y_pred: Any, from_logits: bool | None, owner: str, real: Tensor, order_only: bool
 ) -> tuple[Tensor, Tensor]:
     """Logits over the last axis, and the fault flag. `real` marks the rows that count."""
     output = Output.read(y_pred, check_from_logits(from_logits, owner), owner)
     output.expect_classes(-1)
-    return output.logits(ops.ones((), "bool") if real is None else real[..., None], -1)
+    return output.logits(real[..., None], -1, order_only)

@@ -5,29 +5,39 @@ from collections.abc import Callable
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import calls, keras, ops, tree
+from safelayers.backend import calls, dtype_of, keras, ops
 from safelayers.backend.tensors import is_dense
 
 
 def checked(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Report such ids while `model` runs. A subclass's own `call` may mean others by them."""
-    plain = keras.layers.Embedding.call
-    tables = [layer for layer in calls.sublayers(model) if type(layer).call is plain]
+    """Report such ids while `model` runs. A user's own `call` may mean others by them."""
+    tables = [
+        layer
+        for layer in calls.sublayers(model)
+        if isinstance(layer, keras.layers.Embedding) and calls.is_built_in_code(type(layer).call)
+    ]
     return calls.intercepted(tables, _check_ids)
 
 
 def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    name, rows = layer.name, layer.input_dim
+    name, kind, rows = layer.name, type(layer).__name__, layer.input_dim
 
     def describe(token: float) -> str:
         return (
-            f"Layer '{name}' (Embedding) got the id {faults.number(token)}, but has "
+            f"Layer '{name}' ({kind}) got the id {faults.number(token)}, but has "
             f"input_dim={rows}, so ids run from 0 to {rows - 1}. Make input_dim the largest id "
             "plus 1; padding and unknown words have ids too."
         )
 
-    if is_dense(given := tree.flatten([args, kwargs])[0]):
-        ids = ops.cast(given, "int32")
-        bad = ids >= rows
-        faults.report(ops.any(bad), describe, lambda: [faults.first(bad, ids)], assertion=False)
-    return call(*args, **kwargs)
+    given, *rest = args or [kwargs.pop("inputs")]
+    if not is_dense(given) or any(rest) or kwargs.get("reverse"):  # that way it takes no ids
+        return call(given, *rest, **kwargs)
+    ids = ops.cast(given, "int64" if dtype_of(given) == "int64" else "int32")
+    bad = (ids >= rows) | (ids < -rows)
+    faults.report(ops.any(bad), describe, lambda: [faults.first(bad, ids)], assertion=False)
+    # A framework's own error would come first, and on a GPU it would end the process.
+    vectors = call(ops.where(bad, ops.zeros_like(given), given), *rest, **kwargs)
+    if faults.can_report(bad):
+        return vectors
+    # In an export there is nobody to raise. No mask must hide the NaN.
+    return faults.poison(vectors, bad[..., None])

@@ -59,10 +59,18 @@ class Reader:
     def config(self) -> dict[str, Any]:
         return {k: v for k, v in dataclasses.asdict(self).items() if k != "owner"}
 
-    def read(self, y_true: Any, y_pred: Any, sample_weight: Any, excuse: Any = None) -> Reading:
+    def read(
+        self,
+        y_true: Any,
+        y_pred: Any,
+        sample_weight: Any,
+        excuse: Any = None,
+        order_only: bool = False,
+    ) -> Reading:
         """Check labels and head, and line them up.
 
         Where the weights in `excuse` are 0, a position with an invalid label counts as padding.
+        With `order_only` the logits need only rank the classes rightly.
         """
         if y_true is None:
             raise SafeLayersError(f"{self.owner} got no labels. Pass y, or batches of (x, y).")
@@ -93,7 +101,9 @@ class Reader:
         fault = self._report(task, y, scored, classes)
         scored = scored & ~self._invalid(task, y, classes)
         logits, head_fault = output.logits(
-            self._in_output_layout(task, scored, output.values), self.axis if has_classes else None
+            self._in_output_layout(task, scored, output.values),
+            self.axis if has_classes else None,
+            order_only,
         )
         logits = self._classes_last(task, logits)
         y = ops.where(scored[..., None] if task == "categorical" else scored, y, ops.zeros_like(y))

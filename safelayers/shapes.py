@@ -14,6 +14,7 @@ from safelayers.backend import (
     get_mask,
     is_concrete,
     is_symbolic,
+    keeping_weights,
     ops,
     set_mask,
     to_numpy,
@@ -25,6 +26,7 @@ from safelayers.weighting import fits
 Shape = tuple[int | None, ...]
 
 
+@keeping_weights()
 def reshape(x: Any, shape: Sequence[int], check_axes: bool = True) -> Tensor:
     """Reshape each sample of `x`, `(B, ...)`, to give `(B, *shape)`, and carry its mask.
 
@@ -54,6 +56,7 @@ def flatten(x: Any) -> Tensor:
     return reshape(x, (-1,))
 
 
+@keeping_weights()
 def align(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     """Labels and predictions with one shape and one dtype, for a hand-written loss.
 

@@ -6,7 +6,8 @@ the host may look whenever it suits, and need not wait for the device on each st
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from safelayers import faults, finite, lookups
@@ -19,13 +20,19 @@ from safelayers.backend import (
     optimizers,
     replicas,
     traces,
+    tree,
 )
-from safelayers.backend.errors import dataset_message
+from safelayers.backend.errors import dataset_message, fails_on_text
 from safelayers.backend.steps import Keeper
-from safelayers.backend.steps.common import running, wrap
+from safelayers.backend.steps.common import Task, running, wrap
+from safelayers.losses.ctc import CTCLoss
 
 T = TypeVar("T")
 _LOOK_EVERY = 32
+_ENCODE_THEM = (
+    "The data holds text or other objects, but CTCLoss needs a row of class ids for each sample. "
+    "Alphabet(symbols).encode(texts) makes them."
+)
 _ATTRIBUTE = "_safelayers_watch"
 
 
@@ -35,15 +42,16 @@ class Watch:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.sites: list[tuple[faults.Describe, int]] = []
-        self.place = "The model stopped at step {}."
+        self.place: str | None = None  # while a loop runs
         self.faulted = False
-        self.steps = self.calls = self.single_batches = 0
-        # What a SafeModel adds to each step: it is given the batch and the training flag.
-        self.scope: Callable[[Any, bool], Any] = lambda data, training: contextlib.nullcontext()
-        self.keeper = Keeper(model, lambda data, training: Step(self, data, training))
+        self.steps = self.earlier_steps = self.calls = 0
+        self.single_batches: Counter[str] = Counter()
+        # What a SafeModel adds to a step of training or testing.
+        self.scope: Callable[[Step], Any] = lambda step: contextlib.nullcontext()
+        self.keeper = Keeper(model, lambda data, task: Step(self, data, task))
         wrap(model, "compute_loss", _checked_loss)
-        wrap(model, "train_on_batch", self._one_batch, "train_on_batch")
-        wrap(model, "test_on_batch", self._one_batch, "test_on_batch")
+        for task in Task:
+            wrap(model, f"{task.value}_on_batch", self._one_batch, task)
 
     @classmethod
     def of(cls, model: Any) -> "Watch":
@@ -51,10 +59,14 @@ class Watch:
             vars(model)[_ATTRIBUTE] = cls(model)
         return vars(model)[_ATTRIBUTE]
 
-    def begin(self, place: str) -> None:
+    def begin(self, place: str, predicting: bool = False) -> None:
         """Count steps from 1 again. `place` says where a step is, with `{}` for its number."""
-        self.place, self.steps = place, 0
+        self.place, self.steps, self.earlier_steps = place, 0, 0
+        self.keeper.predicting = predicting
         self.keeper.reset()
+
+    def end(self) -> None:
+        self.place, self.keeper.predicting = None, False
 
     def glance(self, steps: int) -> None:
         """Look now and then. By count, not by the clock: all processes must stop at one step."""
@@ -62,43 +74,81 @@ class Watch:
         if self.calls % _LOOK_EVERY == 0 or self.calls in (2, 4, 8, 16):
             self.look()
 
-    def look(self) -> None:
+    def look(self) -> int:
+        """Raise a compiled step's fault, if there is one. Gives the number of such steps so far."""
         site, steps, *evidence = self.keeper.read() or (0, 0)
+        steps = self.earlier_steps + int(steps)
         if site:
             self.keeper.reset()
+            self.keeper.abandon()
             describe, count = self.sites[int(site) - 1]
-            raise self.error(describe(*evidence[:count]), int(steps))
+            raise self.error(describe(*evidence[:count]), steps)
+        return steps
 
     def error(self, message: str, step: int) -> SafeLayersError:
+        place = (self.place or "The model stopped at step {}.").format(step)
         self.faulted = True
-        return SafeLayersError(f"{message}\n{self.place.format(step)} That step changed no weight.")
+        self.end()
+        return SafeLayersError(f"{message}\n{place} That step changed no weight.")
 
     def run_loop(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Run `fit` or its like, giving a pipeline's error its own type back.
+        """Run `fit` or its like, leaving the model whole and giving a pipeline's error its type.
 
         After an error it traces afresh: a `tf.function` whose first trace failed may not make the
         variables that it lacks.
         """
-        self.faulted = False
+        outermost = self.place is None
+        with self._outer_loop_paused():
+            self.faulted = False
+            try:
+                return method(*args, **kwargs)
+            except BaseException as error:
+                self.keeper.abandon()
+                if message := dataset_message(str(getattr(error, "message", ""))):
+                    raise SafeLayersError(message) from None
+                if not self.faulted and outermost:
+                    self.keeper.forget_traces()
+                if _is_about_transcripts(self.model, error):
+                    raise SafeLayersError(f"{_ENCODE_THEM} The failure was: {error}") from error
+                raise
+
+    @contextlib.contextmanager
+    def _outer_loop_paused(self) -> Iterator[None]:
+        """A callback may call `predict` in the middle of an epoch, which has its own record."""
+        place, steps, predicting = self.place, self.steps, self.keeper.predicting
+        done = 0 if place is None else self.look()
         try:
-            return method(*args, **kwargs)
-        except Exception as error:
-            if message := dataset_message(str(getattr(error, "message", ""))):
-                raise SafeLayersError(message) from None
-            if not self.faulted:
-                self.model.train_function = self.model.test_function = None
+            yield
+        finally:
+            if place is None:
+                self.end()
+                self.keeper.abandoned = False
+            else:
+                self.begin(place, predicting)
+                self.steps, self.earlier_steps = steps, done
+
+    def _one_batch(self, task: Task, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        name = f"{task.value}_on_batch"
+        self.single_batches[name] += 1
+
+        def run() -> T:
+            self.begin(f"{name} stopped at step {self.single_batches[name]}.", task is Task.PREDICT)
+            result = method(*args, **kwargs)
+            self.look()
+            return result
+
+        try:
+            return self.run_loop(run)
+        except SafeLayersError:
+            if task is not Task.PREDICT:
+                self.model.reset_metrics()  # Keras 3.12 would carry the NaN into the next call
             raise
 
-    def _one_batch(self, name: str, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        self.single_batches += 1
-        self.begin(f"{name} stopped at step {self.single_batches}.")
-        try:
-            logs = self.run_loop(method, *args, **kwargs)
-            self.look()
-        except SafeLayersError:
-            self.model.reset_metrics()  # Keras 3.12 would carry the NaN into the next call
-            raise
-        return logs
+
+def _is_about_transcripts(model: Any, error: BaseException) -> bool:
+    """On JAX and torch, Keras fails on text before any loss has seen it."""
+    losses = tree.flatten(getattr(model, "loss", None))
+    return any(isinstance(loss, CTCLoss) for loss in losses) and fails_on_text(error)
 
 
 def _checked_loss(compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -112,17 +162,19 @@ def _checked_loss(compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -
 class Step(finite.Finiteness):
     """One guarded step, or the trace of one."""
 
-    def __init__(self, watch: Watch, data: Any, training: bool) -> None:
+    def __init__(self, watch: Watch, data: Any, task: Task) -> None:
         x, y, sample_weight = (
             keras.utils.unpack_x_y_sample_weight(data)
             if models.is_keras_batch(data)
             else (data, None, None)
         )
         super().__init__(x, y, sample_weight)
-        self.watch, self.keeper, self.data, self.training = watch, watch.keeper, data, training
+        self.watch, self.keeper, self.data, self.task = watch, watch.keeper, data, task
+        self.training = task is Task.TRAIN
+        self.kept: dict[int, tuple[Any, Tensor]] = {}
         self.ledger = faults.Ledger(traces.current_trace())
         self.checks_own_loss = self.loss_checked = False
-        self.scaled = training and any(
+        self.scaled = self.training and any(
             isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
             for optimizer in optimizers.of(watch.model)
         )
@@ -132,13 +184,20 @@ class Step(finite.Finiteness):
         watch.steps += self.ledger.trace is None
         with traces.setting(faults.ledger, self.ledger), traces.setting(running, self):
             try:
-                self._check_batch()
-                with lookups.checked(watch.model), watch.scope(self.data, self.training):
-                    return step()
+                with lookups.checked(watch.model), contextlib.ExitStack() as scopes:
+                    if self.task is not Task.PREDICT:  # NaN in, NaN out is a right prediction
+                        self._check_batch()
+                        scopes.enter_context(watch.scope(self))
+                    result = step()
             except Exception:
-                if self.ledger.raised is None:
+                # A patient step may have tripped over what its fault left behind.
+                fault = self.ledger.first_fault()
+                if (message := fault[1] if fault else self.ledger.raised) is None:
                     raise
-                raise watch.error(self.ledger.raised, watch.steps) from None
+                raise watch.error(message, watch.steps) from None
+            if self.ledger.patient and (fault := replicas.earliest(self.ledger.first_fault())):
+                raise watch.error(fault[1], watch.steps)
+        return result
 
     def _check_batch(self) -> None:
         size = finite.batch_size(self.x)
@@ -166,19 +225,17 @@ class Step(finite.Finiteness):
         if self.scaled:  # otherwise the gradient has told
             super().check_statistics(before, after)
 
-    def faulty(self) -> Tensor:
-        return ops.any(ops.stack([False, *(entry.found for entry in self.ledger.entries)]))
-
     def advance(self, record: Tensor) -> Tensor:
         """The record after this step."""
         # A row is the check's distance from the step's end, its site and its evidence.
         row, zero = ops.zeros((2 + faults.MAX_EVIDENCE,), "float32"), ops.zeros((), "float32")
         for distance, entry in enumerate(reversed(self.ledger.entries), 1):
-            self.watch.sites.append((entry.describe, len(entry.evidence)))
-            padding = [zero] * (faults.MAX_EVIDENCE - len(entry.evidence))
+            evidence = entry.evidence()
+            self.watch.sites.append((entry.describe, len(evidence)))
+            padding = [zero] * (faults.MAX_EVIDENCE - len(evidence))
             place = [ops.convert_to_tensor(n, "float32") for n in (distance, len(self.watch.sites))]
-            row = ops.where(entry.found, ops.stack([*place, *entry.evidence, *padding]), row)
-        if replicas.count() > 1:
+            row = ops.where(entry.found, ops.stack([*place, *evidence, *padding]), row)
+        if replicas.count() > 1 and self.task is not Task.PREDICT:
             # The earliest check names the cause; the other replicas see only its NaN.
             rows = replicas.gather(row)
             row = rows[ops.argmax(rows[:, 0])]

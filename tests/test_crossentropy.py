@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safelayers import AutoAccuracy, AutoCrossentropy, SafeLayersError
 from safelayers.backend import set_mask, to_tensor
 from tests.references import binary_terms, ids, normal, sigmoid, softmax, sparse_terms
-from tests.support import close, jit, keras, ops, to_numpy, value_and_grad
+from tests.support import CONFIGURATION, close, jit, keras, ops, to_numpy, value_and_grad
 
 
 def masked(x, mask):
@@ -282,6 +282,7 @@ def test_a_graph_without_xla_raises_tensorflows_error():
         ({"class_weight": [1, 2]}, [0], normal(1, 3), "2 weights, but there are 3"),
         ({"class_weight": {3: 2}}, [0], normal(1, 3), "class 3"),
         ({"from_logits": False}, [0], [[2.0, -1.0]], "from -1 to 2 that cannot be probabilities"),
+        ({}, [1], [[0.5, 0.89, 0.6]], "from_logits=True or from_logits=False"),
         ({}, [1], "tensor", "from_logits=True or from_logits=False"),
     ],
 )
@@ -311,3 +312,20 @@ def test_bad_arguments(arguments):
 def test_sample_weights_of_the_wrong_shape():
     with pytest.raises(SafeLayersError, match=r"sample_weight has shape \(3,\)"):
         AutoCrossentropy()(ids(2, 2, 3), normal(2, 3, 2), [1, 2, 3])
+
+
+def test_accuracy_ranks_scores_that_the_loss_would_ask_about():
+    close(AutoAccuracy()([1, 0], [[0.5, 0.89, 0.6]] * 2), 0.5)
+
+
+def test_accuracy_counts_single_positions_beyond_two_to_the_24():
+    accuracy, z = AutoAccuracy(), np.array([[2.0, -1]], "float32")
+    accuracy.update_state([0], z, sample_weight=[2.0**24])
+    update = (
+        jit(lambda y, z: accuracy.update_state(y, z) or y)
+        if CONFIGURATION != "jax"
+        else accuracy.update_state
+    )
+    for _ in range(50):
+        update(np.array([1], "int32"), z)
+    close(accuracy.result(), 2**24 / (2**24 + 50), 1e-7)

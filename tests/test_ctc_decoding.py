@@ -167,3 +167,8 @@ def test_alphabet_takes_texts_and_labels_as_users_hold_them():
 def test_alphabet_errors(misuse, message):
     with pytest.raises(SafeLayersError, match=message):
         misuse()
+
+
+def test_a_beam_beyond_the_limit_is_refused_at_once():
+    with pytest.raises(SafeLayersError, match="at most 4096"):
+        ctc_decode(np.zeros((1, 5, 3)), beam_width=10**7)

@@ -57,3 +57,15 @@ def test_two_processes():
         close(float(re.search(r"loss ([\d.]+)", output)[1]), np.mean(losses[-8:]), 2e-5)
         assert "got the label 2" in output
         assert "step 3 of epoch 1" in output
+
+
+@pytest.mark.only("torch")
+def test_two_torch_processes(tmp_path):
+    program = "tests/programs/torch_processes.py"
+    processes = [python(program, rank, tmp_path / "meeting") for rank in range(2)]
+    try:
+        for process in processes:
+            output_of(process)
+    finally:
+        for process in processes:
+            process.kill()

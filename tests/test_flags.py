@@ -88,15 +88,49 @@ def test_augmentation_is_off_in_predict():
     close(Stack(layers.RandomFlip()).predict(images, verbose=0), images)
 
 
-def test_a_hand_written_train_step():
+def test_a_hand_written_train_step_gives_the_flag_to_the_models_own_pass_alone():
     class ByHand(Stack):
-        def train_step(self, *arguments):
-            x = arguments[-1][0]
-            logs = {"digits": ops.sum(self.stack[0](x))}
-            return logs if len(arguments) == 1 else (logs, arguments[0])
+        def run(self, state, x, **flag):
+            return self.stateless_call(*state[0][:2], x, **flag)[0] if state else self(x, **flag)
 
-    model = compiled(ByHand(Flag()), "mse")
-    close(model.fit(0 * ONE, ONE, verbose=0).history["digits"], [1])
+        def train_step(self, *arguments):
+            *state, (x, *_) = arguments
+            passes = {"own": self.run(state, x), "teacher": self.stack[0](x)}
+            passes |= {"asked": self.run(state, x, training=True), "later": self.run(state, x)}
+            logs = {name: ops.sum(digits) for name, digits in passes.items()}
+            return (logs, *state) if state else logs
+
+    logs = compiled(ByHand(Flag()), "mse").train_on_batch(0 * ONE, ONE, return_dict=True)
+    assert logs == {"own": 1, "teacher": 3, "asked": 1, "later": 2}
+
+
+@pytest.mark.parametrize("caller", ["loss", "metric", "compute_loss", "loss in compute_step"])
+def test_a_network_called_from_a_loss_or_a_metric_runs_as_in_keras(caller):
+    norm = layers.BatchNormalization()
+    network = keras.Sequential([keras.Input((8,)), layers.Dropout(0.5), norm])
+
+    def distance(y, y_pred):
+        return ops.mean(ops.square(network(y) - network(y_pred)), -1)
+
+    class Perceptual(keras.losses.Loss):
+        def call(self, y, y_pred):
+            return distance(y, y_pred)
+
+    class Own(Stack):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            return ops.mean(distance(y, y_pred))
+
+    def step(self, x, y, sample_weight, training):
+        return self.perceptual(y, self(x)), None
+
+    same = layers.Dense(8, kernel_initializer="identity")
+    model = stepping(step, same) if "step" in caller else (Own if "_" in caller else Stack)(same)
+    model.perceptual = Perceptual()
+    loss = {"loss": distance, "metric": "mse"}.get(caller)
+    compiled(model, loss, metrics=[distance] if caller == "metric" else None)
+    x = np.arange(32, dtype="float32").reshape(4, 8)
+    assert not np.any(model.train_on_batch(x, x))
+    close(norm.get_weights()[2], np.zeros(8))
 
 
 @pytest.mark.parametrize("flag", ["False", 0.5])

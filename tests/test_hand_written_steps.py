@@ -60,6 +60,57 @@ def test_two_optimizers_are_both_taken_back(base, jit):
     close(np.ravel(model.get_weights()), [0.9, 0.9])
 
 
+@pytest.mark.only("tensorflow", "tf_keras")
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize("base", [SafeModel, keras.Model])
+def test_a_variable_outside_the_model(base, jit):
+    import tensorflow as tf
+
+    outside = tf.Variable(1.0)
+
+    class Scaled(base):
+        def train_step(self, x):
+            weights = [*self.trainable_weights, outside]
+            return {"loss": descend(self.optimizer, lambda: ops.sum(self(x) * outside), weights)}
+
+    inputs = keras.Input((1,))
+    model = Scaled(inputs, unit()(inputs))
+    model.compile(keras.optimizers.SGD(0.1, 0.9), jit_compile=jit)
+    with pytest.raises(SafeLayersError, match="inputs hold nan"):
+        model.fit(np.nan * ONE, verbose=0, callbacks=[Guard()])
+    model.fit(ONE, verbose=0)
+    close([model.get_weights()[0].item(), outside.numpy()], [0.9, 0.9])
+
+
+@STATEFUL
+@pytest.mark.parametrize("base", [SafeModel, keras.Model])
+def test_a_gan_with_its_own_optimizers_and_no_call(base):
+    class GAN(base):
+        def __init__(self):
+            super().__init__()
+            self.maker, self.critic = (keras.Sequential([unit()]) for _ in range(2))
+            self.maker(ONE), self.critic(ONE)
+            self.tracker = keras.metrics.Mean(name="score")
+
+        def compile(self):
+            super().compile(jit_compile=XLA)
+            self.first, self.second = keras.optimizers.SGD(0.1, 0.9), keras.optimizers.SGD(0.2, 0.9)
+
+        def train_step(self, x):
+            def score():
+                return ops.sum(self.critic(self.maker(x)))
+
+            descend(self.first, score, self.critic.trainable_weights)
+            self.tracker.update_state(descend(self.second, score, self.maker.trainable_weights))
+            return {"score": self.tracker.result()}
+
+    model = GAN()
+    model.built = CONFIGURATION == "torch"  # which Keras asks for there
+    model.compile()
+    close(model.fit(ONE, verbose=0, callbacks=[Guard()]).history["score"], [0.9])
+    close([model.maker.get_weights(), model.critic.get_weights()], [[[[0.82]]], [[[0.9]]]])
+
+
 @pytest.mark.only("jax")
 def test_a_stateless_step_that_returns_lists():
     import jax

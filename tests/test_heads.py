@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from safelayers import AutoAccuracy, AutoCrossentropy, SafeLayersError
+from safelayers import AutoAccuracy, AutoCrossentropy, Guard, SafeLayersError
 from tests.references import binary_terms, ids, normal, sigmoid, softmax, sparse_terms
-from tests.support import XLA, close, keras
+from tests.support import XLA, close, keras, ops
 
 layers = keras.layers
 
@@ -107,7 +107,6 @@ def test_a_mean_of_heads_is_probabilities(activation):
     [
         (lambda: [layers.Dense(1, "softmax")], {}, (), "softmax over one unit"),
         (lambda: [layers.Dense(3, "softmax")], {"from_logits": True}, (), "applied twice"),
-        (lambda: [layers.Dense(3)], {"from_logits": False}, (), "are logits"),
         (lambda: [layers.Dense(3, "sigmoid")], {}, (), "ends in a sigmoid"),
         (lambda: [layers.Dense(3, "softmax")], {"task": "multilabel"}, (3,), "compete"),
         (lambda: [layers.Dense(3, "softmax"), layers.Dropout(0.1)], {}, (), "Dropout"),
@@ -126,6 +125,66 @@ def test_faulty_heads_raise_and_leave_the_weights(stack, loss, labels, message):
     with pytest.raises(SafeLayersError, match=message):
         model.fit(normal(4, 1), np.zeros((4, *labels), "int32"), verbose=0)
     np.testing.assert_equal(model.get_weights(), before)
+
+
+BLEND = np.array([[0.8, 0.1, 0.1], [0.2, 0.7, 0.1], [0.1, 0.1, 0.8]])
+SHARES, Z = np.array([[0.5], [0.3], [0.2]]), [2.0, -1, 0.5]
+
+
+def times(matrix, **options):
+    constant = keras.initializers.Constant(matrix.tolist())
+    return layers.Dense(matrix.shape[1], kernel_initializer=constant, trainable=False, **options)
+
+
+class Cosine(layers.Layer):
+    def call(self, x):
+        a, b = (v / ops.sqrt(ops.sum(v * v, -1, keepdims=True)) for v in (x[:, :2], x[:, 1:]))
+        return (ops.sum(a * b, -1, keepdims=True) + 1) / 2
+
+
+# Heads that give probabilities by way of a matmul or a sum, and that of the label 1.
+DISGUISED = {
+    "blended softmax": (lambda: [biased("softmax", Z), times(BLEND)], (softmax(Z) @ BLEND)[1]),
+    "weighted sigmoids": (
+        lambda: [biased("sigmoid", Z), times(SHARES, use_bias=False)],
+        (sigmoid(Z) @ SHARES)[0],
+    ),
+    "cosine": (lambda: [biased(None, [3.0, 4, 3]), Cosine()], (24 / 25 + 1) / 2),
+    "linear": (lambda: [biased(None, [0.3, 0.7])], 0.7),
+    "rectified": (lambda: [biased("relu", [0.7])], 0.7),
+}
+
+
+@pytest.mark.parametrize("name", DISGUISED)
+def test_from_logits_false_is_honoured(name):
+    stack, p = DISGUISED[name]
+    model = compiled(*stack(), loss=AutoCrossentropy(from_logits=False))
+    close(model.train_on_batch(np.zeros((1, 1)), np.array([1])), [-np.log(p), p > 0.5])
+
+
+@pytest.mark.parametrize("name", list(DISGUISED)[:3])
+def test_probabilities_in_disguise_are_not_taken_for_logits(name):
+    stack, p = DISGUISED[name]
+    model, data = compiled(*stack()), (np.zeros((1, 1)), np.array([1]))
+    Guard().set_model(model)
+    if name == "blended softmax":  # its sum tells
+        close(model.train_on_batch(*data)[0], -np.log(p))
+    else:
+        with pytest.raises(SafeLayersError, match="from_logits=True or from_logits=False"):
+            model.train_on_batch(*data)
+
+
+def test_from_logits_is_refuted_by_values_that_cannot_be():
+    model = compiled(biased(None, Z), loss=AutoCrossentropy(from_logits=False))
+    with pytest.raises(SafeLayersError, match="cannot be probabilities"):
+        model.fit(np.zeros((1, 1)), np.array([1]), verbose=0, callbacks=[Guard()])
+
+
+def test_a_stretched_sigmoid_may_be_logits():
+    stack = biased("sigmoid", [0.2]), layers.Rescaling(10.0, -5.0)
+    model = compiled(*stack, loss=AutoCrossentropy(from_logits=True))
+    expected = binary_terms(1, 10 * sigmoid(0.2) - 5)
+    close(model.train_on_batch(np.zeros((1, 1)), np.array([1]))[0], expected)
 
 
 def test_a_tanh_head_is_accepted_when_asked_for():

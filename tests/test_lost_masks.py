@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from safelayers import AutoAccuracy, AutoCrossentropy, KeepMask, SafeLayersError, SafeModel
-from tests.references import ids, normal
-from tests.support import close, keras, ops
+from tests.references import ids, normal, sparse_terms
+from tests.support import close, keras, ops, to_numpy
 from tests.test_safe_model import Stack, compiled
 
 layers = keras.layers
@@ -90,16 +90,123 @@ def test_programs_that_need_no_mask_or_keep_it(way):
     close(model.train_on_batch(TOKENS, labels, weights), np.log(2))
 
 
-def test_masks_that_nothing_needs():
-    class TwoInputs(Stack):
-        def call(self, x):
-            words, lose, pool, other, causal = self.stack
-            lost = lose(words(x[0]))
-            return pool(lost) + other(x[1]) + causal(lost)
+class AttentionPooling(layers.Layer):
+    def call(self, x, mask=None):
+        weights = ops.exp(x[..., :1]) * ops.cast(mask, x.dtype)[..., None]
+        return ops.sum(x * weights / ops.sum(weights, 1, keepdims=True), 1, keepdims=True)
 
-    pools = layers.GlobalMaxPooling1D(), layers.GlobalAveragePooling1D()
-    model = compiled(TwoInputs(embedded(), conv(), *pools, Attend(use_causal_mask=True)), "mse")
-    assert np.isfinite(model.train_on_batch((TOKENS, normal(2, 4, 2)), normal(2, 2)))
+
+class Causal(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attention = layers.MultiHeadAttention(1, 2)
+
+    def call(self, x):
+        return self.attention(x, x, use_causal_mask=True)
+
+
+def rnn(**options):
+    """tf_keras and Keras 3.12 carry a mask through an RNN, so there the next layer drops it."""
+    return [layers.SimpleRNN(2, return_sequences=True, **options), layers.Conv1D(2, 1)]
+
+
+def frozen(*stack):
+    for layer in stack:
+        layer.trainable = False
+    return stack
+
+
+def padded_data(side, per_step):
+    tokens = np.array([[1, 2, 0, 0], [2, 1, 1, 0], [2, 0, 0, 0], [1, 0, 0, 0]], "int32")
+    tokens = {"right": tokens, "left": tokens[:, ::-1].copy(), "none": tokens % 2 + 1}[side]
+    return tokens, tokens if per_step else tokens[:, 0] % 2 + 1
+
+
+POOL = layers.GlobalAveragePooling1D
+# The layers between the embedding and the head, whether each step is scored, and the sides on which
+# padding changes no real result.
+PROGRAMS = {
+    "two forward RNNs": (lambda: [*rnn(), *rnn()], True, {"right"}),
+    "causal attention": (lambda: [layers.Conv1D(2, 1), Causal()], True, {"right"}),
+    "causal convolutions": (lambda: [layers.Conv1D(2, 2, padding="causal")], True, {"right"}),
+    "stepwise": (
+        lambda: [layers.Conv1D(2, 1), layers.LayerNormalization()],
+        True,
+        {"right", "left"},
+    ),
+    "used up by a mean": (
+        lambda: [POOL(keepdims=True), layers.BatchNormalization(), layers.Flatten()],
+        False,
+        {"right", "left"},
+    ),
+    "used up by attention": (lambda: [AttentionPooling(), Attend()], False, {"right", "left"}),
+    "a window over the end": (lambda: [conv()], True, set()),
+    "a maximum": (lambda: [layers.Conv1D(8, 1), layers.GlobalMaxPooling1D()], False, set()),
+    "a mean behind frozen layers": (lambda: frozen(layers.Conv1D(2, 1), POOL()), False, set()),
+    "flattened": (lambda: [layers.Flatten()], False, set()),
+    "a bare mean": (lambda: [layers.Lambda(lambda x: ops.mean(x, 1))], False, set()),
+    "batch statistics": (lambda: [layers.Conv1D(2, 1), layers.BatchNormalization()], True, set()),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_lost_mask_is_refused_just_when_padding_changes_a_real_result(name):
+    middle, per_step, harmless = PROGRAMS[name]
+    words = embedded()
+    words.trainable = "frozen" not in name
+    model = functional(words, *middle(), layers.Dense(3, "softmax"))
+    compiled(model, AutoCrossentropy(ignore_class=0))
+    for side in "none", "right", "left":
+        before, data = model.get_weights(), padded_data(side, per_step)
+        if side == "none" or side in harmless:
+            assert np.isfinite(model.train_on_batch(*data))
+            continue
+        with pytest.raises(SafeLayersError, match="The mask is lost at layer"):
+            model.train_on_batch(*data)
+        np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_evaluate_tries_the_padding_too():
+    model = functional(embedded(), *rnn(), *rnn(), layers.Dense(3))
+    compiled(model, AutoCrossentropy(ignore_class=0))
+    x, y = padded_data("right", True)
+    stock = keras.Model(model.inputs[0], model.outputs[0])
+    close(model.evaluate(x, y, verbose=0), sparse_terms(y, to_numpy(stock(x)))[y > 0].mean())
+    with pytest.raises(SafeLayersError, match=r"(?s)mask is lost.*evaluate stopped"):
+        model.evaluate(*padded_data("left", True), verbose=0)
+
+
+def test_a_loss_that_leaves_the_padding_out_by_hand():
+    def masked_error(y, y_pred):
+        return ops.square(y_pred[..., 0] - ops.cast(y, "float32")) * ops.cast(y != 0, "float32")
+
+    model = compiled(functional(embedded(), *rnn(), layers.Dense(1)), masked_error)
+    assert np.isfinite(model.train_on_batch(*padded_data("right", True)))
+
+
+@pytest.mark.parametrize("last", ["window", "sum", "mean"])
+def test_padding_of_zeros_is_harmless_unless_it_is_counted(last):
+    stack = {
+        "window": [layers.Conv1D(1, 3, padding="same", activation="sigmoid")],
+        "sum": [layers.Lambda(lambda x: ops.sum(x, 1)), layers.Dense(1)],
+        "mean": [layers.Conv1D(1, 1), POOL()],
+    }[last]
+    model = compiled(Stack(layers.Masking(), *stack), AutoCrossentropy(ignore_class=-1))
+    x = normal(2, 4, 2) * (TOKENS > 0)[..., None]
+    y = np.where(TOKENS > 0, TAGS, -1) if last == "window" else TAGS[:, 1]
+    if last == "mean":
+        with pytest.raises(SafeLayersError, match="mask is lost"):
+            model.train_on_batch(x, y)
+    else:
+        assert np.isfinite(model.train_on_batch(x, y))
+
+
+def test_a_shared_layer_keeps_its_two_masks_apart():
+    words, lose, inputs = embedded(), layers.Conv1D(1, 1), [keras.Input((4,)) for _ in range(2)]
+    model = SafeModel(inputs, [lose(words(x)) for x in inputs])
+    compiled(model, [AutoCrossentropy(ignore_class=-1) for _ in inputs])
+    x = [TOKENS, TOKENS[::-1, ::-1].copy()]
+    assert np.isfinite(model.train_on_batch(x, [part - 1 for part in x])).all()
 
 
 def test_padding_is_not_scored_behind_an_lstm():

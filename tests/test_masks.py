@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from safelayers import KeepMask, SafeLayersError, SafeReshape, SequenceMask
 from safelayers.backend import get_mask, to_tensor, tree
+from tests.references import normal
 from tests.support import XLA, close, jit, keras, ops, to_numpy, value_and_grad
 
 layers = keras.layers
@@ -253,3 +254,29 @@ def test_an_impossible_length_is_a_fault(length):
 def test_lengths_of_the_wrong_shape_raise():
     with pytest.raises(SafeLayersError, match=r"lengths of shape \(3,\)"):
         SequenceMask()(np.ones((2, 3, 1)), [1, 2, 3])
+
+
+NORMALISERS = {
+    "one group": lambda: layers.GroupNormalization(1),
+    "two groups": lambda: layers.GroupNormalization(2, beta_initializer="random_normal"),
+    "steps": lambda: layers.LayerNormalization(1, center=False, scale=False),
+    "steps and channels": lambda: layers.LayerNormalization([1, 2], gamma_initializer="ones"),
+    "channels": layers.LayerNormalization,
+    "unit length": lambda: layers.UnitNormalization(1),
+    "softmax": lambda: layers.Softmax(1),
+}
+if hasattr(layers, "RMSNormalization"):
+    NORMALISERS["root mean square"] = lambda: layers.RMSNormalization(1)
+
+
+@pytest.mark.parametrize("name", NORMALISERS)
+def test_a_normalisation_over_the_steps_leaves_the_padding_out(name):
+    sample, alone, wrapped = normal(1, 7, 4), NORMALISERS[name](), KeepMask(NORMALISERS[name]())
+    expected = to_numpy(alone(sample))
+    padded = SequenceMask()(np.concatenate([sample, 9 * normal(1, 4, 4)], 1), [7])
+    if "group" in name:
+        wrapped.build(padded.shape)
+        wrapped.layer.set_weights(alone.get_weights())
+    y = wrapped(padded)
+    close(y[:, :7], expected)
+    assert to_numpy(get_mask(y)).sum() == 7

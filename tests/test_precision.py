@@ -8,6 +8,7 @@ import pytest
 import safelayers as sl
 from tests.references import binary_terms, ids, log_softmax, normal, sigmoid, softmax, sparse_terms
 from tests.support import XLA, close, is_on_gpu, jit, keras, once_a_framework, ops, value_and_grad
+from tests.test_distribution import output_of, python
 
 TOLERANCES = {"float32": 1e-5, "mixed_float16": 4e-3, "mixed_bfloat16": 3e-2}
 
@@ -107,3 +108,8 @@ def test_a_guarded_step(precision):
     with pytest.raises(sl.SafeLayersError, match="label 3"):
         model.train_on_batch(x, y + 1)
     precision.check(model.weights[0] * 1, w - x.T @ (softmax(x @ w) - np.eye(3)[y]) / 8)
+
+
+@pytest.mark.only("tensorflow", "jax")
+def test_logits_that_xla_fuses_into_the_kernels():
+    output_of(python("tests/programs/fused_logits.py"))

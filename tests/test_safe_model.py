@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from safelayers import AutoAccuracy, AutoCrossentropy, SafeLayersError, SafeModel
+from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss, SafeLayersError, SafeModel
 from tests.references import ids, normal
 from tests.support import XLA, close, keras, ops
 
@@ -218,6 +218,17 @@ def test_a_step_that_asks_for_a_loss_that_was_not_compiled():
 def test_labels_that_fit_cannot_take(y, message):
     with pytest.raises(SafeLayersError, match=message):
         compiled(Stack(unit()), AutoCrossentropy()).fit(np.ones((2, 1), "float32"), y, verbose=0)
+
+
+@pytest.mark.parametrize(
+    "texts", [np.array(["ab", "b"]), np.array(["ab", "b"], object), ["ab", "b"]]
+)
+def test_transcripts_that_were_not_encoded(texts):
+    model = compiled(Stack(layers.Dense(3)), CTCLoss())
+    with pytest.raises(SafeLayersError, match=r"Alphabet.*encode"):
+        model.fit(normal(2, 4, 1), texts, verbose=0)
+    with pytest.raises(SafeLayersError, match=r"Alphabet.*encode"):
+        model.train_on_batch(normal(2, 4, 1), np.asarray(texts))
 
 
 def test_a_step_with_the_arguments_of_train_step():

@@ -47,7 +47,8 @@ HEADS = {
         "repeated": lambda x: layers.UpSampling2D()(image(dense(x))),
         "dropout": lambda x: layers.Dropout(0.5)(dense(x)),
         "each step": lambda x: layers.TimeDistributed(layers.Dense(3))(x),
-        "after a softmax": lambda x: dense(dense(x, "softmax")),
+        "after a sigmoid": lambda x: dense(dense(x, "sigmoid")),
+        "dot": lambda x: layers.Dot(-1)([dense(x), dense(x)]),
     },
     Kind.SOFTMAX: {
         "dense": lambda x: dense(x, "softmax"),
@@ -78,6 +79,11 @@ HEADS = {
     Kind.RELU: {"dense": lambda x: dense(x, "relu"), "layer": lambda x: layers.ReLU()(dense(x))},
     Kind.TANH: {"dense": lambda x: dense(x, "tanh")},
     Kind.UNKNOWN: {
+        "after a softmax": lambda x: dense(dense(x, "softmax")),
+        "weighted sigmoids": lambda x: layers.Dense(3, use_bias=False)(dense(x, "sigmoid")),
+        "shifted cosine": lambda x: apply(
+            lambda c: (c + 1) / 2, layers.Dot(-1, normalize=True)([dense(x), dense(x)])
+        ),
         "hard sigmoid": lambda x: dense(x, "hard_sigmoid"),
         "swish": lambda x: dense(x, "swish"),
         "swish of a norm": lambda x: layers.Activation("swish")(layers.LayerNormalization()(x)),

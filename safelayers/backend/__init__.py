@@ -5,7 +5,7 @@
 """
 
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops, tree
-from safelayers.backend.errors import SafeLayersError
+from safelayers.backend.errors import SafeLayersError, keeping_weights
 from safelayers.backend.parts import Callback, Layer, Loss, Metric, register
 from safelayers.backend.tensors import (
     compiled,
@@ -33,6 +33,7 @@ __all__ = [
     "get_mask",
     "is_concrete",
     "is_symbolic",
+    "keeping_weights",
     "keras",
     "ops",
     "register",

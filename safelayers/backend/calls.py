@@ -50,6 +50,9 @@ class _ScopedContext:
             self.calls.pop()
         return self.calls[-1][1] if self.calls else self.values
 
+    def is_idle(self) -> bool:
+        return self.outermost and self.current() is self.values
+
     def _values_of_call(self, resolver: FrameType, flag: Any) -> dict[str, Any]:
         values, call = self.current(), resolver.f_back
         if call is not None and (not self.calls or self.calls[-1][0] is not call):
@@ -88,6 +91,20 @@ def phase(training: bool | None = None) -> Iterator[None]:
     """Give this flag to every layer that is called without one. None keeps it, or is inference."""
     flag = bool(current_flag()) if training is None else training
     with (_legacy_phase if LEGACY else _keras3_phase)(flag):
+        yield
+
+
+@contextlib.contextmanager
+def outside_phase() -> Iterator[None]:
+    """Let a network run as in Keras, with no flag. Inside a layer's call, that layer's holds."""
+    with contextlib.ExitStack() as undo:
+        if LEGACY and call_context().layer is None:
+            state = {**call_context()._state, "call_context_args": {}}
+            undo.enter_context(shadowed(call_context(), _state=state))
+        context = get_global_attribute("current_call_ctx")
+        if isinstance(context, _ScopedContext) and context.is_idle():
+            set_global_attribute("current_call_ctx", None)
+            undo.callback(set_global_attribute, "current_call_ctx", context)
         yield
 
 
@@ -199,7 +216,12 @@ def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
 
 
 def is_built_in(layer: Any) -> bool:
-    return type(layer).__module__.startswith(("keras.src.", "tf_keras.src."))
+    return is_built_in_code(type(layer))
+
+
+def is_built_in_code(code: Any) -> bool:
+    """Whether a class or a function is Keras's own."""
+    return code.__module__.startswith(("keras.src.", "tf_keras.src."))
 
 
 def is_ready_made(layer: Any) -> bool:

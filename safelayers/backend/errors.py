@@ -1,7 +1,10 @@
 """The one exception type, and what it takes to get it out of `fit` with nothing lost."""
 
+import contextlib
 import re
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from safelayers.backend.stack import keras_frame, module_of
 
@@ -20,10 +23,6 @@ class SafeLayersError(ValueError):
     # Without this, autograph turns a ValueError's subclass into a StagingError.
     ag_pass_through = True
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        hand_back_jax_state()
-
     def __str__(self) -> str:
         # Keras 3.16 copies the text of a loss's ValueError into a plain one. Leaving from
         # inside that copy is the only way to reach the user as a SafeLayersError.
@@ -41,8 +40,24 @@ def dataset_message(text: str) -> str | None:
     return found[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
+def fails_on_text(error: BaseException) -> bool:
+    """Whether Keras or JAX has turned down an array of strings or objects."""
+    pattern = r"Invalid dtype: (object|str)|[Dd]type '?(object|<U\d+)'? is not a valid JAX"
+    return re.search(pattern, str(error)) is not None
+
+
+@contextlib.contextmanager
+def keeping_weights() -> Iterator[None]:
+    """Surrounds a part that may raise inside the step of a model that has no guard."""
+    try:
+        yield
+    except SafeLayersError:
+        hand_back_jax_state()
+        raise
+
+
 def hand_back_jax_state() -> None:
-    """Put a running JAX loop's arrays back into the model's variables.
+    """Put a running JAX loop's arrays back into the model's variables. The loop can go on.
 
     `fit`, `evaluate` and `predict` empty the variables while they run. An error that leaves
     before the loop's next sync would leave the model with fresh random weights.
@@ -51,13 +66,21 @@ def hand_back_jax_state() -> None:
     if loop is None or not module_of(loop).endswith("jax.trainer"):
         return
     model, state = loop.f_locals["self"], loop.f_locals.get("state")
-    if state is None or model._jax_state_synced:
-        return
-    model._jax_state = None  # a later sync must not bring it back
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    if loop.f_code.co_name == "fit":
-        groups.append(model.optimizer.variables)
-    groups.append(model.metrics_variables)
-    for variables, values in zip(groups, state, strict=False):
+    if state is not None and not model._jax_state_synced:
+        restore_jax_state(model, state)
+
+
+def restore_jax_state(model: Any, state: Any) -> None:
+    """`state` is that of a training step, which has four groups, a test step or a prediction."""
+    groups = {
+        "trainable_variables": model.trainable_variables,
+        "non_trainable_variables": model.non_trainable_variables,
+    }
+    if len(state) == 4:
+        groups["optimizer_variables"] = model.optimizer.variables
+    if len(state) > 2:
+        groups["metrics_variables"] = model.metrics_variables
+    model._jax_state = dict(zip(groups, state, strict=True))  # a later sync must find the same
+    for variables, values in zip(groups.values(), state, strict=True):
         for variable, value in zip(variables, values, strict=False):
             variable._value = value

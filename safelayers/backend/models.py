@@ -47,6 +47,8 @@ def _call_with_recorded_flags(
 @functools.cache
 def _functional_twin(cls: Any) -> type:
     members: dict[str, Any] = {"__module__": cls.__module__}
+    if not LEGACY:  # pickle could not find the twin, to which Keras would bind this
+        members["_unpickle_model"] = staticmethod(cls._unpickle_model)
     if LEGACY and inspect.getfullargspec(cls.__init__).varargs:
         # tf_keras saves the graph only for a constructor with just these arguments.
         def init(
@@ -151,6 +153,16 @@ def compiled_losses(model: Any, y: Any, y_pred: Any, sample_weight: Any) -> list
 def loss_arguments(loss: Any) -> dict[str, Any]:
     """The settings of one of Keras's own losses."""
     return getattr(loss, "_fn_kwargs", {})
+
+
+def function_of(part: Any) -> Any:
+    """The function inside a loss or a metric that only wraps one, else its class."""
+    wrapped = getattr(part, "fn", None) or getattr(part, "_fn", None)
+    return type(part) if wrapped is None or is_custom(type(part)) else wrapped
+
+
+def is_custom(code: Any) -> bool:
+    return not getattr(code, "__module__", "").startswith(("keras.", "tf_keras.", "safelayers."))
 
 
 def clear_losses(model: Any) -> None:

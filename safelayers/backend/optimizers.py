@@ -88,6 +88,16 @@ def rate_variable(optimizer: Any) -> Any:
     return rate if is_variable(rate) else None
 
 
+def rate(optimizer: Any) -> Tensor:
+    """The learning rate of the next update."""
+    optimizer = inner(optimizer)
+    if not LEGACY:
+        return ops.convert_to_tensor(optimizer.learning_rate)
+    given = optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.lr
+    is_schedule = isinstance(given, keras.optimizers.schedules.LearningRateSchedule)
+    return ops.convert_to_tensor(given(optimizer.iterations) if is_schedule else given)
+
+
 def default_rate(optimizer: Any) -> float:
     rate = inspect.signature(type(inner(optimizer)).__init__).parameters.get("learning_rate")
     return rate.default if rate is not None and isinstance(rate.default, float) else 1e-3

@@ -23,7 +23,7 @@ _JAX_METRICS = "_update_metrics_variables"
 
 # The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
 script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
-_maker: ContextVar[tuple[Any, Any, Any] | None] = ContextVar("maker", default=None)
+_maker: ContextVar[tuple[Any, Any, Any, bool] | None] = ContextVar("maker", default=None)
 _rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
 # The torch models that have been given hooks to carry their logits.
 carrying: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,16 +63,18 @@ def _index_in(outputs: Any, y_pred: Tensor) -> int | None:
     return next((i for i, output in enumerate(tree.flatten(outputs)) if output is y_pred), None)
 
 
-def made_by(model: Any, x: Any, y_pred: Any) -> contextlib.AbstractContextManager[Any]:
-    """State, for a loss that is about to run, that `y_pred` is `model(x)`."""
-    return traces.setting(_maker, (model, x, y_pred))
+def made_by(
+    model: Any, x: Any, y_pred: Any, training: bool
+) -> contextlib.AbstractContextManager[Any]:
+    """State, for a loss that is about to run, that `y_pred` is `model(x, training)`."""
+    return traces.setting(_maker, (model, x, y_pred, training))
 
 
 def _head_of_model(y_pred: Tensor) -> Head | None:
     found, step = _stock_step_output(y_pred), keras_frame(*_STEPS)
     if maker := _maker.get():
-        model, x, outputs = maker
-        index, training = _index_in(outputs, y_pred), bool(calls.current_flag())
+        model, x, outputs, training = maker
+        index = _index_in(outputs, y_pred)
     elif found is not None and step is not None:
         names, index = found
         model, x, training = names["self"], names["x"], step.f_code.co_name == "train_step"

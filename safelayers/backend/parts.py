@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from safelayers.backend.config import LEGACY, keras, tree
-from safelayers.backend.errors import SafeLayersError
+from safelayers.backend.errors import SafeLayersError, keeping_weights
 from safelayers.backend.stack import frames, module_of
 
 Class = TypeVar("Class", bound=type)
@@ -50,6 +50,7 @@ class _Part:
 
 
 class Layer(_Part, keras.layers.Layer):
+    @keeping_weights()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_other_generation(self, *tree.flatten(args))
         return super().__call__(*args, **kwargs)
@@ -67,10 +68,6 @@ class Metric(_Part, keras.metrics.Metric):
     def variables(self) -> list[Any]:
         refuse_other_generation(self)  # the first thing that tf_keras's `compile` asks for
         return super().variables
-
-    def add_total(self, name: str) -> Any:
-        """A scalar that starts at 0 and is summed over steps and replicas."""
-        return self.add_weight(name=name, shape=(), initializer="zeros")
 
 
 class Callback(keras.callbacks.Callback):

@@ -241,16 +241,6 @@ def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool
     ]
 
 
-def function_of(part: Any) -> Any:
-    """The function inside a loss or a metric that only wraps one, else its class."""
-    wrapped = getattr(part, "fn", None) or getattr(part, "_fn", None)
-    return type(part) if wrapped is None or is_custom(type(part)) else wrapped
-
-
-def is_custom(code: Any) -> bool:
-    return not getattr(code, "__module__", "").startswith(("keras.", "tf_keras.", "safelayers."))
-
-
 def score(part: Any, y: Any, y_pred: Tensor, weights: Any, head: Head) -> np.ndarray:
     """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
     y, weights = passes.tensors((y, weights))

@@ -1,4 +1,4 @@
-"""Sums across the replicas of a `tf.distribute` strategy. JAX's arrays are global already."""
+"""Sums across TensorFlow's replicas or torch's processes. JAX's arrays are global already."""
 
 import collections
 import threading
@@ -12,7 +12,11 @@ from safelayers.backend.traces import rehearsing
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
+elif FRAMEWORK == "torch":
+    import torch.distributed
 
+# torch's process group, during a guarded step. Elsewhere one process may be calling a loss alone.
+group: ContextVar[Any] = ContextVar("group", default=None)
 # This replica's part of the global batch, while a SafeModel weighs its losses by that.
 share: ContextVar[Tensor | None] = ContextVar("share", default=None)
 # Whether the loss is called for `compute_loss`, where Keras expects it divided among replicas.
@@ -21,9 +25,16 @@ in_compiled_loss: ContextVar[bool] = ContextVar("in_compiled_loss", default=Fals
 
 def count() -> int:
     """How many replicas run this code side by side."""
+    if group.get() is not None and not rehearsing():
+        return group.get().size()
     if FRAMEWORK != "tensorflow" or rehearsing() or tf.distribute.in_cross_replica_context():
         return 1
     return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def keras_divisor() -> int:
+    """What Keras divides a loss by: TensorFlow sums the gradients, and torch averages them."""
+    return count() if FRAMEWORK == "tensorflow" else 1
 
 
 class _PerThread(threading.local, collections.UserList[Tensor]):
@@ -51,6 +62,10 @@ def total(x: Tensor) -> Tensor:
     """The sum of `x` over the replicas. With several of them, no gradient passes."""
     if count() == 1:
         return x
+    if FRAMEWORK == "torch":
+        x = x.detach().clone()
+        torch.distributed.all_reduce(x, group=group.get())
+        return x
     _keep_added_losses_apart()
     return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
 
@@ -59,6 +74,15 @@ def gather(row: Tensor) -> Tensor:
     """Every replica's vector, as the rows of a matrix."""
     mine = tf.distribute.get_replica_context().replica_id_in_sync_group
     return total(ops.where(ops.equal(ops.arange(count()), mine)[:, None], row[None], 0.0))
+
+
+def earliest(fault: tuple[int, str] | None) -> tuple[int, str] | None:
+    """The first of all processes' faults, which is the cause: the others may see only its NaN."""
+    if count() == 1 or not total(ops.convert_to_tensor(float(fault is not None))):
+        return fault
+    faults: list[Any] = [None] * count()
+    torch.distributed.all_gather_object(faults, fault, group=group.get())
+    return min(filter(None, faults))
 
 
 def global_loss(part: Tensor, reduction: str | None) -> Tensor:
@@ -78,4 +102,4 @@ def global_loss(part: Tensor, reduction: str | None) -> Tensor:
     caller_divides = (LEGACY and reduction == "sum_over_batch_size") or (
         weight is not None and not in_compiled_loss.get()
     )
-    return loss if caller_divides else loss / replicas
+    return loss if caller_divides else loss / keras_divisor()

@@ -29,6 +29,14 @@ def dtype_of(x: Tensor) -> str:
     return keras3.backend.standardize_dtype(x.dtype)
 
 
+def compute_dtype(dtype: Any) -> str:
+    """The name of a dtype, or of the one in which a policy of either generation computes."""
+    dtype = getattr(dtype, "compute_dtype", dtype)
+    return keras3.backend.standardize_dtype(
+        dtype.removeprefix("mixed_") if isinstance(dtype, str) else dtype
+    )
+
+
 def is_symbolic(x: Any) -> bool:
     """Whether `x` is a functional model's placeholder, of either generation."""
     return any(cls.__name__ == "KerasTensor" for cls in type(x).__mro__)

@@ -9,7 +9,16 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, calls, keras, optimizers, passes, probes, snapshots
+from safelayers.backend import (
+    SafeLayersError,
+    calls,
+    keras,
+    models,
+    optimizers,
+    passes,
+    probes,
+    snapshots,
+)
 from safelayers.backend.passes import Pass
 from safelayers.checks import sources
 from safelayers.checks.report import Finding, NotRun
@@ -33,7 +42,7 @@ def minds_the_flag(layer: Any) -> bool:
         return True
     if isinstance(layer, keras.layers.RNN):
         return any(getattr(layer.cell, name, 0) for name in ("dropout", "recurrent_dropout"))
-    names = [cls.__name__ for cls in type(layer).__mro__ if not probes.is_custom(cls)]
+    names = [cls.__name__ for cls in type(layer).__mro__ if not models.is_custom(cls)]
     return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
 
 

@@ -43,7 +43,7 @@ class Target:
 
     @property
     def loss_name(self) -> str:
-        function = probes.function_of(self.loss)
+        function = models.function_of(self.loss)
         return getattr(function, "__name__", type(function).__name__)
 
     @property
@@ -52,7 +52,7 @@ class Target:
 
     @property
     def is_custom(self) -> bool:
-        return probes.is_custom(probes.function_of(self.loss))
+        return models.is_custom(models.function_of(self.loss))
 
     def setting(self, name: str, default: Any = None) -> Any:
         if isinstance(self.loss, AutoCrossentropy):

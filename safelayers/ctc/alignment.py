@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from safelayers import faults
-from safelayers.backend import Tensor, compiled, ops
+from safelayers.backend import Tensor, compiled, keeping_weights, ops
 from safelayers.backend.loops import pad_for_reuse
 from safelayers.ctc import lattice
 from safelayers.ctc.frames import read_frames
 from safelayers.ctc.labels import PAD
 from safelayers.ctc.loss import read_targets
+from safelayers.shifting import log_sum, shifted
 
 
 class Alignment(NamedTuple):
@@ -18,6 +19,7 @@ class Alignment(NamedTuple):
     log_probability: Tensor
 
 
+@keeping_weights()
 def ctc_align(
     labels: Any,
     logits: Any,
@@ -62,7 +64,8 @@ def ctc_align(
 @compiled
 def _align(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, ...]:
     labels = lattice.slots(ids)
-    norm = ops.logsumexp(logits, axis=-1)
+    logits = shifted(logits)
+    norm = log_sum(logits)
     score, leans = lattice.forward(logits, norm, real, labels, blank, lattice.BEST_PATH)
     (emits,) = lattice.backward(labels, leans, lambda share: [share > 0])
     emits &= real[..., None]

@@ -3,12 +3,16 @@
 from typing import Any, NamedTuple
 
 from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, compiled, ops
+from safelayers.backend import SafeLayersError, Tensor, compiled, keeping_weights, ops
 from safelayers.backend.indexing import add_at
 from safelayers.backend.loops import pad_for_reuse
 from safelayers.ctc.beam import beam_search
 from safelayers.ctc.frames import integer, read_frames
 from safelayers.ctc.labels import PAD
+from safelayers.shifting import log_sum, shifted
+
+# Each prefix is compared with every other, so a frame's work grows with the square of the width.
+MAX_BEAM_WIDTH = 4096
 
 
 class Decoded(NamedTuple):
@@ -16,6 +20,7 @@ class Decoded(NamedTuple):
     log_probability: Tensor
 
 
+@keeping_weights()
 def ctc_decode(
     logits: Any,
     blank: int = 0,
@@ -27,7 +32,8 @@ def ctc_decode(
 
     With `beam_width=1` it takes the likeliest class of each frame, and the log-probability is that
     one path's. A wider beam is a prefix search, which adds up the paths of each labelling, and
-    finds the likeliest labelling once it is wide enough. The other arguments are `ctc_loss`'s.
+    finds the likeliest labelling once it is wide enough; the widest is 4096. The other arguments
+    are `ctc_loss`'s.
 
     Returns:
         `labels`, `(B, T)` int32 padded with -1, and `log_probability`, `(B,)`.
@@ -37,8 +43,11 @@ def ctc_decode(
     >>> ops.convert_to_numpy(labels).tolist()
     [[0, 0, 1, -1, -1]]
     """
-    if integer(beam_width, "beam_width", "ctc_decode") < 1:
-        raise SafeLayersError(f"ctc_decode got beam_width={beam_width}. Give 1 or more.")
+    if not 1 <= integer(beam_width, "beam_width", "ctc_decode") <= MAX_BEAM_WIDTH:
+        raise SafeLayersError(
+            f"ctc_decode got beam_width={beam_width}. Give 1 or more, and at most "
+            f"{MAX_BEAM_WIDTH}: time and memory grow with its square. 10 to 100 is usual."
+        )
     logits, real, blank, fault = read_frames(logits, blank, input_length, from_logits, "ctc_decode")
     logits = ops.stop_gradient(logits)
     if 0 in tuple(logits.shape):
@@ -52,8 +61,9 @@ def ctc_decode(
 
 @compiled
 def _decode(logits: Tensor, real: Tensor, *, blank: int, width: int) -> tuple[Tensor, Tensor]:
-    norm = ops.logsumexp(logits, axis=-1)
-    best = ops.sum(ops.where(real, ops.max(logits, axis=-1) - norm, 0.0), axis=1)
+    logits = shifted(logits)
+    norm = log_sum(logits)
+    best = ops.sum(ops.where(real, 0.0 - norm, 0.0), axis=1)
     if width == 1:
         labels, score = greedy(logits, real, blank), best
     else:

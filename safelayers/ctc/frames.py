@@ -22,14 +22,19 @@ class Frames(NamedTuple):
 
 
 def read_frames(
-    outputs: Any, blank: int, input_length: Any, from_logits: bool | None, owner: str
+    outputs: Any,
+    blank: int,
+    input_length: Any,
+    from_logits: bool | None,
+    owner: str,
+    order_only: bool = False,
 ) -> Frames:
     """Check a model's `outputs`, and take the real frames from `input_length`, else the mask."""
     tensor = frame_tensor(outputs, owner)
     blank = class_id(blank, "blank", tensor.shape[-1], owner)
     real, bad_length = real_frames(tensor, output_mask(outputs), input_length, owner)
     real = to_tensor(real)
-    logits, bad_values = class_logits(outputs, from_logits, owner, real)
+    logits, bad_values = class_logits(outputs, from_logits, owner, real, order_only)
     return Frames(logits, real, blank, bad_length | bad_values)
 
 

@@ -6,13 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, compiled, native_ctc, ops, to_tensor
+from safelayers.backend import (
+    SafeLayersError,
+    Tensor,
+    compiled,
+    keeping_weights,
+    native_ctc,
+    ops,
+    to_tensor,
+)
 from safelayers.backend.indexing import add_at
 from safelayers.backend.loops import Tensors, pad_for_reuse, with_gradient
 from safelayers.backend.ragged import on_host
 from safelayers.ctc import lattice
 from safelayers.ctc.frames import Frames, read_frames
 from safelayers.ctc.labels import PAD, read_labels, too_long
+from safelayers.shifting import below, largest_of, log_sum
 
 
 class Targets(NamedTuple):
@@ -24,6 +33,7 @@ class Targets(NamedTuple):
     fault: Tensor
 
 
+@keeping_weights()
 def ctc_loss(
     labels: Any,
     logits: Any,
@@ -99,9 +109,11 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
 
 @compiled
 def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
-    norm = ops.logsumexp(logits, axis=-1)
+    largest = largest_of(logits)
+    logits = below(logits, largest)
+    norm = log_sum(logits)
     total, leans = lattice.forward(logits, norm, real, lattice.slots(ids), blank, lattice.ALL_PATHS)
-    return 0.0 - total, (total, norm, *leans)
+    return 0.0 - total, (total, largest, norm, *leans)
 
 
 @compiled
@@ -109,7 +121,7 @@ def _backward(
     upstream: Tensor, logits: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
 ) -> Tensor:
     """The gradient of a frame's logits: their softmax, less what the alignments emit there."""
-    total, norm, *leans = saved
+    total, largest, norm, *leans = saved
     labels, classes = lattice.slots(ids), logits.shape[-1]
     # Empty slots add 0, each to another class: sums into one place would wait for each other.
     places = ops.arange(ops.shape(labels)[1], dtype="int32")
@@ -120,5 +132,6 @@ def _backward(
 
     of_labels, of_blank = lattice.backward(labels, leans, by_class)
     emitted = ops.where(ops.arange(classes) == blank, of_blank, of_labels)
-    gradient = upstream[:, None, None] * (ops.exp(logits - norm[..., None]) - emitted)
+    softmax = ops.exp(below(logits, largest) - norm[..., None])
+    gradient = upstream[:, None, None] * (softmax - emitted)
     return ops.where((real & ~ops.isinf(total)[:, None])[..., None], gradient, 0.0)

@@ -18,6 +18,7 @@ from safelayers.backend import (
     tree,
 )
 from safelayers.backend.masks import MaskingLayer, placeholder
+from safelayers.layers.normalising import NORMALISERS, normalise
 from safelayers.shapes import Shape
 
 
@@ -48,6 +49,17 @@ class _Carrier:
 
     def output_mask(self, mask: Tensor) -> Tensor:
         return mask
+
+
+class _Normalising(_Carrier):
+    def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
+        return normalise(self.layer, steps.fill(x, mask), mask)
+
+
+class _Softmax(_Carrier):
+    def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
+        # Keras would line the mask up with the last axes.
+        return self.layer(steps.fill(x, mask), mask=steps.over(mask, x))
 
 
 class _Recurrent(_Carrier):
@@ -171,6 +183,10 @@ def _carrier_for(layer: Any) -> _Carrier:
                 "channels. Give the layer data_format='channels_last', with the steps on axis 1."
             )
         return carrier(layer)
+    if isinstance(layer, NORMALISERS):
+        return _Normalising(layer)
+    if isinstance(layer, keras.layers.Softmax):
+        return _Softmax(layer)
     if getattr(layer, "supports_masking", False) is True and not isinstance(layer, keras.Model):
         return _Carrier(layer)
     raise SafeLayersError(

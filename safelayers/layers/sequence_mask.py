@@ -44,17 +44,18 @@ class SequenceMask(MaskingLayer):
         lengths = ops.reshape(ops.cast(lengths, "float32"), (-1, 1))
         limit = ops.cast(width, "float32")
         bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == ops.floor(lengths)))
-        found = faults.report(
+        faults.report(
             ops.any(bad), _describe, lambda: [faults.first(bad, lengths), limit], assertion=False
         )
-        # After a fault nothing is masked, so that the NaN reaches the loss.
-        mask = (ops.cast(steps.positions(width), "float32") < lengths) | found
+        # Nothing is masked in a row that is at fault, so that its NaN reaches the result.
+        mask = (ops.cast(steps.positions(width), "float32") < lengths) | bad
         mask = ops.broadcast_to(mask, (batch, width))
         if (earlier := get_mask(inputs)) is not None:
             mask = mask & steps.step_mask(inputs, earlier, "SequenceMask")
         if "float" in dtype_of(inputs):
             x = ops.cast(inputs, self.compute_dtype)
-            x = faults.poison(steps.fill(x, steps.over(mask, x) | ops.isfinite(x)), found)
+            x = steps.fill(x, steps.over(mask, x) | ops.isfinite(x))
+            x = faults.poison(x, steps.over(bad, x))
         else:
             x = ops.copy(inputs)  # the caller's tensor keeps its own mask
         set_mask(x, mask)

@@ -9,6 +9,7 @@ from safelayers.backend import (
     SafeLayersError,
     Tensor,
     is_symbolic,
+    keeping_weights,
     keras,
     ops,
     register,
@@ -16,6 +17,7 @@ from safelayers.backend import (
     traces,
 )
 from safelayers.backend.parts import refuse_other_generation
+from safelayers.backend.tensors import compute_dtype
 
 _REDUCTIONS = {
     "sum_over_batch_size": "sum_over_batch_size",
@@ -40,13 +42,25 @@ class Terms(NamedTuple):
 class SafeLoss(Loss):
     """Replaces Keras's `__call__`, which casts the labels and misapplies the mask."""
 
-    def __init__(self, reduction: str | None, name: str | None) -> None:
+    def __init__(self, reduction: str | None, name: str | None, dtype: Any) -> None:
         if reduction not in _REDUCTIONS:
             raise SafeLayersError(
                 f"{type(self).__name__} got reduction={reduction!r}. "
                 f"Choose one of {list(_REDUCTIONS)}."
             )
         super().__init__(_REDUCTIONS[reduction], name)
+        self.result_dtype = None if dtype is None else compute_dtype(dtype)
+        if self.result_dtype is not None and "float" not in self.result_dtype:
+            raise SafeLayersError(
+                f'{type(self).__name__} got dtype={dtype!r}. Pass a float type, such as "float32".'
+            )
+
+    def widened(self, logits: Tensor) -> Tensor:
+        """The maths runs in float32, or in float64 if the logits or `dtype` are that."""
+        return ops.cast(logits, "float64") if self.result_dtype == "float64" else logits
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"dtype": self.result_dtype} if self.result_dtype else {})
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
         raise NotImplementedError
@@ -56,12 +70,17 @@ class SafeLoss(Loss):
         return faults.poison(ops.where(real, values, 0.0), fault)
 
     @traces.uncompiled
+    @keeping_weights()
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         refuse_other_generation(self, y_pred)
         if is_symbolic(y_pred):
             optional = () if sample_weight is None else (sample_weight,)
             return LossNode(self)(y_pred, y_true, *optional)
-        values, real, weights, fault = self.terms(y_true, y_pred, sample_weight)
+        loss = self._reduced(self.terms(y_true, y_pred, sample_weight))
+        return loss if self.result_dtype is None else ops.cast(loss, self.result_dtype)
+
+    def _reduced(self, terms: Terms) -> Tensor:
+        values, real, weights, fault = terms
         counts = ops.cast(real, values.dtype)
         values = ops.where(real, values, 0.0)
         if weights is not None:

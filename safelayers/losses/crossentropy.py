@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, ops, register, structure
+from safelayers.backend import SafeLayersError, Tensor, ops, register
 from safelayers.backend.outputs import weighted_by_class
 from safelayers.heads import report_saturation
 from safelayers.losses import kernels
@@ -34,6 +34,7 @@ class AutoCrossentropy(SafeLoss):
         label_smoothing: The part of each target that is spread evenly over all classes.
         axis: The output's axis of classes.
         reduction: As in Keras. The default is the mean over real positions.
+        dtype: That of the result. The maths runs in float32, or in float64 if this is.
 
     >>> round(float(AutoCrossentropy()([0], [[2.0, -1.0, 0.5]])), 3)
     0.241
@@ -51,8 +52,9 @@ class AutoCrossentropy(SafeLoss):
         axis: int = -1,
         reduction: str | None = "sum_over_batch_size",
         name: str | None = "auto_crossentropy",
+        dtype: Any = None,
     ) -> None:
-        super().__init__(reduction, name)
+        super().__init__(reduction, name, dtype)
         self.reader = Reader.of("AutoCrossentropy", task, from_logits, ignore_class, axis)
         if not 0 <= label_smoothing <= 1:
             raise SafeLayersError(
@@ -62,19 +64,17 @@ class AutoCrossentropy(SafeLoss):
         self.label_smoothing = float(label_smoothing)
         self.class_weight = None if class_weight is None else _plain_weights(class_weight)
 
-    def pads_with_zero_rows(self, y_pred: Tensor) -> bool:
-        """Whether rows of labels for this output are categorical, so that zeros mark padding."""
-        if self.reader.task is not None:
-            return self.reader.task == "categorical"
-        return structure.head_of(y_pred).kind is not structure.Kind.SIGMOID
-
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
         reading = self.reader.read(y_true, y_pred, sample_weight)
         values, real, weights = self._values(reading), reading.real, reading.weights
         values = ops.where(reading.scored, values, 0.0)
         # Keras scores a multi-label position by the mean of its labels.
         if reading.task == "multilabel" and self.reduction in ("sum", "none"):
-            values = values if weights is None else values * ops.where(real, weights, 0.0)
+            values = (
+                values
+                if weights is None
+                else values * ops.where(real, ops.cast(weights, values.dtype), 0.0)
+            )
             counts = ops.maximum(ops.sum(ops.cast(real, values.dtype), -1), 1)
             values, real, weights = ops.sum(values, -1) / counts, ops.any(real, -1), None
         fault = reading.fault | _saturation(reading) if reading.lost_logits else reading.fault
@@ -97,7 +97,8 @@ class AutoCrossentropy(SafeLoss):
         return faults.report(ops.any(ops.sum(reading.targets, -1) > 1.5), lambda: message)
 
     def _values(self, reading: Reading) -> Tensor:
-        task, logits, targets = reading.task, reading.logits, reading.targets
+        task, logits, targets = reading.task, self.widened(reading.logits), reading.targets
+        targets = targets if task == "sparse" else self.widened(targets)
         table = self._weight_table(2 if task == "binary" else logits.shape[-1], logits)
         if task == "sparse":
             values = kernels.sparse(logits, targets, self.label_smoothing)

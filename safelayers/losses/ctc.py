@@ -19,6 +19,7 @@ class CTCLoss(SafeLoss):
             out of the mean and the gradient (`"skip"`).
         from_logits: Whether the output is logits. By default that is read from the model.
         reduction: As in Keras. A row with neither frames nor labels is padding, and is not counted.
+        dtype: That of the result. The maths runs in float32, or in float64 if this is.
 
     >>> logits = 5.0 * np.eye(4)[[[0, 3, 1, 3]]]
     >>> round(float(CTCLoss(blank=-1)([[0, 1]], logits)), 4)
@@ -32,14 +33,16 @@ class CTCLoss(SafeLoss):
         from_logits: bool | None = None,
         reduction: str | None = "sum_over_batch_size",
         name: str | None = "ctc_loss",
+        dtype: Any = None,
     ) -> None:
-        super().__init__(reduction, name)
+        super().__init__(reduction, name, dtype)
         self.blank = integer(blank, "blank", "CTCLoss")
         self.infeasible = check_infeasible(infeasible, "CTCLoss")
         self.from_logits = check_from_logits(from_logits, "CTCLoss")
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
         frames = read_frames(y_pred, self.blank, None, self.from_logits, "CTCLoss")
+        frames = frames._replace(logits=self.widened(frames.logits))
         weights, bad_weights = row_weights(sample_weight, frames.real, "CTCLoss")
         wanted = None if weights is None else weights != 0
         targets = read_targets(y_true, frames, None, self.infeasible, wanted, "CTCLoss")

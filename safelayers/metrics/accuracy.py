@@ -3,21 +3,22 @@
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import Metric, Tensor, ops, register, traces
+from safelayers.backend import keeping_weights, ops, register, traces
 from safelayers.backend.outputs import loss_beside, step_sample_weight
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.backend.ranking import HigherIsBetter
 from safelayers.losses.crossentropy import AutoCrossentropy
+from safelayers.metrics.ratio import Ratio
 from safelayers.reading import Reader
 
 
 @register
-class AutoAccuracy(HigherIsBetter, Metric):
+class AutoAccuracy(HigherIsBetter, Ratio):
     """Accuracy over real positions, with labels and outputs read as `AutoCrossentropy` reads them.
 
     It takes the same shapes and arguments. In a compiled model, those left at None are taken from
     the same output's `AutoCrossentropy`. Multi-label accuracy is per label, and a soft target
-    counts as its likeliest class.
+    counts as its likeliest class. It counts exactly, whatever `dtype` is.
 
     >>> float(AutoAccuracy()([1, 1, 0, 1], [0.2, 0.4, -1.0, 2.0]))
     1.0
@@ -32,19 +33,19 @@ class AutoAccuracy(HigherIsBetter, Metric):
         ignore_class: int | None = None,
         axis: int = -1,
         name: str = "accuracy",
+        dtype: Any = None,
     ) -> None:
-        super().__init__(name=name, dtype="float32")
+        super().__init__(name, ("right", "count"))
         self.reader = Reader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
-        self.right = self.add_total("right")
-        self.count = self.add_total("count")
 
     @traces.uncompiled
+    @keeping_weights()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         reader, loss = self.reader, loss_beside(y_pred)
         if isinstance(loss, AutoCrossentropy):
             reader = reader.completed_by(loss.reader)
-        reading = reader.read(y_true, y_pred, sample_weight, excuse=step_sample_weight())
+        reading = reader.read(y_true, y_pred, sample_weight, step_sample_weight(), order_only=True)
         logits, targets = ops.stop_gradient(reading.logits), reading.targets
         unreadable = ops.isnan(logits)
         if reading.has_classes:
@@ -53,18 +54,15 @@ class AutoAccuracy(HigherIsBetter, Metric):
             unreadable = ops.any(unreadable, -1)
         else:
             hits = ops.equal(logits > 0, targets > 0.5)
-        weights = ops.cast(reading.scored, "float32")
-        if reading.weights is not None:
-            weights = ops.where(reading.scored, ops.cast(reading.weights, "float32"), 0.0)
-        right = ops.sum(ops.where(hits, weights, 0.0))
-        self.right.assign_add(
-            faults.poison(right, reading.fault | ops.any(unreadable & reading.scored))
-        )
-        self.count.assign_add(ops.sum(weights))
-
-    def result(self) -> Tensor:
-        count = ops.convert_to_tensor(self.count)
-        return self.right / ops.where(ops.equal(count, 0), 1.0, count)
+        hits = hits & reading.scored
+        if reading.weights is None:  # in integers, since one batch may hold more than 2^24
+            right, count = (ops.sum(ops.cast(x, "int32")) for x in (hits, reading.scored))
+        else:
+            right, count = (
+                ops.sum(ops.where(x, reading.weights, 0.0)) for x in (hits, reading.scored)
+            )
+        fault = reading.fault | ops.any(unreadable & reading.scored)
+        self.add(faults.poison(ops.cast(right, "float32"), fault), ops.cast(count, "float32"))
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, **self.reader.config()}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import Metric, SafeLayersError, Tensor, ops, register, to_tensor
+from safelayers.backend import SafeLayersError, keeping_weights, ops, register, to_tensor
 from safelayers.backend.loops import pad_for_reuse
 from safelayers.backend.outputs import loss_beside, step_sample_weight
 from safelayers.backend.parts import refuse_other_generation
@@ -13,23 +13,25 @@ from safelayers.ctc.frames import class_id, integer, read_frames, row_weights
 from safelayers.ctc.labels import PAD, read_labels
 from safelayers.heads import check_from_logits
 from safelayers.losses.ctc import CTCLoss
+from safelayers.metrics.ratio import Ratio
 
 
-class _ErrorRate(LowerIsBetter, Metric):
+class _ErrorRate(LowerIsBetter, Ratio):
     def __init__(self, blank: int, from_logits: bool | None, name: str) -> None:
-        super().__init__(name=name, dtype="float32")
+        super().__init__(name, ("edits", "length"))
         self.blank = integer(blank, "blank", type(self).__name__)
         self.from_logits = check_from_logits(from_logits, type(self).__name__)
-        self.edits = self.add_total("edits")
-        self.length = self.add_total("length")
 
     def separator_among(self, classes: int, blank: int) -> int | None:
         return None
 
+    @keeping_weights()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         owner = type(self).__name__
-        logits, real, blank, fault = read_frames(y_pred, self.blank, None, self.from_logits, owner)
+        logits, real, blank, fault = read_frames(
+            y_pred, self.blank, None, self.from_logits, owner, order_only=True
+        )
         loss = loss_beside(y_pred)
         if isinstance(loss, CTCLoss) and loss.blank % logits.shape[-1] != blank:
             raise SafeLayersError(
@@ -56,12 +58,7 @@ class _ErrorRate(LowerIsBetter, Metric):
             scale = scale * ops.cast(weights, "float32")
         edits, length = (ops.sum(scale * ops.cast(x, "float32")) for x in counts)
         unreadable = ops.any(ops.isnan(logits) & (real & (scale != 0)[:, None])[..., None])
-        self.edits.assign_add(faults.poison(edits, fault | bad_weights | labels.fault | unreadable))
-        self.length.assign_add(length)
-
-    def result(self) -> Tensor:
-        length = ops.convert_to_tensor(self.length)
-        return self.edits / ops.where(ops.equal(length, 0), 1.0, length)
+        self.add(faults.poison(edits, fault | bad_weights | labels.fault | unreadable), length)
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "blank": self.blank, "from_logits": self.from_logits}
@@ -72,7 +69,8 @@ class CharacterErrorRate(_ErrorRate):
     """All edits between the greedy readings and the labels, over the length of all labels.
 
     It takes what `CTCLoss` takes: `(B, L)` labels and a `(B, T, C)` output with its mask. An edit
-    inserts, deletes or replaces one symbol, so the rate can exceed 1.
+    inserts, deletes or replaces one symbol, so the rate can exceed 1. It counts exactly, whatever
+    `dtype` is.
 
     >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 2, 0, 1]]]
     >>> float(CharacterErrorRate()([[1, 2, 3, 1]], logits))
@@ -80,7 +78,11 @@ class CharacterErrorRate(_ErrorRate):
     """
 
     def __init__(
-        self, blank: int = 0, from_logits: bool | None = None, name: str = "character_error_rate"
+        self,
+        blank: int = 0,
+        from_logits: bool | None = None,
+        name: str = "character_error_rate",
+        dtype: Any = None,
     ) -> None:
         super().__init__(blank, from_logits, name)
 
@@ -103,6 +105,7 @@ class WordErrorRate(_ErrorRate):
         blank: int = 0,
         from_logits: bool | None = None,
         name: str = "word_error_rate",
+        dtype: Any = None,
     ) -> None:
         super().__init__(blank, from_logits, name)
         if isinstance(separator, str):

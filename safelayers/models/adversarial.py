@@ -4,10 +4,22 @@ import numbers
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, models, ops, outputs, replicas, traces, tree
+from safelayers.backend import (
+    SafeLayersError,
+    Tensor,
+    calls,
+    keeping_weights,
+    models,
+    ops,
+    outputs,
+    replicas,
+    traces,
+    tree,
+)
 from safelayers.models.gradients import Linearised, as_tensors
 
 
+@keeping_weights()
 def loss_gradient(model: Any, x: Any, y: Any) -> Any:
     """The gradient of the batch's compiled loss with respect to `x`, shaped like `x`.
 
@@ -31,10 +43,14 @@ def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
     x, y = as_tensors(x), as_tensors(y)
 
     def loss_of(y_pred: Any) -> Tensor:
-        with outputs.made_by(model, x, y_pred), traces.setting(replicas.in_compiled_loss, True):
+        with (
+            outputs.made_by(model, x, y_pred, bool(calls.current_flag())),
+            traces.setting(replicas.in_compiled_loss, True),
+            calls.outside_phase(),
+        ):
             loss = ops.sum(models.compiled_loss(model, y, y_pred))
         share = replicas.share.get()
-        return loss if share is None else loss * replicas.count() * share
+        return loss if share is None else loss * replicas.keras_divisor() * share
 
     def forward(x: Any) -> Any:
         with outputs.carry_logits():
@@ -46,6 +62,7 @@ def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
     return linear.pack([faults.poison(g, faulty) for g in linear.pull()])
 
 
+@keeping_weights()
 def fgsm(
     model: Any, x: Any, y: Any, epsilon: float, clip: tuple[float, float] | None = None
 ) -> Any:

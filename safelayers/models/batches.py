@@ -81,8 +81,10 @@ def explain_labels(y: Any) -> SafeLayersError | None:
             "rectangular arrays. Pad them with -1, or let safelayers.data.pipeline((x, y), 32, "
             "training=True) do so."
         )
-    if hasattr(y, "shape") and holds_text(y):
-        return SafeLayersError(f"The labels are text. {NUMBER_THEM}")
+    if holds_text(y) if hasattr(y, "shape") else rows and all(isinstance(x, str) for x in y):
+        return SafeLayersError(
+            f"The labels are text. {NUMBER_THEM}. For transcripts: Alphabet(symbols).encode(texts)"
+        )
     if str(getattr(y, "dtype", "")) == "category":
         return SafeLayersError("The labels are a pandas category. Pass its codes: y = y.cat.codes")
     return None

@@ -13,6 +13,7 @@ from safelayers.backend import (
     derivatives,
     dtype_of,
     get_mask,
+    keeping_weights,
     ops,
     set_mask,
     to_float,
@@ -150,6 +151,7 @@ def _like(scale: Tensor, x: Tensor) -> Tensor:
     return ops.cast(scale, x.dtype)
 
 
+@keeping_weights()
 def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     """The gradient of each sample's output with respect to that sample.
 
@@ -171,6 +173,7 @@ def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     return linear.pack(linear.pull())
 
 
+@keeping_weights()
 def jacobian(f: Callable[[Any], Any], x: Any) -> Any:
     """Each sample's Jacobian: `(B, *output, *input)` for `x` of shape `(B, *input)`.
 
@@ -196,6 +199,7 @@ def _jacobian(linear: Linearised) -> Any:
     return tree.pack_sequence_as(linear.layout, [of_output(*p) for p in enumerate(linear.outputs)])
 
 
+@keeping_weights()
 def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
     """The sum of each sample's unmixed second derivatives, in the shape of `f(x)`.
 

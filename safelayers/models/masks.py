@@ -1,65 +1,77 @@
-"""Follows masks through a step, to name the layer that loses one that is still needed."""
+"""Finds, in a rehearsal, the places from which padding may reach a result without its mask.
+
+These are only suspects. Whether it does is for `padding.py` to try, on the real batches.
+"""
 
 import contextlib
+import dataclasses
 import inspect
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
-from safelayers import faults
-from safelayers.backend import (
-    SafeLayersError,
-    Tensor,
-    calls,
-    get_mask,
-    keras,
-    models,
-    ops,
-    structure,
-    traces,
-    tree,
-)
+from safelayers.backend import Tensor, calls, get_mask, keras, ops, structure, traces, tree
 from safelayers.backend.structure.node import Op
 from safelayers.backend.tensors import is_dense
-from safelayers.losses.crossentropy import AutoCrossentropy
 
+# One call of a layer in a step: the layer's id, and how many of its calls came before.
+Turn = tuple[int, int]
+
+_RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
 # These take a mask only to hand it on.
-_MESSENGERS = (
-    keras.Model,
-    keras.layers.TimeDistributed,
-    keras.layers.Lambda,
-    keras.layers.Softmax,
-)
+_MESSENGERS = keras.layers.TimeDistributed, keras.layers.Lambda
+_MOVE_STEPS = {Op.OPAQUE, Op.POOL, Op.RESHAPE, Op.TRANSPOSE, Op.JOIN, Op.SLICE, Op.LINEAR}
 
 trail: ContextVar["MaskTrail | None"] = ContextVar("trail", default=None)
 
 
-class _Origin(NamedTuple):
-    """The mask that a sequence once had, and what lost it (None while nothing has)."""
+@dataclasses.dataclass(eq=False)
+class Suspect:
+    """A layer's output, whose padded steps go on with no mask."""
 
-    mask: Tensor
-    loser: str | None
-
-
-class _Output(NamedTuple):
-    tensor: Tensor
     layer: Any
-    origin: _Origin | None
+    turn: Turn
+    mask_turn: Turn  # the call whose output has the mask
+    loser: str
+    squashed: bool  # a softmax or sigmoid, which a loss would go round for its logits
+    backwards: bool = False
+    users: list[str] = dataclasses.field(default_factory=list)
+    # Whether a user counts steps, as a mean does. Elsewhere, padding of 0 is as good as none.
+    counted: bool = False
+
+    def used_by(self, user: str, counts: bool) -> None:
+        self.users += [] if user in self.users else [user]
+        self.counted |= counts
 
 
-def _describe(layer: Any) -> str:
-    return f"layer '{layer.name}' ({type(layer).__name__})"
+# The suspects that a tensor comes from, and whether its steps still line up with their masks.
+_Origins = dict[Suspect, bool]
 
 
-def _is_sequence(x: Any) -> bool:
-    return is_dense(x) and len(x.shape) >= 3
+@dataclasses.dataclass
+class _Call:
+    layer: Any
+    turn: Turn
+    inputs: list[tuple[Tensor, bool]]  # and whether each had a mask
+    outputs: list[Tensor]
+    origins: _Origins = dataclasses.field(default_factory=dict)
+
+
+def floats(x: Any) -> list[Tensor]:
+    return [
+        y for y in tree.flatten(x) if ops.is_tensor(y) and is_dense(y) and "float" in str(y.dtype)
+    ]
 
 
 class MaskTrail:
     def __init__(self) -> None:
-        self._outputs: dict[Hashable, _Output] = {}
-        # Whether the verdict depends on the labels' values, so on every step.
-        self.needs_values = False
+        self._calls: list[_Call] = []
+        self._counts: Counter[int] = Counter()
+        self._makers: dict[Hashable, tuple[_Call, Tensor]] = {}
+        self._suspects: dict[Hashable, Suspect] = {}
+        self.outputs: list[Tensor] = []
+        self.scored: list[Tensor] = []
 
     @contextlib.contextmanager
     def following(self, model: Any) -> Iterator[None]:
@@ -67,93 +79,106 @@ class MaskTrail:
             yield
 
     def observe(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        arguments = _named_arguments(layer, args, kwargs)
-        for needed in _inputs_in_need_of_a_mask(layer, arguments):
-            if (origin := self._origin(needed)) and origin.loser:
-                raise SafeLayersError(_lost(origin.loser, _describe(layer)))
-        inputs = [x for x in tree.flatten(next(iter(arguments.values()), None)) if _is_sequence(x)]
-        if isinstance(layer, (keras.layers.Attention, keras.layers.RNN)):
-            inputs = inputs[:1]
-        origin = next(filter(None, map(self._origin, inputs)), None)
+        turn = id(layer), self._counts[id(layer)]
+        self._counts[id(layer)] += 1
+        inputs = [(x, get_mask(x) is not None) for x in floats([args, kwargs])]
         outputs = call(*args, **kwargs)
-        for y in tree.flatten(outputs):
-            squeezed = inputs and ops.is_tensor(y) and (*y.shape, 1) == tuple(inputs[0].shape)
-            if _is_sequence(y) or squeezed:
-                self._note(_Output(y, layer, origin))
+        self._calls.append(_Call(layer, turn, inputs, floats(outputs)))
         return outputs
 
-    def _note(self, output: _Output) -> None:
-        known = self._outputs.get(id(output.tensor))
-        if known is None or known.origin is None:  # an inner layer is the better culprit
-            if isinstance(output.layer, keras.Model) or not calls.is_built_in(output.layer):
-                inner = self._origin(output.tensor)
-                output = output._replace(
-                    origin=inner
-                    if inner and inner.loser and inner.loser.startswith("layer")
-                    else output.origin
-                )
-            self._outputs[id(output.tensor)] = output
-            if node := structure.node_of(output.tensor):
-                self._outputs[node.key] = output
+    def suspects(self) -> list[Suspect]:
+        """Ask once the pass is over, since Keras attaches a mask only after the call."""
+        if all(get_mask(y) is None for call in self._calls for y in call.outputs):
+            return []
+        for call in self._calls:
+            if calls.is_ready_made(call.layer) or not calls.sublayers(call.layer):
+                self._pass_through(call)
+            elif all(get_mask(y) is None for y in call.outputs):
+                continue  # its own layers and operations tell
+            for y in call.outputs:
+                node = structure.node_of(y)
+                for key in id(y), node and node.key:
+                    self._makers.setdefault(key, (call, y))
+        for y in self.outputs:
+            self._sources(y, False)
+        for y in self.scored:
+            for suspect, lined_up in self._sources(y, get_mask(y) is not None)[1].items():
+                suspect.used_by("the loss", lined_up or len(y.shape) >= 3)
+        return [suspect for suspect in self._suspects.values() if suspect.users]
 
-    def _origin(self, x: Tensor) -> _Origin | None:
-        if (mask := get_mask(x)) is not None:
-            return _Origin(mask, None)
-        output, cast_only = self._nearest_output(x)
-        if output is None:
-            return None
-        if (mask := get_mask(output.tensor)) is not None:
-            after = f"an operation after {_describe(output.layer)}"
-            return _Origin(mask, None if cast_only else after)
-        if output.origin is None:
-            return None
-        return _Origin(output.origin.mask, output.origin.loser or _describe(output.layer))
+    def _suspect(self, at: _Call, mask_turn: Turn, loser: str) -> Suspect:
+        key = at.turn, loser
+        if key not in self._suspects:
+            squashed = structure.head_of(at.outputs[0]).kind in structure.SQUASHED
+            backwards = at.turn != mask_turn and _runs_backwards(at.layer)
+            self._suspects[key] = Suspect(at.layer, at.turn, mask_turn, loser, squashed, backwards)
+        return self._suspects[key]
 
-    def _nearest_output(self, x: Tensor) -> tuple[_Output | None, bool]:
-        """The layer output from which bare operations made `x`, and whether they only cast it."""
-        if id(x) in self._outputs:
-            return self._outputs[id(x)], True
-        root = structure.node_of(x) if self._outputs else None
-        pending, seen = [(root, True)] if root else [], set()
+    def _pass_through(self, call: _Call) -> None:
+        layer, name = call.layer, _describe(call.layer)
+        masked: list[_Call] = []
+        origins: _Origins = {}
+        for x, has_mask in call.inputs:
+            makers, more = self._sources(x, has_mask)
+            masked, origins = masked + makers, origins | more
+        drops = all(get_mask(y) is None for y in call.outputs)
+        takes_mask, window = _takes_a_mask(layer), _is_window(layer)
+        counts = takes_mask or (calls.is_built_in(layer) and hasattr(layer, "pool_size"))
+        counts = counts or (calls.is_built_in(layer) and hasattr(layer, "keepdims"))
+        if drops and not takes_mask:
+            origins |= {self._suspect(maker, maker.turn, name): True for maker in masked}
+        if takes_mask or not layer.supports_masking or isinstance(layer, _MESSENGERS):
+            for suspect in origins:
+                suspect.used_by(name, counts)
+            in_place = isinstance(layer, _RECURRENT) and not _runs_backwards(layer)
+            origins = {s: lined_up and (window or in_place) for s, lined_up in origins.items()}
+        if not drops or not any(_has_steps(y, call) for y in call.outputs):
+            return
+        # A window or an RNN makes new values in the padding, where its input may have had zeros.
+        for suspect, lined_up in origins.items():
+            renewed = lined_up and window and not suspect.backwards
+            heir = self._suspect(call, suspect.mask_turn, suspect.loser) if renewed else suspect
+            call.origins[heir] = lined_up
+        if masked and isinstance(layer, _RECURRENT):
+            call.origins[self._suspect(call, masked[0].turn, name)] = True
+
+    def _sources(self, x: Tensor, has_mask: bool) -> tuple[list[_Call], _Origins]:
+        """The calls whose masked output `x` is, but for a cast; and the suspects behind it."""
+        masked: list[_Call] = []
+        origins: _Origins = {}
+        for call, y, route in self._nearest_outputs(x):
+            if get_mask(y) is None:
+                found = call.origins
+            elif has_mask or route <= {Op.SAME}:
+                masked.append(call)
+                continue
+            else:
+                after = f"an operation after {_describe(call.layer)}"
+                found = {self._suspect(call, call.turn, after): True}
+            moved = bool(route & _MOVE_STEPS)
+            for suspect, lined_up in found.items():
+                if moved:
+                    suspect.used_by("an operation over the steps", False)
+                squeezed = route & _MOVE_STEPS == {Op.RESHAPE} and x.shape[1:2] == y.shape[1:2]
+                origins[suspect] = lined_up and (not moved or squeezed)
+        return masked, origins
+
+    def _nearest_outputs(self, x: Tensor) -> list[tuple[_Call, Tensor, frozenset[Op]]]:
+        """The layers' outputs that bare operations made `x` of, and those operations."""
+        if id(x) in self._makers:
+            return [(*self._makers[id(x)], frozenset())]
+        root = structure.node_of(x)
+        pending, seen, found = [(root, frozenset[Op]())] if root else [], set(), []
         while pending:
-            node, cast_only = pending.pop()
-            output = self._outputs.get(node.key)
-            if output and (output.origin or get_mask(output.tensor) is not None):
-                return output, cast_only
-            if output is None and node.key not in seen and node.shape[1:2] == tuple(x.shape[1:2]):
-                seen.add(node.key)
-                cast_only = cast_only and node.op is Op.SAME
-                pending += [(below, cast_only) for below in node.inputs() if len(below.shape) >= 3]
-        return None, False
-
-    def check_losses(self, model: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:
-        for loss, labels, output, weights in models.compiled_losses(
-            model, y, y_pred, sample_weight
-        ):
-            origin = self._origin(output) if ops.is_tensor(output) else None
-            per_step_weights = weights is not None and tuple(weights.shape[1:2]) not in ((), (1,))
-            if not origin or not origin.loser or per_step_weights:
+            node, route = pending.pop()
+            if node.key is None or node.key in seen:
                 continue
-            if _ignores_a_class(loss):
-                continue
-            message = _lost(origin.loser, "the loss") + (
-                " A loss with ignore_class, one-hot labels padded with rows of zeros, or a weight "
-                "for each step needs no mask."
-            )
-            one_hot = labels is not None and len(labels.shape) >= 3 and labels.shape[-1] != 1
-            if not (
-                isinstance(loss, AutoCrossentropy) and one_hot and loss.pads_with_zero_rows(output)
-            ):
-                raise SafeLayersError(message)
-            self.needs_values = True
-            unmarked = ops.any(~ops.cast(origin.mask, "bool")) & ops.all(ops.any(labels != 0, -1))
-            faults.report(unmarked, lambda message=message: message)
-
-
-def _ignores_a_class(loss: Any) -> bool:
-    if isinstance(loss, AutoCrossentropy):
-        return loss.reader.ignore_class is not None
-    return models.loss_arguments(loss).get("ignore_class") is not None
+            seen.add(node.key)
+            if node.key in self._makers:
+                found.append((*self._makers[node.key], route))
+            else:
+                pending += [(below, route | {node.op}) for below in node.inputs()]
+        return found
 
 
 def _around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -161,43 +186,29 @@ def _around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return call(*args, **kwargs) if current is None else current.observe(layer, call, args, kwargs)
 
 
-def _named_arguments(layer: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = list(inspect.signature(type(layer).call).parameters)[1:]
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
-    return {name: given.get(name) for name in names}
+def _describe(layer: Any) -> str:
+    return f"layer '{layer.name}' ({type(layer).__name__})"
 
 
-def _inputs_in_need_of_a_mask(layer: Any, arguments: dict[str, Any]) -> list[Tensor]:
-    def given(name: str) -> bool:
-        return any(x is not None for x in tree.flatten(arguments.get(name)))
-
-    if (
-        isinstance(layer, _MESSENGERS)
-        or type(layer).__name__ == "SafeReshape"
-        or arguments.get("use_causal_mask")
-    ):
-        return []
-    if {"attention_mask", "value"} <= arguments.keys():
-        needed = [] if given("attention_mask") or given("value_mask") else [arguments["value"]]
-    elif "mask" in arguments and not given("mask"):
-        needed = tree.flatten(next(iter(arguments.values())))
-    else:
-        needed = []
-    return [x for x in needed if _is_sequence(x)]
+def _has_steps(y: Tensor, call: _Call) -> bool:
+    return len(y.shape) >= 3 or any((*y.shape, 1) == tuple(x.shape) for x, _ in call.inputs)
 
 
-def _lost(loser: str, user: str) -> str:
-    if loser.startswith("layer"):
-        fix = (
-            "If that is a recurrent, convolution or pooling layer, wrap it: KeepMask(layer). For "
-            "Reshape use SafeReshape; in a layer of your own set supports_masking = True."
-        )
-    else:
-        fix = (
-            "Bare operations carry no mask: use a layer that does (Add, Multiply, Rescaling, "
-            "KeepMask), or pass the mask by hand."
-        )
-    return (
-        f"The mask is lost at {loser}, but {user} would have used it, and now takes the padding "
-        f"for data. {fix} If that is meant, pass check_masks=False to the model."
-    )
+def _takes_a_mask(layer: Any) -> bool:
+    """Whether this is a ready-made layer that keeps padding out of its results, given a mask."""
+    names = inspect.signature(type(layer).call).parameters.keys()
+    takes = bool(names & {"mask", "attention_mask"})
+    return takes and calls.is_ready_made(layer) and not isinstance(layer, _MESSENGERS)
+
+
+def _runs_backwards(layer: Any) -> bool:
+    return isinstance(layer, _RECURRENT) and getattr(layer, "forward_layer", layer).go_backwards
+
+
+def _is_window(layer: Any) -> bool:
+    """Whether this is a convolution or pooling that leaves each step where it is."""
+    size = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
+    if size is None or not calls.is_built_in(layer) or isinstance(layer, _RECURRENT):
+        return False
+    keeps_length = layer.strides[0] == 1 and (layer.padding != "valid" or size[0] == 1)
+    return keeps_length and layer.data_format == "channels_last"

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from safelayers import finite
+from safelayers import finite, lookups
 from safelayers.backend import (
     SafeLayersError,
     Tensor,
@@ -19,29 +19,40 @@ from safelayers.backend import (
     outputs,
     register,
     replicas,
+    screening,
     to_numpy,
     traces,
     tree,
 )
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.backend.steps import Stepper
-from safelayers.backend.steps.common import running
+from safelayers.backend.steps.common import running, wrap
 from safelayers.backend.structure import Head
 from safelayers.callbacks.guard import run_guarded
-from safelayers.models import batches, building, masks
+from safelayers.models import batches, building, flags, masks, padding
 from safelayers.models.terms import check_signature, scalar_terms
-from safelayers.watch import Watch
+from safelayers.watch import Step, Watch
 
-# The model whose `compute_step` is running.
-_stepping: ContextVar[Any] = ContextVar("stepping", default=None)
+
+@dataclasses.dataclass
+class _Stepping:
+    """One run of `compute_step`, and who adds the penalties: regularisers and `add_loss`."""
+
+    model: Any
+    claimed: bool  # the step has read them, or left them to `compute_loss`, so the base adds none
+    scoring: bool = False  # `compute_loss` is running
+    hidden: bool = False  # and is to leave them out
+
+
+_stepping: ContextVar[_Stepping | None] = ContextVar("stepping", default=None)
 
 
 @dataclasses.dataclass
 class _Plan:
-    """What a rehearsal of one phase showed, for steps that run eagerly."""
+    """What a rehearsal of one phase showed."""
 
-    heads: list[Head] = dataclasses.field(default_factory=list)
-    follow_masks: bool = False
+    heads: list[Head] = dataclasses.field(default_factory=list)  # for steps that run eagerly
+    suspects: list[masks.Suspect] = dataclasses.field(default_factory=list)
     failed: bool = False
 
 
@@ -59,12 +70,12 @@ class _Compiled:
 class SafeModel(Stepper):
     """A `keras.Model` to subclass, or to call as `SafeModel(inputs, outputs)`.
 
-    With nothing overridden it trains as a correct `keras.Model` does. Every layer gets the phase's
+    With nothing overridden it trains as a correct `keras.Model` does. Its layers get the phase's
     training flag, and a step with a fault changes nothing and raises. To change what is trained,
     override `compute_step`.
 
     Args:
-        check_masks: Raise if a mask is lost before a layer or loss that would have used it.
+        check_masks: Raise if a mask is lost, and padding then changes the loss.
 
     >>> inputs = keras.Input((4,))
     >>> model = SafeModel(inputs, keras.layers.Dense(3)(inputs))
@@ -82,6 +93,11 @@ class SafeModel(Stepper):
         super().__init__(*args, **kwargs)
         check_signature(self.compute_step)
         self.check_masks = check_masks
+        # An override is the outermost, so only from outside can it be seen to begin.
+        if not self._runs_our("compute_loss"):
+            wrap(self, "compute_loss", self._score)
+        if not self._runs_our("compute_metrics"):
+            wrap(self, "compute_metrics", flags.as_in_keras)
         Watch.of(self).scope = self._step_scope
 
     def compute_step(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, Any]:
@@ -89,16 +105,41 @@ class SafeModel(Stepper):
 
         The loss is a scalar, a `(B,)` vector, to which the sample weights are applied, or a dict
         of either, which is summed and logged by name. Regularisers and `add_loss` are added to it
-        once; in here `compute_loss` leaves them out. The predictions go to the metrics.
+        once, and in here `compute_loss` leaves them out. If the step reads `self.losses`, or calls
+        a `compute_loss` of your own, they are its to add. The predictions go to the metrics.
         """
         y_pred = self(x)
-        return self.loss_in_phase(x, y, y_pred, sample_weight, training), y_pred
+        is_keras_step = self._runs_our("compute_step")
+        with self.penalties_as_in_keras() if is_keras_step else contextlib.nullcontext():
+            loss = self._score(self.loss_in_phase, x, y, y_pred, sample_weight, training)
+        if is_keras_step and len(getattr(loss, "shape", ())):  # Keras logs the mean, trains the sum
+            loss = ops.sum(loss) + ops.stop_gradient(ops.mean(loss) - ops.sum(loss))
+        return loss, y_pred
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_symbolic, tree.flatten([args, kwargs]))):
             return super().__call__(*args, **kwargs)
-        with calls.phase():
+        with self.forward_pass(kwargs.get("training")):
             return super().__call__(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def forward_pass(self, training: Any, weights: Any = None) -> Iterator[None]:
+        """Surrounds a call of the whole model. `weights` stand in for the trainable ones."""
+        flag, step = training if isinstance(training, bool) else None, flags.hand_written.get()
+        outermost = calls.current_flag() is None
+        with contextlib.ExitStack() as scopes:
+            if outermost and step is not None and step.model is self and step.awaits_its_pass:
+                step.awaits_its_pass = not flag
+                flag = step.training if flag is None else flag
+                if flag and self._runs_our("compute_step"):
+                    scopes.enter_context(self._trying_padding(True, weights))
+            elif outermost and running.get() is None and traces.current_trace() is not None:
+                scopes.enter_context(lookups.checked(self))  # as for an export
+            with calls.phase(flag):
+                yield
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return run_guarded(self, "predict", super().predict, *args, **kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         batches.check_source(self._declared_inputs(), kwargs.get("validation_data"))
@@ -128,8 +169,15 @@ class SafeModel(Stepper):
 
     @property
     def losses(self) -> list[Tensor]:
-        # Not empty, since Keras refuses to add up nothing.
-        return [ops.zeros(())] if _stepping.get() is self else super().losses
+        if stepping := self._own_stepping():
+            if stepping.hidden:
+                return [ops.zeros(())]  # not empty, since Keras refuses to add up nothing
+            stepping.claimed = True
+        return super().losses
+
+    def _own_stepping(self) -> _Stepping | None:
+        stepping = _stepping.get()
+        return stepping if stepping is not None and stepping.model is self else None
 
     def compute_loss(
         self,
@@ -139,17 +187,35 @@ class SafeModel(Stepper):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if _stepping.get() is not self:
-            return super().compute_loss(x, y, y_pred, sample_weight)
-        if self._runs_our("compute_loss") and not super().losses and not traces.rehearsing():
+        if self._own_stepping() is None:
+            return flags.as_in_keras(super().compute_loss, x, y, y_pred, sample_weight)
+        if self._runs_our("compute_loss") and not traces.rehearsing() and not super().losses:
             self._require_loss_and_labels(y)
-        rows = finite.batch_size(y_pred)
-        with traces.setting(replicas.in_compiled_loss, True), self.weighing_outputs(rows):
-            loss = super().compute_loss(x, y, y_pred, sample_weight)
+        with self.weighing_outputs(finite.batch_size(y_pred)):
+            loss = self._score(super().compute_loss, x, y, y_pred, sample_weight)
         if trail := masks.trail.get():
-            trail.check_losses(self, y, y_pred, sample_weight)
+            rows = models.compiled_losses(self, y, y_pred, sample_weight)
+            trail.scored += masks.floats([output for _, _, output, _ in rows])
+        return loss
+
+    def _score(self, compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Run `compute_loss`, ours or an override, which means what it means in Keras."""
+        stepping = self._own_stepping()
+        if stepping is None or stepping.scoring:
+            return flags.as_in_keras(compute_loss, *args, **kwargs)
+        stock = self._runs_our("compute_loss")
+        stepping.claimed |= not stock
+        with (
+            calls.shadowed(
+                stepping, scoring=True, hidden=stock and not self._runs_our("compute_step")
+            ),
+            traces.setting(replicas.in_compiled_loss, True),
+        ):
+            loss = flags.as_in_keras(compute_loss, *args, **kwargs)
+        if (trail := masks.trail.get()) and not stock:
+            trail.scored += masks.floats([args, kwargs])
         # Keras has divided it among the replicas; `total_loss` does that for all terms alike.
-        return loss if replicas.count() == 1 else loss * replicas.count()
+        return loss if replicas.keras_divisor() == 1 else loss * replicas.keras_divisor()
 
     def _require_loss_and_labels(self, y: Any) -> None:
         if self.loss and y is None:
@@ -164,22 +230,33 @@ class SafeModel(Stepper):
                 "your own from compute_step."
             )
 
-    def total_loss(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Tensor, Any]:
-        """`compute_step`'s terms and the regularisers, as this replica's part of one scalar."""
-        size = ops.cast(finite.batch_size(x), "float32")
-        share = None if replicas.count() == 1 else ops.divide_no_nan(size, replicas.total(size))
+    def total_loss(
+        self, x: Any, y: Any, sample_weight: Any, training: bool, anchor: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """`compute_step`'s terms and the penalties, as this replica's part of one scalar.
+
+        A test step is differentiated with respect to `anchor`, if at all.
+        """
+        own_size = ops.cast(finite.batch_size(x), "float32")
+        size = replicas.total(own_size)
+        share = None if replicas.count() == 1 else ops.divide_no_nan(own_size, size)
         step = None if traces.rehearsing() else running.get()
         if step is not None:
             step.checks_own_loss = True
+        if by_hand := flags.hand_written.get():
+            by_hand.awaits_its_pass = False
         models.clear_losses(self)
+        stepping = _Stepping(self, claimed=self._runs_our("compute_step"))
         with (
+            self._trying_padding(training, None if anchor is None else [anchor]),
             calls.phase(training),
             traces.setting(replicas.share, share),
-            traces.setting(_stepping, self),
+            traces.setting(_stepping, stepping),
         ):
             result = traces.with_autograph(self.compute_step)(x, y, sample_weight, training)
         terms, y_pred = scalar_terms(result, x, sample_weight)
-        extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in self.losses]
+        penalties = [] if stepping.claimed else self.losses
+        extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in penalties]
         if y_pred is None and models.has_compiled_metrics(self):
             raise SafeLayersError(
                 "compute_step returned None for the predictions, but the model was compiled with "
@@ -222,53 +299,74 @@ class SafeModel(Stepper):
         plans = self._compiled().plans
         if training in plans and not (retry and plans[training].failed):
             return plans[training]
-        plan, trail = _Plan(), masks.MaskTrail()
+        plan, was_built = _Plan(), all(layer.built for layer in calls.layers_in(self))
 
         def step(data: Any) -> None:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
             plan.heads.clear()
-            with self._following(trail), traces.setting(outputs.script, plan.heads):
-                _, y_pred = self.total_loss(x, y, sample_weight, training)
+            trail = masks.MaskTrail()
+            with traces.setting(outputs.script, plan.heads):
+                try:
+                    with trail.following(self):
+                        _, y_pred = self.total_loss(x, y, sample_weight, training)
+                    trail.outputs = masks.floats(y_pred)
+                finally:  # a hand-written step needs them, though ours may not suit the model
+                    plan.suspects = trail.suspects()
                 self.compute_metrics(x, y, y_pred, sample_weight)
 
+        if not self._runs_our("compute_step"):
+            flags.exempt_own_scores(self)
         try:
             batches.check_batch(self._declared_inputs(), data)
             with warnings.catch_warnings():
                 # Layers that `call` does not use, as a teacher, are built later in this step.
                 warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
                 traces.rehearse(step, data)
+            if plan.suspects and not was_built:  # building called some layers once more
+                traces.rehearse(step, data)
         except Exception as error:
             if isinstance(error, SafeLayersError) and self._runs_our("train_step"):
                 raise
             # Eager code may need real values, and a hand-written step may not suit ours at all.
             # If the failure is real, the step itself will meet it.
-            plan = _Plan(failed=True)
+            plan = _Plan(suspects=plan.suspects, failed=True)
         if not plan.failed and type(self).build is keras.Model.build:
             self.built = True  # also if the step calls only the layers
-        plan.follow_masks = trail.needs_values or plan.failed
         plans[training] = plan
         return plan
 
-    def _following(self, trail: masks.MaskTrail) -> contextlib.AbstractContextManager[None]:
-        return trail.following(self) if self.check_masks else contextlib.nullcontext()
+    def suspects(self, training: bool) -> list[masks.Suspect]:
+        plan = self._compiled().plans.get(training)
+        return plan.suspects if plan and self.check_masks and not traces.rehearsing() else []
+
+    def _trying_padding(
+        self, training: bool, anchors: Any
+    ) -> contextlib.AbstractContextManager[None]:
+        """`anchors` are what the pass is differentiated by; by default the trainable weights."""
+        suspects = self.suspects(training)
+        if suspects and anchors is None and training:
+            anchors = list(map(screening.value_of, self.trainable_weights[-1:]))
+        if not suspects or not anchors:
+            return contextlib.nullcontext()
+        return padding.tried(self, suspects, anchors[-1])
 
     @contextlib.contextmanager
-    def _step_scope(self, data: Any, training: bool) -> Iterator[None]:
-        """Surrounds every step, a hand-written one too."""
+    def _step_scope(self, step: Step) -> Iterator[None]:
+        """Surrounds every step of training or testing, a hand-written one too."""
         with contextlib.ExitStack() as scopes:
+            heads = []
             if traces.current_trace() is None:
-                plan = self.prepare_step(data, training)
+                heads = self.prepare_step(step.data, step.training).heads
             else:
-                batches.check_batch(self._declared_inputs(), data)
-                plan = _Plan(follow_masks=True)
-            if self._runs_our("train_step" if training else "test_step"):
-                scopes.enter_context(traces.setting(outputs.script, iter(plan.heads)))
-            if plan.follow_masks:
-                scopes.enter_context(self._following(masks.MaskTrail()))
-            if any(head.loose for head in plan.heads):
+                batches.check_batch(self._declared_inputs(), step.data)
+            if self._runs_our("train_step" if step.training else "test_step"):
+                scopes.enter_context(traces.setting(outputs.script, iter(heads)))
+            else:
+                by_hand = flags.HandWritten(self, step.training)
+                scopes.enter_context(traces.setting(flags.hand_written, by_hand))
+            if any(head.loose for head in heads):
                 scopes.enter_context(outputs.carry_logits())
-            with calls.phase(training):
-                yield
+            yield
 
     def track_term(self, name: str, value: Tensor, size: Tensor, training: bool) -> None:
         state = self._compiled()
@@ -327,3 +425,7 @@ class SafeModel(Stepper):
         model = super().from_config(config, custom_objects)
         model.check_masks = model.check_masks and check_masks
         return model
+
+
+# An .h5 file names its model by the bare name of the class.
+keras.saving.get_custom_objects()["SafeModel"] = SafeModel

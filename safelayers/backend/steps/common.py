@@ -1,12 +1,13 @@
 """What the frameworks' steps have in common."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from safelayers.backend import calls, optimizers
+from safelayers.backend import calls, listening, optimizers, screening
 from safelayers.backend.config import LEGACY, Tensor, keras, ops
 from safelayers.backend.errors import SafeLayersError
 from safelayers.backend.traces import setting
@@ -15,12 +16,22 @@ from safelayers.backend.traces import setting
 class Step(Protocol):
     """A guarded step in progress. Its checks raise at once, or add to the verdict."""
 
+    # The variables that it may have changed, with the values that they had before.
+    kept: dict[int, tuple[Any, Tensor]]
+    ledger: Any
+
     def run(self, step: Callable[[], Any]) -> Any: ...
     def check_logs(self, logs: Any) -> None: ...
     def check_gradients(self, gradients: Sequence[Any], variables: Any, scale: Any) -> Tensor: ...
     def check_statistics(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None: ...
-    def faulty(self) -> Tensor: ...
+    def check_update(self, variables: Any, before: Any, after: Any, rate: Any) -> None: ...
     def advance(self, record: Tensor) -> Tensor: ...
+
+
+class Task(enum.Enum):
+    TRAIN = "train"
+    TEST = "test"
+    PREDICT = "predict"
 
 
 # A record is a float vector that a compiled step carries: see `safelayers.watch`.
@@ -78,15 +89,29 @@ def trained_state(model: Any) -> list[Any]:
 class Stepper(keras.Model):
     """Runs the framework's steps on `total_loss`, which SafeModel supplies."""
 
-    total_loss: Callable[[Any, Any, Any, bool], tuple[Tensor, Any]]
+    total_loss: Callable[..., tuple[Tensor, Any]]
+    forward_pass: Callable[..., contextlib.AbstractContextManager[None]]
+    suspects: Callable[[bool], list[Any]]
     prepare_step: Callable[..., Any]
     is_prepared: Callable[[], bool]
     term_trackers: Callable[[], list[Any]]
 
     def test_step(self, data: Any) -> Any:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        _, y_pred = self.total_loss(x, y, sample_weight, False)
+        _, y_pred = self.tested(functools.partial(self.total_loss, x, y, sample_weight, False))
         return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def tested(self, forward: Callable[[Tensor | None], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
+        """A test step has a backward pass only to try padding that has lost its mask."""
+        return listening.with_backward_pass(forward) if self.suspects(False) else forward(None)
+
+    def penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds `compute_loss`, in a step that is all Keras's."""
+        return contextlib.nullcontext()
+
+    def _aggregate_additional_loss(self, loss: Tensor) -> Tensor:
+        """Keras fails to add an activity loss in half precision to the others."""
+        return super()._aggregate_additional_loss(ops.cast(loss, keras.backend.floatx()))
 
     def loss_in_phase(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
@@ -127,14 +152,26 @@ class Stepper(keras.Model):
         self._post_build()
 
 
+def has_stock_step(model: Any) -> bool:
+    """Whether the training step is Keras's or ours, so that only the optimizer changes weights."""
+    step = type(model).train_step
+    return calls.is_built_in_code(step) or step.__module__.startswith("safelayers.")
+
+
 class Keeper:
     """Wraps one model's steps so that a faulty one changes nothing. This base runs them eagerly."""
 
-    def __init__(self, model: Any, begin: Callable[[Any, bool], Step]) -> None:
+    def __init__(self, model: Any, begin: Callable[[Any, Task], Step]) -> None:
         self.model, self.begin = model, begin
-        wrap(model, "train_step", self.guarded, True)
-        wrap(model, "test_step", self.guarded, False)
-        model.train_function = model.test_function = None
+        # `predict_step` is also called by hand, as for an export, where no record may be captured.
+        self.predicting = False
+        self.abandoned = False
+        for task in Task:
+            wrap(model, f"{task.value}_step", self.guarded, task)
+        self.forget_traces()
+
+    def forget_traces(self) -> None:
+        self.model.train_function = self.model.test_function = self.model.predict_function = None
 
     def read(self) -> Sequence[float] | None:
         """The record, or None if no compiled step has run. This waits for the device."""
@@ -143,50 +180,51 @@ class Keeper:
     def reset(self) -> None:
         pass
 
-    def held(self, training: bool) -> list[Any]:
-        """What to put back after a fault. A lone optimizer is stopped before it acts."""
-        several = training and len(optimizers.of(self.model)) > 1
-        return statistics(self.model) + (trained_state(self.model) if several else [])
+    def abandon(self) -> None:
+        """An error is about to leave the running loop. The model must be left whole."""
 
-    def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
-        step = self.begin(data, training)
+    def guarded(self, task: Task, method: Callable[..., Any], data: Any) -> Any:
+        if task is Task.PREDICT and not self.predicting:
+            return method(data)
+        step = self.begin(data, task)
         for optimizer in optimizers.of(self.model):
             wrap(optimizer, optimizers.APPLY, self.gate, optimizer)
-        return self.run(step, training, lambda: method(data))
+        return self.run(step, task, lambda: method(data))
 
-    def run(self, step: Step, training: bool, method: Callable[[], Any]) -> Any:
-        count = len(statistics(self.model))
-        self.kept: dict[int, tuple[Any, Tensor]] = {}
-        self.keep(self.held(training))
-
-        def checked() -> Any:
-            logs = method()
-            step.check_logs(logs)
-            pairs = list(self.kept.values())[:count]
-            step.check_statistics(
-                [old for _, old in pairs], [ops.convert_to_tensor(v) for v, _ in pairs]
-            )
-            return logs
-
+    def run(self, step: Step, task: Task, method: Callable[[], Any]) -> Any:
         try:
-            return step.run(checked)
+            return step.run(self.checked(step, task, method))
         except Exception:
-            for variable, value in self.kept.values():
+            for variable, value in step.kept.values():
                 variable.assign(value)
             raise
         finally:
-            self.kept = {}
+            step.kept.clear()
 
-    def keep(self, variables: list[Any]) -> None:
-        for v in variables:
-            if id(v) not in self.kept:
-                self.kept[id(v)] = v, ops.copy(ops.stop_gradient(ops.convert_to_tensor(v)))
+    def checked(self, step: Step, task: Task, method: Callable[[], Any]) -> Callable[[], Any]:
+        """Keep what a step may change ahead of the optimizer, and add the last checks to it."""
+        moving = statistics(self.model)
+        before = self.keep(step, moving)
+        if task is Task.TRAIN and not has_stock_step(self.model):
+            self.keep(step, trained_state(self.model))
 
-    def keep_new_slots(self, optimizer: Any, variables: list[Any]) -> None:
-        """One of several optimizers may make its slots only now, and a later one may fail."""
-        if len(optimizers.of(self.model)) > 1:
-            optimizers.build(optimizer, variables)
-            self.keep(optimizers.state(optimizer))
+        def run() -> Any:
+            logs = method()
+            if task is not Task.PREDICT:
+                step.check_logs(logs)
+                step.check_statistics(before, self.values(moving))
+            return logs
+
+        return run
+
+    def values(self, variables: list[Any]) -> list[Tensor]:
+        return list(map(screening.value_of, variables))
+
+    def keep(self, step: Step, variables: list[Any]) -> list[Tensor]:
+        """The values that these variables had before the step."""
+        new = [v for v in variables if id(v) not in step.kept]
+        step.kept.update({id(v): (v, x) for v, x in zip(new, screening.copies(new), strict=True)})
+        return [step.kept[id(v)][1] for v in variables]
 
     @staticmethod
     def gate(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -198,5 +236,14 @@ class Keeper:
 
     def admit(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
         step.check_gradients(update.gradients, update.variables, optimizers.loss_scale(optimizer))
-        self.keep_new_slots(optimizer, update.variables)
-        return update.run(update.gradients)
+        return self.update(step, optimizer, update)
+
+    def update(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
+        optimizers.build(optimizer, update.variables)  # its slots must exist, to be kept
+        state, rate = optimizers.state(optimizer), optimizers.rate(optimizer)
+        self.keep(step, state)
+        variables = [*update.variables, *(v for v in state if len(v.shape))]
+        before = self.keep(step, variables)
+        result = update.run(update.gradients)
+        step.check_update(variables, before, self.values(variables), lambda: rate)
+        return result

@@ -1,7 +1,7 @@
 """Steps on TensorFlow, for both generations of Keras.
 
-Under XLA a faulty step runs to its end and every variable is chosen between old and new, which
-fuses with the update. In a plain graph that copies them all, so one device skips the optimizer.
+A faulty step runs to its end. Under XLA every variable is then chosen between old and new, which
+fuses with the update. In a plain graph that would copy them all again, so a branch puts them back.
 """
 
 import functools
@@ -13,7 +13,7 @@ import tensorflow as tf
 from safelayers.backend import calls, optimizers, replicas, traces
 from safelayers.backend.config import LEGACY, Tensor, keras
 from safelayers.backend.steps import common
-from safelayers.backend.steps.common import RECORD_SIZE, Step
+from safelayers.backend.steps.common import RECORD_SIZE, Step, Task
 from safelayers.backend.tensors import in_tensorflow_xla
 
 _WRITES = {"assign": lambda _, new: new, "assign_add": tf.add, "assign_sub": tf.subtract}
@@ -67,13 +67,14 @@ def _local(variable: Any) -> Any:
 
 
 class Keeper(common.Keeper):
-    def __init__(self, model: Any, begin: Callable[[Any, bool], Step]) -> None:
+    def __init__(self, model: Any, begin: Callable[[Any, Task], Step]) -> None:
         super().__init__(model, begin)
         self.record: Any = None
         self.updates: list[tuple[Any, optimizers.Update]] = []
 
     def read(self) -> Sequence[float] | None:
-        return None if self.record is None else self._copies()[0].numpy().tolist()
+        # In `predict` the replicas do not confer, so only one may know of a fault.
+        return None if self.record is None else max(x.numpy().tolist() for x in self._copies())
 
     def reset(self) -> None:
         if self.record is None:
@@ -85,72 +86,71 @@ class Keeper(common.Keeper):
     def _copies(self) -> Sequence[Any]:
         return self.model.distribute_strategy.experimental_local_results(self.record)
 
-    def guarded(self, training: bool, method: Callable[..., Any], data: Any) -> Any:
-        model = self.model
-        # A variable that the step itself made could not be put back.
-        ready = all(layer.built for layer in calls.layers_in(model)) or self.build(data)
-        if ready and training and _runs_to_its_end() and model.optimizer is not None:
-            optimizers.build(model.optimizer, model.trainable_variables)
-        return super().guarded(training, traces.with_autograph(method), data)
+    def guarded(self, task: Task, method: Callable[..., Any], data: Any) -> Any:
+        # Statistics that the step itself made could not be put back.
+        built = all(layer.built for layer in calls.layers_in(self.model))
+        if task is not Task.PREDICT and (isinstance(self.model, Stepper) or not built):
+            self.build(data, task is Task.TRAIN)
+        return super().guarded(task, traces.with_autograph(method), data)
 
-    def build(self, data: Any) -> bool:
-        """Returns False if that failed, when it is too early to build the optimizer."""
+    def build(self, data: Any, training: bool) -> None:
         model = self.model
         if isinstance(model, Stepper):
-            return not model.prepare_step(data, False, retry=not tf.executing_eagerly()).failed
-        if not model.built and type(model).call is not keras.Model.call:
+            model.prepare_step(data, training, retry=not tf.executing_eagerly())
+        elif not model.built and type(model).call is not keras.Model.call:
             traces.rehearse(model, keras.utils.unpack_x_y_sample_weight(data)[0])
-        return common.has_its_weights(model)
 
-    def held(self, training: bool) -> list[Any]:
-        if training and _runs_to_its_end():
-            return common.statistics(self.model) + common.trained_state(self.model)
-        return super().held(training)
+    def values(self, variables: list[Any]) -> list[Tensor]:
+        return [_local(variable).read_value() for variable in variables]
 
-    def run(self, step: Step, training: bool, method: Callable[[], Any]) -> Any:
+    def keep(self, step: Step, variables: list[Any]) -> list[Tensor]:
+        own = list(map(_local, variables))
+        if traces.current_trace() is not step.ledger.trace:  # it could not leave this branch
+            return self.values(own)
+        step.kept.update({id(v): (v, v.read_value()) for v in own if id(v) not in step.kept})
+        return [step.kept[id(v)][1] for v in own]
+
+    def run(self, step: Step, task: Task, method: Callable[[], Any]) -> Any:
         if tf.executing_eagerly():
-            return super().run(step, training, method)
+            return super().run(step, task, method)
         if self.record is None:  # the step is being traced outside `fit` and its like
             with tf.init_scope():
                 self.reset()
-        held = [_local(variable) for variable in self.held(training)]
-        before = [variable.read_value() for variable in held]
-        count = len(common.statistics(self.model))
-
-        def checked() -> Any:
-            logs = method()
-            step.check_logs(logs)
-            step.check_statistics(before[:count], [v.read_value() for v in held[:count]])
-            return logs
-
         self.updates = []
-        logs = step.run(checked)
+        logs = step.run(self.checked(step, task, method))
         record = step.advance(_local(self.record).read_value())
         _local(self.record).assign(record)
-        stop, pairs = record[0] > 0, list(zip(held, before, strict=True))
-        settled = self.redo_update(stop, pairs[count:])
-        for variable, value in pairs:
-            if id(variable) not in settled:
-                variable.assign(tf.where(stop, value, variable.read_value()))
-        return common.marked(logs, record)
+        stop = record[0] > 0
 
-    def redo_update(self, stop: Tensor, trained: list[tuple[Any, Tensor]]) -> set[int]:
+        def put_back() -> None:
+            for variable, value in step.kept.values():
+                variable.assign(value)
+
+        # Replicas cannot write to their variables inside a branch.
+        if in_tensorflow_xla() or replicas.count() > 1:
+            settled = self.redo_update(stop, step.kept)
+            for key, (variable, value) in step.kept.items():
+                if key not in settled:
+                    variable.assign(tf.where(stop, value, variable.read_value()))
+        elif step.kept:
+            tf.cond(stop, put_back, lambda: None)
+        return logs if task is Task.PREDICT else common.marked(logs, record)
+
+    def redo_update(self, stop: Tensor, kept: dict[int, tuple[Any, Tensor]]) -> set[int]:
         """Update again from the old state, with each write to a slot void if `stop`.
 
         Gives the ids of those slots. Choosing them afterwards is as right, but makes XLA copy
-        every one. It drops the first update, which only a hand-written step could have built on.
+        every one. Of the first update, only its check is then left.
         """
         updates, self.updates = self.updates, []
-        stock = type(self.model).train_step in (Stepper.train_step, keras.Model.train_step)
+        stock = common.has_stock_step(self.model)
         if LEGACY or not stock or len(updates) != 1 or replicas.count() > 1:
             return set()
         optimizer, update = updates[0]
         state = [_local(variable) for variable in optimizers.state(optimizer)]
         slots = {id(variable) for variable in state if len(variable.shape)}
         stock = calls.is_built_in(optimizer) and optimizers.inner(optimizer) is optimizer
-        # What this very trace made has no old state to go back to.
-        changed = {*map(id, state), *(id(_local(v)) for v in update.variables)}
-        if not slots or not stock or changed - {id(variable) for variable, _ in trained}:
+        if not slots or not stock:
             return set()
         voided, plain = set(), set()
 
@@ -164,8 +164,8 @@ class Keeper(common.Keeper):
                 old = own.read_value()
                 own.assign(tf.where(stop, old, combine(old, tf.cast(value, old.dtype))))
 
-        for variable, value in trained:
-            variable.assign(value)
+        for variable in *state, *map(_local, update.variables):
+            variable.assign(kept[id(variable)][1])
         writes = {
             name: functools.partial(voidable, getattr(optimizer, name), combine)
             for name, combine in _WRITES.items()
@@ -175,7 +175,7 @@ class Keeper(common.Keeper):
         return voided - plain
 
     def admit(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
-        gradients, variables, run = update
+        gradients, variables, _ = update
         scale = optimizers.loss_scale(optimizer)
         values = list(map(optimizers.dense_values, gradients))
         overflow = step.check_gradients(values, variables, scale)
@@ -186,20 +186,6 @@ class Keeper(common.Keeper):
             gradients[first] = tf.where(
                 overflow, float("nan"), tf.convert_to_tensor(gradients[first])
             )
-
-        def apply() -> None:
-            run(gradients)
-
-        if tf.executing_eagerly():
-            self.keep_new_slots(optimizer, variables)
-        elif in_tensorflow_xla():
+        if in_tensorflow_xla():
             self.updates.append((optimizer, update))
-        if tf.executing_eagerly() or _runs_to_its_end():
-            return apply()
-        optimizers.build(optimizer, variables)
-        tf.cond(step.faulty() | (_local(self.record)[0] > 0), lambda: None, apply)
-
-
-def _runs_to_its_end() -> bool:
-    # Replicas cannot sum their gradients inside a branch.
-    return in_tensorflow_xla() or (replicas.count() > 1 and not tf.executing_eagerly())
+        return self.update(step, optimizer, update)

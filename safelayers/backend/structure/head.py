@@ -10,6 +10,8 @@ from safelayers.backend.structure.node import MOVES, Node, Op
 from safelayers.backend.tensors import to_float
 
 _MAX_DEPTH = 150
+# Behind a matmul only probabilities matter, and they are near. The rest is the whole network.
+_DEPTH_BEHIND_PRODUCT = 10
 
 
 class Kind(enum.Enum):
@@ -17,6 +19,8 @@ class Kind(enum.Enum):
     CONSTANT = "constant"  # made of inputs and weights by no layer that tells anything
     LOGITS = "logits"
     NORMALISED = "normalised"  # logits, whatever they are then multiplied by
+    PRODUCT = "product"  # a matmul with no bias: logits, unless a plain number is then added
+    BLEND = "blend"  # sigmoids times weights: logits only once a bias is added
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
     PROBABILITIES = "probabilities"  # made of softmaxes or sigmoids, but not one itself
@@ -27,7 +31,7 @@ class Kind(enum.Enum):
 
 SQUASHED = (Kind.SOFTMAX, Kind.SIGMOID)
 _PROBABILITIES = {*SQUASHED, Kind.PROBABILITIES}
-_LOGITS = {Kind.LOGITS, Kind.NORMALISED}
+_LOGITS = {Kind.LOGITS, Kind.NORMALISED, Kind.PRODUCT}
 _DECISIVE = {
     Op.LEAF: Kind.CONSTANT,
     Op.ZERO: Kind.CONSTANT,
@@ -55,17 +59,20 @@ def read(root: Node) -> Head:
     known: dict[Hashable, Head] = {}
 
     def head_of(node: Node, depth: int) -> Head:
-        if node.key not in known:
-            known[node.key] = (
-                _read(node, lambda below: head_of(below, depth + 1))
-                if depth < _MAX_DEPTH
-                else Head()
-            )
-        return known[node.key]
+        if depth == 0:
+            return Head()
+        depth = min(depth, _DEPTH_BEHIND_PRODUCT) if node.op is Op.LINEAR else depth
+        key = node.key, min(depth, _DEPTH_BEHIND_PRODUCT)
+        if key not in known:
+            known[key] = _read(node, lambda below: head_of(below, depth - 1))
+        return known[key]
 
-    head = head_of(root, 0)
-    plain = {Kind.CONSTANT: Kind.UNKNOWN, Kind.NORMALISED: Kind.LOGITS}
-    return dataclasses.replace(head, kind=plain.get(head.kind, head.kind))
+    head = head_of(root, _MAX_DEPTH)
+    plain = dict.fromkeys(_LOGITS, Kind.LOGITS)
+    plain |= dict.fromkeys((Kind.CONSTANT, Kind.BLEND), Kind.UNKNOWN)
+    return dataclasses.replace(
+        head, kind=plain.get(head.kind, head.kind), source=plain.get(head.source, head.source)
+    )
 
 
 def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:
@@ -75,13 +82,28 @@ def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:
     if node.op in (Op.SOFTMAX, Op.SIGMOID):
         return _squashed(node, inputs[0], head_of(inputs[0]).kind)
     if node.op is Op.LINEAR:
-        # A mixture of probabilities is one. The weights go first: they end the walk at once.
-        mixture = all(head_of(x).kind in _PROBABILITIES for x in reversed(inputs))
-        return Head(Kind.PROBABILITIES if mixture else Kind.LOGITS)
+        return Head(_mapped(inputs, [head_of(x).kind for x in inputs]))
     heads = [head_of(x) for x in inputs]
     if node.op in MOVES and len({head.kind for head in heads}) == 1:
         return _moved(node, inputs, heads)
     return Head(_combined(node, inputs, [head.kind for head in heads], head_of))
+
+
+def _mapped(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
+    """The kind of a matmul or convolution. Weights that sum to 1 would keep probabilities so."""
+    if set(kinds) <= _PROBABILITIES:
+        return Kind.PROBABILITIES
+    if Kind.SOFTMAX in kinds and not set(kinds) & _LOGITS:
+        return Kind.UNKNOWN
+    if sum(x.shape != () for x in inputs) > 2:  # torch fuses the bias
+        return Kind.LOGITS
+    return Kind.BLEND if set(kinds) & _PROBABILITIES and Kind.CONSTANT in kinds else Kind.PRODUCT
+
+
+def _is_number(node: Node) -> bool:
+    while node.shape != () and node.op in (Op.SAME, Op.RESHAPE, Op.POOL) and node.inputs():
+        node = node.inputs()[0]
+    return node.shape == ()
 
 
 def _squashed(node: Node, below: Node, source: Kind) -> Head:
@@ -156,8 +178,8 @@ def _combined(
         return Kind.UNKNOWN
     if node.op is Op.MULTIPLY and Kind.NORMALISED in telling:
         return Kind.NORMALISED
-    if node.op is Op.ADD and telling & _LOGITS:
-        return Kind.LOGITS
+    if node.op is Op.ADD and telling & {*_LOGITS, Kind.BLEND}:
+        return _summed(inputs, kinds)
     if telling <= _PROBABILITIES:
         return Kind.DROPPED if _is_dropout(node, head_of) else Kind.PROBABILITIES
     if node.op is Op.MAXIMUM and telling <= _LOGITS and any(x.op is Op.ZERO for x in inputs):
@@ -166,12 +188,24 @@ def _combined(
         return Kind.UNKNOWN
     if telling <= _LOGITS:
         ratio = node.op is Op.DIVIDE and kinds[-1] is not Kind.CONSTANT
-        return Kind.UNKNOWN if ratio else Kind.LOGITS
+        if ratio:
+            return Kind.UNKNOWN
+        return Kind.LOGITS if Kind.LOGITS in telling else Kind.PRODUCT
     if telling == {Kind.RELU} and node.drops():
         return Kind.RELU
     if len(telling) == 1 and node.op in (Op.POOL, Op.WHERE):
         return telling.pop()
     return Kind.UNKNOWN
+
+
+def _summed(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
+    """A bias makes logits. A plain number may not: `(cosine + 1) / 2` is a probability."""
+    constants = [x for x, kind in zip(inputs, kinds, strict=True) if kind is Kind.CONSTANT]
+    if Kind.LOGITS in kinds or not all(map(_is_number, constants)):
+        return Kind.LOGITS
+    if len(kinds) == 1:  # a negation
+        return kinds[0]
+    return Kind.UNKNOWN if constants or not set(kinds) & _LOGITS else Kind.LOGITS
 
 
 def _is_dropout(node: Node, head_of: Callable[[Node], Head]) -> bool:

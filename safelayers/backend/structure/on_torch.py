@@ -49,11 +49,12 @@ def _node(function: Any, index: int) -> Node:
     if function is None:
         return Node(Op.LEAF, None, ())
     name = re.sub(r"Backward\d*|\dD", "", type(function).__name__)
+    edges = [*function.next_functions, *[(None, 0)] * (name == "Rsub")]  # its number has none
     node = Node(
         _OPS.get(name, Op.OPAQUE),
         key=(function, index),
         shape=tuple(function._input_metadata[index].shape),
-        inputs=functools.cache(lambda: [_node(*edge) for edge in function.next_functions]),
+        inputs=functools.cache(lambda: [_node(*edge) for edge in edges]),
     )
     if node.op is Op.MULTIPLY:
         node.drops = lambda: name == "NativeDropout" or _scales_by_noise(function, node.shape)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from safelayers import axes
-from safelayers.backend import calls, keras, passes, probes, snapshots, traces
+from safelayers.backend import calls, keras, models, passes, probes, snapshots, traces
 from safelayers.checks import compare, sources
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe, gist, minds_the_flag
@@ -181,7 +181,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
 def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
     targets, batch = subject.known_targets, subject.batch
     by_hand = any(t.is_custom for t in targets) or any(
-        probes.is_custom(type(x)) or isinstance(x, keras.layers.Lambda)
+        models.is_custom(type(x)) or isinstance(x, keras.layers.Lambda)
         for x in [subject.model, *subject.layers]
     )
     if not targets or not by_hand:
@@ -198,7 +198,7 @@ def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
 
 def _reloaded(model: Any) -> Any:
     classes = {type(x).__name__: type(x) for x in calls.layers_in(model)}
-    own = {name: cls for name, cls in classes.items() if probes.is_custom(cls)}
+    own = {name: cls for name, cls in classes.items() if models.is_custom(cls)}
     with tempfile.TemporaryDirectory() as folder:
         path = str(pathlib.Path(folder, "model.keras"))
         model.save(path)
@@ -225,7 +225,7 @@ def reload(subject: Subject) -> Iterator[Finding]:
                 fix = "Build every sublayer in build(), or remove build(): their weights are lost."
             after = passes.Forward(twin)(x)
         except Exception as failure:
-            own = [x for x in [model, *subject.layers] if probes.is_custom(type(x))]
+            own = [x for x in [model, *subject.layers] if models.is_custom(type(x))]
             if not own or any("get_config" not in vars(type(x)) for x in own):
                 raise NotRun("the model was not written to be saved and loaded") from failure
             yield warning(f"The model cannot be saved and loaded. {gist(failure)}", fix)

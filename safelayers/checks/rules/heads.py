@@ -174,7 +174,7 @@ def _wrong_metric(
 ) -> Iterator[Finding]:
     kind = type(metric).__name__
     if kind == "MeanMetricWrapper":
-        kind = getattr(probes.function_of(metric), "__name__", "")
+        kind = getattr(models.function_of(metric), "__name__", "")
     if re.search(r"(accuracy|(^|_)acc|matches|iou)$", kind, re.IGNORECASE):
         best = 1.0
     elif kind in ("Precision", "Recall", "AUC", "F1Score", "FBetaScore") and t.same_shape:

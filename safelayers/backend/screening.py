@@ -1,0 +1,43 @@
+"""Copies of many tensors, and whether they are finite, in as few kernels as each framework can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from safelayers.backend.config import FRAMEWORK, Tensor, ops
+
+if FRAMEWORK == "torch":
+    import torch
+
+
+def total(x: Tensor, axes: Any = None) -> Tensor:
+    """Finite just when all of `x` is, for one pass and no second tensor."""
+    return ops.sum(ops.stop_gradient(ops.cast(x, "float32")), axes)
+
+
+def not_finite(tensors: Sequence[Tensor]) -> Tensor:
+    """For each tensor, whether it holds NaN or inf."""
+    if FRAMEWORK == "torch" and all(x.is_cuda and x.dtype == torch.float32 for x in tensors):
+        return ~torch.stack(torch._foreach_norm([x.detach() for x in tensors], 1)).isfinite()
+    if FRAMEWORK == "torch":
+        return ~torch.stack([x.detach().sum(dtype=torch.float32) for x in tensors]).isfinite()
+    return ~ops.isfinite(ops.stack([total(x) for x in tensors]))
+
+
+def spoilt(before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensor:
+    """For each pair, whether it has come to hold NaN or inf. A mask's -inf was there before."""
+    if FRAMEWORK == "torch":
+        return not_finite(after) & ~not_finite(before)
+    pairs = zip(before, after, strict=True)
+    return not_finite([ops.where(ops.equal(new, old), 0.0, new) for old, new in pairs])
+
+
+def value_of(variable: Any) -> Tensor:
+    return variable.value if FRAMEWORK == "torch" else ops.convert_to_tensor(variable)
+
+
+def copies(variables: Sequence[Any]) -> list[Tensor]:
+    """Their values, safe from later updates. Only torch updates a tensor in place."""
+    values = list(map(value_of, variables))
+    if FRAMEWORK != "torch" or not values:
+        return values
+    return list(torch._foreach_mul([x.detach() for x in values], 1))

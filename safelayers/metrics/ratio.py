@@ -1,0 +1,37 @@
+"""A metric that is one running total over another, neither of which loses a small addend."""
+
+from typing import Any
+
+from safelayers.backend import Metric, Tensor, ops
+
+
+class Ratio(Metric):
+    """In float32, 2^24 + 1 is 2^24. So each total keeps what rounding took (Kahan's sum)."""
+
+    def __init__(self, name: str, totals: tuple[str, str]) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.top, self.bottom = map(self._zero, totals)
+        self.top_rest, self.bottom_rest = (self._zero(f"{total}_rest") for total in totals)
+
+    def _zero(self, name: str) -> Any:
+        return self.add_weight(name=name, shape=(), initializer="zeros")
+
+    def add(self, top: Tensor, bottom: Tensor) -> None:
+        for total, rest, addend in (
+            (self.top, self.top_rest, top),
+            (self.bottom, self.bottom_rest, bottom),
+        ):
+            before, addend = ops.convert_to_tensor(total), addend + rest
+            after = before + addend
+            rest.assign(addend - (after - before))
+            total.assign(after)
+
+    def result(self) -> Tensor:
+        top, bottom = self.top + self.top_rest, self.bottom + self.bottom_rest
+        return top / ops.where(ops.equal(bottom, 0), 1.0, bottom)
+
+    def load_own_variables(self, store: Any) -> None:
+        """A file may hold the two totals alone."""
+        self.reset_state()
+        for index, variable in enumerate(self.variables[: len(store.keys())]):
+            variable.assign(store[str(index)])

@@ -1,0 +1,40 @@
+"""Whom the phase's training flag reaches: the model's own forward pass, and `compute_step`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from safelayers.backend import calls, keras, models, traces
+from safelayers.backend.steps.common import wrap
+
+_SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
+
+
+@dataclasses.dataclass
+class HandWritten:
+    """A `train_step` or `test_step` of the user's, while it runs."""
+
+    model: Any
+    training: bool
+    # Once the step has made its training pass, a further call with no flag is inference.
+    awaits_its_pass: bool = True
+
+
+hand_written: ContextVar[HandWritten | None] = ContextVar("hand_written", default=None)
+
+
+def as_in_keras(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a loss or a metric. A network that it calls, a perceptual one say, gets no flag."""
+    with calls.outside_phase(), traces.setting(hand_written, None):
+        return traces.with_autograph(method)(*args, **kwargs)
+
+
+def exempt_own_scores(model: Any) -> None:
+    """`compute_step` may call the losses and metrics that the model holds, by themselves."""
+    for value in list(vars(model).values()):
+        group = value.values() if isinstance(value, Mapping) else value
+        for part in group if isinstance(value, (Mapping, list, tuple)) else [value]:
+            for kind, method in _SCORES:
+                if isinstance(part, kind) and models.is_custom(models.function_of(part)):
+                    wrap(part, method, as_in_keras)
