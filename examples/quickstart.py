@@ -37,14 +37,15 @@ def classify(train, held_out, epochs):
     x = layers.RandomContrast(0.3, value_range=(0, 1))(x)
     x = layers.RandomBrightness(0.15, value_range=(0, 1))(x)
     x = ImageTap(name="augmented_digits")(x)
-    for filters in 16, 32:
-        x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
+    for filters, padding in (16, "same"), (32, "same"), (64, "valid"):
+        x = layers.Conv2D(filters, 3, padding=padding, use_bias=False)(x)
         x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
-    x = SafeReshape((-1,))(layers.MaxPooling2D()(x))
-    model = SafeModel(pixels, layers.Dense(10, "softmax")(layers.Dropout(0.3)(x)))
+    x = layers.Conv2D(10, 1)(layers.Dropout(0.3)(x))
+    model = SafeModel(pixels, layers.GlobalAveragePooling2D()(x))
 
     # No choice between sparse and categorical, and no from_logits: both are read off the model.
-    model.compile("adam", AutoCrossentropy(), metrics=[AutoAccuracy()], jit_compile=XLA)
+    optimizer = keras.optimizers.Adam(2e-3)
+    model.compile(optimizer, AutoCrossentropy(), metrics=[AutoAccuracy()], jit_compile=XLA)
     model.fit(*train, epochs=epochs, callbacks=[ImageSummary(LOGS)], verbose=2)
     return model.evaluate(*held_out, return_dict=True, verbose=0)["accuracy"]
 

@@ -41,8 +41,13 @@ def listener(like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Te
 
         return tf.custom_gradient(lambda _: (tf.identity(zeros), backward))(anchor)
     shape, dtype = like.shape, like.dtype
+
+    def pull(_: None, slope: Tensor) -> tuple[None]:
+        hear(slope)
+        return (None,)
+
     function = jax.custom_vjp(lambda _: ops.zeros(shape, dtype))
-    function.defvjp(lambda _: (ops.zeros(shape, dtype), None), lambda _, slope: (hear(slope),))
+    function.defvjp(lambda _: (ops.zeros(shape, dtype), None), pull)
     return function(anchor)
 
 
