@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import calls, dtype_of, keras, ops
+from safelayers.backend import calls, dtype_of, get_mask, keras, ops, set_mask
 from safelayers.backend.tensors import is_dense
 
 
@@ -36,8 +36,9 @@ def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) 
     bad = (ids >= rows) | (ids < -rows)
     faults.report(ops.any(bad), describe, lambda: [faults.first(bad, ids)], assertion=False)
     # A framework's own error would come first, and on a GPU it would end the process.
-    vectors = call(ops.where(bad, ops.zeros_like(given), given), *rest, **kwargs)
+    vectors = call(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
     if faults.can_report(bad):
         return vectors
-    # In an export there is nobody to raise. No mask must hide the NaN.
-    return faults.poison(vectors, bad[..., None])
+    served = faults.poison(vectors, bad[..., None])  # in an export there is nobody to raise
+    set_mask(served, get_mask(vectors))
+    return served

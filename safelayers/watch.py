@@ -6,6 +6,8 @@ the host may look whenever it suits, and need not wait for the device on each st
 """
 
 import contextlib
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -33,6 +35,8 @@ _ENCODE_THEM = (
     "The data holds text or other objects, but CTCLoss needs a row of class ids for each sample. "
     "Alphabet(symbols).encode(texts) makes them."
 )
+# Not on the watch, which must stay fit to be copied.
+_turns: weakref.WeakKeyDictionary["Watch", Any] = weakref.WeakKeyDictionary()
 _ATTRIBUTE = "_safelayers_watch"
 
 
@@ -91,14 +95,15 @@ class Watch:
         self.end()
         return SafeLayersError(f"{message}\n{place} That step changed no weight.")
 
-    def run_loop(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def run_loop(self, name: str, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Run `fit` or its like, leaving the model whole and giving a pipeline's error its type.
 
         After an error it traces afresh: a `tf.function` whose first trace failed may not make the
         variables that it lacks.
         """
-        outermost = self.place is None
-        with self._outer_loop_paused():
+        # A server's threads take turns, or one would get another's fault from the record.
+        turn = _turns.setdefault(self, threading.RLock()) if name.startswith("predict") else None
+        with turn or contextlib.nullcontext(), self._outer_loop_paused() as outermost:
             self.faulted = False
             try:
                 return method(*args, **kwargs)
@@ -113,12 +118,12 @@ class Watch:
                 raise
 
     @contextlib.contextmanager
-    def _outer_loop_paused(self) -> Iterator[None]:
+    def _outer_loop_paused(self) -> Iterator[bool]:
         """A callback may call `predict` in the middle of an epoch, which has its own record."""
         place, steps, predicting = self.place, self.steps, self.keeper.predicting
         done = 0 if place is None else self.look()
         try:
-            yield
+            yield place is None
         finally:
             if place is None:
                 self.end()
@@ -138,7 +143,7 @@ class Watch:
             return result
 
         try:
-            return self.run_loop(run)
+            return self.run_loop(name, run)
         except SafeLayersError:
             if task is not Task.PREDICT:
                 self.model.reset_metrics()  # Keras 3.12 would carry the NaN into the next call

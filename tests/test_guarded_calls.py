@@ -1,5 +1,7 @@
 """Updates and predictions are guarded, and no call that fails costs the weights."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -194,3 +196,32 @@ def test_predict_in_a_callback_hides_no_fault_of_training():
     text = message_of(model.fit, np.ones((7, 1)), y, 1, 1, 0, [Sampler()], shuffle=False)
     assert "label 2" in text
     assert "fit stopped at step 5 of epoch 1" in text
+
+
+def test_the_rows_of_an_embedding_are_taken_back():
+    tokens = keras.Input((), dtype="int32")
+    model = SafeModel(tokens, layers.Embedding(3, 1, "ones")(tokens))
+    compiled(model, "mse", rate=1e37, jit_compile=False)
+    x = np.array([2, 0, 2])
+    assert "update of" in message_of(model.train_on_batch, x, np.array([0, 1e3, 0]))
+    close(model.get_weights()[0], np.ones((3, 1)))
+    model.optimizer.learning_rate.assign(0.3)
+    model.train_on_batch(x, np.zeros(3))
+    close(model.get_weights()[0], [[0.8], [1], [0.6]])
+
+
+@pytest.mark.only(
+    "tensorflow", "tf_keras", "torch"
+)  # on JAX, Keras's own predict allows no threads
+def test_each_thread_that_predicts_gets_its_own_answer():
+    model = reader(SafeModel)
+    expected = model.predict_on_batch(rows())
+
+    def serve(is_bad):
+        if is_bad:
+            assert "got the id 5" in message_of(model.predict_on_batch, rows(token=5))
+        else:
+            close(model.predict_on_batch(rows()), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, [False, True, False] * 10))

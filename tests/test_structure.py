@@ -38,6 +38,7 @@ HEADS = {
         "layer norm": lambda x: layers.LayerNormalization()(dense(x, "sigmoid")),
         "log_softmax": lambda x: apply(ops.log_softmax, dense(x, "relu")),
         "scaled": lambda x: apply(lambda z: z / 0.5 * 3 - 1, dense(x)),
+        "capped": lambda x: apply(lambda z: 30 * ops.tanh(z / 30), dense(x)),
         "residual": lambda x: layers.Add()([dense(x), dense(x, "relu")]),
         "mean": lambda x: layers.GlobalAveragePooling1D()(dense(x)),
         "max": lambda x: layers.GlobalMaxPooling1D()(dense(x)),

@@ -53,6 +53,13 @@ def inner(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def is_plain_sgd(optimizer: Any) -> bool:
+    """Whether a weight with no gradient stays as it is."""
+    options = "momentum", "weight_decay", "use_ema", "gradient_accumulation_steps"
+    plain = type(optimizer) is keras.optimizers.SGD
+    return plain and not any(getattr(optimizer, name, None) for name in options)
+
+
 def state(optimizer: Any) -> list[Any]:
     """Every variable that an update may change, but for the weights."""
     own = optimizer.variables

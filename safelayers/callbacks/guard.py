@@ -103,14 +103,17 @@ def _run_override(
         return result
 
     places = [f"{name} stopped at step {{}}."]
-    return watch.run_loop(run)
+    return watch.run_loop(name, run)
 
 
 def run_guarded(
     model: Any, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Run Keras's own `fit`, `evaluate` or `predict` with a Guard among its callbacks."""
-    method, position = functools.partial(Watch.of(model).run_loop, method), _CALLBACKS_AT[name]
+    method, position = (
+        functools.partial(Watch.of(model).run_loop, name, method),
+        _CALLBACKS_AT[name],
+    )
     positional = len(args) > position
     callbacks = args[position] if positional else kwargs.get("callbacks")
     if isinstance(callbacks, keras.callbacks.CallbackList):

@@ -238,11 +238,15 @@ class Keeper:
         step.check_gradients(update.gradients, update.variables, optimizers.loss_scale(optimizer))
         return self.update(step, optimizer, update)
 
+    def touched(self, optimizer: Any, update: optimizers.Update) -> list[Any]:
+        """The weights that an update may change."""
+        return update.variables
+
     def update(self, step: Step, optimizer: Any, update: optimizers.Update) -> Any:
         optimizers.build(optimizer, update.variables)  # its slots must exist, to be kept
         state, rate = optimizers.state(optimizer), optimizers.rate(optimizer)
         self.keep(step, state)
-        variables = [*update.variables, *(v for v in state if len(v.shape))]
+        variables = [*self.touched(optimizer, update), *(v for v in state if len(v.shape))]
         before = self.keep(step, variables)
         result = update.run(update.gradients)
         step.check_update(variables, before, self.values(variables), lambda: rate)

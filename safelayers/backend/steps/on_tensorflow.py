@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.backend import calls, optimizers, replicas, traces
+from safelayers.backend import calls, models, optimizers, replicas, traces
 from safelayers.backend.config import LEGACY, Tensor, keras
 from safelayers.backend.steps import common
 from safelayers.backend.steps.common import RECORD_SIZE, Step, Task
@@ -66,6 +66,20 @@ def _local(variable: Any) -> Any:
     return variable._get() if isinstance(variable, tf.distribute.DistributedValues) else variable
 
 
+class _Rows:
+    """The rows of a table that a batch has used, in the place of the whole variable."""
+
+    def __init__(self, variable: Any, indices: Tensor) -> None:
+        self.table, self.indices = _local(variable), indices
+        self.name = self.path = models.variable_name(variable)
+
+    def read_value(self) -> Tensor:
+        return tf.gather(self.table, self.indices)
+
+    def assign(self, rows: Tensor) -> None:
+        self.table.scatter_update(tf.IndexedSlices(rows, self.indices))
+
+
 class Keeper(common.Keeper):
     def __init__(self, model: Any, begin: Callable[[Any, Task], Step]) -> None:
         super().__init__(model, begin)
@@ -109,6 +123,16 @@ class Keeper(common.Keeper):
             return self.values(own)
         step.kept.update({id(v): (v, v.read_value()) for v in own if id(v) not in step.kept})
         return [step.kept[id(v)][1] for v in own]
+
+    def touched(self, optimizer: Any, update: optimizers.Update) -> list[Any]:
+        """Plain SGD on an embedding costs only the batch's rows, and so must keeping them."""
+        alone = not in_tensorflow_xla() and replicas.count() == 1
+        if not (alone and optimizers.is_plain_sgd(optimizer) and common.has_stock_step(self.model)):
+            return update.variables
+        return [
+            _Rows(v, g.indices) if isinstance(g, tf.IndexedSlices) and v.constraint is None else v
+            for g, v in zip(update.gradients, update.variables, strict=True)
+        ]
 
     def run(self, step: Step, task: Task, method: Callable[[], Any]) -> Any:
         if tf.executing_eagerly():

@@ -178,6 +178,8 @@ def _combined(
         return Kind.UNKNOWN
     if node.op is Op.MULTIPLY and Kind.NORMALISED in telling:
         return Kind.NORMALISED
+    if node.op in (Op.MULTIPLY, Op.DIVIDE) and telling == {Kind.TANH} and len(set(kinds)) == 2:
+        return Kind.PRODUCT  # logits that are capped softly
     if node.op is Op.ADD and telling & {*_LOGITS, Kind.BLEND}:
         return _summed(inputs, kinds)
     if telling <= _PROBABILITIES:
