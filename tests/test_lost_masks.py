@@ -105,6 +105,11 @@ class Causal(layers.Layer):
         return self.attention(x, x, use_causal_mask=True)
 
 
+class Residual(Causal):
+    def call(self, x):
+        return self.attention(x, x)[:, 0] + ops.mean(x, 1)
+
+
 def rnn(**options):
     """tf_keras and Keras 3.12 carry a mask through an RNN, so there the next layer drops it."""
     return [layers.SimpleRNN(2, return_sequences=True, **options), layers.Conv1D(2, 1)]
@@ -145,6 +150,7 @@ PROGRAMS = {
     "a mean behind frozen layers": (lambda: frozen(layers.Conv1D(2, 1), POOL()), False, set()),
     "flattened": (lambda: [layers.Flatten()], False, set()),
     "a bare mean": (lambda: [layers.Lambda(lambda x: ops.mean(x, 1))], False, set()),
+    "a mean beside attention": (lambda: [Residual()], False, set()),
     "batch statistics": (lambda: [layers.Conv1D(2, 1), layers.BatchNormalization()], True, set()),
 }
 
@@ -161,7 +167,7 @@ def test_a_lost_mask_is_refused_just_when_padding_changes_a_real_result(name):
         if side == "none" or side in harmless:
             assert np.isfinite(model.train_on_batch(*data))
             continue
-        with pytest.raises(SafeLayersError, match="The mask is lost at layer"):
+        with pytest.raises(SafeLayersError, match="The mask is lost at .*layer '"):
             model.train_on_batch(*data)
         np.testing.assert_equal(model.get_weights(), before)
 

@@ -64,8 +64,23 @@ def floats(x: Any) -> list[Tensor]:
     ]
 
 
+class Masks:
+    """The masks that tensors have had. Keras's attention takes them off its inputs."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def note(self, arguments: Any) -> None:
+        masked = ((x, get_mask(x)) for x in floats(arguments))
+        self._seen |= {id(x): (x, mask) for x, mask in masked if mask is not None}
+
+    def of(self, x: Tensor) -> Tensor | None:
+        return self._seen[id(x)][1] if id(x) in self._seen else get_mask(x)
+
+
 class MaskTrail:
     def __init__(self) -> None:
+        self._masks = Masks()
         self._calls: list[_Call] = []
         self._counts: Counter[int] = Counter()
         self._makers: dict[Hashable, tuple[_Call, Tensor]] = {}
@@ -81,6 +96,7 @@ class MaskTrail:
     def observe(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         turn = id(layer), self._counts[id(layer)]
         self._counts[id(layer)] += 1
+        self._masks.note([args, kwargs])
         inputs = [(x, get_mask(x) is not None) for x in floats([args, kwargs])]
         outputs = call(*args, **kwargs)
         self._calls.append(_Call(layer, turn, inputs, floats(outputs)))
@@ -88,12 +104,12 @@ class MaskTrail:
 
     def suspects(self) -> list[Suspect]:
         """Ask once the pass is over, since Keras attaches a mask only after the call."""
-        if all(get_mask(y) is None for call in self._calls for y in call.outputs):
+        if all(self._masks.of(y) is None for call in self._calls for y in call.outputs):
             return []
         for call in self._calls:
             if calls.is_ready_made(call.layer) or not calls.sublayers(call.layer):
                 self._pass_through(call)
-            elif all(get_mask(y) is None for y in call.outputs):
+            elif all(self._masks.of(y) is None for y in call.outputs):
                 continue  # its own layers and operations tell
             for y in call.outputs:
                 node = structure.node_of(y)
@@ -102,7 +118,7 @@ class MaskTrail:
         for y in self.outputs:
             self._sources(y, False)
         for y in self.scored:
-            for suspect, lined_up in self._sources(y, get_mask(y) is not None)[1].items():
+            for suspect, lined_up in self._sources(y, self._masks.of(y) is not None)[1].items():
                 suspect.used_by("the loss", lined_up or len(y.shape) >= 3)
         return [suspect for suspect in self._suspects.values() if suspect.users]
 
@@ -121,7 +137,7 @@ class MaskTrail:
         for x, has_mask in call.inputs:
             makers, more = self._sources(x, has_mask)
             masked, origins = masked + makers, origins | more
-        drops = all(get_mask(y) is None for y in call.outputs)
+        drops = all(self._masks.of(y) is None for y in call.outputs)
         takes_mask, window = _takes_a_mask(layer), _is_window(layer)
         counts = takes_mask or (calls.is_built_in(layer) and hasattr(layer, "pool_size"))
         counts = counts or (calls.is_built_in(layer) and hasattr(layer, "keepdims"))
@@ -147,7 +163,7 @@ class MaskTrail:
         masked: list[_Call] = []
         origins: _Origins = {}
         for call, y, route in self._nearest_outputs(x):
-            if get_mask(y) is None:
+            if self._masks.of(y) is None:
                 found = call.origins
             elif has_mask or route <= {Op.SAME}:
                 masked.append(call)

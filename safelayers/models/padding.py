@@ -15,7 +15,7 @@ from safelayers import faults, steps
 from safelayers.backend import Tensor, calls, dtype_of, get_mask, ops, set_mask, traces, tree
 from safelayers.backend.listening import listener
 from safelayers.backend.tensors import primal
-from safelayers.models.masks import Suspect, Turn, floats
+from safelayers.models.masks import Masks, Suspect, Turn, floats
 from safelayers.weighting import fits
 
 # A gradient below this part of the largest one is rounding, as where two terms cancel.
@@ -29,8 +29,7 @@ _trial: contextvars.ContextVar["_Trial | None"] = contextvars.ContextVar("trial"
 @contextlib.contextmanager
 def tried(model: Any, suspects: list[Suspect], anchor: Tensor) -> Iterator[None]:
     """Surrounds a forward pass. A gradient with respect to `anchor` then reports the guilty."""
-    wanted = {turn[0] for suspect in suspects for turn in (suspect.turn, suspect.mask_turn)}
-    layers = [layer for layer in calls.sublayers(model) if id(layer) in wanted]
+    layers = calls.visible_layers(model)
     with traces.setting(_trial, _Trial(suspects, anchor)), calls.intercepted(layers, _around):
         yield
 
@@ -44,11 +43,14 @@ class _Trial:
     def __init__(self, suspects: list[Suspect], anchor: Tensor) -> None:
         self.suspects, self.anchor = suspects, anchor
         self.counts: Counter[int] = Counter()
+        self.masks = Masks()
         self.outputs: dict[Turn, Tensor] = {}
 
     def run(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         turn = id(layer), self.counts[id(layer)]
         self.counts[id(layer)] += 1
+        kept = self.outputs.values()
+        self.masks.note([x for x in floats([args, kwargs]) if any(x is y for y in kept)])
         here = [suspect for suspect in self.suspects if suspect.turn == turn]
         listen = functools.partial(self.listen, here)
         # The last operations of a head stay as they are, for the loss to read.
@@ -61,7 +63,8 @@ class _Trial:
                 outputs = call(*args, **kwargs)
         else:
             outputs = call(*_with_first(listen, args), **kwargs)
-        self.outputs[turn] = next(iter(floats(outputs)), None)
+        if any(turn in (suspect.turn, suspect.mask_turn) for suspect in self.suspects):
+            self.outputs[turn] = next(iter(floats(outputs)), None)
         return outputs
 
     def listen(self, suspects: list[Suspect], x: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ class _Trial:
         size = ops.abs(ops.cast(slope, "float32"))
         least = rounding * ops.max(size, initial=0.0)
         for suspect in suspects:
-            mask = get_mask(self.outputs.get(suspect.mask_turn))
+            mask = self.masks.of(self.outputs.get(suspect.mask_turn))
             if mask is None or not fits(tuple(mask.shape), tuple(size.shape)[: len(mask.shape)]):
                 continue
             padding = ~ops.cast(primal(mask), "bool")
