@@ -12,7 +12,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # A GPU machine has its own builds of the frameworks, so these two targets install nothing.
 GPU_BACKEND ?= jax
 
-.PHONY: setup demo test lint test-gpu bench bench-gpu
+.PHONY: setup demo test soak lint test-gpu bench bench-gpu
 
 setup: .venv/installed
 
@@ -30,6 +30,10 @@ test: setup
 
 $(CONFIGURATIONS:%=test-%): test-%: setup
 	$($*) $(BIN)/python -m pytest -q -p no:cacheprovider
+
+# For example: make soak SOAK="--count 500 --first 10000 --only jax --applications"
+soak: setup
+	$(BIN)/python -m tests.differential.soak $(SOAK)
 
 lint: setup
 	$(BIN)/ruff check .
