@@ -48,7 +48,8 @@ def test_a_generated_program(seed):
 
 
 def weighs_its_own_penalties(program, output):
-    return program.safety == "safe_model" and program.objective == "weighed_penalties"
+    weighs = program.objective == "weighed_penalties" and not output.marks
+    return weighs and program.safety == "safe_model"
 
 
 def has_a_perceptual_loss(program, output):

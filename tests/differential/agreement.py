@@ -29,5 +29,5 @@ def same_training(ours, stock, initial, tolerance):
         allowed = tolerance * (move + 0.1 * max(moves)) + 1e-6 * np.abs(theirs).max()
         if not (gap := np.abs(mine - theirs).max()) <= allowed:
             raise Disagreement(
-                f"weight {index}, of shape {mine.shape}: off by {gap:.3g}, after a move of {move:.3g}"
+                f"weight {index} {mine.shape}: off by {gap:.3g}, after a move of {move:.3g}"
             )

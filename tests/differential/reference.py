@@ -67,7 +67,8 @@ def _position_losses(output, targets, prediction, critic):
 
 
 def _data_loss(output, labels, prediction, critic, batch):
-    values = _position_losses(output, labels.targets[batch], prediction[batch], critic)
+    with np.errstate(divide="ignore", invalid="ignore"):  # a merge gives 0 where it is masked
+        values = _position_losses(output, labels.targets[batch], prediction[batch], critic)
     if labels.weights is not None:
         values = (values.T * labels.weights[batch].T).T
     return values[labels.real[batch]].mean() if output.masked or output.marks else values.mean()
