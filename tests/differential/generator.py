@@ -8,12 +8,15 @@ from tests.differential.optimizers import OPTIMIZERS, OPTIONS
 from tests.differential.overrides import OVERRIDES
 from tests.differential.program import Output, Program
 from tests.differential.tasks import TASKS
-from tests.support import CONFIGURATION
+from tests.support import CONFIGURATION, keras
 
 MODES = {
     "jax": {"xla": 12, "graph": 0.5, "eager": 0.5},
     "torch": {"graph": 8, "eager": 1},
 }.get(CONFIGURATION, {"xla": 3, "graph": 3, "eager": 3})
+STEPS_PER_EXECUTION = {1: 8, 2: 1, 3: 0.5}
+if CONFIGURATION == "torch" and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
+    STEPS_PER_EXECUTION = [1]  # Keras 3.12 refuses more
 STYLES = {
     "functional": 4,
     "sequential": 2,
@@ -76,7 +79,7 @@ def generate(seed):
         optimizer=dice.pick("optimizer", dict.fromkeys(OPTIMIZERS, 1) | {"sgd": 5}),
         optimizer_option=dice.pick("option", dict.fromkeys(options, 1) | {None: 10}),
         mode=mode,
-        steps_per_execution=1 if mode == "eager" else dice.pick("steps", {1: 8, 2: 1, 3: 0.5}),
+        steps_per_execution=dice.pick("steps", [1] if mode == "eager" else STEPS_PER_EXECUTION),
         loop=loop,
         # Each size of batch is compiled apart, so not every program has a short one.
         training_rows=dice.pick("training rows", {12: 5, 11: 2, 10: 1, 9: 1}),

@@ -25,9 +25,9 @@ def model_input(program):
     return keras.Input(source.shape, dtype=source.dtype)
 
 
-def chain(stack, x, unfold=False):
+def chain(stack, x, unfold=False, **flag):
     for layer in stack:
-        x = layer.call(x) if unfold and isinstance(layer, pieces.Block) else layer(x)
+        x = layer.call(x) if unfold and isinstance(layer, pieces.Block) else layer(x, **flag)
     return x
 
 
@@ -52,9 +52,9 @@ class Network:
     def weights(self):
         return [weight for layer in self.layers for weight in layer.weights]
 
-    def __call__(self, x, unfold=False):
-        x = chain(self.body, x, unfold)
-        return [chain(head, x, unfold) for head in self.heads]
+    def __call__(self, x, unfold=False, **flag):
+        x = chain(self.body, x, unfold, **flag)
+        return [chain(head, x, unfold, **flag) for head in self.heads]
 
 
 class Context:
@@ -92,7 +92,7 @@ class Context:
 
 class Calls:
     def call(self, x, training=None):
-        return packed(self.context.program, self.context.network(x))
+        return packed(self.context.program, self.context.network(x, training=training))
 
 
 class CallsWithoutFlag:
