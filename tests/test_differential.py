@@ -73,7 +73,7 @@ def test_the_first_program_that(wanted):
 
 @pytest.mark.only("tensorflow", "tf_keras", "jax")
 def test_logits_that_xla_may_compute_twice_and_round_apart():
-    # In a fresh interpreter, since the suite turns off the optimisations that fuse a * b - c.
+    # In a fresh interpreter, since the suite turns off optimisations that may fuse a * b - c.
     seed = str(first_seed(ends_in_a_quotient))
     verdict, report = soak.run(CONFIGURATION, [seed])[seed]
     assert verdict == "agreed", report

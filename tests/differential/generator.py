@@ -144,6 +144,8 @@ def _output(dice, kind, mask, policy, mode, objective):
     # An accuracy jumps where half precision rounds two scores apart.
     has_accuracy = task.crossentropy and policy == "float32"
     has_accuracy &= not (name == "multilabel" and form == "soft")
+    # On JAX the mask does not reach stock Keras's training metrics, so they count the padding.
+    has_accuracy &= not (CONFIGURATION == "jax" and mask == "kept" and not marks)
     metric = {
         None: 2,
         "accuracy": 4 * (has_accuracy and not only_weights_hide_padding),
