@@ -20,13 +20,14 @@ from safelayers.backend import (
     models,
     ops,
     optimizers,
+    outputs,
     replicas,
     traces,
     tree,
 )
 from safelayers.backend.errors import dataset_message, fails_on_text
 from safelayers.backend.steps import Keeper
-from safelayers.backend.steps.common import Task, running, wrap
+from safelayers.backend.steps.common import Task, has_stock_step, running, wrap
 from safelayers.losses.ctc import CTCLoss
 
 T = TypeVar("T")
@@ -193,6 +194,8 @@ class Step(finite.Finiteness):
                     if self.task is not Task.PREDICT:  # NaN in, NaN out is a right prediction
                         self._check_batch()
                         scopes.enter_context(watch.scope(self))
+                        if self.ledger.trace is None and not has_stock_step(watch.model, self.task):
+                            scopes.enter_context(outputs.passes_noted(watch.model))
                     result = step()
             except Exception:
                 # A patient step may have tripped over what its fault left behind.

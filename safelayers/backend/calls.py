@@ -185,6 +185,19 @@ def frozen_statistics() -> Iterator[list[Any]]:
 
 
 @contextlib.contextmanager
+def added_losses_kept(model: Any) -> Iterator[None]:
+    """A second call of a model would clear the `add_loss` terms that its step has yet to add."""
+    with contextlib.ExitStack() as undo:
+        for layer in layers_in(model):
+            if LEGACY:
+                losses = list(layer._eager_losses)
+                undo.callback(setattr, layer._thread_local, "_eager_losses", losses)
+            else:
+                undo.enter_context(shadowed(layer, _losses=[], _loss_ids=set()))
+        yield
+
+
+@contextlib.contextmanager
 def intercepted(layers: Iterable[Any], around: Callable[..., Any]) -> Iterator[None]:
     """Have `around(layer, call, *args, **kwargs)` run in place of each layer's `call`."""
 

@@ -23,7 +23,8 @@ _JAX_METRICS = "_update_metrics_variables"
 
 # The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
 script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
-_maker: ContextVar[tuple[Any, Any, Any, bool] | None] = ContextVar("maker", default=None)
+# Passes of a model that a loss may be about to score: the model, its input, outputs and flag.
+_passes: ContextVar[list[tuple[Any, Any, Any, bool]]] = ContextVar("passes")
 _rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
 # The torch models that have been given hooks to carry their logits.
 carrying: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -67,21 +68,33 @@ def made_by(
     model: Any, x: Any, y_pred: Any, training: bool
 ) -> contextlib.AbstractContextManager[Any]:
     """State, for a loss that is about to run, that `y_pred` is `model(x, training)`."""
-    return traces.setting(_maker, (model, x, y_pred, training))
+    return traces.setting(_passes, [(model, x, y_pred, training)])
+
+
+@contextlib.contextmanager
+def passes_noted(model: Any) -> Iterator[None]:
+    """For a hand-written step that runs eagerly, whose variables' names mean nothing to us."""
+    with traces.setting(_passes, []), calls.intercepted([model], _note_pass):
+        yield
+
+
+def _note_pass(model: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+    outputs = call(*args, **kwargs)
+    if len(args) == 1 and not traces.rehearsing():
+        _passes.get([]).append((model, args[0], outputs, bool(calls.current_flag())))
+    return outputs
 
 
 def _head_of_model(y_pred: Tensor) -> Head | None:
-    found, step = _stock_step_output(y_pred), keras_frame(*_STEPS)
-    if maker := _maker.get():
-        model, x, outputs, training = maker
-        index = _index_in(outputs, y_pred)
-    elif found is not None and step is not None:
-        names, index = found
-        model, x, training = names["self"], names["x"], step.f_code.co_name == "train_step"
-    else:
-        return None
-    heads = [] if index is None else model_heads(model, x, training)[index : index + 1]
-    return next((head for head in heads if head.kind is not Kind.UNKNOWN), None)
+    passes = list(_passes.get([]))
+    if (found := _stock_step_output(y_pred)) and (step := keras_frame(*_STEPS)):
+        names, training = found[0], step.f_code.co_name == "train_step"
+        passes.append((names["self"], names["x"], names["y_pred"], training))
+    for model, x, outputs, training in passes:
+        if (index := _index_in(outputs, y_pred)) is not None:
+            heads = model_heads(model, x, training)[index : index + 1]
+            return next((head for head in heads if head.kind is not Kind.UNKNOWN), None)
+    return None
 
 
 def model_heads(model: Any, x: Any, training: bool) -> list[Head]:
@@ -92,7 +105,8 @@ def model_heads(model: Any, x: Any, training: bool) -> list[Head]:
     phases = _rehearsed.setdefault(models.compile_token(model), {})
     if training not in phases:
         phases[training] = []
-        with contextlib.suppress(Exception):  # a model that runs eagerly may need real values
+        # A model that runs eagerly may need real values.
+        with contextlib.suppress(Exception), calls.added_losses_kept(model):
             phases[training] = traces.rehearse(read, x)
     return phases[training]
 
@@ -175,7 +189,8 @@ def loss_beside(y_pred: Tensor) -> Any:
         return None
     model, outputs = frame.f_locals["self"], frame.f_locals["y_pred"]
     if not getattr(models.loss_container(model), "built", False):
-        return None
+        # An overridden `compute_loss` may call the compiled loss by itself.
+        return getattr(model, "loss", None) if outputs is y_pred else None
     rows = models.compiled_losses(model, None, outputs, None)
     return next((loss for loss, _, output, _ in rows if output is y_pred), None)
 

@@ -64,6 +64,13 @@ def floats(x: Any) -> list[Tensor]:
     ]
 
 
+def may_make_mask(layer: Any) -> bool:
+    if not calls.is_built_in(layer):
+        return True
+    makers = keras.layers.Masking, keras.layers.Lambda
+    return isinstance(layer, makers) or getattr(layer, "mask_zero", False)
+
+
 class Masks:
     """The masks that tensors have had. Keras's attention takes them off its inputs."""
 

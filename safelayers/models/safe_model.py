@@ -173,6 +173,8 @@ class SafeModel(Stepper):
             if stepping.hidden:
                 return [ops.zeros(())]  # not empty, since Keras refuses to add up nothing
             stepping.claimed = True
+            if traces.rehearsing():  # which collects none
+                return super().losses or [ops.zeros(())]
         return super().losses
 
     def _own_stepping(self) -> _Stepping | None:
@@ -245,6 +247,8 @@ class SafeModel(Stepper):
             step.checks_own_loss = True
         if by_hand := flags.hand_written.get():
             by_hand.awaits_its_pass = False
+        if not self._runs_our("compute_step"):
+            flags.exempt_own_scores(self)
         models.clear_losses(self)
         stepping = _Stepping(self, claimed=self._runs_our("compute_step"))
         with (
@@ -314,8 +318,6 @@ class SafeModel(Stepper):
                     plan.suspects = trail.suspects()
                 self.compute_metrics(x, y, y_pred, sample_weight)
 
-        if not self._runs_our("compute_step"):
-            flags.exempt_own_scores(self)
         try:
             batches.check_batch(self._declared_inputs(), data)
             with warnings.catch_warnings():
@@ -334,6 +336,9 @@ class SafeModel(Stepper):
             self.built = True  # also if the step calls only the layers
         plans[training] = plan
         return plan
+
+    def may_lose_masks(self) -> bool:
+        return self.check_masks and any(map(masks.may_make_mask, calls.visible_layers(self)))
 
     def suspects(self, training: bool) -> list[masks.Suspect]:
         plan = self._compiled().plans.get(training)

@@ -1,5 +1,7 @@
 """From a seed to one correct program, for the active configuration."""
 
+import dataclasses
+
 from tests.differential import heads
 from tests.differential.bodies import PARTS, SOURCES
 from tests.differential.dice import Dice
@@ -63,6 +65,9 @@ def generate(seed):
         if not (option == "loss_scale_factor" and policy == "mixed_float16")
     ]
     loop = dice.pick("loop", {"fit": 6, "two_epochs": 1, "validated": 2, "on_batch": 1})
+    overrides = _overrides(dice, objective, outputs)
+    if safety == "parts_only" and _leaves_no_history(overrides, mode):
+        outputs = tuple(dataclasses.replace(each, states_from_logits=True) for each in outputs)
     return Program(
         seed=seed,
         safety=safety,
@@ -73,7 +78,7 @@ def generate(seed):
         outputs=outputs,
         outputs_by_name=several and dice.chance("by name", 0.5),
         objective=objective,
-        overrides=_overrides(dice, objective, outputs),
+        overrides=overrides,
         frozen_critic=dice.chance("frozen critic", 0.7),
         policy=policy,
         optimizer=dice.pick("optimizer", dict.fromkeys(OPTIMIZERS, 1) | {"sgd": 5}),
@@ -85,6 +90,12 @@ def generate(seed):
         training_rows=dice.pick("training rows", {12: 5, 11: 2, 10: 1, 9: 1}),
         test_rows=dice.pick("test rows", {8: 7, 7: 1}),
     )
+
+
+def _leaves_no_history(overrides, mode):
+    """A hand-written step that runs eagerly, where a lone loss has only the values to go by."""
+    methods = {OVERRIDES[name].method for name in overrides if OVERRIDES[name].replaces_step}
+    return "test_step" in methods if CONFIGURATION == "torch" else bool(methods) and mode == "eager"
 
 
 def _body(dice, kind, padding, penalised):
@@ -152,9 +163,7 @@ def _output(dice, kind, mask, policy, mode, objective):
         "weighted_accuracy": 2 * has_accuracy,
         "critic": 0.7 * (mask is None),
     }
-    unproven = not heads.HEADS[head].provable or (
-        "soft_cap" in tail and ending == "logits" and task.activation == "sigmoid"
-    )
+    unproven = not heads.HEADS[head].provable
     weighs_classes = name in ("sparse", "categorical", "binary") and form != "soft"
     return Output(
         task=name,

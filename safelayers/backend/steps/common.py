@@ -93,6 +93,7 @@ class Stepper(keras.Model):
     forward_pass: Callable[..., contextlib.AbstractContextManager[None]]
     suspects: Callable[[bool], list[Any]]
     prepare_step: Callable[..., Any]
+    may_lose_masks: Callable[[], bool]
     is_prepared: Callable[[], bool]
     term_trackers: Callable[[], list[Any]]
 
@@ -152,9 +153,9 @@ class Stepper(keras.Model):
         self._post_build()
 
 
-def has_stock_step(model: Any) -> bool:
-    """Whether the training step is Keras's or ours, so that only the optimizer changes weights."""
-    step = type(model).train_step
+def has_stock_step(model: Any, task: Task = Task.TRAIN) -> bool:
+    """Whether the step is Keras's or ours, so that only the optimizer changes weights."""
+    step = getattr(type(model), f"{task.value}_step")
     return calls.is_built_in_code(step) or step.__module__.startswith("safelayers.")
 
 

@@ -101,9 +101,10 @@ class Keeper(common.Keeper):
         return self.model.distribute_strategy.experimental_local_results(self.record)
 
     def guarded(self, task: Task, method: Callable[..., Any], data: Any) -> Any:
-        # Statistics that the step itself made could not be put back.
+        # A rehearsal builds the statistics, which could else not be put back, and finds lost masks.
         built = all(layer.built for layer in calls.layers_in(self.model))
-        if task is not Task.PREDICT and (isinstance(self.model, Stepper) or not built):
+        masked = isinstance(self.model, Stepper) and self.model.may_lose_masks()
+        if task is not Task.PREDICT and (masked or not built):
             self.build(data, task is Task.TRAIN)
         return super().guarded(task, traces.with_autograph(method), data)
 

@@ -50,6 +50,6 @@ class Keeper(common.Keeper):
         ddp = None if task is Task.PREDICT else _ddp(self.model)
         # A hand-written step may change state that we cannot put back, so it stops on the spot;
         # unless other processes would then wait for it in vain.
-        step.ledger.patient = ddp is not None or common.has_stock_step(self.model)
+        step.ledger.patient = ddp is not None or common.has_stock_step(self.model, task)
         with setting(replicas.group, None if ddp is None else ddp.process_group):
             return super().run(step, task, method)
