@@ -38,12 +38,12 @@ BAD_UPDATES = {
 @pytest.mark.parametrize("name", BAD_UPDATES)
 def test_an_update_that_is_not_finite(name, xla):
     optimizer, x, advice = BAD_UPDATES[name]
-    model = keras.Sequential([keras.Input((1,)), unit()])
+    model = keras.Sequential([keras.Input((2,)), unit()])
     model.compile(optimizer(), "mse", jit_compile=xla)
-    text = message_of(model.fit, x * ONE, 0 * ONE, verbose=0, callbacks=[Guard()])
+    text = message_of(model.fit, np.full((1, 2), x), 0 * ONE, verbose=0, callbacks=[Guard()])
     assert text.startswith("The optimizer's update of")
     assert advice in text
-    close(model.get_weights()[0], ONE)
+    close(model.get_weights()[0], np.ones((2, 1)))
     assert all(np.isfinite(value).all() for value in state(model))
     close(model.optimizer.iterations * 1, 0)
 

@@ -167,7 +167,7 @@ def test_a_lost_mask_is_refused_just_when_padding_changes_a_real_result(name):
         if side == "none" or side in harmless:
             assert np.isfinite(model.train_on_batch(*data))
             continue
-        with pytest.raises(SafeLayersError, match="The mask is lost at .*layer '"):
+        with pytest.raises(SafeLayersError, match=r"The mask is lost at .*layer '"):
             model.train_on_batch(*data)
         np.testing.assert_equal(model.get_weights(), before)
 
