@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from safelayers import faults
-from safelayers.backend import Tensor, calls, models, ops, replicas, screening, traces, tree
+from safelayers.backend import (
+    Tensor,
+    calls,
+    models,
+    ops,
+    optimizers,
+    replicas,
+    screening,
+    traces,
+    tree,
+)
 from safelayers.backend.tensors import is_dense
 
 EMPTY = (
@@ -117,30 +127,22 @@ class Finiteness:
         self._report(found, symptom, lambda: faults.first_index(bad))
         return overflow
 
-    def check_update(
-        self, variables: Sequence[Any], before: Sequence[Tensor], after: Sequence[Tensor], rate: Any
-    ) -> None:
-        """What an optimizer made of the weights and of its own slots. `rate` gives what it used."""
-        changed = _changed(before, after)
-        if not changed:
-            return
+    def foresee_update(self, optimizer: Any, gradients: Any, variables: Any, rate: Tensor) -> bool:
+        """Check an update by its gradients and its rate alone. False if that cannot be done."""
+        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
+        terms = optimizers.largest_terms(optimizer, pairs, rate) if pairs else None
+        if terms is None:
+            return False
+        bad = ~(ops.isfinite(terms) & ops.isfinite(ops.square(rate)))
+        _report_update(ops.any(bad), [v for _, v in pairs], lambda: faults.first_index(bad), rate)
+        return True
 
-        def describe(index: float, rate: float) -> str:
-            name = models.variable_name(variables[changed[int(index)]])
-            fix = (
-                "Gradients above 1e19 overflow when they are squared, as global_clipnorm and "
-                "Adam do: scale the inputs and the targets. Else look for a huge learning rate, "
-                "an epsilon of 0, or a constraint that divides by 0."
-                if math.isfinite(rate)
-                else "Mend its schedule, whose steps count from 0."
-            )
-            return (
-                f"The optimizer's update of {name} is not finite, though the loss and the "
-                f"gradients are. The learning rate is {rate:.3g}. {fix}"
-            )
-
-        bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
-        faults.report(ops.any(bad), describe, lambda: [faults.first_index(bad), rate()])
+    def check_update(self, variables: Any, before: Any, after: Any, rate: Tensor) -> None:
+        """Check what an optimizer has made of the weights and of its own slots."""
+        if changed := _changed(before, after):
+            bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
+            owners = [variables[i] for i in changed]
+            _report_update(ops.any(bad), owners, lambda: faults.first_index(bad), rate)
 
     def check_statistics(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
         if changed := _changed(before, after):
@@ -150,6 +152,23 @@ class Finiteness:
             )
             bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
             self._report(ops.any(bad), lambda _: message, lambda: 0.0)
+
+
+def _report_update(found: Tensor, variables: list[Any], index: Any, rate: Tensor) -> None:
+    def describe(index: float, rate: float) -> str:
+        fix = (
+            "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
+            "do: scale the inputs and the targets. Else look for a huge learning rate, an epsilon "
+            "of 0, or a constraint that divides by 0."
+            if math.isfinite(rate)
+            else "Mend its schedule, whose steps count from 0."
+        )
+        return (
+            f"The optimizer's update of {models.variable_name(variables[int(index)])} is not "
+            f"finite, though the loss and the gradients are. The learning rate is {rate:.3g}. {fix}"
+        )
+
+    faults.report(found, describe, lambda: [index(), rate])
 
 
 def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:

@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from safelayers.backend import screening
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras, ops
-from safelayers.backend.tensors import is_variable
+from safelayers.backend.tensors import dtype_of, is_variable
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
@@ -58,6 +59,34 @@ def is_plain_sgd(optimizer: Any) -> bool:
     options = "momentum", "weight_decay", "use_ema", "gradient_accumulation_steps"
     plain = type(optimizer) is keras.optimizers.SGD
     return plain and not any(getattr(optimizer, name, None) for name in options)
+
+
+def largest_terms(optimizer: Any, update: list[tuple[Any, Any]], rate: Tensor) -> Tensor | None:
+    """For each gradient and its weight, the largest number that the update will compute.
+
+    For the usual optimizers the gradient tells, which spares working out the update twice.
+    None if only the update itself can tell.
+    """
+    kinds = keras.optimizers
+    squares = type(optimizer) in (kinds.Adam, kinds.AdamW, kinds.RMSprop)
+    if not squares and type(optimizer) is not kinds.SGD:
+        return None
+    unusual = "centered", "loss_scale_factor", "gradient_accumulation_steps"
+    decays = [getattr(optimizer, name, 0.0) for name in ("beta_1", "beta_2", "rho")]
+    if (
+        any(getattr(optimizer, name, None) for name in unusual)
+        or not all(isinstance(decay, float) and 0 <= decay < 1 for decay in decays)
+        or not getattr(optimizer, "epsilon", 1) > 1e-30
+        or any(v.constraint is not None or dtype_of(v) != "float32" for _, v in update)
+    ):
+        return None
+    gradients = [dense_values(gradient) for gradient, _ in update]
+    if optimizer.global_clipnorm and not optimizer.clipnorm:
+        return ops.cumsum(ops.stack([ops.sum(ops.square(x)) for x in gradients]))
+    if optimizer.clipnorm or optimizer.clipvalue:
+        return ops.zeros((len(update),), "float32")
+    peaks = screening.peaks(gradients)
+    return ops.square(peaks) if squares else 2 * peaks * ops.cast(rate, "float32")
 
 
 def state(optimizer: Any) -> list[Any]:

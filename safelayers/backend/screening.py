@@ -23,6 +23,13 @@ def not_finite(tensors: Sequence[Tensor]) -> Tensor:
     return ~ops.isfinite(ops.stack([total(x) for x in tensors]))
 
 
+def peaks(tensors: Sequence[Tensor]) -> Tensor:
+    """For each tensor, its largest magnitude. On a CPU, XLA's maximum may pass over NaN."""
+    if FRAMEWORK == "torch" and all(x.is_cuda and x.numel() for x in tensors):
+        return torch.stack(torch._foreach_norm(list(tensors), torch.inf))
+    return ops.stack([ops.max(ops.abs(x), initial=0.0) for x in tensors])
+
+
 def spoilt(before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensor:
     """For each pair, whether it has come to hold NaN or inf. A mask's -inf was there before."""
     if FRAMEWORK == "torch":

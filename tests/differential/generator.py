@@ -27,6 +27,7 @@ STYLES = {
     "subclassed_without_flag": 1,
     "subclassed_with_build": 1,
 }
+_ATTENTIONS = {"attention", "causal_attention"}
 
 
 def _odds(table, allowed=lambda entry: True):
@@ -52,6 +53,8 @@ def generate(seed):
         objective = dice.pick("objective", _odds(OBJECTIVES, suits_model))
     penalised = bool(objective) and OBJECTIVES[objective].needs_penalty
     body, kind, mask = _body(dice, SOURCES[source].kind, padding, penalised)
+    if CONFIGURATION == "jax" and policy == "mixed_float16" and {*body} & _ATTENTIONS:
+        policy = "mixed_bfloat16"  # JAX has no attention in float16 on a CPU
     several = not objective and style != "sequential" and dice.chance("several outputs", 0.2)
     outputs = tuple(
         _output(dice.about("output", index), kind, mask, policy, mode, objective)
@@ -65,6 +68,8 @@ def generate(seed):
         if not (option == "loss_scale_factor" and policy == "mixed_float16")
     ]
     loop = dice.pick("loop", {"fit": 6, "two_epochs": 1, "validated": 2, "on_batch": 1})
+    # On JAX, Keras 3.16 takes the rows of a single batch for steps.
+    one_step = mode == "eager" or (loop == "on_batch" and CONFIGURATION == "jax")
     overrides = _overrides(dice, objective, outputs)
     if safety == "parts_only" and _leaves_no_history(overrides, mode):
         outputs = tuple(dataclasses.replace(each, states_from_logits=True) for each in outputs)
@@ -84,7 +89,7 @@ def generate(seed):
         optimizer=dice.pick("optimizer", dict.fromkeys(OPTIMIZERS, 1) | {"sgd": 5}),
         optimizer_option=dice.pick("option", dict.fromkeys(options, 1) | {None: 10}),
         mode=mode,
-        steps_per_execution=dice.pick("steps", [1] if mode == "eager" else STEPS_PER_EXECUTION),
+        steps_per_execution=dice.pick("steps", [1] if one_step else STEPS_PER_EXECUTION),
         loop=loop,
         # Each size of batch is compiled apart, so not every program has a short one.
         training_rows=dice.pick("training rows", {12: 5, 11: 2, 10: 1, 9: 1}),

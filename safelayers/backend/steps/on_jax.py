@@ -188,8 +188,8 @@ class Keeper(common.Keeper):
     def redo_update(self, stop: Tensor, before: Any) -> dict[int, Tensor]:
         """The optimizer's results again, by their ids, with each assignment void if `stop`.
 
-        Choosing afterwards is as right, but makes XLA copy every slot. Of the first update,
-        only its check is left.
+        Choosing afterwards is as right, but makes XLA copy every slot. It drops the first update,
+        unless a check reads it.
         """
         if len(self.updates) != 1:
             return {}
@@ -219,7 +219,8 @@ class Keeper(common.Keeper):
         variables = [*optimizer._trainable_variables, *optimizer.variables]
         old, new = [*trainable_variables, *optimizer_variables], [*weights, *slots]
         checked = [i for i, v in enumerate(variables) if i < len(weights) or len(v.shape)]
-        step.check_update(*([x[i] for i in checked] for x in (variables, old, new)), lambda: rate)
+        if not step.foresee_update(optimizer, grads, optimizer._trainable_variables, rate):
+            step.check_update(*([x[i] for i in checked] for x in (variables, old, new)), rate)
         if current_trace() is step.ledger.trace:
             step.keeper.updates.append((optimizer, grads, old, new))
         return weights, slots

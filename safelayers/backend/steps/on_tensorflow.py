@@ -165,7 +165,7 @@ class Keeper(common.Keeper):
         """Update again from the old state, with each write to a slot void if `stop`.
 
         Gives the ids of those slots. Choosing them afterwards is as right, but makes XLA copy
-        every one. Of the first update, only its check is then left.
+        every one. It drops the first update, unless a check reads it.
         """
         updates, self.updates = self.updates, []
         stock = common.has_stock_step(self.model)
