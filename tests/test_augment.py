@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from safelayers import Augment, SafeLayersError
+from safelayers import Augment, SafeLayersError, SafeModel
 from safelayers.backend import to_tensor
 from tests.support import CONFIGURATION, XLA, jit, keras, ops, to_numpy
 
@@ -59,7 +59,7 @@ GEOMETRIC = [
 
 @pytest.mark.parametrize("make", GEOMETRIC)
 def test_masks_move_with_their_images_and_gain_no_class(make):
-    run = on_seed(Augment(make(), mask="mask"))
+    run = on_seed(Augment(make(), mask="mask", mask_fill=3))
     first, second = run(blocks(), 0), run(blocks(), 1)
     assert_in_step(first)
     assert to_numpy(first["mask"]).dtype == "int32"
@@ -188,6 +188,52 @@ def test_a_layer_whose_range_disagrees_with_the_images_raises(value_range, image
         augment(np.reshape(images, (1, 1, 2, 1)))
 
 
+def frames(bright):
+    """Eight images in 0..`bright`, of which the first is nearly black and the second black."""
+    images = np.random.default_rng(0).uniform(0, bright, (8, 2, 2, 1)).astype("float32")
+    return images * np.float32([0.5 / bright, 0, 1, 1, 1, 0.5 / bright, 1, 1])[:, None, None, None]
+
+
+def in_a_model(augment, images):
+    inputs = keras.Input((2, 2, 1))
+    model = SafeModel(inputs, layers.Dense(1)(layers.Flatten()(augment(inputs))))
+    model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=XLA)
+    model.fit(images, np.zeros(8), batch_size=1, epochs=2, shuffle=False, verbose=0)
+    assert len(model.weights) == 2
+
+
+def in_a_map(augment, images):
+    import tensorflow as tf
+
+    from safelayers.backend.datasets import WithOurErrors
+
+    list(WithOurErrors(tf.data.Dataset.from_tensor_slices(images).map(augment, 2)))
+
+
+def in_a_pipeline(augment, images):
+    from safelayers.data import pipeline
+
+    images = np.concatenate([images[:1].repeat(40, 0), images])
+    list(pipeline(images, 4, True, lambda x: x / 2, lambda x: augment(2 * x)))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        in_a_model,
+        lambda augment, images: [*map(augment, images)],
+        *(
+            pytest.param(run, marks=pytest.mark.needs_tensorflow)
+            for run in (in_a_map, in_a_pipeline)
+        ),
+    ],
+)
+def test_the_range_is_that_of_the_dataset_and_not_of_a_dark_frame(run):
+    run(Augment([layers.RandomBrightness(0.1)]), frames(255))
+    with pytest.raises(SafeLayersError, match=r"value_range=\(0, 255\), but the images run"):
+        run(Augment([layers.RandomBrightness(0.1)]), frames(1))
+
+
 def test_dark_images_in_a_stated_range_are_accepted():
     augment = Augment([layers.RandomBrightness((0.2, 0.2))], value_range=(0, 255))
     np.testing.assert_allclose(to_numpy(augment(np.full((2, 2, 1), 0.5))), 51.5, rtol=1e-6)
@@ -200,6 +246,7 @@ def test_dark_images_in_a_stated_range_are_accepted():
         (lambda: Augment([layers.Rescaling(2)]), "nothing in inference"),
         (lambda: Augment([layers.RandomFlip]), "Pass instances"),
         (lambda: Augment([layers.Lambda(abs)], mask="mask"), "in step with Lambda"),
+        (lambda: Augment([layers.ZeroPadding2D()], mask="mask")(blocks()), "mask_fill=255"),
         (lambda: Augment([], mask="image"), "key of its own"),
         (lambda: Augment([], mask="masks")(blocks()), r"'masks'.*x\['image'\], x\['mask'\]"),
         (lambda: Augment([], mask="masks")(blocks(), training=False), "'masks'"),

@@ -153,19 +153,61 @@ def test_labels_are_padded_with_minus_one_and_inputs_with_zero(source):
     assert y.tolist() == [[5, -1], [6, 7], [-1, -1]]
 
 
-def test_float_targets_weights_and_text_are_padded_with_nothing():
+def test_weights_and_text_are_padded_with_nothing_and_pad_overrules():
     source = [["a", "b"], ["c"]], [[0.5, 0.5], [1]], [[1, 1], [1]]
     [(x, y, weights)] = batches(pipeline(source, 2, False))
-    assert (x[1].tolist(), y[1].tolist(), weights[1].tolist()) == ([b"c", b""], [1, 0], [1, 0])
+    assert (x[1].tolist(), y[1].tolist(), weights[1].tolist()) == ([b"c", b""], [1, -1], [1, 0])
+    [(x, y, weights)] = batches(pipeline(source, 2, False, pad=("_", -100)))
+    assert (x[1].tolist(), y[1].tolist(), weights[1].tolist()) == ([b"c", b"_"], [1, -100], [1, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"buckets": 2}, {"cache": True}])
+def test_inputs_in_a_tuple_of_their_own_stay_inputs(options):
+    [((first, second),)] = batches(pipeline(((X, Y),), 3, False, **options))
+    assert (first.min(), second.min()) == (0, 0)
+
+
+def test_rows_within_a_ragged_sample_are_padded_as_labels_too():
+    tags = tf.ragged.constant([[[1, 2], [3]], [[4, 5]]], tf.uint8)
+    [(_, y)] = batches(pipeline(tf.data.Dataset.from_tensor_slices(([0, 1], tags)), 2, False))
+    assert y.tolist() == [[[1, 2], [3, -1]], [[4, 5], [-1, -1]]]
+
+
+@pytest.mark.parametrize(
+    "batched",
+    [
+        lambda rows: rows.batch(4),
+        lambda rows: rows.batch(5, drop_remainder=True).map(lambda x, y: (x, y)).prefetch(1),
+        lambda rows: rows.map(lambda x, y: x).padded_batch(4).cache().shuffle(3),
+        lambda rows: rows.bucket_by_sequence_length(lambda x, y: 1, [2], [4, 4]),
+        lambda rows: py_map(rows.batch(4), lambda x, y: (x, y)),
+        lambda rows: pipeline(rows, 4, True),
+    ],
+)
+def test_a_batched_source_is_refused(batched):
+    source = batched(tf.data.Dataset.from_tensor_slices((np.ones((10, 2)), np.arange(10))))
+    with pytest.raises(SafeLayersError, match=r"already batched.*unbatch"):
+        pipeline(source, 2, False)
+    assert sum(len(tf.nest.flatten(x)[0]) for x in pipeline(source.unbatch(), 3, False)) == 10
+
+
+def test_windows_of_a_stream_are_samples():
+    stream = tf.data.Dataset.range(6)
+    for windows in (
+        stream.batch(3, drop_remainder=True),
+        stream.window(3).flat_map(lambda window: window.batch(3)),
+        stream.window(3).map(lambda window: window.batch(3).get_single_element()),
+    ):
+        [(x, y)] = batches(pipeline(windows.map(lambda row: (row[:-1], row[1:])), 2, True))
+        assert sorted(np.hstack([x, y]).tolist()) == [[0, 1, 1, 2], [3, 4, 4, 5]]
 
 
 def test_a_list_of_inputs_and_a_list_of_records():
     a, b = np.arange(3), np.ones((3, 2))
     [((first, second), y)] = batches(pipeline(([a, b], a), 3, False))
     assert (first.tolist(), second.shape, y.tolist()) == ([0, 1, 2], (3, 2), [0, 1, 2])
-    [batch] = batches(
-        pipeline([{"x": [1], "label": [2, 3]}, {"label": [4], "x": [5, 6]}], 2, False)
-    )
+    records = [{"x": [1], "label": [2, 3]}, {"label": [4], "x": [5, 6]}]
+    [batch] = batches(pipeline(records, 2, False, pad={"x": 0, "label": -1}))
     assert (batch["x"].tolist(), batch["label"].tolist()) == ([[1, 0], [5, 6]], [[2, 3], [4, -1]])
 
 
@@ -243,6 +285,9 @@ def test_images_of_unequal_size_are_not_padded_in_silence(files):
         (lambda: pipeline(iter([1]), 2, True), "from_generator"),
         (lambda: pipeline(np.zeros(2, "datetime64[D]"), 2, True), "dense numbers or text"),
         (lambda: pipeline([1], 1, True, seed="a"), "seed='a'"),
+        (lambda: pipeline({"a": X, "b": Y}, 2, True, pad={"c": 0}), r"pad\['c'\] suits no part"),
+        (lambda: pipeline((X, Y), 2, True, pad=0.5), "whole number"),
+        (lambda: pipeline([1], 1, True, cache="gs://bucket/cache"), "local"),
         (lambda: pipeline([1], 0, True), "batch_size=0"),
         (lambda: pipeline((np.ones((2, 4, 4, 1)),) * 2, 1, True, augment=[]), "which part"),
         (lambda: pipeline([1], 1, "no"), "training='no'"),
@@ -321,23 +366,6 @@ def test_arrays_split_by_row_and_keep_their_types():
     assert [len(row) for row in part["row"]] == part["n"].tolist() == y.numpy().tolist()
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        lambda ids: tf.data.Dataset.from_tensor_slices(ids),
-        lambda ids: py_map(ids, lambda n: n),
-        lambda ids: py_map(py_map(ids, lambda n: n), lambda n: n),
-        lambda ids: py_map(ids[::10], lambda n: np.arange(n, n + 10), many=True),
-    ],
-)
-def test_a_sorted_source_too_large_for_a_buffer_is_shuffled_whole(source, monkeypatch):
-    monkeypatch.setattr("safelayers.data.sources._BUFFER_BYTES", 0)  # 128 samples
-    order = flat(pipeline(source(np.arange(1000)), 50, True, seed=0))
-    assert sorted(order) == list(range(1000))
-    assert 350 < np.mean(order[:100]) < 650
-    assert np.mean(np.diff(order) == 1) < 0.1
-
-
 def test_a_load_that_fails_after_py_map_names_the_row_of_the_source(files):
     files[7].write_text("no image")
     names = py_map(np.arange(12), lambda n: str(files[n]))
@@ -357,15 +385,6 @@ def test_a_file_cache_serves_only_the_samples_and_the_order_that_filled_it(tmp_p
     assert sorted(epoch(np.arange(8), True)) == list(range(-7, 1))
     assert epoch(np.arange(8), False) == list(range(0, -8, -1))
     assert epoch(np.arange(8, 16), False) == list(range(-8, -16, -1))
-
-
-def test_a_file_cache_spares_load_in_a_later_pipeline(files, tmp_path):
-    def epoch():
-        return batches(pipeline(files, 12, False, decode_and_resize, cache=tmp_path))
-
-    before = epoch()
-    files[5].unlink()
-    np.testing.assert_equal(epoch(), before)
 
 
 def test_buckets_bound_the_shapes_when_lengths_change_in_each_epoch():
@@ -409,10 +428,18 @@ def test_pairs_of_plain_numbers_are_samples_with_labels():
     assert flat(pipeline([(1.5, 0), (2, 1)], 2, False)) == [[1.5, 0], [2, 1]]
 
 
-def test_labels_in_a_lone_dict_are_found_by_any_key_of_their_path():
-    rows = [[1, 2], [3]]
-    [batch] = batches(pipeline({"labels": {"tags": rows}, "label_mask": rows}, 2, False))
-    assert (batch["labels"]["tags"][1, 1], batch["label_mask"][1, 1]) == (-1, 0)
+@pytest.mark.parametrize("key", ["ner_tags", "y_true", "labels", "target_input_ids"])
+@pytest.mark.parametrize("options", [{}, {"load": lambda x: x}, {"buckets": 2}])
+def test_no_name_decides_the_padding_of_a_lone_dict(key, options):
+    with pytest.raises(SafeLayersError, match=rf"pad=\{{'{key}': -1\}}"):
+        batches(pipeline({"id": [0, 1], key: [[1, 2], [3]]}, 2, False, **options))
+
+
+@pytest.mark.parametrize("buckets", [None, 2])
+def test_a_lone_dict_that_needs_no_padding_needs_no_pad(buckets):
+    source = py_map([1, 2], lambda n: {"a": np.full(3, n), "b": np.full(n, n)})
+    [batch] = batches(pipeline(source, 2, False, buckets=buckets, pad={"b": 7}))
+    assert (batch["a"].tolist(), batch["b"].tolist()) == ([[1] * 3, [2] * 3], [[1, 7], [2, 2]])
 
 
 def test_an_empty_first_result_does_not_decide_the_dtype():

@@ -11,7 +11,7 @@ from safelayers import (
     ctc_loss,
 )
 from tests.events import read_images
-from tests.support import XLA, close, keras, to_numpy
+from tests.support import CONFIGURATION, XLA, close, keras, to_numpy
 
 pytestmark = pytest.mark.needs_tensorflow
 rng = np.random.default_rng(0)
@@ -87,3 +87,66 @@ def test_showing_the_training_pipeline_leaves_training_as_it_is(tmp_path):
         [2, 4, 6], (4, 6, 6, 3)
     )
     assert not np.array_equal(written[2], written[4])
+
+
+def tagger(loss, units=3):
+    """A model with no mask, and the logits of each token."""
+    tokens = keras.Input((None,), dtype="int32")
+    model = SafeModel(tokens, keras.layers.Embedding(5, units)(tokens))
+    table = np.random.default_rng(0).normal(size=(5, units))
+    model.set_weights([table])
+    model.compile(keras.optimizers.SGD(0.0), loss, jit_compile=XLA)
+    return model, table
+
+
+def test_one_hot_rows_of_padding_are_left_out_with_no_ignore_class():
+    from safelayers.data import pipeline
+
+    model, table = tagger(AutoCrossentropy(from_logits=True))
+    dataset = pipeline(([[1, 2, 3], [4]], [np.eye(3), np.eye(3)[:1]]), 2, False)
+    expected = np.log(np.exp(table[1:]).sum(1)) - table[[1, 2, 3, 4], [0, 1, 2, 0]]
+    close(model.evaluate(dataset, verbose=0), expected.mean())
+
+
+@pytest.mark.parametrize("form", ["arrays", "dataset", "validation"])
+def test_ragged_labels_are_not_padded_with_class_0(form):
+    import tensorflow as tf
+
+    rows, tokens = [[0, 1, 2], [1], [2, 0]], np.random.default_rng(0).integers(0, 5, (3, 6))
+    model, table = tagger(CTCLoss(blank=-1, from_logits=True), 4)
+    data = tokens, tf.ragged.constant(rows)
+    dataset = tf.data.Dataset.from_tensor_slices(data).batch(3)
+    if form == "validation":
+        history = model.fit(dataset, validation_data=data, verbose=0).history
+        found = history["loss"] + history["val_loss"]
+    else:
+        found = model.evaluate(*(data if form == "arrays" else [dataset]), verbose=0)
+    padded = [row + [-1] * (3 - len(row)) for row in rows]
+    close(found, to_numpy(ctc_loss(padded, table[tokens], blank=-1)).mean())
+
+
+def test_predict_keeps_the_source_s_order_or_says_why_it_cannot():
+    from safelayers.data import pipeline
+
+    model, table = tagger("mse")
+    rows = [[1], [2, 3], [4] * 7, [3] * 6, [2]]
+    stock = keras.Model(model.inputs[0], model.outputs[0])
+    found = stock.predict(pipeline(rows, 2, False, buckets=3), verbose=0)
+    for row, frames in zip(rows, found, strict=True):
+        close(frames[: len(row)], table[row])
+    if CONFIGURATION in ("jax", "torch"):  # TensorFlow's `predict` gives a ragged tensor
+        with pytest.raises(SafeLayersError, match="buckets=1"):
+            model.predict(pipeline(rows, 2, False), verbose=0)
+    with pytest.raises(SafeLayersError, match="training=False"):
+        model.predict(pipeline(rows, 2, True, buckets=1), verbose=0)
+
+
+def test_predict_on_two_inputs_and_no_labels():
+    from safelayers.data import pipeline
+
+    inputs = [keras.Input((None,)), keras.Input(())]
+    model = SafeModel(inputs, keras.layers.Lambda(lambda x: x[0] * x[1][:, None])(inputs))
+    source = [[1.0, 2.0], [3.0]], [2.0, 1.0]
+    with pytest.raises(SafeLayersError, match="tuple of their own"):
+        model.predict(pipeline(source, 2, False), verbose=0)
+    close(model.predict(pipeline((source,), 2, False), verbose=0), [[2, 4], [3, 0]])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-ON_FAILURE = "safelayers_on_failure"  # the name of a Python call that no sound dataset reaches
+OUR_OWN = "safelayers_own"  # the name of a Python call that changes no state of the user's
 _DRAWS = ("RandomUniform", "RandomStandardNormal", "RandomNormal", "TruncatedNormal", "Gamma")
 
 
@@ -24,9 +24,7 @@ def python_functions(dataset: Any) -> list[Any]:
     """Those of `from_generator`, `numpy_function` and `py_function`, anywhere in the dataset."""
     from tensorflow.python.ops.script_ops import _py_funcs
 
-    nodes = (
-        node for step in _steps(dataset) for node in _nodes(step) if ON_FAILURE not in node.name
-    )
+    nodes = (node for step in _steps(dataset) for node in _nodes(step) if OUR_OWN not in node.name)
     tokens = {node.attr["token"].s.decode() for node in nodes if "PyFunc" in node.op}
     return [_py_funcs._funcs[token] for token in tokens if token in _py_funcs._funcs]
 

@@ -30,6 +30,12 @@ def require(condition: Tensor, pieces: Sequence[Any]) -> None:
     tf.raw_ops.Assert(condition=condition, data=[message])
 
 
+def require_empty(message: Tensor) -> None:
+    """Stop the dataset with a message that a Python function gave, unless it is empty."""
+    message.set_shape(())
+    require(tf.equal(message, ""), [message])
+
+
 def cause(error: Exception) -> str:
     """What an exception says, without TensorFlow's node names and tracebacks."""
     text = str(getattr(error, "message", error))
@@ -64,10 +70,13 @@ class WithOurErrors(dataset_ops.UnaryUnchangedStructureDataset):
     """The same dataset. Iterating over it in Python raises a SafeLayersError for a `require`.
 
     `miniature` makes a dataset like it from a few of its samples, which is cheap to copy.
+    `shuffles` says that it is a pipeline for training.
     """
 
-    def __init__(self, dataset: Any, miniature: Callable[[], Any] | None = None) -> None:
-        self.miniature = miniature
+    def __init__(
+        self, dataset: Any, miniature: Callable[[], Any] | None = None, shuffles: bool = False
+    ) -> None:
+        self.miniature, self.shuffles = miniature, shuffles
         self._input_dataset = dataset
         super().__init__(dataset, dataset._variant_tensor)
 
@@ -102,6 +111,22 @@ def maps_twin_generators(dataset: Any) -> bool:
     return len(set(states)) < len(states)
 
 
+def graph_of(dataset: Any) -> Any:
+    """The dataset's graph, with the values of its variables. Beyond 2 GB it comes back empty."""
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    serialized = dataset._as_serialized_graph(external_state_policy=ignore).numpy()
+    return tf.compat.v1.GraphDef.FromString(serialized)
+
+
+def from_graph(graph: Any, original: Any, *functions: Any) -> Any:
+    """The dataset of an edited graph. TensorFlow holds Python functions only weakly."""
+    with tf.device("CPU"):
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    copy = dataset_ops._VariantDataset(variant, original.element_spec)
+    copy._kept_alive = original, functions
+    return WithOurErrors(copy)
+
+
 def detached(dataset: Any) -> Any:
     """A copy with random state of its own: reading it changes no epoch of the original.
 
@@ -109,9 +134,7 @@ def detached(dataset: Any) -> Any:
     """
     if isinstance(dataset, WithOurErrors) and dataset.miniature is not None:
         dataset = dataset.miniature()
-    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
-    serialized = dataset._as_serialized_graph(external_state_policy=ignore).numpy()
-    graph = tf.compat.v1.GraphDef.FromString(serialized)
+    graph = graph_of(dataset)
     if not graph.node:
         raise SafeLayersError(
             "ImageSummary cannot copy this dataset, which holds over 2 GB of arrays, and reading "
@@ -130,11 +153,7 @@ def detached(dataset: Any) -> Any:
             del node.input[1:]
             node.ClearField("attr")
             node.attr["T"].type = tf.variant.as_datatype_enum
-    with tf.device("CPU"):
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-    copy = dataset_ops._VariantDataset(variant, dataset.element_spec)
-    copy._kept_alive = dataset
-    return WithOurErrors(copy)
+    return from_graph(graph, dataset)
 
 
 def seeded_by_argument(seed: int | None) -> contextlib.AbstractContextManager[None]:

@@ -14,7 +14,7 @@ from keras.src.utils.backend_utils import DynamicBackend
 from safelayers.backend.calls import layers_in
 from safelayers.backend.config import FRAMEWORK, LEGACY, Tensor, keras
 from safelayers.backend.parts import Layer
-from safelayers.backend.randomness import overridden
+from safelayers.backend.randomness import overridden, seeded
 from safelayers.backend.stack import frames, module_of
 
 # Seeds of the sample for which `pipeline` is tracing `augment`, one for each call of an Augment.
@@ -52,6 +52,52 @@ def reaches_outside(layer: Any) -> bool:
 def changes_colours_only(layer: Any) -> bool:
     known = _comes_from(layer, "preprocessing.image_preprocessing", "regularization")
     return known and not moves_pixels(layer) and not is_a(layer, "AugMix")
+
+
+def is_layer(x: Any) -> bool:
+    """Of either generation: Keras 3's image layers also serve a `tf_keras` program's pipeline."""
+    return isinstance(x, keras.layers.Layer | keras3.layers.Layer)
+
+
+def mixes(layer: Any) -> bool:
+    """Whether the layer makes each result of several samples."""
+    names = ("CutMix", "MixUp", "Mosaic")
+    return isinstance(layer, tuple(getattr(keras3.layers, name, ()) for name in names))
+
+
+def mixed(layer: Any, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A batch after a MixUp or CutMix; each image's partner; and its own share, `(B, 1)`."""
+    xp, grey = Operations(images), len(images.shape) == 3
+    axis = 1 if layer.data_format == "channels_first" else 3
+    images = xp.expand_dims(images, axis) if grey else images
+    with seeded(layer, seed), in_float32(layer), on_backend_of(layer, images):
+        draw = layer.get_random_transformation(images, training=True)
+        images = layer.transform_images(images, draw, training=True)
+    shares = draw["mix_weight"]
+    if "batch_masks" in draw:  # CutMix's own weight is that of a patch between the pixels
+        shares = 1 - xp.mean(xp.cast(draw["batch_masks"], "float32"), (1, 2, 3))
+    shares = xp.reshape(xp.cast(shares, "float32"), (-1, 1))
+    return xp.squeeze(images, axis) if grey else images, draw["permutation_order"], shares
+
+
+def flips(layer: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a RandomFlip turns each image's rows and its columns, seen on a 2 x 2 picture."""
+    xp = Operations(images)
+    batch = xp.shape(images)[0]
+    shape = (1, 2, 2) if getattr(layer, "data_format", None) == "channels_first" else (2, 2, 1)
+    probe = xp.broadcast_to(xp.reshape(xp.cast(xp.arange(4), "float32"), shape), (batch, *shape))
+    corner = layer(probe, training=True)[:, 0, 0, 0]
+    return corner > 1, corner % 2 > 0
+
+
+def run(layer: Any, images: Tensor) -> Tensor:
+    """`layer` in training. Keras flips every image and then chooses, which one sample is spared."""
+    if type(layer) is not keras.layers.RandomFlip or images.shape[0] != 1 or not in_tf_data(images):
+        return layer(images, training=True)
+    tf = sys.modules["tensorflow"]
+    first = 2 if getattr(layer, "data_format", None) == "channels_first" else 1
+    axes = tf.where(tf.concat(flips(layer, images), 0))[:, 0] + first
+    return tf.ensure_shape(tf.reverse(images, axes), images.shape)
 
 
 def is_stock_image_layer(layer: Any) -> bool:
@@ -110,11 +156,27 @@ class Operations:
     def __init__(self, x: Tensor) -> None:
         self._backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
 
+    def gather(self, rows: Tensor, index: Tensor) -> Tensor:
+        """`take` along the first axis, of indices in range, which TensorFlow's would wrap first."""
+        if self._backend.name == "tensorflow":
+            return sys.modules["tensorflow"].gather(rows, index)
+        return self.take(rows, index, axis=0)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("image", "random"):
             return getattr(self._backend, name)
         in_core = name in ("cast", "shape", "slice", "unstack")
         return getattr(self._backend.core if in_core else self._backend.numpy, name)
+
+
+@contextlib.contextmanager
+def on_backend_of(layer: Any, x: Tensor) -> Iterator[None]:
+    """For calling a layer's methods: only its `__call__` switches to `tf.data`'s tensors."""
+    with contextlib.ExitStack() as stack:
+        for part in layers_in(layer):
+            backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
+            stack.enter_context(overridden(part, backend=backend))
+        yield
 
 
 @contextlib.contextmanager
@@ -126,6 +188,24 @@ def in_float32(layer: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for part in layers_in(layer):
             stack.enter_context(overridden(part, **settings))
+        yield
+
+
+@contextlib.contextmanager
+def one_draw(layer: Any) -> Iterator[None]:
+    """Spare a layer's later runs on one seed the work of making the same draw again."""
+    draw: Any = getattr(layer, "get_random_transformation", None)
+    draws: list[Any] = []
+
+    def first_draw(*args: Any, **kwargs: Any) -> Any:
+        if not draws:
+            draws.append(draw(*args, **kwargs))
+        return draws[0]
+
+    draws_later = is_a(layer, "RandomElasticTransform")
+    with overridden(
+        layer, **({"get_random_transformation": first_draw} if draw and not draws_later else {})
+    ):
         yield
 
 

@@ -20,7 +20,7 @@ def fill_rows(x: Any, pad: int) -> Any:
     if _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "SparseTensor"):
         import tensorflow as tf
 
-        x = tf.cast(x, "int64") if x.dtype.is_integer else x  # an unsigned one cannot hold -1
+        x = tf.cast(x, "int64") if x.dtype.is_integer or x.dtype.is_bool else x  # to hold -1
         if isinstance(x, tf.RaggedTensor):
             return x.to_tensor(tf.cast(pad, x.dtype))
         return tf.sparse.to_dense(tf.sparse.reorder(x), tf.cast(pad, x.dtype))
@@ -38,6 +38,19 @@ def fill_rows(x: Any, pad: int) -> Any:
         dense = entries.values().new_full(x.shape, pad)
         return dense.index_put(tuple(entries.indices()), entries.values())
     return x
+
+
+def has_gaps(x: Any) -> bool:
+    """Whether this is a ragged or sparse tensor, or the spec of one."""
+    names = ("RaggedTensor", "RaggedTensorSpec", "SparseTensor", "SparseTensorSpec")
+    in_scipy = _is(x, "scipy.sparse", "spmatrix") or _is(x, "scipy.sparse", "sparray")
+    return in_scipy or any(_is(x, "tensorflow", name) for name in names)
+
+
+def loses_its_lengths(x: Any) -> bool:
+    """Whether Keras fills this ragged tensor, or those of this spec, with 0 before the step."""
+    ragged = _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "RaggedTensorSpec")
+    return ragged and FRAMEWORK != "tensorflow"
 
 
 def on_host(*tensors: Any) -> tuple[Any, list[Any]]:

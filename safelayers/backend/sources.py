@@ -9,6 +9,11 @@ def is_dataset(x: Any) -> bool:
     return any(cls.__name__ == "DatasetV2" for cls in type(x).__mro__)
 
 
+def shuffles(dataset: Any) -> bool:
+    """Whether a pipeline for training lies anywhere behind a dataset."""
+    return getattr(dataset, "shuffles", False) or any(map(shuffles, dataset._inputs()))
+
+
 def is_never_batched(dataset: Any) -> bool:
     """Whether a dataset starts from tensors, and no step since could have made batches."""
     name = type(dataset).__name__

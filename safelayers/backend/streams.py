@@ -24,7 +24,7 @@ def _is_users(function: Any) -> bool:
 
 def _held_by(x: Any) -> Iterable[Any]:
     if inspect.isfunction(x):
-        names = _names(x.__code__) if _is_users(x) else ()
+        names = names_in(x.__code__) if _is_users(x) else ()
         cells = [cell for cell in x.__closure__ or () if not repr(cell).endswith(": empty>")]
         used = [x.__globals__[name] for name in names if name in x.__globals__]
         return [*used, *(cell.cell_contents for cell in cells), *(x.__defaults__ or ())]
@@ -40,10 +40,11 @@ def _held_by(x: Any) -> Iterable[Any]:
     return [*getattr(x, "__dict__", {}).values(), *filter(_is_users, methods)]
 
 
-def _names(code: Any) -> Iterator[str]:
+def names_in(code: Any) -> Iterator[str]:
+    """The globals and attributes that some code names."""
     yield from code.co_names
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
+        yield from names_in(inner)
 
 
 def reachable(*roots: Any) -> list[Any]:

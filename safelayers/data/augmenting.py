@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,28 @@ import tensorflow as tf
 from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets, image_layers, keras, streams, traces
 from safelayers.data.loading import traced
+from safelayers.layers import pixel_range
 from safelayers.layers.augment import Augment, flattened
+from safelayers.layers.targets import as_keys
+
+_SURVEYED = 1024  # samples among which to look for one that is not dark
 
 
-def _as_function(augment: Any, spec: Any) -> Any:
+def _as_function(augment: Any) -> Any:
     """Keras's image layers go into an Augment, which seeds them and runs on every backend."""
-    if not isinstance(augment, list | tuple):
-        is_layer = isinstance(augment, keras.layers.Layer)
-        if not is_layer or not all(map(image_layers.is_stock_image_layer, flattened(augment))):
+    if isinstance(augment, keras.layers.Layer):
+        if not all(map(image_layers.is_stock_image_layer, flattened(augment))):
             return augment
-        if isinstance(spec, dict) and "images" in spec:  # Keras's own convention
-            return augment
-    if not list(structures.lone_image(spec)):
-        raise SafeLayersError(
-            "`augment` is given as Keras layers, but the samples hold more than an image and a "
-            "label. Say which part is which: Augment(layers, image=0, mask=1) for a tuple, or "
-            'Augment(layers, image="image", mask="mask") for a dict.'
-        )
+    elif not isinstance(augment, list | tuple):
+        return augment
     return Augment(augment)
+
+
+def label_keys(augment: Any) -> list[str]:
+    """The keys under which `augment` takes masks and boxes."""
+    items = augment if isinstance(augment, list | tuple) else [augment]
+    named = [[*x.masks, *as_keys(x.boxes)] for x in items if isinstance(x, Augment)]
+    return [key for keys in named for key in keys]
 
 
 @contextlib.contextmanager
@@ -59,10 +63,11 @@ def _no_draws_in_python(function: Any) -> Iterator[None]:
 
 
 class Augmenter:
-    """Augments samples of one `spec`, each under a seed from `numbers`."""
+    """Augments samples, each under a seed from `numbers`."""
 
-    def __init__(self, augment: Any, spec: Any, seed: int | None) -> None:
-        self.function = _as_function(augment, spec)
+    def __init__(self, augment: Any, seed: int | None) -> None:
+        self.function = _as_function(augment)
+        self._survey = pixel_range.Survey()
         self.numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
 
     def augment(self, sample: Any, number: Any) -> Any:
@@ -75,12 +80,28 @@ class Augmenter:
         with (
             datasets.fresh_draws(pair),
             traces.setting(image_layers.sample_seeds, seeds),
+            traces.setting(pixel_range.survey, self._survey),
             _no_draws_in_python(function),
         ):
             return traced(function, "augment", sample, **options)
 
-    def over(self, samples: Any, calls: int) -> Any:
+    def over(self, samples: Any, calls: int, others: Callable[[], Any] | None = None) -> Any:
+        """`others` gives the same samples once more, should an Augment ask about their range."""
         seeded = tf.data.Dataset.zip(samples, self.numbers)
         parallel = seeded.map(self.augment, calls)
+        if self._survey.matters and others is not None and self._are_dark(others()):
+            parallel = seeded.map(self.augment, calls)
         # Twin layers, one for the image and one for its mask, agree only one sample at a time.
         return seeded.map(self.augment) if datasets.maps_twin_generators(parallel) else parallel
+
+    @property
+    def reads_ranges(self) -> bool:
+        """Whether an Augment that was traced needs to know the dataset's range."""
+        return self._survey.matters
+
+    def _are_dark(self, samples: Any) -> bool:
+        """Whether no image is bright as it reaches the Augment. A bright one ends the search."""
+        self._survey.is_dark = None
+        trial = tf.data.Dataset.zip(samples, tf.data.Dataset.range(_SURVEYED)).map(self.augment)
+        self._survey.is_dark = not list(trial.ignore_errors().take(1))
+        return self._survey.is_dark

@@ -8,29 +8,14 @@ import tensorflow as tf
 
 from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets
-from safelayers.data.sources import as_one, first
+from safelayers.data.elements import each, first
+from safelayers.data.padding import Padding, question
 from safelayers.structures import Path
 
 _FIX = (
     "Only one axis is padded: the first, or with `buckets` whichever varies. "
     "Resize or crop the samples to one size in `load`."
 )
-
-
-def _is_label(path: Path, element: Any) -> bool:
-    """The targets of `(x, y)`, or in a lone dict, what is named like them."""
-    if isinstance(element, tuple):
-        return path[0] == 1
-    keys = [str(key).lower() for key in path]
-    named = any(key == "y" or "label" in key or "target" in key for key in keys)
-    return named and not keys[-1].endswith(("mask", "weight", "weights"))
-
-
-def _padding(path: Path, dtype: Any, element: Any) -> Any:
-    if dtype == tf.string:
-        return tf.constant("")
-    signed = dtype.is_integer and not dtype.is_unsigned
-    return tf.cast(-1 if signed and _is_label(path, element) else 0, dtype)
 
 
 def _unknown(samples: Any) -> dict[Path, list[int]]:
@@ -41,10 +26,10 @@ def _unknown(samples: Any) -> dict[Path, list[int]]:
 
 
 def _each_part(samples: Any, function: Callable[[Path, Any], Any]) -> Any:
-    return samples.map(lambda *sample: structures.mapped(function, as_one(*sample)))
+    return each(samples, lambda sample: structures.mapped(function, sample))
 
 
-def ranked(samples: Any) -> Any:
+def ranked(samples: Any, padding: Padding) -> Any:
     """Samples as dense tensors of known rank. An unknown rank is taken from the first sample."""
     specs = [spec for _, spec in structures.leaves(samples.element_spec)]
     if all(isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for spec in specs):
@@ -53,27 +38,35 @@ def ranked(samples: Any) -> Any:
 
     def mend(path: Path, x: Any) -> Any:
         if isinstance(x, tf.RaggedTensor):
-            return x.to_tensor(_padding(path, x.dtype, example))
+            value, x = padding.value(path, example), tf.cast(x, padding.dtype(path, example))
+            if value is None:
+                is_full = tf.reduce_prod(x.bounding_shape()) == tf.size(x, x.row_splits.dtype)
+                datasets.require(is_full, [question(path, example)])
+            return x.to_tensor(None if value is None else np.array(value, x.dtype.as_numpy_dtype))
         x = tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else x
         return tf.ensure_shape(x, [None] * structures.at(example, path).shape.rank)
 
     return _each_part(samples, mend)
 
 
-def paddable(samples: Any) -> Any:
-    """Samples of known rank, whose labels can hold -1 if they may have to be padded."""
-    samples = ranked(samples)
+def paddable(samples: Any, padding: Padding) -> Any:
+    """Samples of known rank, in dtypes that can hold their padding if they may need some."""
+    padding.check(samples.element_spec)
+    samples = ranked(samples, padding)
     spec = samples.element_spec
-    unsigned = [
-        path
-        for path in _unknown(samples)
-        if structures.at(spec, path).dtype.is_unsigned and _is_label(path, spec)
-    ]
+    dtypes = {path: padding.dtype(path, spec) for path in _unknown(samples)}
+    if all(dtype == structures.at(spec, path).dtype for path, dtype in dtypes.items()):
+        return samples
+    return _each_part(samples, lambda path, x: tf.cast(x, dtypes.get(path, x.dtype)))
 
-    def signed(path: Path, x: Any) -> Any:
-        return tf.cast(x, tf.int32 if x.dtype.size < 4 else tf.int64) if path in unsigned else x
 
-    return _each_part(samples, signed) if unsigned else samples
+def check_shapes(
+    shapes: dict[Path, np.ndarray], spec: Any, padding: Padding, any_axis: bool
+) -> None:
+    """Raise if samples of these shapes, `(samples, rank)` for each part, cannot be padded."""
+    for path, found in shapes.items():
+        if varying_axis(path, found, any_axis) is not None and padding.value(path, spec) is None:
+            raise SafeLayersError(question(path, spec))
 
 
 def varying_axis(path: Path, shapes: np.ndarray, any_axis: bool) -> int | None:
@@ -100,18 +93,21 @@ def measure(samples: Any) -> dict[Path, np.ndarray]:
     if not paths:
         return {}
     with datasets.our_errors():
-        chunks = list(samples.map(lambda *sample: _shapes(as_one(*sample), paths)).batch(4096))
+        chunks = list(each(samples, lambda sample: _shapes(sample, paths)).batch(4096))
     return {path: np.concatenate([chunk[i] for chunk in chunks]) for i, path in enumerate(paths)}
 
 
-def padded(samples: Any, batch_size: int, axes: dict[Path, int] | None = None) -> Any:
+def padded(
+    samples: Any, batch_size: int, padding: Padding, axes: dict[Path, int] | None = None
+) -> Any:
     """Batches padded to their longest sample along `axes`; by default, along the first."""
     spec, unknown = samples.element_spec, _unknown(samples)
     if not unknown:
         return samples.batch(batch_size)
-    values = structures.mapped(lambda path, part: _padding(path, part.dtype, spec), spec)
-    axes = axes or dict.fromkeys(unknown, 0)
-    rigid = {path: [i for i in found if i != axes[path]] for path, found in unknown.items()}
+    values = structures.mapped(lambda path, _: padding.constant(path, spec), spec)
+    if axes is None:
+        axes = {path: 0 for path in unknown if padding.value(path, spec) is not None}
+    rigid = {path: [i for i in found if i != axes.get(path)] for path, found in unknown.items()}
     rigid = {path: found for path, found in rigid.items() if found}
     if not rigid:
         return samples.padded_batch(batch_size, padding_values=values)
@@ -121,25 +117,32 @@ def padded(samples: Any, batch_size: int, axes: dict[Path, int] | None = None) -
             differs = tf.reduce_any(tf.gather(sizes != sizes[0], found, axis=1), axis=1)
             start = f"Samples differ in shape: {structures.named('sample', path)} is "
             message = [start, sizes[0], " in one and ", sizes[tf.argmax(differs)], " in another. "]
+            if padding.value(path, spec) is None:
+                other_axes = tf.reduce_any((sizes != sizes[0])[:, 1:])
+                datasets.require(other_axes | ~tf.reduce_any(differs), [question(path, spec)])
             datasets.require(~tf.reduce_any(differs), [*message, _FIX])
         return batch
 
-    with_shapes = samples.map(lambda *sample: (as_one(*sample), _shapes(as_one(*sample), rigid)))
-    return with_shapes.padded_batch(batch_size, padding_values=(values, (0,) * len(rigid))).map(
-        check
-    )
+    with_shapes = each(samples, lambda sample: (sample, _shapes(sample, rigid)))
+    values = values, (0,) * len(rigid)
+    return with_shapes.padded_batch(batch_size, padding_values=values).map(check)
 
 
 class Buckets:
     """At most `count` sets of widths, each of which holds about as many of the measured samples."""
 
     def __init__(
-        self, samples: Any, shapes: dict[Path, np.ndarray], count: int, headroom: float
+        self,
+        samples: Any,
+        shapes: dict[Path, np.ndarray],
+        padding: Padding,
+        count: int,
+        headroom: float,
     ) -> None:
-        self._axes = {}
-        for path, unknown in _unknown(samples).items():
-            axis = varying_axis(path, shapes[path], any_axis=True)
-            self._axes[path] = unknown[0] if axis is None else axis
+        self._axes, self._padding, unknown = {}, padding, _unknown(samples)
+        for path, found in shapes.items():
+            axis = varying_axis(path, found, any_axis=True)
+            self._axes[path] = unknown[path][0] if axis is None else axis
         lengths = np.stack([shapes[path][:, axis] for path, axis in self._axes.items()], 1)
         # The part whose padding would cost the most decides which samples go together.
         costs = [np.ptp(shapes[path].prod(axis=1)) for path in self._axes]
@@ -150,7 +153,8 @@ class Buckets:
         self._widths = np.maximum(widths, 1).astype("int32")
 
     def in_order(self, samples: Any, batch_size: int) -> Any:
-        return padded(samples, batch_size, self._axes).map(self._widened, tf.data.AUTOTUNE)
+        batches = padded(samples, batch_size, self._padding, self._axes)
+        return each(batches, self._widened, tf.data.AUTOTUNE)
 
     def grouped(self, samples: Any, batch_size: int, calls: int) -> Any:
         """Batches of like lengths. What the buckets have left over is batched together at the end.
@@ -159,25 +163,26 @@ class Buckets:
         """
 
         def batched(rows: Any) -> Any:
-            return padded(rows, batch_size, self._axes)
+            return padded(rows, batch_size, self._padding, self._axes)
 
         def is_short(*batch: Any) -> Any:
             return tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0] < batch_size, tf.int64)
 
-        def with_bucket(*parts: Any) -> Any:
-            return self._bucket(self._sizes(as_one(*parts), 0)), as_one(*parts)
+        def with_bucket(sample: Any) -> Any:
+            return self._bucket(self._sizes(sample, 0)), sample
 
         # In a map of its own, since `group_by_window` finds its keys one sample at a time.
-        batches = samples.map(with_bucket, calls).group_by_window(
+        batches = each(samples, with_bucket, calls).group_by_window(
             lambda bucket, _: bucket,
             lambda _, group: batched(group.map(lambda _, sample: sample)),
             batch_size,
         )
-        return batches.group_by_window(
+        batches = batches.group_by_window(
             is_short,
             lambda _, group: batched(group.unbatch()),
             window_size_func=lambda short: 1 + short * len(self._widths),
-        ).map(self._widened, tf.data.AUTOTUNE)
+        )
+        return each(batches, self._widened, tf.data.AUTOTUNE)
 
     def _sizes(self, element: Any, batch_axes: int) -> Any:
         shapes = zip(_shapes(element, self._axes), self._axes.values(), strict=True)
@@ -188,8 +193,7 @@ class Buckets:
         too_narrow = tf.reduce_any(sizes > self._widths[:-1], axis=1)
         return tf.reduce_sum(tf.cast(too_narrow, tf.int64))
 
-    def _widened(self, *parts: Any) -> Any:
-        batch = as_one(*parts)
+    def _widened(self, batch: Any) -> Any:
         sizes = self._sizes(batch, 1)
         widths = tf.gather(self._widths, self._bucket(sizes))
         # A sample longer than any that was measured gets a multiple of the width; none is cut.
@@ -198,6 +202,6 @@ class Buckets:
         for index, (path, axis) in enumerate(self._axes.items()):
             x = structures.at(batch, path)
             amounts = [[0, extra[index] if i == axis + 1 else 0] for i in range(x.shape.rank)]
-            wide = tf.pad(x, amounts, constant_values=_padding(path, x.dtype, batch))
+            wide = tf.pad(x, amounts, constant_values=self._padding.constant(path, batch))
             new[path] = tf.ensure_shape(wide, x.shape)
         return structures.replaced(batch, new)

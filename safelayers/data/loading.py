@@ -4,25 +4,63 @@ A graph cannot catch an error. So failures are dropped, which leaves their windo
 and only such a window is gone through again, in Python, to find the cause and raise it.
 """
 
-from collections.abc import Callable
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets
-from safelayers.backend.dataset_graphs import ON_FAILURE
-from safelayers.data.sources import Source, as_one
+from safelayers.backend import SafeLayersError, datasets, image_layers, randomness, streams
+from safelayers.backend.calls import layers_in
+from safelayers.backend.dataset_graphs import OUR_OWN
+from safelayers.data.elements import each, whole
+from safelayers.data.sources import Source
 from safelayers.data.storage import describe
 
 _WINDOW = 1024
 _FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
 
 
+@contextlib.contextmanager
+def _no_mixing(function: Any, role: str) -> Iterator[None]:
+    """Keras's mixing layers pass over a single image in silence."""
+    names = streams.names_in(function.__code__) if inspect.isfunction(function) else ()
+    idle = [name for name in names if name in ("CutMix", "MixUp")]  # made on the spot
+
+    def watched(layer: Any) -> Callable[..., Any]:
+        draw = layer.get_random_transformation
+
+        def watch(data: Any, *args: Any, **kwargs: Any) -> Any:
+            shape = (data["images"] if isinstance(data, dict) else data).shape
+            if len(shape) < 4 or shape[0] == 1:
+                idle.append(type(layer).__name__)
+            return draw(data, *args, **kwargs)
+
+        return watch
+
+    layers = [x for x in streams.reachable(function) if image_layers.is_layer(x)]
+    with contextlib.ExitStack() as stack:
+        for layer in (part for x in layers for part in layers_in(x) if image_layers.mixes(part)):
+            stack.enter_context(
+                randomness.overridden(layer, get_random_transformation=watched(layer))
+            )
+        try:
+            yield
+        finally:
+            if idle:
+                raise SafeLayersError(
+                    f"`{role}` calls {idle[0]} on one sample, where it has nothing to mix. List it "
+                    f"beside the function, to run on batches: augment=[function, {idle[0]}()]."
+                )
+
+
 def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any) -> Any:
     """Call a user's function as `Dataset.map` would. A list that it returns becomes a tuple."""
     try:
-        result = datasets.converted(function)(*structures.arguments(sample), **options)
+        with _no_mixing(function, role):
+            result = datasets.converted(function)(*structures.arguments(sample), **options)
     except SafeLayersError:
         raise
     except Exception as error:
@@ -37,6 +75,11 @@ def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any)
     return tuple(result) if isinstance(result, list) else result
 
 
+def loaded_sample(load: Callable[..., Any], sample: Any) -> Any:
+    with datasets.fresh_draws(None):
+        return traced(load, "load", sample)
+
+
 def _until_a_failure(keys: Any, load_key: Callable[[Any], Any], calls: int) -> Any:
     return (
         keys.enumerate()
@@ -49,7 +92,7 @@ def _until_a_failure(keys: Any, load_key: Callable[[Any], Any], calls: int) -> A
 
 
 def _without_failures(keys: Any, load_key: Callable[[Any], Any], calls: int) -> Any:
-    return keys.map(lambda *key: load_key(as_one(*key)), calls).ignore_errors()
+    return each(keys, load_key, calls).ignore_errors()
 
 
 def loaded(
@@ -60,7 +103,7 @@ def loaded(
     calls: int,
     augmenter: Any = None,
 ) -> Any:
-    """`load` of each opened key's sample, in order, with so many `calls` under way.
+    """`load` of each key's sample, in order, with so many `calls` under way.
 
     Among `shuffled` samples a failure may wait for the end of its window, which is cheaper. An
     `augmenter` runs in the same call, which spares each sample a change of thread.
@@ -70,8 +113,7 @@ def loaded(
         return key if augmenter is None else key[0]
 
     def load_alone(key: Any) -> Any:
-        with datasets.fresh_draws(None):
-            return traced(load, "load", source.sample(own(key)))
+        return loaded_sample(load, source.sample(own(key)))
 
     def load_key(key: Any) -> Any:
         return load_alone(key) if augmenter is None else augmenter.augment(load_alone(key), key[1])
@@ -93,17 +135,18 @@ def loaded(
         return ""
 
     def complaint(*key: Any) -> Any:
-        return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string, ON_FAILURE), ())
+        return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string, OUR_OWN), ())
 
     def raises(message: Any) -> bool:
-        datasets.require(tf.equal(message, ""), [message])
+        datasets.require_empty(message)
         return False
 
-    def load_window(*parts: Any) -> Any:
-        window = tf.data.Dataset.zip(as_one(*parts))
+    def load_window(parts: Any) -> Any:
+        window = tf.data.Dataset.zip(parts)
         good = (_without_failures if shuffled else _until_a_failure)(window, load_key, calls)
         complaints = window.map(complaint).concatenate(tf.data.Dataset.from_tensors(_FLAKY))
         error = complaints.filter(raises).flat_map(lambda _: good)  # `good` only lends its type
         return good.concatenate(error).take(window.cardinality())
 
-    return keys.window(min(_WINDOW, source.sample_buffer)).flat_map(load_window)
+    windows = keys.window(min(_WINDOW, source.sample_buffer))
+    return windows.flat_map(whole(windows, load_window))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from safelayers import structures
 from safelayers.backend import SafeLayersError, datasets
 from safelayers.data import columns, sources, storage
+from safelayers.data.elements import each
 from safelayers.data.python_values import (
     Padded,
     as_arrays,
@@ -20,6 +21,7 @@ from safelayers.data.python_values import (
 from safelayers.structures import Path
 from safelayers.weighting import fits
 
+_ARRAYS = (np.ndarray, np.generic)
 _MOST_TRIES = 256  # samples to look through for a result with no empty part
 
 
@@ -45,14 +47,24 @@ def _is_telling(result: Any) -> bool:
     return result is not None and all(x.shape[:1] != (0,) for _, x in structures.leaves(result))
 
 
+class _Checked(list[Any]):
+    """A result's arrays, which are as the graph expects them."""
+
+
 class _Mapper:
     """Calls `fn`, and holds each result to the structure, dtypes and ranks of the first."""
 
     def __init__(self, fn: Callable[..., Any], spec: Any, many: bool) -> None:
         self._fn, self._spec, self._many = fn, spec, many
+        self._takes_flat = all(isinstance(x, tf.TensorSpec) for x in structures.arguments(spec))
+        self._flat_results: list[Any] | None = None
         self.example: Any = None
         self.specs: dict[Path, Any] = {}
         self._plain: dict[Path, tuple[np.dtype[Any], tuple[int | None, ...]]] = {}
+
+    def __getstate__(self) -> Any:
+        """All that decides the results, for a cache to compare."""
+        return self._fn, self._many, repr(self._spec), repr(self.specs)
 
     def learn(self, elements: Any, shapes: Any) -> None:
         with datasets.our_errors():
@@ -75,17 +87,37 @@ class _Mapper:
         if isinstance(shapes, Mapping) and not set(shapes) <= {p[0] for p in self.specs if p}:
             raise self._unmatched(shapes)
         self._conformed(row, flat, self.example)
+        parts = structures.arguments(self.example)
+        if not self._many and all(type(x) is np.ndarray and x.dtype != object for x in parts):
+            self._flat_results = list(self._plain.values())
 
     def __call__(self, row: Any, *flat: Any) -> list[Any]:
         """An error's message or "", then the arrays. An exception would arrive mangled."""
         message, arrays = "", None
         try:
             if (result := self._result(row, flat)) is not None:
+                if type(result) is _Checked:
+                    return [b"", *result]
                 arrays = self._conformed(row, flat, result)
         except SafeLayersError as error:
             message = str(error)
         arrays = arrays or [*map(_nothing, self.specs.values())]
         return [message, *arrays, *map(row_shapes, arrays if self._many else ())]
+
+    def _is_as_expected(self, result: Any) -> bool:
+        """The usual case, kept short: this holds the interpreter's lock on every sample."""
+        parts, expected = structures.arguments(result), self._flat_results
+        if (
+            expected is None
+            or len(parts) != len(expected)
+            or (parts is result) != (type(self.example) is tuple)
+        ):
+            return False
+        for x, (dtype, shape) in zip(parts, expected, strict=True):
+            is_array = isinstance(x, _ARRAYS) and x.dtype == dtype
+            if not is_array or not (x.shape == shape or (x.size and fits(x.shape, shape))):
+                return False
+        return True
 
     def _unmatched(self, shapes: Any) -> SafeLayersError:
         found = structures.mapped(lambda _, x: x.shape[self._many :], self.example)
@@ -102,9 +134,14 @@ class _Mapper:
 
     def _result(self, row: Any, flat: Any) -> Any:
         values = map(for_python, flat)
-        sample = structures.mapped(lambda *_: next(values), self._spec)
         try:
-            result = self._fn(*structures.arguments(sample))
+            if self._takes_flat:
+                result = self._fn(*values)
+            else:
+                sample = structures.mapped(lambda *_: next(values), self._spec)
+                result = self._fn(*structures.arguments(sample))
+            if self._is_as_expected(result):
+                return _Checked(result if type(result) is tuple else [result])
             return stacked(result) if self._many else as_arrays(result)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}. Mend the function or that sample."
@@ -125,7 +162,6 @@ class _Mapper:
             array = arrays[path]
             if isinstance(array, Padded) and not fits(array.shapes.min(0), spec.shape[1:]):
                 raise self._error(row, flat, f"not every row has the shape {spec.shape[1:]}.")
-            # The usual case, kept short: this holds the interpreter's lock on every sample.
             dtype, shape = self._plain[path]
             if array.dtype == dtype and array.size and fits(array.shape, shape):
                 conformed.append(array)
@@ -178,9 +214,7 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
     TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
     """
     source, many = sources.source_of(dataset), bool(many)
-    numbered = source.opened(source.keys).map(
-        lambda *key: (source.row(sources.as_one(*key)), source.sample(sources.as_one(*key)))
-    )
+    numbered = each(source.keys(), lambda key: (source.row(key), source.sample(key)))
     mapper = _Mapper(fn, numbered.element_spec[1], many)
     mapper.learn(numbered, shapes)
 
@@ -188,7 +222,7 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
         specs = list(mapper.specs.values())
         dtypes = [tf.string, *(spec.dtype for spec in specs), *[tf.int32] * len(specs) * many]
         message, *parts = tf.numpy_function(mapper, [row, *_flat(element)], dtypes)
-        datasets.require(tf.equal(tf.reshape(message, ()), ""), [tf.reshape(message, ())])
+        datasets.require_empty(message)
         arrays, shapes = parts[: len(specs)], parts[len(specs) :]
         for array, spec in zip(arrays, specs, strict=True):
             array.set_shape(spec.shape)
@@ -196,4 +230,4 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
         return cut_rows(result, dict(zip(mapper.specs, shapes, strict=True))) if many else result
 
     example = structures.mapped(lambda _, x: x[:1] if many else x, mapper.example)
-    return sources.MappedDataset(sources.Mapped(source, call, example, many))
+    return sources.MappedDataset(sources.Mapped(source, mapper, call, example, many))

@@ -20,7 +20,8 @@ class Text(str):
 
 def for_python(value: Any) -> Any:
     """Text as `str`, which OpenCV needs, and arrays that a function may write to."""
-    value = np.array(value, object if isinstance(value, bytes) else None)[()]
+    if not isinstance(value, bytes):
+        value = np.array(value)[()]
     if not isinstance(value, bytes):
         return value
     try:

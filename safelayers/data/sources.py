@@ -1,56 +1,42 @@
 """Arrays and datasets behind one face: light keys to shuffle, and each key's sample."""
 
+import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from safelayers import structures
-from safelayers.backend import SafeLayersError
-from safelayers.backend.datasets import WithOurErrors, our_errors, sliced_tensors
-from safelayers.data import columns, storage
+from safelayers.backend import dataset_steps
+from safelayers.backend.dataset_graphs import OUR_OWN
+from safelayers.backend.datasets import WithOurErrors, sliced_tensors
+from safelayers.data import columns, shuffling, storage
+from safelayers.data.elements import each, first, size_of
+from safelayers.data.records import Records
+from safelayers.data.shuffling import Shuffler
 
-# What the samples that wait in a shuffle may take up, unless they are in memory anyway.
-_BUFFER_BYTES = 128 * 2**20
 CORES = os.cpu_count() or 1
 
 
-def first(dataset: Any) -> Any:
-    with our_errors():
-        for element in dataset.take(1):
-            return element
-    raise SafeLayersError(columns.EMPTY)
-
-
-def as_one(*arguments: Any) -> Any:
-    """The element that `Dataset.map` unpacked."""
-    return arguments if len(arguments) > 1 else arguments[0]
-
-
-def buffer_size(element: Any) -> int:
-    """How many such elements to keep waiting."""
-    arrays = [np.asarray(leaf) for leaf in tf.nest.flatten(element, expand_composites=True)]
-    sizes = [sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in arrays]
-    return max(_BUFFER_BYTES // (sum(sizes) + 200 * len(sizes)), 128)
-
-
 class Source:
-    """`keys` are shuffled, then `opened`. An opened key is a row's number and its sample."""
+    """A stream of keys, in order or shuffled. A key tells a row's number and its sample."""
 
-    keys: Any
     count: int  # of samples, or one of TensorFlow's negative cardinalities
-    key_buffer: int  # how many keys may wait in memory
-    sample_buffer: int  # and how many opened ones
-    has_runs = False  # whether one key opens into many samples
+    sample_buffer: int  # how many keys may wait in memory
+    is_batched = False  # whether what it takes for samples are batches
 
-    def identity(self) -> bytes:
-        """What tells this source from others, as far as it can be known without a pass."""
-        return str(self.count).encode()
+    def keys(self, shuffler: Shuffler | None = None) -> Any:
+        raise NotImplementedError
 
-    def opened(self, keys: Any) -> Any:
-        return keys
+    def first_key(self) -> Any:
+        """A dataset of that key alone, with no work done ahead for others."""
+        return self.keys().take(1)
+
+    def ingredients(self) -> list[Any]:
+        """What the samples are made of: digests, datasets and functions, the data first."""
+        raise NotImplementedError
 
     def row(self, key: Any) -> Any:
         return key[0]
@@ -58,24 +44,35 @@ class Source:
     def sample(self, key: Any) -> Any:
         return key[1]
 
+    def samples(self, shuffler: Shuffler | None, chunk: int, calls: int) -> Any:
+        return each(self.keys(shuffler), self.sample)
+
+    def batches(self, shuffler: Shuffler | None, size: int) -> Any:
+        """Whole batches at once, if the source can gather them; else None."""
+        return None
+
 
 class Arrays(Source):
-    """A source in memory. Its keys are row numbers, and need no opening."""
+    """A source in memory. Its keys are row numbers."""
 
     def __init__(self, source: Any) -> None:
         self.source, self.count = columns.counted(source)
         with tf.device("CPU"):
             self._columns = columns.each_column(storage.stored, self.source)
-        self.keys = tf.data.Dataset.range(self.count)
-        self.key_buffer = self.sample_buffer = self.count
+        self.sample_buffer = self.count
         self.uneven = {
             path: column.shapes
             for path, column in structures.leaves(self._columns)
             if isinstance(column, storage.Uneven)
         }
 
-    def identity(self) -> bytes:
-        return b"".join(column.digest() for _, column in structures.leaves(self._columns))
+    def keys(self, shuffler: Shuffler | None = None) -> Any:
+        rows = tf.data.Dataset.range(self.count)
+        return rows if shuffler is None else shuffler.whole(rows)
+
+    def ingredients(self) -> list[Any]:
+        found = [(path, column.digest()) for path, column in structures.leaves(self._columns)]
+        return [repr(found).encode()]
 
     def row(self, key: Any) -> Any:
         return key
@@ -83,52 +80,150 @@ class Arrays(Source):
     def sample(self, key: Any) -> Any:
         return structures.mapped(lambda _, column: column[key], self._columns)
 
+    def samples(self, shuffler: Shuffler | None, chunk: int, calls: int) -> Any:
+        if self.uneven:
+            return self.keys(shuffler).map(self.sample, calls)
+        return self.batches(shuffler, chunk).unbatch()  # one call for many samples
+
+    def batches(self, shuffler: Shuffler | None, size: int) -> Any:
+        return None if self.uneven else self.keys(shuffler).batch(size).map(self.sample)
+
 
 class Elements(Source):
     """A dataset as a source. Its keys are its numbered elements."""
 
     def __init__(self, dataset: Any) -> None:
-        self.count = int(dataset.cardinality())
-        self.keys = dataset.enumerate()
-        size = buffer_size(first(dataset))
-        self.key_buffer = self.sample_buffer = min(size, self.count) if self.count > 0 else size
+        self._dataset = dataset
+        endless = dataset_steps.is_endless(dataset)
+        self.count = tf.data.INFINITE_CARDINALITY if endless else int(dataset.cardinality())
+        self.sample_buffer = shuffling.buffer_size(first(dataset))
+        self.is_batched = dataset_steps.is_batched(dataset)
+
+    def ingredients(self) -> list[Any]:
+        return [self._dataset]
+
+    def keys(self, shuffler: Shuffler | None = None) -> Any:
+        """The shuffle goes before the dataset's maps, where its elements are lightest."""
+        if shuffler is None:
+            return self._dataset.enumerate()
+        root, steps = dataset_steps.peeled(self._dataset)
+        if (tensors := sliced_tensors(root)) is not None:
+            rows = Arrays(tensors)
+            keys = rows.keys(shuffler).map(lambda row: (row, rows.sample(row)))
+        elif dataset_steps.is_in_memory(root):
+            keys = shuffler.whole(root.enumerate())
+        else:
+            keys, steps = _lightest(root.enumerate(), steps)
+            keys = shuffler.stream(keys)
+        return functools.reduce(_replayed, steps, keys)
+
+
+def _lightest(keys: Any, steps: list[dataset_steps.Step]) -> tuple[Any, list[dataset_steps.Step]]:
+    """A stream where it is cheapest to hold, and the steps that remain: past its filters, before
+    it repeats, and where its elements are smallest."""
+    once = list(itertools.takewhile(lambda step: step.repeats is None, steps))
+    stages = list(itertools.accumulate(once, _replayed, initial=keys))
+    start = max((index + 1 for index, step in enumerate(once) if step.keep), default=0)
+    best = min(range(start, len(stages)), key=lambda index: int(size_of(first(stages[index]))))
+    return stages[best], steps[best:]
+
+
+def _replayed(keys: Any, step: dataset_steps.Step) -> Any:
+    """A step of a dataset, applied to the samples of `(row, sample)` pairs."""
+    change, keep = step.map, step.keep
+    if change is not None:
+        return keys.map(lambda row, sample: (row, change(sample)), step.calls)
+    if keep is not None:
+        return keys.filter(lambda _, sample: keep(sample))
+    return keys.with_options(step.options) if step.repeats is None else keys.repeat(step.repeats)
+
+
+class Stored(Source):
+    """Samples in a file. Its keys are read a chunk at a time."""
+
+    def __init__(self, records: Records) -> None:
+        self._records, self.count = records, len(records)
+        example = first(self._samples(self._chunks(None, 1)))
+        self.sample_buffer = shuffling.buffer_size(example)
+        self._chunk = shuffling.chunk_size(example)
+
+    def _chunks(self, shuffler: Shuffler | None, size: int) -> Any:
+        records, rows = self._records, tf.data.Dataset.range(self.count)
+
+        def read(rows: Any) -> Any:
+            layout = records.layout
+            return layout.shaped(
+                tf.numpy_function(records.read, [rows], layout.dtypes, name=OUR_OWN)
+            )
+
+        return (rows if shuffler is None else shuffler.whole(rows)).batch(size).map(read)
+
+    def _samples(self, chunks: Any) -> Any:
+        return each(chunks.unbatch(), self._records.layout.decoded)
+
+    def keys(self, shuffler: Shuffler | None = None) -> Any:
+        return self._samples(self._chunks(shuffler, self._chunk).prefetch(2)).enumerate()
+
+    def batches(self, shuffler: Shuffler | None, size: int) -> Any:
+        layout = self._records.layout
+        return each(self._chunks(shuffler, size), layout.decoded) if layout.is_dense else None
 
 
 class Mapped(Source):
-    """What `py_map` makes of a source. It has that source's keys, so it shuffles before it loads.
+    """What `py_map` makes of a source. It shuffles that source, and so before it loads.
 
-    `call(row, sample)` gives a sample like `example`, or with `many` a dataset of them.
+    `call(row, sample)` runs `function`. It gives a sample like `example`, or with `many` a dataset.
     """
 
     def __init__(
-        self, inner: Source, call: Callable[[Any, Any], Any], example: Any, many: bool
+        self,
+        inner: Source,
+        function: Any,
+        call: Callable[[Any, Any], Any],
+        example: Any,
+        many: bool,
     ) -> None:
-        self._inner, self._call, self._many = inner, call, many
-        self.keys, self.key_buffer = inner.keys, inner.key_buffer
+        self._inner, self._function, self._call, self._many = inner, function, call, many
         self.count = tf.data.UNKNOWN_CARDINALITY if many and inner.count > 0 else inner.count
-        self.sample_buffer = buffer_size(example)
-        self.has_runs = inner.has_runs or many
+        self.sample_buffer = shuffling.buffer_size(example)
+        has_axes = all(x.ndim for _, x in structures.leaves(example))
+        self.is_batched = inner.is_batched and has_axes and not many
 
-    def identity(self) -> bytes:
-        return self._inner.identity()
+    def ingredients(self) -> list[Any]:
+        return [*self._inner.ingredients(), self._function]
 
-    def opened(self, keys: Any) -> Any:
-        def open_key(*parts: Any) -> Any:
-            row = self._inner.row(as_one(*parts))
-            return row, self._call(row, self._inner.sample(as_one(*parts)))
+    def _result(self, key: Any) -> Any:
+        return self._call(self._inner.row(key), self._inner.sample(key))
 
+    def first_key(self) -> Any:
+        if self._many:
+            return super().first_key()
+        return each(self._inner.first_key(), lambda key: (self._inner.row(key), self._result(key)))
+
+    def keys(self, shuffler: Shuffler | None = None) -> Any:
         def spread(row: Any, samples: Any) -> Any:
             return tf.data.Dataset.zip(tf.data.Dataset.from_tensors(row).repeat(), samples)
 
-        opened = self._inner.opened(keys).map(open_key, 2 * CORES)
-        return opened.flat_map(spread) if self._many else opened
+        inner = self._inner
+        keys = each(
+            inner.keys(shuffler), lambda key: (inner.row(key), self._result(key)), 2 * CORES
+        )
+        if not self._many:
+            return keys
+        keys = keys.flat_map(spread)
+        return keys if shuffler is None else shuffler.runs(keys)
+
+    def samples(self, shuffler: Shuffler | None, chunk: int, calls: int) -> Any:
+        if self._many:
+            return super().samples(shuffler, chunk, calls)
+        return each(self._inner.keys(shuffler), self._result, 2 * CORES)
 
 
 class MappedDataset(WithOurErrors):
     """The samples of a `Mapped` source, in order. `pipeline` goes back to that source."""
 
     def __init__(self, source: Mapped) -> None:
-        super().__init__(source.opened(source.keys).map(lambda _, sample: sample))
+        super().__init__(source.samples(None, 1, CORES))
         self.source = source
 
 

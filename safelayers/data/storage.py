@@ -34,10 +34,14 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def _digest(values: Any) -> bytes:
-    array = values.numpy()
-    return hashlib.sha256(
-        b"\0".join(array.flat) if array.dtype == object else array.ravel().view("B")
-    ).digest()
+    array = np.asarray(values)
+    digest = hashlib.sha256(f"{values.dtype.name} {array.shape}".encode())
+    if array.dtype == object:
+        for text in array.flat:
+            digest.update(b"%d:%b" % (len(text), text))
+    else:
+        digest.update(array.ravel().view("B").data)
+    return digest.digest()
 
 
 class Dense:

@@ -1,7 +1,8 @@
-"""Keras's random image layers, applied to an image and its masks with one draw for both."""
+"""Keras's random image layers, applied to an image, its masks and its boxes with one draw."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -9,23 +10,27 @@ from safelayers import structures
 from safelayers.backend import (
     SafeLayersError,
     Tensor,
+    box_layers,
     dtype_of,
     image_layers,
     is_symbolic,
     keras,
     randomness,
     register,
+    tallies,
     to_tensor,
+    traces,
 )
 from safelayers.backend.image_layers import is_a
 from safelayers.images import CHANNELS, checked_range
-from safelayers.layers import geometry
+from safelayers.layers import geometry, targets
+from safelayers.layers.boxes import Boxes, agreed_format, dense
 from safelayers.layers.pixel_range import PixelRange
-from safelayers.structures import Path
-
-Key = str | int
+from safelayers.layers.targets import Key, as_keys
 
 _RESIZING = "CenterCrop Cropping2D RandomCrop Resizing ZeroPadding2D"
+# Whether an Augment was called by itself, so that its batch may be all the data that there is.
+_by_hand: ContextVar[bool] = ContextVar("by_hand", default=False)
 
 
 @dataclasses.dataclass
@@ -37,12 +42,13 @@ class _Untracked:
 
 @register
 class Augment(image_layers.SeededLayer):
-    """Applies Keras's random layers to an image and its masks, with one draw a sample for both.
+    """Applies Keras's random layers to an image, its masks and its boxes, with one draw a sample.
 
     Masks move by nearest neighbour and gain no new class; colour changes reach the image alone.
     The input is a dict, or any tuple or dict that holds the keys; all else in it comes back
-    untouched, in a new container. Dtypes are kept. In inference nothing happens. Called by itself,
-    outside any model, it augments unless `training=False`. It runs in `tf.data` on every backend.
+    untouched, in a new container, but what looks like a mask or boxes must be named. Dtypes are
+    kept. In inference nothing happens. Called by itself, outside any model, it augments unless
+    `training=False`. It runs in `tf.data` on every backend.
 
     Args:
         layers: Keras's image layers, in order.
@@ -52,7 +58,11 @@ class Augment(image_layers.SeededLayer):
         value_range: the values of black and white. Layers that state another range raise, and the
             result is clipped to it. By default the layers' own range is checked against the images.
         mask_fill: the label of pixels that come from outside the frame, under
-            `fill_mode="constant"`. By default, the lowest label in that sample's mask.
+            `fill_mode="constant"`, or a dict of such labels by the masks' keys.
+        boxes: the key or position of `(N, 4)` boxes for each image, or of Keras's dict of "boxes"
+            and "labels". Rows of -1 are padding, which a box that leaves the frame becomes too.
+        bounding_box_format: one of Keras's, such as "xyxy". By default, the one of the layers.
+        keep: keys or positions of parts that look like masks or boxes, but are meant to stay.
 
     >>> augment = Augment([keras.layers.RandomFlip()], mask="mask")
     >>> mask = np.arange(64).reshape(4, 4, 4)
@@ -68,22 +78,45 @@ class Augment(image_layers.SeededLayer):
         image: Key = "image",
         mask: Key | Sequence[Key] | None = None,
         value_range: tuple[float, float] | None = None,
-        mask_fill: float | None = None,
+        mask_fill: float | Mapping[Key, float] | None = None,
+        *,
+        boxes: Key | None = None,
+        bounding_box_format: str | None = None,
+        keep: Key | Sequence[Key] | None = None,
         **kwargs: Any,
     ) -> None:
         steps = flattened(layers)
         seeds = [step.seed for step in steps if getattr(step, "seed", None) is not None]
         super().__init__(seed=hash(tuple(seeds)) if seeds else None, **kwargs)
-        self.image, self.mask, self.mask_fill = image, mask, mask_fill
+        self.image, self.mask, self.boxes, self.keep = image, mask, boxes, keep
+        if isinstance(mask_fill, Mapping):
+            mask_fill = {str(key): label for key, label in mask_fill.items()}
+        self.mask_fill = mask_fill
         self.value_range = checked_range(value_range, "Augment")
-        if len({str(image), *self.masks}) <= len(self.masks):
+        self.bounding_box_format = agreed_format(steps, bounding_box_format)
+        keys = [str(image), *self.masks, *as_keys(boxes), *as_keys(keep)]
+        if len(set(keys)) < len(keys):
             raise SafeLayersError(
-                f"Augment got image={image!r} and mask={mask!r}. Each needs a key of its own."
+                f"Augment got image={image!r}, mask={mask!r}, boxes={boxes!r} and keep={keep!r}. "
+                "Each needs a key of its own."
+            )
+        if boxes is not None and self.bounding_box_format is None:
+            raise SafeLayersError(
+                f"Augment got boxes={boxes!r}, but not what their four numbers mean. Pass "
+                'bounding_box_format="xyxy", "xywh", "rel_yxyx" or another of Keras\'s formats.'
             )
         for step in steps:
-            _check_layer(step, bool(self.masks))
+            _check_layer(step, bool(self.masks), boxes is not None)
         self._steps = _Untracked(steps)
+        self._roles = targets.Roles(
+            str(image),
+            self.masks,
+            None if boxes is None else str(boxes),
+            as_keys(keep),
+            self.bounding_box_format is not None,
+        )
         self._range = PixelRange(steps, self.value_range)
+        self._dark_frames = tallies.make() if self._range.fears_darkness else None
         formats = [step.data_format for step in steps if hasattr(step, "data_format")]
         self._channels_first = "channels_first" in formats
         self.supports_jit = all(map(image_layers.compiles, steps))
@@ -91,13 +124,15 @@ class Augment(image_layers.SeededLayer):
     @property
     def masks(self) -> list[str]:
         """The keys of the masks."""
-        if self.mask is None:
-            return []
-        return [str(self.mask)] if isinstance(self.mask, Key) else [str(key) for key in self.mask]
+        return as_keys(self.mask)
+
+    @property
+    def _box_key(self) -> str:
+        return self._roles.boxes or targets.BOXES
 
     def __call__(self, inputs: Any, *others: Any, training: Any = None, **kwargs: Any) -> Any:
         inputs = (inputs, *others) if others else inputs  # `Dataset.map` unpacks a tuple
-        paths = self._locate(inputs)
+        paths = self._roles.locate(inputs)
         parts = {key: structures.at(inputs, path) for key, path in paths.items()}
         images = parts[str(self.image)]
         in_model = is_symbolic(images) or image_layers.inside_a_layer()
@@ -105,17 +140,30 @@ class Augment(image_layers.SeededLayer):
             training = True
         if not in_model and not training:
             return structures.replaced(inputs, {})
+        if self._box_key in parts:
+            boxes, path = dense(parts[self._box_key]), paths[self._box_key]
+            inputs = structures.replaced(inputs, {path: boxes})
+            if isinstance(boxes, Mapping):  # its other entries are none of Keras's business
+                boxes = {key: boxes[key] for key in ("boxes", "labels") if key in boxes}
+            parts[self._box_key] = boxes
         in_tf_data = image_layers.in_tf_data(images)
         if not in_tf_data:
-            parts = {key: to_tensor(value) for key, value in parts.items()}
+            parts = {key: _as_tensors(value) for key, value in parts.items()}
+        grids = [part for key, part in parts.items() if key != self._box_key]
         if "batched" not in kwargs:
-            kwargs["batched"] = self._is_batch(list(parts.values()), in_model)
+            kwargs["batched"] = self._is_batch(grids, in_model)
+        if not all(map(image_layers.changes_colours_only, self._steps.layers)):
+            shape = tuple(grids[0].shape)[kwargs["batched"] :]
+            size = shape[-2:] if self._channels_first else shape[:2]
+            self._roles.refuse_left_behind(inputs, paths, size, kwargs["batched"])
         if training is not None:
             kwargs["training"] = training
         # Keras's own `__call__` knows only the tensors of its backend.
         run = self.call if in_tf_data and training is not None else super().__call__
-        outputs = run(parts, **kwargs)
-        return structures.replaced(inputs, {path: outputs[key] for key, path in paths.items()})
+        with traces.setting(_by_hand, not in_model and not in_tf_data):
+            outputs = run(parts, **kwargs)
+        new = {(*paths[path[0]], *path[1:]): x for path, x in structures.leaves(dict(outputs))}
+        return structures.replaced(inputs, new)
 
     def build(self, input_shape: Any) -> None:
         self.built = True
@@ -125,35 +173,58 @@ class Augment(image_layers.SeededLayer):
     ) -> Any:
         if not training:
             return dict(inputs)
-        original = inputs[str(self.image)]
+        original, layers = inputs[str(self.image)], self._steps.layers
         xp = image_layers.Operations(original)
         seed = self.next_seed(original) if seed is None else seed
         frame = geometry.Frame(xp, batched, self._channels_first)
         images = frame.to_batch(original)
-        masks = {key: frame.mask_to_batch(inputs[key], images, key) for key in self.masks}
-        fault = self._range.check(xp, images)
+        keys = [key for key in inputs if key not in (str(self.image), self._box_key)]
+        masks = {key: frame.mask_to_batch(inputs[key], images, key) for key in keys}
+        for layer in layers:
+            _check_layer(layer, bool(masks), self._box_key in inputs)
+        fills = {key: self._fill(key) for key in masks}
+        fault = self._range.check(xp, images, self._dark_frames, batched and _by_hand.get())
         images = xp.cast(images, "float32")
-        moves = masks and any(map(image_layers.moves_pixels, self._steps.layers))
-        origins = frame.coordinates(images) if moves else None
-        for index, layer in enumerate(self._steps.layers):
-            draw = randomness.fold(seed, index)
-            images = self._range.around(layer, partial(frame.run, layer, draw), images)
-            if origins is not None and image_layers.moves_pixels(layer):
-                with image_layers.geometry_only(layer):
-                    origins = frame.run(layer, draw, origins)
+        moves = any(map(image_layers.moves_pixels, layers))
+        origins = frame.coordinates(images, layers) if masks and moves else None
+        boxes = None
+        if self._box_key in inputs and moves:
+            boxes = Boxes(inputs[self._box_key], str(self.bounding_box_format), frame, images)
+        for index, layer in enumerate(layers):
+            draw, before = randomness.fold(seed, index), images
+            with image_layers.one_draw(layer):
+                images = self._range.around(layer, partial(frame.run, layer, draw), images)
+                if origins is not None and image_layers.moves_pixels(layer):
+                    with image_layers.geometry_only(layer):
+                        origins = frame.run(layer, draw, origins)
+                if boxes is not None and image_layers.moves_pixels(layer):
+                    boxes.follow(layer, draw, before, images)
         images = self._range.restore(xp, images, dtype_of(original), fault)
         outputs = {**inputs, str(self.image): frame.from_batch(images, original)}
         for key, mask in masks.items() if origins is not None else ():
-            moved = frame.look_up(mask, origins)
-            if any(map(image_layers.reaches_outside, self._steps.layers)):
-                moved = frame.filled(moved, mask, origins, self.mask_fill)
+            moved, fill = frame.look_up(mask, origins), fills[key]
+            moved = moved if fill is None else frame.filled(moved, origins, fill)
             outputs[key] = frame.mask_from_batch(moved, inputs[key])
+        if boxes is not None:
+            outputs[self._box_key] = boxes.result(images)
         return outputs
+
+    def _fill(self, key: str) -> float | None:
+        """This mask's label for pixels from outside the frame, if there can be any."""
+        layer = next(filter(image_layers.reaches_outside, self._steps.layers), None)
+        fill = self.mask_fill.get(key) if isinstance(self.mask_fill, Mapping) else self.mask_fill
+        if layer is not None and fill is None:
+            raise SafeLayersError(
+                f"{type(layer).__name__} brings in pixels from outside the frame, for which the "
+                f"mask {key!r} has no label. Give Augment the class that the loss ignores, as in "
+                "mask_fill=255, or the background's, as in mask_fill=0."
+            )
+        return None if layer is None else fill
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """A height or width that training changes is unknown, since inference leaves it."""
         if isinstance(input_shape, dict):
-            ours = (str(self.image), *self.masks)
+            ours = (str(self.image), *(self.masks or [targets.MASKS]))
             return {
                 key: self.compute_output_shape(shape) if key in ours else shape
                 for key, shape in input_shape.items()
@@ -165,10 +236,11 @@ class Augment(image_layers.SeededLayer):
         return tuple(shape)
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
-        return {
-            key: keras.KerasTensor(self.compute_output_shape(x.shape), x.dtype)
-            for key, x in inputs.items()
-        }
+        def spec(path: structures.Path, x: Any) -> Any:
+            shape = x.shape if path[0] == self._box_key else self.compute_output_shape(x.shape)
+            return keras.KerasTensor(shape, x.dtype)
+
+        return structures.mapped(spec, inputs)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -177,32 +249,18 @@ class Augment(image_layers.SeededLayer):
             "image": self.image,
             "mask": self.mask if isinstance(self.mask, Key | None) else list(self.mask),
             "value_range": self.value_range,
-            "mask_fill": self.mask_fill,
+            "mask_fill": dict(self.mask_fill)
+            if isinstance(self.mask_fill, Mapping)
+            else self.mask_fill,
+            "boxes": self.boxes,
+            "bounding_box_format": self.bounding_box_format,
+            "keep": self.keep if isinstance(self.keep, Key | None) else list(self.keep),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Augment":
         layers = [keras.layers.deserialize(layer) for layer in config["layers"]]
         return cls(**{**config, "layers": layers})
-
-    def _locate(self, inputs: Any) -> dict[str, Path]:
-        """Where the image and each mask are in `inputs`."""
-        paths = {}
-        for key in (str(self.image), *self.masks):
-            found = list(structures.paths_to(key, inputs))
-            if not found and self.image == "image" and not self.masks:
-                found = list(structures.lone_image(inputs))
-            if len(found) != 1:
-                held = ", ".join(
-                    structures.named("x", p) for p in structures.paths_to(None, inputs)
-                )
-                raise SafeLayersError(
-                    f"Augment needs one entry with the key {key!r}, but found {len(found)}. Its "
-                    f"input x holds {held or 'a single array'}. Set `image` and `mask` to keys of "
-                    "a dict, or to positions in a tuple: Augment(layers, image=0, mask=1)."
-                )
-            paths[key] = found[0]
-        return paths
 
     def _is_batch(self, parts: list[Tensor], in_model: bool) -> bool:
         """Whether the image, which comes first, has a batch axis. Rank 3 can be either."""
@@ -226,6 +284,12 @@ class Augment(image_layers.SeededLayer):
         )
 
 
+def _as_tensors(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {key: to_tensor(value) for key, value in part.items()}
+    return to_tensor(part)
+
+
 def _has_rank(x: Tensor) -> bool:
     return getattr(x.shape, "rank", 0) is not None
 
@@ -236,7 +300,7 @@ def flattened(layers: Any) -> list[Any]:
         layers = layers.layers
     if isinstance(layers, Sequence) and not isinstance(layers, str):
         return [step for layer in layers for step in flattened(layer)]
-    if not isinstance(layers, keras.layers.Layer):
+    if not isinstance(layers, keras.layers.Layer) and not image_layers.mixes(layers):
         raise SafeLayersError(
             f"Augment takes Keras layers, but got {layers!r}. Pass instances, as in "
             "Augment([keras.layers.RandomFlip()]), and call a function beside Augment."
@@ -244,21 +308,25 @@ def flattened(layers: Any) -> list[Any]:
     return [layers]
 
 
-def _check_layer(layer: Any, has_mask: bool) -> None:
+def _check_layer(layer: Any, has_mask: bool, has_boxes: bool) -> None:
     name = type(layer).__name__
-    if is_a(layer, "Rescaling Normalization") or layer.weights:
+    if is_a(layer, "Rescaling Normalization MaxNumBoundingBoxes") or layer.weights:
         raise SafeLayersError(
-            f"Augment does nothing in inference, so the images would miss its {name} there. "
+            f"Augment does nothing in inference, so the samples would miss its {name} there. "
             "Move that layer into the model, or into `load`."
         )
-    if is_a(layer, "MixUp CutMix Mosaic"):
+    if image_layers.mixes(layer):
         raise SafeLayersError(
-            f"{name} mixes samples, and Augment would leave their labels unmixed. "
-            'Map it over the batches instead, on a dict of "images" and "labels".'
+            f"{name} mixes samples, and Augment would leave their labels unmixed. Give it to a "
+            f"pipeline beside the Augment: pipeline(..., augment=[augment, {name}()])."
         )
-    known = image_layers.moves_pixels(layer) or image_layers.changes_colours_only(layer)
-    if has_mask and not known:
+    moves = image_layers.moves_pixels(layer)
+    if (has_mask or has_boxes) and not moves and not image_layers.changes_colours_only(layer):
+        what = "mask" if has_mask else "box"
         raise SafeLayersError(
-            f"Augment cannot keep a mask in step with {name}, as it cannot tell where that layer "
-            "puts each pixel. If it only changes colours, put it in a second Augment with no mask."
+            f"Augment cannot keep a {what} in step with {name}, as it cannot tell where that layer "
+            f"puts each pixel. If it only changes colours, put it in a second Augment, with keep= "
+            f"for the {what}."
         )
+    if has_boxes and moves:
+        box_layers.check_layer(layer)

@@ -1,14 +1,31 @@
 """Keeping the images, Augment's `value_range` and that of each colour layer in agreement."""
 
+import dataclasses
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, dtype_of, image_layers
+from safelayers.backend import SafeLayersError, Tensor, dtype_of, image_layers, tallies
 
 Range = tuple[float, float]
+_ENOUGH_FRAMES = 4  # so many dark ones at the start of a stream show that it has another range
+
+
+@dataclasses.dataclass
+class Survey:
+    """What `pipeline` knows of the dataset for which it traces an `Augment`.
+
+    With `is_dark` at None it is finding out: then every dark frame fails, and a bright one passes.
+    """
+
+    is_dark: bool | None = False
+    matters: bool = False  # set by a check that would ask
+
+
+survey: ContextVar[Survey | None] = ContextVar("survey", default=None)
 
 
 def _text(value_range: Range) -> str:
@@ -32,8 +49,17 @@ class PixelRange:
         if self._range is None and any(map(image_layers.clips_to_bytes, layers)):
             self._range, self._owner = (0, 255), "RandomContrast"
 
-    def check(self, xp: Any, images: Tensor) -> Tensor | None:
-        """Report images that cannot be in the range. Gives the flag for `restore`, if any."""
+    @property
+    def fears_darkness(self) -> bool:
+        """Whether images in 0..1, or standardised ones, would pass for dark ones in this range."""
+        return self._range is not None and self._range[1] > 100
+
+    def check(self, xp: Any, images: Tensor, tally: Any, is_all: bool) -> Tensor | None:
+        """Report images that cannot be in the range. Gives the flag for `restore`, if any.
+
+        One frame can prove a range too narrow. Only a dataset can show it too wide: `is_all` if
+        this batch stands for one, and otherwise `tally` counts the frames until one is bright.
+        """
         if self._range is None or (dtype_of(images) == "uint8" and self._range == (0, 255)):
             return None
         low, high = self._range
@@ -41,10 +67,22 @@ class PixelRange:
         least, most = xp.min(values), xp.max(values)
         margin = (high - low) / 4  # for the overshoot of bicubic resizing, or a little noise
         bad = (least < low - margin) | (most > high + margin)
-        if high > 100 and "float" in dtype_of(images):
-            bad |= (least < 0) & (most < 16)
+        if self.fears_darkness and "float" in dtype_of(images):
+            dark = (least < 0) & (most < 16)
             if not self._stated:  # only the user can say that such images are merely dark
-                bad |= (most > 0) & (most <= 1)
+                dark |= (most > 0) & (most <= 1.25)
+            black = (least == 0) & (most == 0)  # which it is in any range
+            if (known := survey.get()) is None:
+                frames = _ENOUGH_FRAMES if is_all else xp.shape(images)[0]
+                amount = xp.cast(dark, "int32") * frames
+                count = tallies.add(tally, amount + xp.cast(~dark & ~black, "int32") * tallies.FULL)
+                bad |= dark & (count >= _ENOUGH_FRAMES) & (count < tallies.FULL)
+            else:
+                known.matters = True
+                if known.is_dark is None:
+                    bad = dark | black
+                elif known.is_dark:
+                    bad |= dark
         words = (
             f"{self._owner} has value_range={_text(self._range)}, but the images run from ",
             " to ",

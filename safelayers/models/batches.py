@@ -1,11 +1,13 @@
 """Data that is not batched as the model needs it, told apart before Keras fails on it."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, keras, models, sources, tree
+from safelayers.backend import SafeLayersError, calls, image_layers, keras, models, sources, tree
 from safelayers.weighting import NUMBER_THEM, fits, holds_text
 
 _BATCH_IT = (
@@ -69,6 +71,44 @@ def check_batch(declared: Any, batch: Any) -> None:
                 f"{got}: one axis too many. The data was batched twice, or made with "
                 "from_tensors where from_tensor_slices was meant. Batch it once."
             )
+
+
+@contextlib.contextmanager
+def predicting(declared: Any, source: Any) -> Iterator[None]:
+    """Around `predict`: its rows must be the source's, in order, and must join into one array."""
+    if sources.is_dataset(source):
+        if sources.shuffles(source):
+            raise SafeLayersError(
+                "predict got a pipeline with training=True, which shuffles, so no prediction could "
+                "be matched to its sample. Make one with training=False."
+            )
+        spec = source.element_spec
+        given = len(_shapes(spec[0])) if isinstance(spec, tuple) else None
+        if declared and given is not None and given < len(declared) == len(_shapes(spec)):
+            raise SafeLayersError(
+                f"The model has {len(declared)} inputs, but Keras reads a tuple as (x, y), so it "
+                f"got {given}. Put the inputs in a tuple of their own: "
+                "pipeline(((frames, lengths),), ...), or dataset.map(lambda *x: (x,))."
+            )
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("all the input array dimensions except for the concatenation"):
+            raise
+        raise SafeLayersError(
+            "predict cannot join the batches' results, which differ in length. Pad all batches to "
+            "one width: pipeline(..., training=False, buckets=1)."
+        ) from error
+
+
+def refuse_mixing(model: Any) -> None:
+    """For a model whose compiled loss gets the labels as they come, whatever its layers do."""
+    for layer in filter(image_layers.mixes, calls.layers_in(model)):
+        name = type(layer).__name__
+        raise SafeLayersError(
+            f"The layer {layer.name!r} mixes the images inside the model, where it cannot reach "
+            f"their labels. Take it out, and use pipeline(..., augment=[{name}()])."
+        )
 
 
 def explain_labels(y: Any) -> SafeLayersError | None:

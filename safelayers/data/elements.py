@@ -1,0 +1,43 @@
+"""Functions of a dataset's whole element, which `Dataset.map` would unpack."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from safelayers.backend import SafeLayersError
+from safelayers.backend.datasets import our_errors
+from safelayers.data.columns import EMPTY
+
+
+def whole(dataset: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:
+    """`function` of one element, in the form that this dataset's methods call. `(x,)` stays so."""
+    unpacked = type(dataset.element_spec) is tuple
+
+    def packed(*parts: Any) -> Any:
+        return function(parts if unpacked else parts[0])
+
+    return packed
+
+
+def each(dataset: Any, function: Callable[[Any], Any], calls: int | None = None) -> Any:
+    return dataset.map(whole(dataset, function), calls)
+
+
+def first(dataset: Any) -> Any:
+    with our_errors():
+        for element in dataset.take(1):
+            return element
+    raise SafeLayersError(EMPTY)
+
+
+def size_of(element: Any) -> Any:
+    """The bytes that an element takes up in a buffer, as a tensor."""
+    total = tf.constant(0, tf.int64)
+    for x in tf.nest.flatten(element, expand_composites=True):
+        x = tf.convert_to_tensor(x)
+        if x.dtype == tf.string:
+            total += tf.reduce_sum(tf.cast(tf.strings.length(x), tf.int64) + 24) + 200
+        else:
+            total += tf.size(x, tf.int64) * x.dtype.size + 200
+    return total

@@ -1,0 +1,116 @@
+"""Samples in a local file, from which they can be read in any order."""
+
+import array
+import math
+import threading
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+import tensorflow as tf
+
+from safelayers.backend import SafeLayersError
+from safelayers.data.elements import each
+
+
+class Layout:
+    """How samples of one spec become arrays. Text, and parts of no fixed shape, become bytes."""
+
+    def __init__(self, spec: Any) -> None:
+        self._spec = spec
+        self._parts = tf.nest.flatten(spec, expand_composites=True)
+        self.fixed = [p.dtype != tf.string and p.shape.is_fully_defined() for p in self._parts]
+        self.stored = [
+            part if fixed else tf.TensorSpec((), tf.string)
+            for part, fixed in zip(self._parts, self.fixed, strict=True)
+        ]
+        self.dtypes = [part.dtype for part in self.stored]
+        self.is_dense = all(self.fixed) and len(self._parts) == len(tf.nest.flatten(spec))
+
+    def encoded(self, samples: Any, chunk: int) -> Any:
+        def encode(sample: Any) -> tuple[Any, ...]:
+            parts = zip(tf.nest.flatten(sample, expand_composites=True), self.fixed, strict=True)
+            return tuple(x if fixed else tf.io.serialize_tensor(x) for x, fixed in parts)
+
+        return each(samples, encode).batch(chunk)
+
+    def shaped(self, chunk: Sequence[Any]) -> tuple[Any, ...]:
+        """Arrays that `Records.read` gave, as tensors of known shape."""
+        parts = zip(chunk, self.stored, strict=True)
+        return tuple(tf.ensure_shape(x, [None, *spec.shape]) for x, spec in parts)
+
+    def decoded(self, stored: Sequence[Any]) -> Any:
+        """One sample; or a whole batch, if the layout `is_dense`."""
+        parts = [
+            x if fixed else tf.ensure_shape(tf.io.parse_tensor(x, spec.dtype), spec.shape)
+            for x, spec, fixed in zip(stored, self._parts, self.fixed, strict=True)
+        ]
+        return tf.nest.pack_sequence_as(self._spec, parts, expand_composites=True)
+
+
+def _pieces(chunk: Sequence[np.ndarray], row: int) -> list[Any]:
+    return [
+        x[row] if x.dtype == object else np.ascontiguousarray(x[row : row + 1]).ravel().view("B")
+        for x in chunk
+    ]
+
+
+def checksum(chunk: Sequence[np.ndarray], row: int) -> int:
+    value = 0
+    for piece in _pieces(chunk, row):
+        value = zlib.crc32(piece, value)
+    return value
+
+
+class Records:
+    """An open file of samples. `offsets` are where each part of each sample starts, and the end.
+
+    While it is open, it does not matter whether the file is replaced or deleted.
+    """
+
+    def __init__(self, file: IO[bytes], layout: Layout, offsets: bytes = b"") -> None:
+        self.file, self.layout = file, layout
+        self.offsets = array.array("q", offsets or [file.tell()])
+        self._reading = threading.Lock()
+        weakref.finalize(self, file.close)
+
+    def __len__(self) -> int:
+        return (len(self.offsets) - 1) // len(self.layout.stored)
+
+    def write(self, chunk: Sequence[np.ndarray]) -> None:
+        for row in range(len(chunk[0])):
+            for piece in _pieces(chunk, row):
+                self.offsets.append(self.offsets[-1] + self.file.write(piece))
+
+    def read(self, rows: np.ndarray) -> list[np.ndarray]:
+        specs, file = self.layout.stored, self.file
+        chunk = [_aligned((len(rows), *spec.shape), spec.dtype.as_numpy_dtype) for spec in specs]
+        targets = [x if x.dtype == object else x.reshape(len(rows), -1).view("B") for x in chunk]
+        with self._reading:
+            for place, row in enumerate(rows.tolist()):
+                file.seek(self.offsets[row * len(specs)])
+                for part, target in enumerate(targets, row * len(specs)):
+                    size = self.offsets[part + 1] - self.offsets[part]
+                    if target.ndim == 1:
+                        target[place] = file.read(size)
+                        got = len(target[place])
+                    else:
+                        got = file.readinto(target[place])  # type: ignore[attr-defined]
+                    if got != size:
+                        raise SafeLayersError(
+                            "The pipeline's cache file was cut short while it was in use. Make "
+                            "the pipeline again."
+                        )
+        return chunk
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that TensorFlow can take over without a copy."""
+    if np.dtype(dtype).hasobject:
+        return np.empty(shape, object)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, "B")
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,54 @@
+"""Ragged labels, padded with -1 before Keras pads them with 0, which is a class."""
+
+from typing import Any
+
+from safelayers import structures
+from safelayers.backend import sources, tree
+from safelayers.backend.ragged import fill_rows, has_gaps, loses_its_lengths
+from safelayers.ctc.labels import PAD
+from safelayers.losses.base import SafeLoss
+from safelayers.losses.ctc import CTCLoss
+
+
+def _losses(loss: Any, path: structures.Path) -> list[Any]:
+    """The compiled losses that may get the labels at `path`."""
+    try:
+        return tree.flatten(structures.at(loss, path))
+    except (TypeError, LookupError):
+        return tree.flatten(loss)
+
+
+def _at_risk(loss: Any, y: Any) -> list[structures.Path]:
+    """Keras's own losses expect Keras's own padding. Only to CTC is a sparse tensor ragged."""
+    if isinstance(y, list) and y and not hasattr(y[0], "shape"):
+        return []
+    return [
+        path
+        for path, part in structures.leaves(y)
+        if has_gaps(part)
+        and any(
+            isinstance(x, CTCLoss) or (isinstance(x, SafeLoss) and loses_its_lengths(part))
+            for x in _losses(loss, path)
+        )
+    ]
+
+
+def _filled(y: Any, paths: list[structures.Path]) -> Any:
+    new = {path: fill_rows(structures.at(y, path), PAD) for path in paths}
+    return structures.replaced(y, new) if new else y
+
+
+def padded(loss: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    """The `x` and `y` of `fit` or `evaluate`, for a model compiled with `loss`."""
+    if not sources.is_dataset(x):
+        return x, _filled(y, _at_risk(loss, y))
+    spec = x.element_spec
+    paths = _at_risk(loss, spec[1]) if isinstance(spec, tuple) and len(spec) in (2, 3) else []
+    return (x.map(lambda x, y, *rest: (x, _filled(y, paths), *rest)) if paths else x), y
+
+
+def padded_data(loss: Any, data: Any) -> Any:
+    """Likewise for `validation_data`, which `fit` reads before it calls `evaluate`."""
+    if isinstance(data, tuple | list) and len(data) > 1:
+        return (*padded(loss, *data[:2]), *data[2:])
+    return padded(loss, data, None)[0]
