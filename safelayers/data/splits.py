@@ -7,16 +7,23 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.backend import SafeLayersError, datasets
-from safelayers.data import columns
+from safelayers.data import columns, strata
 
 
-def split(source: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+def split(
+    source: Any, fraction: float, seed: int, stratify: Any = None, groups: Any = None
+) -> tuple[Any, Any]:
     """`(rest, part)`, where `part` is a random `fraction` of the samples. Both keep their order.
 
     Arrays, lists and structures of them are split by row, and keep their types. A dataset is split
     by the content of its elements, so the parts are disjoint even if it reshuffles, and equal
     elements stay together. It is read twice now, to see that its elements do not change; split
     file names rather than loaded images, where you can.
+
+    Args:
+        stratify: a class for each sample. Both parts then have the classes in the same shares.
+        groups: an id for each sample, as of a patient or a speaker. No id is then in both parts,
+            and the fraction and the shares are as near as whole groups allow.
 
     >>> from safelayers.data import split
     >>> (x, y), (x_val, y_val) = split((np.zeros((10, 3)), list("abcdefghij")), 0.2, seed=0)
@@ -31,7 +38,7 @@ def split(source: Any, fraction: float, seed: int) -> tuple[Any, Any]:
             "same samples."
         )
     if isinstance(source, tf.data.Dataset):
-        return _split_dataset(source, fraction, int(seed) % 2**63)
+        return _split_dataset(source, fraction, int(seed) % 2**63, stratify, groups)
     if columns.lists_columns(source):
         if len({part.shape for part in source}) == 1:
             raise SafeLayersError(
@@ -40,9 +47,23 @@ def split(source: Any, fraction: float, seed: int) -> tuple[Any, Any]:
             )
         source = tuple(source)
     source, count = columns.counted(source)
-    order = np.random.default_rng(int(seed) % 2**63).permutation(count)
-    part, rest = np.split(order, [_part_size(count, fraction)])
-    return columns.select(source, np.sort(rest)), columns.select(source, np.sort(part))
+    held = _held_out(count, fraction, int(seed) % 2**63, stratify, groups)
+    return columns.select(source, np.flatnonzero(~held)), columns.select(
+        source, np.flatnonzero(held)
+    )
+
+
+def _held_out(count: int, fraction: float, seed: int, stratify: Any, groups: Any) -> np.ndarray:
+    size, rng = _part_size(count, fraction), np.random.default_rng(seed)
+    if stratify is None and groups is None:
+        return np.argsort(rng.permutation(count)) < size
+    classes = np.zeros(count, "int64")
+    if stratify is not None:
+        classes = strata.numbered("stratify", stratify, count)
+        strata.check_classes(classes, size)
+    if groups is None:
+        return strata.stratified(classes, size, rng)
+    return strata.grouped(strata.numbered("groups", groups, count), classes, float(fraction), rng)
 
 
 def _part_size(count: int, fraction: float) -> int:
@@ -54,7 +75,9 @@ def _part_size(count: int, fraction: float) -> int:
     return min(max(round(count * fraction), 1), count - 1)
 
 
-def _split_dataset(dataset: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+def _split_dataset(
+    dataset: Any, fraction: float, seed: int, stratify: Any, groups: Any
+) -> tuple[Any, Any]:
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise SafeLayersError("split got a dataset without end. Split before calling .repeat().")
 
@@ -67,14 +90,24 @@ def _split_dataset(dataset: Any, fraction: float, seed: int) -> tuple[Any, Any]:
             chunks = list(dataset.map(digest, tf.data.AUTOTUNE).batch(4096))
         if not chunks:
             raise SafeLayersError(columns.EMPTY)
-        return np.sort(np.concatenate(chunks))
+        return np.concatenate(chunks)
 
-    found = digests()
-    if not np.array_equal(found, digests()):
+    found, again = digests(), digests()
+    if not np.array_equal(np.sort(found), np.sort(again)):
         raise SafeLayersError(
             "split cannot keep this dataset's parts apart, since its elements differ from one pass "
             "to the next. Split first; augment, batch or take a random subset afterwards."
         )
+    if stratify is not None or groups is not None:
+        if not np.array_equal(found, again):
+            raise SafeLayersError(
+                "split cannot match `stratify` or `groups` to this dataset, whose order changes "
+                "from one pass to the next. Split first, and shuffle afterwards."
+            )
+        if groups is None and len(np.unique(found)) < len(found):
+            groups = found  # equal elements stay together
+        held = _held_out(len(found), fraction, seed, stratify, groups)
+        return _at_rows(dataset, ~held), _at_rows(dataset, held)
     values, counts = np.unique(found, return_counts=True)
     _part_size(len(values), fraction)
     sizes = counts.cumsum()[:-1]
@@ -85,3 +118,11 @@ def _split_dataset(dataset: Any, fraction: float, seed: int) -> tuple[Any, Any]:
         return datasets.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(size)))
 
     return side(False, len(found) - sizes[cut]), side(True, sizes[cut])
+
+
+def _at_rows(dataset: Any, flags: np.ndarray) -> Any:
+    if (tensors := datasets.sliced_tensors(dataset)) is not None:
+        return tf.data.Dataset.from_tensor_slices(columns.select(tensors, np.flatnonzero(flags)))
+    flagged = tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices(flags), dataset)
+    kept = flagged.filter(lambda flag, _: flag).map(lambda _, element: element)
+    return datasets.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(flags.sum())))
