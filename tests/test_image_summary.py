@@ -268,3 +268,16 @@ def test_with_nothing_to_show_fit_stops_before_its_first_update(tmp_path):
 def test_bad_arguments_raise_at_once(tmp_path, options, message):
     with pytest.raises(SafeLayersError, match=message):
         ImageSummary(tmp_path, **options)
+
+
+@pytest.mark.parametrize("every", ["epoch", 3])
+def test_steps_carry_on_after_a_new_compile(tmp_path, every):
+    model = keras.Sequential([keras.Input((4, 4, 1)), ImageTap(name="seen"), layers.Dense(1)])
+    images = np.ones((4, 4, 4, 1), "float32")
+    for start, batch_size in (0, 1), (2, 2), (4, 2):
+        if start < 4:
+            model.compile("sgd", "mse")
+        summary = ImageSummary(tmp_path, every=every)
+        model.fit(images, images, batch_size, start + 2, 0, [summary], initial_epoch=start)
+    steps = [4, 8, 10, 12, 14, 16] if every == "epoch" else [3, 6, 9, 12, 15]
+    assert sorted(read_images(tmp_path)["seen"]) == steps

@@ -2,12 +2,17 @@
 
 import io
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.plugins.image import metadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+_EPOCH_END = "safelayers: end of epoch "
+_LONGEST_MARK = 100  # bytes
 
 
 def _png(picture: np.ndarray) -> bytes:
@@ -35,5 +40,35 @@ class EventFile:
         self._writer.add_event(event)
         self._writer.flush()
 
+    def mark_epoch(self, epochs: int, step: int) -> None:
+        """Note that so many epochs ended at this step, for a run that resumes from there."""
+        message = event_pb2.LogMessage(message=f"{_EPOCH_END}{epochs}")
+        self._writer.add_event(
+            event_pb2.Event(wall_time=time.time(), step=step, log_message=message)
+        )
+        self._writer.flush()
+
     def close(self) -> None:
         self._writer.close()
+
+
+def _short_events(path: Path) -> Iterator[event_pb2.Event]:
+    """A record is its length, a checksum, an event and a checksum. Pictures are not read."""
+    with path.open("rb") as file:
+        while len(header := file.read(12)) == 12:
+            size = int.from_bytes(header[:8], "little")
+            if size > _LONGEST_MARK:
+                file.seek(size + 4, io.SEEK_CUR)
+            elif len(record := file.read(size + 4)) == size + 4:  # a killed run leaves less
+                yield event_pb2.Event.FromString(record[:size])
+
+
+def step_after(log_dir: str, epochs: int) -> int | None:
+    """The step at which so many epochs last ended in this folder, if they did."""
+    events = (
+        event
+        for path in Path(log_dir).glob("events.out.tfevents.*")
+        for event in _short_events(path)
+    )
+    marks = [x for x in events if x.log_message.message == f"{_EPOCH_END}{epochs}"]
+    return max(marks, key=lambda mark: mark.wall_time).step if marks else None

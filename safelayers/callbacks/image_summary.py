@@ -2,6 +2,7 @@
 
 import collections
 import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,9 @@ class ImageSummary(Callback):
         # Counts of batches in this fit: before this epoch, so far, and when next to look.
         self._earlier = self._batches = self._due = 0
         self._last_step = 0
+        # A new optimizer counts from 0 again, so steps are filed this much later than it says.
+        self._offset: int | None = None
+        self._ended: tuple[weakref.ref[Any], int] | None = None  # the last model, and its step
         self._surveyed = False
         ignore_batch_logs(self)
 
@@ -92,11 +96,24 @@ class ImageSummary(Callback):
         self._find_taps(final=self.model.built)
         for tap in self._taps:
             tap.wipe()
-        self._last_step = self._step()
+        self._offset = None
         self._open()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._earlier = self._batches
+        if self._offset is None:
+            self._offset = max(self._start(epoch) - self._own_step(), 0)
+            self._last_step = self._step()
+
+    def _start(self, epoch: int) -> int:
+        """The step at which the run stands, if it began before this `fit`."""
+        from safelayers.callbacks.event_file import step_after
+
+        if epoch and (step := step_after(self.log_dir, epoch)) is not None:
+            return step
+        if self._ended is not None and self._ended[0]() is self.model:
+            return self._ended[1]
+        return 0 if self._own_step() else epoch * ((self.params or {}).get("steps") or 0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # A hook at the end of a batch would make Keras wait for every step's logs.
@@ -109,11 +126,17 @@ class ImageSummary(Callback):
         self._look()
         if self._interval is None:
             self._write(self._step())
+        self._ended = weakref.ref(self.model), self._step()
+        self._open()
+        self._file.mark_epoch(epoch + 1, self._ended[1])
 
     def on_train_end(self, logs: Any = None) -> None:
         self._close()
 
     def _step(self) -> int:
+        return self._own_step() + (self._offset or 0)
+
+    def _own_step(self) -> int:
         """The optimizer's step, or a count of batches if `train_step` does not use it."""
         optimizer = getattr(self.model, "optimizer", None)
         accumulates = getattr(optimizer, "gradient_accumulation_steps", None)
@@ -151,7 +174,7 @@ class ImageSummary(Callback):
         self._last_step = step
         pictures: dict[str, np.ndarray] = {}
         for tap in self._taps:
-            if (images := tap.images_at(step)) is not None:
+            if (images := tap.images_at(self._own_step())) is not None:
                 tag = _unused(tap.name, pictures)
                 pictures[tag] = self._exposures[tag].picture(images[: self.max_images])
         if self._preview is not None:
