@@ -192,7 +192,7 @@ class Reader:
             return nothing if ignored is None else ops.equal(y, ignored)
         padding = nothing
         if len(y.shape) >= 3:
-            padding = ops.all(ops.equal(y, 0), -1)
+            padding = ops.all(ops.equal(y, 0), -1) | ops.all(ops.equal(y, -1), -1)
         if ignored is None:
             return padding
         if 0 <= ignored < classes:

@@ -28,7 +28,7 @@ from safelayers.backend.steps import Stepper
 from safelayers.backend.steps.common import running
 from safelayers.backend.structure import Head
 from safelayers.callbacks.guard import run_guarded
-from safelayers.models import batches, building, masks
+from safelayers.models import batches, building, masks, ragged_labels
 from safelayers.models.terms import check_signature, scalar_terms
 from safelayers.watch import Watch
 
@@ -102,12 +102,24 @@ class SafeModel(Stepper):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         batches.check_source(self._declared_inputs(), kwargs.get("validation_data"))
+        if (data := kwargs.get("validation_data")) is not None:
+            kwargs["validation_data"] = ragged_labels.padded_data(getattr(self, "loss", None), data)
+        if getattr(self, "loss", None) and self._runs_our(
+            "compute_step", "compute_loss", "train_step"
+        ):
+            batches.refuse_mixing(self)
+        x, y = ragged_labels.padded(getattr(self, "loss", None), x, y)
         with self._explained(x, y):
             return run_guarded(self, "fit", super().fit, x, y, *args, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        x, y = ragged_labels.padded(getattr(self, "loss", None), x, y)
         with self._explained(x, y):
             return run_guarded(self, "evaluate", super().evaluate, x, y, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with batches.predicting(self._declared_inputs(), x):
+            return super().predict(x, *args, **kwargs)
 
     @contextlib.contextmanager
     def _explained(self, x: Any, y: Any) -> Iterator[None]:
