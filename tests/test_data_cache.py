@@ -1,4 +1,4 @@
-"""A cache in a folder is right, or it is rebuilt. Pure tf.data, so run in one configuration."""
+"""A cache is right, or it is rebuilt. Pure tf.data, so run in the least busy configuration."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ import pytest
 
 from safelayers import SafeLayersError
 
-pytestmark = [pytest.mark.needs_tensorflow, pytest.mark.only("tensorflow")]
+pytestmark = [pytest.mark.needs_tensorflow, pytest.mark.only("tf_keras")]
 SCALE = 1
 
 

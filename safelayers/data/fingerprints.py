@@ -72,7 +72,7 @@ class _Digester(pickle.Pickler):
         self.hash = hashlib.sha256()
         super().__init__(types.SimpleNamespace(write=self.hash.update), 4)
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._modules: list[types.ModuleType] = []
+        self._reached: list[types.ModuleType] = []
         self._attributes: set[str] = set()
         self._reflects = False
 
@@ -81,16 +81,16 @@ class _Digester(pickle.Pickler):
         done: set[tuple[int, str]] = set()
         while pairs := [
             (index, name)
-            for index in range(len(self._modules))
+            for index in range(len(self._reached))
             for name in sorted(self._attributes)
             if (index, name) not in done
         ]:
             done.update(pairs)
             for index, name in pairs:
-                module = self._modules[index]
+                module = self._reached[index]
                 if name in vars(module) or (_is_library(module.__name__) and name in dir(module)):
                     self.dump((index, name, self._attribute(module, name)))
-        if self._reflects and not all(_is_library(module.__name__) for module in self._modules):
+        if self._reflects and not all(_is_library(module.__name__) for module in self._reached):
             raise Unknowable("getattr or vars may read any part of a module")
 
     @staticmethod
@@ -125,7 +125,7 @@ class _Digester(pickle.Pickler):
             arguments = x.co_argcount, x.co_kwonlyargcount, x.co_flags, x.co_varnames
             return x.co_code, x.co_consts, x.co_names, x.co_exceptiontable, arguments
         if isinstance(x, types.ModuleType):
-            self._modules.append(x)
+            self._reached.append(x)
             return self._library_part(x.__name__, "") if _is_library(x.__name__) else x.__name__
         if isinstance(x, staticmethod | classmethod | property):
             return type(x), x.fget if isinstance(x, property) else x.__func__

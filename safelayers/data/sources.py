@@ -13,7 +13,7 @@ from safelayers.backend import dataset_steps
 from safelayers.backend.dataset_graphs import OUR_OWN
 from safelayers.backend.datasets import WithOurErrors, sliced_tensors
 from safelayers.data import columns, shuffling, storage
-from safelayers.data.elements import each, first, size_of
+from safelayers.data.elements import each, first, size_of, whole
 from safelayers.data.records import Records
 from safelayers.data.shuffling import Shuffler
 
@@ -103,19 +103,28 @@ class Elements(Source):
         return [self._dataset]
 
     def keys(self, shuffler: Shuffler | None = None) -> Any:
-        """The shuffle goes before the dataset's maps, where its elements are lightest."""
+        keys, steps = self._shuffled(shuffler)
+        return functools.reduce(_replayed, steps, keys)
+
+    def samples(self, shuffler: Shuffler | None, chunk: int, calls: int) -> Any:
         if shuffler is None:
-            return self._dataset.enumerate()
+            return self._dataset
+        keys, steps = self._shuffled(shuffler)
+        samples = each(keys, self.sample)  # first, so that no step follows the heavy maps
+        return functools.reduce(functools.partial(_replayed, numbered=False), steps, samples)
+
+    def _shuffled(self, shuffler: Shuffler | None) -> tuple[Any, list[dataset_steps.Step]]:
+        """Keys from before the dataset's maps, where they are lightest, and the steps to follow."""
+        if shuffler is None:
+            return self._dataset.enumerate(), []
         root, steps = dataset_steps.peeled(self._dataset)
         if (tensors := sliced_tensors(root)) is not None:
             rows = Arrays(tensors)
-            keys = rows.keys(shuffler).map(lambda row: (row, rows.sample(row)))
-        elif dataset_steps.is_in_memory(root):
-            keys = shuffler.whole(root.enumerate())
-        else:
-            keys, steps = _lightest(root.enumerate(), steps)
-            keys = shuffler.stream(keys)
-        return functools.reduce(_replayed, steps, keys)
+            return rows.keys(shuffler).map(lambda row: (row, rows.sample(row))), steps
+        if dataset_steps.is_in_memory(root):
+            return shuffler.whole(root.enumerate()), steps
+        keys, steps = _lightest(root.enumerate(), steps)
+        return shuffler.stream(keys), steps
 
 
 def _lightest(keys: Any, steps: list[dataset_steps.Step]) -> tuple[Any, list[dataset_steps.Step]]:
@@ -128,14 +137,18 @@ def _lightest(keys: Any, steps: list[dataset_steps.Step]) -> tuple[Any, list[dat
     return stages[best], steps[best:]
 
 
-def _replayed(keys: Any, step: dataset_steps.Step) -> Any:
-    """A step of a dataset, applied to the samples of `(row, sample)` pairs."""
+def _replayed(dataset: Any, step: dataset_steps.Step, numbered: bool = True) -> Any:
+    """A step of the source, applied to samples, or if `numbered` to `(row, sample)` pairs."""
     change, keep = step.map, step.keep
     if change is not None:
-        return keys.map(lambda row, sample: (row, change(sample)), step.calls)
+        return each(
+            dataset, (lambda key: (key[0], change(key[1]))) if numbered else change, step.calls
+        )
     if keep is not None:
-        return keys.filter(lambda _, sample: keep(sample))
-    return keys.with_options(step.options) if step.repeats is None else keys.repeat(step.repeats)
+        return dataset.filter(whole(dataset, (lambda key: keep(key[1])) if numbered else keep))
+    return (
+        dataset.with_options(step.options) if step.repeats is None else dataset.repeat(step.repeats)
+    )
 
 
 class Stored(Source):
