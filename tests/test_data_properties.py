@@ -90,6 +90,7 @@ def test_each_epoch_has_every_sample_once_with_its_own_labels(seed, tmp_path):
         assert (sorted(order) if training else order) == list(range(len(case.x)))
 
 
+@pytest.mark.filterwarnings("ignore:Your input ran out")  # Keras 3.12, on any generator
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_evaluate_gives_the_mean_over_the_samples_taken_alone(seed, tmp_path):
     """Keras weighs a batch's loss by its rows, so each row's steps are added up, not averaged."""

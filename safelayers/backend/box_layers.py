@@ -28,9 +28,19 @@ def check_layer(layer: Any) -> None:
 
 
 def converted(boxes: Tensor, source: str, target: str, size: Sequence[Any]) -> Tensor:
-    if source == target:
-        return boxes
-    return keras3.utils.bounding_boxes.convert_format(boxes, source, target, *size)
+    """Fractions of the `size` are scaled here: Keras 3.12 swaps the sides for one such format."""
+    xp = image_layers.Operations(boxes)
+
+    def unit(name: str) -> Any:
+        sides = size if name == "rel_yxyx" else size[::-1]
+        return (
+            xp.stack([xp.cast(n, "float32") for n in sides] * 2) if name.startswith("rel_") else 1.0
+        )
+
+    boxes, names = boxes * unit(source), [name.removeprefix("rel_") for name in (source, target)]
+    if names[0] != names[1]:
+        boxes = keras3.utils.bounding_boxes.convert_format(boxes, *names)
+    return boxes / unit(target)
 
 
 def moved(layer: Any, seed: Tensor, images: Tensor, corners: Tensor) -> Tensor:
