@@ -29,7 +29,7 @@ from safelayers.backend.steps import Stepper
 from safelayers.backend.steps.common import running, wrap
 from safelayers.backend.structure import Head
 from safelayers.callbacks.guard import run_guarded
-from safelayers.models import batches, building, flags, masks, padding
+from safelayers.models import batches, building, flags, masks, padding, ragged_labels
 from safelayers.models.terms import check_signature, scalar_terms
 from safelayers.watch import Step, Watch
 
@@ -138,17 +138,26 @@ class SafeModel(Stepper):
             with calls.phase(flag):
                 yield
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return run_guarded(self, "predict", super().predict, *args, **kwargs)
-
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         batches.check_source(self._declared_inputs(), kwargs.get("validation_data"))
+        if (data := kwargs.get("validation_data")) is not None:
+            kwargs["validation_data"] = ragged_labels.padded_data(getattr(self, "loss", None), data)
+        if getattr(self, "loss", None) and self._runs_our(
+            "compute_step", "compute_loss", "train_step"
+        ):
+            batches.refuse_mixing(self)
+        x, y = ragged_labels.padded(getattr(self, "loss", None), x, y)
         with self._explained(x, y):
             return run_guarded(self, "fit", super().fit, x, y, *args, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        x, y = ragged_labels.padded(getattr(self, "loss", None), x, y)
         with self._explained(x, y):
             return run_guarded(self, "evaluate", super().evaluate, x, y, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with batches.predicting(self._declared_inputs(), x):
+            return run_guarded(self, "predict", super().predict, x, *args, **kwargs)
 
     @contextlib.contextmanager
     def _explained(self, x: Any, y: Any) -> Iterator[None]:
