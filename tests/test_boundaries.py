@@ -21,6 +21,7 @@ def is_private(name):
     return (
         name.startswith("_")
         and not name.endswith("__")
+        and not name.startswith("_safe")  # SafeModel's own
         and name not in ("_fields", "_make", "_replace", "_asdict")
     )
 

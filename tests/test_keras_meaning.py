@@ -134,3 +134,12 @@ def test_losses_take_a_dtype(dtype):
         value = loss([[1]], z)
         assert str(value.dtype).count(dtype.removeprefix("mixed_"))
         close(value, sparse_terms(1, z[0, 0]), {"64": 1e-12, "32": 1e-6, "16": 1e-2}[dtype[-2:]])
+
+
+def test_a_subclass_may_use_any_name_that_keras_leaves_free():
+    inputs = keras.Input((1,))
+    stock, ours = (compiled(cls(inputs, unit()(inputs)), "mse") for cls in (keras.Model, SafeModel))
+    for model in stock, ours:
+        model.fit(ONE, ONE, verbose=0)
+    added = {name for name in {*dir(ours)} - {*dir(stock)} if not name.startswith("_safe")}
+    assert {name for name in added if name[0] != "_"} == {"compute_step", "check_masks"}

@@ -171,8 +171,8 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
 
 def build_by_step(model: Any, batch: Any) -> None:
     """Build the layers that only a hand-written step calls."""
-    if hasattr(model, "prepare_step"):
-        model.prepare_step(passes.tensors(tuple(batch)), False)
+    if hasattr(model, "_safe_prepare_step"):
+        model._safe_prepare_step(passes.tensors(tuple(batch)), False)
         return
     restore = snapshots.keep_values(snapshots.training_state(model))
     try:

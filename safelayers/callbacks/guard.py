@@ -8,6 +8,7 @@ from typing import Any
 from safelayers.backend import Callback, calls, keras, tree
 from safelayers.backend.batch_hooks import ignore_batch_logs
 from safelayers.backend.steps.common import wrap
+from safelayers.models import ragged_labels
 from safelayers.watch import Watch
 
 # Where `callbacks` stands among the positional arguments, in both generations.
@@ -37,7 +38,7 @@ class Guard(Callback):
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         self._watch = Watch.of(model)
-        if not getattr(model, "guards_itself", False):
+        if not getattr(model, "_safe_guards_itself", False):
             for name in _CALLBACKS_AT:
                 # An override may take other arguments, so it is given no callback.
                 stock = getattr(type(model), name) is getattr(keras.Model, name)
@@ -106,6 +107,14 @@ def _run_override(
     return watch.run_loop(name, run)
 
 
+def _with_padded_labels(
+    loss: Any, /, x: Any = None, y: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if (data := kwargs.get("validation_data")) is not None:
+        kwargs["validation_data"] = ragged_labels.padded_data(loss, data)
+    return (*ragged_labels.padded(loss, x, y), *args), kwargs
+
+
 def run_guarded(
     model: Any, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -114,6 +123,8 @@ def run_guarded(
         functools.partial(Watch.of(model).run_loop, name, method),
         _CALLBACKS_AT[name],
     )
+    if name != "predict":
+        args, kwargs = _with_padded_labels(getattr(model, "loss", None), *args, **kwargs)
     positional = len(args) > position
     callbacks = args[position] if positional else kwargs.get("callbacks")
     if isinstance(callbacks, keras.callbacks.CallbackList):

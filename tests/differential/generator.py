@@ -62,10 +62,12 @@ def generate(seed):
     )
     if objective and OBJECTIVES[objective].reads_output and outputs[0].padded:
         objective = None
+    # Keras cannot divide an embedding's sparse gradient by that factor.
+    has_slices = source == "tokens" and CONFIGURATION == "tensorflow"
     options = [
         option
         for option in OPTIONS
-        if not (option == "loss_scale_factor" and policy == "mixed_float16")
+        if not (option == "loss_scale_factor" and (policy == "mixed_float16" or has_slices))
     ]
     loop = dice.pick("loop", {"fit": 6, "two_epochs": 1, "validated": 2, "on_batch": 1})
     # On JAX, Keras 3.16 takes the rows of a single batch for steps.

@@ -88,26 +88,32 @@ def trained_state(model: Any) -> list[Any]:
 
 
 class Stepper(keras.Model):
-    """Runs the framework's steps on `total_loss`, which SafeModel supplies."""
+    """Runs the framework's steps on `_safe_total_loss`, which SafeModel supplies."""
 
-    total_loss: Callable[..., tuple[Tensor, Any]]
-    forward_pass: Callable[..., contextlib.AbstractContextManager[None]]
-    suspects: Callable[[bool], list[Any]]
-    prepare_step: Callable[..., Any]
-    may_lose_masks: Callable[[], bool]
-    is_prepared: Callable[[], bool]
-    term_trackers: Callable[[], list[Any]]
+    _safe_total_loss: Callable[..., tuple[Tensor, Any]]
+    _safe_forward_pass: Callable[..., contextlib.AbstractContextManager[None]]
+    _safe_suspects: Callable[[bool], list[Any]]
+    _safe_prepare_step: Callable[..., Any]
+    _safe_may_lose_masks: Callable[[], bool]
+    _safe_is_prepared: Callable[[], bool]
+    _safe_term_trackers: Callable[[], list[Any]]
 
     def test_step(self, data: Any) -> Any:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        _, y_pred = self.tested(functools.partial(self.total_loss, x, y, sample_weight, False))
+        _, y_pred = self._safe_tested(
+            functools.partial(self._safe_total_loss, x, y, sample_weight, False)
+        )
         return self.compute_metrics(x, y, y_pred, sample_weight)
 
-    def tested(self, forward: Callable[[Tensor | None], tuple[Tensor, Any]]) -> tuple[Tensor, Any]:
+    def _safe_tested(
+        self, forward: Callable[[Tensor | None], tuple[Tensor, Any]]
+    ) -> tuple[Tensor, Any]:
         """A test step has a backward pass only to try padding that has lost its mask."""
-        return listening.with_backward_pass(forward) if self.suspects(False) else forward(None)
+        return (
+            listening.with_backward_pass(forward) if self._safe_suspects(False) else forward(None)
+        )
 
-    def penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
+    def _safe_penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds `compute_loss`, in a step that is all Keras's."""
         return contextlib.nullcontext()
 
@@ -115,7 +121,7 @@ class Stepper(keras.Model):
         """Keras fails to add an activity loss in half precision to the others."""
         return super()._aggregate_additional_loss(ops.cast(loss, keras.backend.floatx()))
 
-    def loss_in_phase(
+    def _safe_loss_in_phase(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
     ) -> Tensor:
         """`compute_loss`, with the flag if an override takes it."""
@@ -123,32 +129,35 @@ class Stepper(keras.Model):
             return self.compute_loss(x, y, y_pred, sample_weight)
         return self._compute_loss(x, y, y_pred, sample_weight, training)
 
-    def weighing_outputs(self, rows: Tensor) -> contextlib.AbstractContextManager[Any]:
+    def _safe_weighing_outputs(self, rows: Tensor) -> contextlib.AbstractContextManager[Any]:
         """Keras 3 weighs each output's logged loss by the static batch size, which may be None."""
         for tracker in () if LEGACY or not self._compile_loss else self._compile_loss.metrics:
             wrap(tracker, "update_state", _update_by_rows)
         return setting(_rows, rows)
 
-    def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
+    def _safe_track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
         self._loss_tracker.update_state(loss, sample_weight=size)
 
     @property
     def metrics_variables(self) -> list[Any]:
-        return [*super().metrics_variables, *(v for m in self.term_trackers() for v in m.variables)]
+        return [
+            *super().metrics_variables,
+            *(v for m in self._safe_term_trackers() for v in m.variables),
+        ]
 
     def _get_unbuilt_components(self) -> tuple[bool, ...]:
-        return (not self.is_prepared(), *super()._get_unbuilt_components())
+        return (not self._safe_is_prepared(), *super()._get_unbuilt_components())
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Build by rehearsing our own step. Keras's rehearsal assumes the stock one."""
-        if not self.is_prepared():
+        if not self._safe_is_prepared():
             if data_batch is None:
                 batches = next(iter(iterator))[-1]
                 data_batch = batches[0] if isinstance(batches, (list, tuple)) else next(batches)
-            self.prepare_step(data_batch, False, retry=True)
+            self._safe_prepare_step(data_batch, False, retry=True)
             # A fault of training alone is for `fit` to raise, not for `evaluate`.
             with contextlib.suppress(SafeLayersError):
-                self.prepare_step(data_batch, True, retry=True)
+                self._safe_prepare_step(data_batch, True, retry=True)
         if has_its_weights(self) and self.optimizer is not None and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
         self._post_build()

@@ -26,16 +26,16 @@ class Stepper(common.Stepper):
         self, trainable_variables: Any, *args: Any, training: Any = None, **kwargs: Any
     ) -> Any:
         """Keras goes straight to `call` here, past the place where the flag is settled."""
-        with self.forward_pass(training, trainable_variables):
+        with self._safe_forward_pass(training, trainable_variables):
             if self._call_has_training_arg:
                 kwargs["training"] = calls.current_flag()
             return super().stateless_call(trainable_variables, *args, **kwargs)
 
-    def penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
+    def _safe_penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
         """Here they are those of the forward pass, whatever `compute_loss` goes on to call."""
         return calls.shadowed(self, _losses_override=self.losses)
 
-    def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
+    def _safe_track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
         """Keras's own step does."""
 
     def compute_loss_and_updates(
@@ -59,7 +59,7 @@ class Stepper(common.Stepper):
 
         def forward(anchor: Tensor | None) -> tuple[Tensor, Any]:
             with keras.StatelessScope(mapping, collect_losses=True) as scope:
-                loss, y_pred = self.total_loss(x, y, sample_weight, training, anchor)
+                loss, y_pred = self._safe_total_loss(x, y, sample_weight, training, anchor)
                 objective = self.optimizer.scale_loss(loss) if scaled else loss
             for output in tree.flatten(y_pred):
                 # The metrics get the bare value, to which no mask is attached.
@@ -68,7 +68,7 @@ class Stepper(common.Stepper):
             updates = ([scope.get_current_value(v) for v in group] for group in groups[:2])
             return objective, (loss, y_pred, *updates)
 
-        return forward(None) if training else self.tested(forward)
+        return forward(None) if training else self._safe_tested(forward)
 
 
 class Keeper(common.Keeper):

@@ -23,7 +23,7 @@ class Stepper(common.Stepper):
     def train_step(self, data: Any) -> Any:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         with tf.GradientTape() as tape:
-            loss, y_pred = self.total_loss(x, y, sample_weight, True)
+            loss, y_pred = self._safe_total_loss(x, y, sample_weight, True)
             if not LEGACY:
                 loss = self.optimizer.scale_loss(loss)
         if (weights := self.trainable_weights) and LEGACY:
@@ -37,15 +37,15 @@ class Stepper(common.Stepper):
         strategy = self._distribute_strategy
         if strategy is None:
             return
-        if iterator is not None and not self.is_prepared():
+        if iterator is not None and not self._safe_is_prepared():
             data_batch = strategy.experimental_local_results(next(next(iter(iterator))[-1]))[0]
         with strategy.scope():
             self._symbolic_build(data_batch=tf.nest.map_structure(_tensor, data_batch))
 
     if LEGACY:
 
-        def track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
-            self.track_term("loss", loss, size, training)
+        def _safe_track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
+            self._safe_track_term("loss", loss, size, training)
 
         @property
         def metrics_names(self) -> list[str]:
@@ -103,7 +103,7 @@ class Keeper(common.Keeper):
     def guarded(self, task: Task, method: Callable[..., Any], data: Any) -> Any:
         # A rehearsal builds the statistics, which could else not be put back, and finds lost masks.
         built = all(layer.built for layer in calls.layers_in(self.model))
-        masked = isinstance(self.model, Stepper) and self.model.may_lose_masks()
+        masked = isinstance(self.model, Stepper) and self.model._safe_may_lose_masks()
         if task is not Task.PREDICT and (masked or not built):
             self.build(data, task is Task.TRAIN)
         return super().guarded(task, traces.with_autograph(method), data)
@@ -111,7 +111,7 @@ class Keeper(common.Keeper):
     def build(self, data: Any, training: bool) -> None:
         model = self.model
         if isinstance(model, Stepper):
-            model.prepare_step(data, training, retry=not tf.executing_eagerly())
+            model._safe_prepare_step(data, training, retry=not tf.executing_eagerly())
         elif not model.built and type(model).call is not keras.Model.call:
             traces.rehearse(model, keras.utils.unpack_x_y_sample_weight(data)[0])
 

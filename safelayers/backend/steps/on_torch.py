@@ -30,7 +30,7 @@ class Stepper(common.Stepper):
 
     def train_step(self, data: Any) -> Any:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        forward = _WholeStep(self.total_loss, x, y, sample_weight, True)
+        forward = _WholeStep(self._safe_total_loss, x, y, sample_weight, True)
         loss, y_pred = forward() if _ddp(self) is None else _ddp(self)(forward)
         self.zero_grad()
         if weights := self.trainable_weights:

@@ -1,0 +1,264 @@
+"""What a SafeModel minimises: `compute_step`, the penalties, and the logs of its terms."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from safelayers import finite
+from safelayers.backend import (
+    SafeLayersError,
+    Tensor,
+    calls,
+    keras,
+    models,
+    ops,
+    replicas,
+    screening,
+    to_numpy,
+    traces,
+)
+from safelayers.backend.steps import Stepper
+from safelayers.backend.steps.common import running, wrap
+from safelayers.backend.structure import Head
+from safelayers.models import flags, masks, padding
+from safelayers.models.terms import check_signature, scalar_terms
+
+
+@dataclasses.dataclass
+class _Stepping:
+    """One run of `compute_step`, and who adds the penalties: regularisers and `add_loss`."""
+
+    model: Any
+    claimed: bool  # the step has read them, or left them to `compute_loss`, so the base adds none
+    scoring: bool = False  # `compute_loss` is running
+    hidden: bool = False  # and is to leave them out
+
+
+_stepping: ContextVar[_Stepping | None] = ContextVar("stepping", default=None)
+
+
+@dataclasses.dataclass
+class Plan:
+    """What a rehearsal of one phase showed."""
+
+    heads: list[Head] = dataclasses.field(default_factory=list)  # for steps that run eagerly
+    suspects: list[masks.Suspect] = dataclasses.field(default_factory=list)
+    failed: bool = False
+
+
+@dataclasses.dataclass
+class _Compiled:
+    """What belongs to one `compile`. Keras does not look inside, so none of it is saved."""
+
+    token: Any
+    plans: dict[bool, Plan] = dataclasses.field(default_factory=dict)
+    trackers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    names: dict[bool, set[str]] = dataclasses.field(default_factory=dict)
+
+
+class Objective(Stepper):
+    """Its own names begin with `_safe`, and so leave a subclass free to have a `total_loss`."""
+
+    check_masks: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_signature(self.compute_step)
+        # An override is the outermost, so only from outside can it be seen to begin.
+        if not self._safe_runs_our("compute_loss"):
+            wrap(self, "compute_loss", self._safe_score)
+        if not self._safe_runs_our("compute_metrics"):
+            wrap(self, "compute_metrics", flags.as_in_keras)
+
+    def compute_step(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, Any]:
+        """The loss and the predictions of one batch, for `fit` and `evaluate` alike.
+
+        The loss is a scalar, a `(B,)` vector, to which the sample weights are applied, or a dict
+        of either, which is summed and logged by name. Regularisers and `add_loss` are added to it
+        once, and in here `compute_loss` leaves them out. If the step reads `self.losses`, or calls
+        a `compute_loss` of your own, they are its to add. The predictions go to the metrics.
+        """
+        y_pred = self(x)
+        is_keras_step = self._safe_runs_our("compute_step")
+        with self._safe_penalties_as_in_keras() if is_keras_step else contextlib.nullcontext():
+            loss = self._safe_score(self._safe_loss_in_phase, x, y, y_pred, sample_weight, training)
+        if is_keras_step and len(getattr(loss, "shape", ())):  # Keras logs the mean, trains the sum
+            loss = ops.sum(loss) + ops.stop_gradient(ops.mean(loss) - ops.sum(loss))
+        return loss, y_pred
+
+    @property
+    def losses(self) -> list[Tensor]:
+        if stepping := self._safe_own_stepping():
+            if stepping.hidden:
+                return [ops.zeros(())]  # not empty, since Keras refuses to add up nothing
+            stepping.claimed = True
+            if traces.rehearsing():  # which collects none
+                return super().losses or [ops.zeros(())]
+        return super().losses
+
+    def _safe_own_stepping(self) -> _Stepping | None:
+        stepping = _stepping.get()
+        return stepping if stepping is not None and stepping.model is self else None
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if self._safe_own_stepping() is None:
+            return flags.as_in_keras(super().compute_loss, x, y, y_pred, sample_weight)
+        if self._safe_runs_our("compute_loss") and not traces.rehearsing() and not super().losses:
+            self._safe_require_loss_and_labels(y)
+        with self._safe_weighing_outputs(finite.batch_size(y_pred)):
+            loss = self._safe_score(super().compute_loss, x, y, y_pred, sample_weight)
+        if trail := masks.trail.get():
+            rows = models.compiled_losses(self, y, y_pred, sample_weight)
+            trail.scored += masks.floats([output for _, _, output, _ in rows])
+        return loss
+
+    def _safe_score(self, compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Run `compute_loss`, ours or an override, which means what it means in Keras."""
+        stepping = self._safe_own_stepping()
+        if stepping is None or stepping.scoring:
+            return flags.as_in_keras(compute_loss, *args, **kwargs)
+        stock = self._safe_runs_our("compute_loss")
+        stepping.claimed |= not stock
+        with (
+            calls.shadowed(
+                stepping, scoring=True, hidden=stock and not self._safe_runs_our("compute_step")
+            ),
+            traces.setting(replicas.in_compiled_loss, True),
+        ):
+            loss = flags.as_in_keras(compute_loss, *args, **kwargs)
+        if (trail := masks.trail.get()) and not stock:
+            trail.scored += masks.floats([args, kwargs])
+        # Keras has divided it among the replicas; `_safe_total_loss` does that for all terms alike.
+        return loss if replicas.keras_divisor() == 1 else loss * replicas.keras_divisor()
+
+    def _safe_require_loss_and_labels(self, y: Any) -> None:
+        if self.loss and y is None:
+            raise SafeLayersError(
+                "The model has a compiled loss, but got no labels. Pass y, or batches of (x, y); "
+                "an autoencoder takes fit(x, x)."
+            )
+        # With no labels, a step of one's own may be calling ours only for its predictions.
+        if not self.loss and (y is not None or self._safe_runs_our("compute_step")):
+            raise SafeLayersError(
+                "The model has no loss. Pass one to compile, call add_loss, or return a loss of "
+                "your own from compute_step."
+            )
+
+    def _safe_total_loss(
+        self, x: Any, y: Any, sample_weight: Any, training: bool, anchor: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """`compute_step`'s terms and the penalties, as this replica's part of one scalar.
+
+        A test step is differentiated with respect to `anchor`, if at all.
+        """
+        own_size = ops.cast(finite.batch_size(x), "float32")
+        size = replicas.total(own_size)
+        share = None if replicas.count() == 1 else ops.divide_no_nan(own_size, size)
+        step = None if traces.rehearsing() else running.get()
+        if step is not None:
+            step.checks_own_loss = True
+        if by_hand := flags.hand_written.get():
+            by_hand.awaits_its_pass = False
+        if not self._safe_runs_our("compute_step"):
+            flags.exempt_own_scores(self)
+        models.clear_losses(self)
+        stepping = _Stepping(self, claimed=self._safe_runs_our("compute_step"))
+        with (
+            self._safe_trying_padding(training, None if anchor is None else [anchor]),
+            calls.phase(training),
+            traces.setting(replicas.share, share),
+            traces.setting(_stepping, stepping),
+        ):
+            result = traces.with_autograph(self.compute_step)(x, y, sample_weight, training)
+        terms, y_pred = scalar_terms(result, x, sample_weight)
+        penalties = [] if stepping.claimed else self.losses
+        extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in penalties]
+        if y_pred is None and models.has_compiled_metrics(self):
+            raise SafeLayersError(
+                "compute_step returned None for the predictions, but the model was compiled with "
+                "metrics. Return what they should score, or compile without them."
+            )
+
+        def part(loss: Tensor) -> Tensor:
+            # A replica with no rows has a mean of NaN.
+            return (
+                loss
+                if share is None
+                else ops.where(share > 0, loss, 0.0) * ops.cast(share, loss.dtype)
+            )
+
+        for name, term in terms.items():
+            if name is not None:
+                self._safe_track_term(
+                    name, replicas.total(ops.stop_gradient(part(term))), size, training
+                )
+                if step is not None:
+                    step.check_loss(part(term), f"The loss term {name!r}")
+        loss = part(sum([*terms.values(), *extras][1:], next(iter(terms.values()))))
+        if step is not None:
+            step.check_loss(loss)
+        self._safe_track_loss(replicas.total(ops.stop_gradient(loss)), size, training)
+        return loss, y_pred
+
+    def _safe_runs_our(self, *methods: str) -> bool:
+        return all(getattr(type(self), name) is getattr(Objective, name) for name in methods)
+
+    def _safe_compiled(self) -> _Compiled:
+        token, state = models.compile_token(self), vars(self).get("_safelayers_compiled")
+        if state is None or state.token is not token:
+            state = self.__dict__["_safelayers_compiled"] = _Compiled(token)
+        return state
+
+    def _safe_suspects(self, training: bool) -> list[masks.Suspect]:
+        plan = self._safe_compiled().plans.get(training)
+        return plan.suspects if plan and self.check_masks and not traces.rehearsing() else []
+
+    def _safe_trying_padding(
+        self, training: bool, anchors: Any
+    ) -> contextlib.AbstractContextManager[None]:
+        """`anchors` are what the pass is differentiated by; by default the trainable weights."""
+        suspects = self._safe_suspects(training)
+        if suspects and anchors is None and training:
+            anchors = list(map(screening.value_of, self.trainable_weights[-1:]))
+        if not suspects or not anchors:
+            return contextlib.nullcontext()
+        return padding.tried(self, suspects, anchors[-1])
+
+    def _safe_track_term(self, name: str, value: Tensor, size: Tensor, training: bool) -> None:
+        state = self._safe_compiled()
+        if name not in state.trackers:
+            state.trackers[name] = keras.metrics.Mean(name="term", dtype="float32")
+        state.names.setdefault(training, set()).add(name)
+        state.trackers[name].update_state(value, sample_weight=size)
+
+    def _safe_term_trackers(self) -> list[Any]:
+        return list(self._safe_compiled().trackers.values())
+
+    def reset_metrics(self) -> None:
+        super().reset_metrics()
+        for tracker in self._safe_term_trackers():
+            tracker.reset_state()
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        logs, state, step = super().get_metrics_result(), self._safe_compiled(), running.get()
+        if step is not None or traces.rehearsing():
+            names = state.names.get(step is not None and step.training, set())
+        else:
+            names = {
+                name for name, tracker in state.trackers.items() if to_numpy(tracker.count * 1)
+            }
+        if taken := names & logs.keys() - {"loss"}:
+            raise SafeLayersError(
+                f"compute_step returned the term {min(taken)!r}, but a metric has that name. "
+                "Rename one of them."
+            )
+        return logs | {name: m.result() for name, m in state.trackers.items() if name in names}
