@@ -16,7 +16,7 @@ from safelayers.backend import (
     traces,
     tree,
 )
-from safelayers.backend.tensors import is_dense
+from safelayers.backend.tensors import is_dense, to_float
 
 EMPTY = (
     "The batch is empty, so it has no loss. Look for a filter, a slice or a split that leaves "
@@ -47,12 +47,10 @@ def _first_bad_row(data: Any) -> list[Tensor]:
     row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
     for leaf in filter(_is_dense_float, reversed(tree.flatten(data))):
         rank = len(leaf.shape)
-        sums = (
-            screening.total(leaf, tuple(range(1, rank))) if rank > 1 else ops.cast(leaf, "float32")
-        )
+        sums = screening.total(leaf, tuple(range(1, rank))) if rank > 1 else to_float(leaf)
         bad = ~ops.isfinite(sums)
         row = ops.where(ops.any(bad), ops.cast(faults.first_index(bad), "float32"), row)
-        value = ops.where(ops.any(bad), faults.first(bad, sums), value)
+        value = ops.where(ops.any(bad), ops.cast(faults.first(bad, sums), "float32"), value)
     return [row, value]
 
 
@@ -88,10 +86,10 @@ class Finiteness:
         faults.report(found, describe, lambda: [*self._bad_rows(), detail()])
 
     def check_inputs(self) -> None:
-        totals = [screening.total(leaf) for leaf in filter(_is_dense_float, tree.flatten(self.x))]
-        if totals:
+        leaves = list(filter(_is_dense_float, tree.flatten(self.x)))
+        if leaves:
             message = "The inputs are too large to add up in float32. Scale them."
-            self._report(~ops.isfinite(sum(totals)), lambda _: message, lambda: 0.0)
+            self._report(ops.any(screening.not_finite(leaves)), lambda _: message, lambda: 0.0)
 
     def check_loss(self, loss: Tensor, name: str = "The loss") -> None:
         def symptom(value: float) -> str:
@@ -130,7 +128,9 @@ class Finiteness:
     def foresee_update(self, optimizer: Any, gradients: Any, variables: Any, rate: Tensor) -> bool:
         """Check an update by its gradients and its rate alone. False if that cannot be done."""
         pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
-        terms = optimizers.largest_terms(optimizer, pairs, rate) if pairs else None
+        terms = (
+            optimizers.largest_terms(optimizer, pairs, rate) if pairs and rate is not None else None
+        )
         if terms is None:
             return False
         bad = ~(ops.isfinite(terms) & ops.isfinite(ops.square(rate)))
@@ -155,20 +155,21 @@ class Finiteness:
 
 
 def _report_update(found: Tensor, variables: list[Any], index: Any, rate: Tensor) -> None:
-    def describe(index: float, rate: float) -> str:
+    def describe(index: float, *rates: float) -> str:
         fix = (
             "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
             "do: scale the inputs and the targets. Else look for a huge learning rate, an epsilon "
             "of 0, or a constraint that divides by 0."
-            if math.isfinite(rate)
+            if all(map(math.isfinite, rates))
             else "Mend its schedule, whose steps count from 0."
         )
+        told = "".join(f"The learning rate is {rate:.3g}. " for rate in rates)
         return (
             f"The optimizer's update of {models.variable_name(variables[int(index)])} is not "
-            f"finite, though the loss and the gradients are. The learning rate is {rate:.3g}. {fix}"
+            f"finite, though the loss and the gradients are. {told}{fix}"
         )
 
-    faults.report(found, describe, lambda: [index(), rate])
+    faults.report(found, describe, lambda: [index()] if rate is None else [index(), rate])
 
 
 def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:

@@ -123,9 +123,12 @@ class Output:
             return _logits_of(values, real, axis), no_fault
         if self.from_logits and (kind is not Kind.PROBABILITIES or axis is None):
             return values, no_fault
-        if self.from_logits is None and (kind is Kind.LOGITS or (order_only and axis is not None)):
+        proven = kind is Kind.LOGITS and not (self.head.doubtful and axis is not None)
+        if self.from_logits is None and (proven or (order_only and axis is not None)):
             return values, no_fault
         plausible = ~ops.any(_cannot_be_probabilities(values, axis) & real)
+        if self.from_logits is None and kind is Kind.LOGITS:
+            return values, self._report_undecided(plausible & ops.any(real))
         if self.from_logits:
             return values, self._report_probabilities_as_logits(plausible & ops.any(real))
         if kind is Kind.PROBABILITIES or self.from_logits is False:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from safelayers import SafeLayersError, SafeModel
-from tests.support import afresh, close, keras, ops, to_numpy
+from tests.support import CONFIGURATION, afresh, close, keras, ops, to_numpy
 from tests.test_safe_model import ONE, Stack, compiled, stepping, unit
 
 layers = keras.layers
@@ -88,20 +88,26 @@ def test_augmentation_is_off_in_predict():
     close(Stack(layers.RandomFlip()).predict(images, verbose=0), images)
 
 
-def test_a_hand_written_train_step_gives_the_flag_to_the_models_own_pass_alone():
+@pytest.mark.parametrize("passes_its_own", [False, True])
+def test_a_hand_written_train_step_gives_the_flag_to_the_models_own_pass_alone(passes_its_own):
     class ByHand(Stack):
         def run(self, state, x, **flag):
             return self.stateless_call(*state[0][:2], x, **flag)[0] if state else self(x, **flag)
 
         def train_step(self, *arguments):
             *state, (x, *_) = arguments
-            passes = {"own": self.run(state, x), "teacher": self.stack[0](x)}
-            passes |= {"asked": self.run(state, x, training=True), "later": self.run(state, x)}
+            passes = {"bare": self.run(state, x), "teacher": self.stack[1](0 * x)}
+            if passes_its_own:
+                passes |= {"asked": self.run(state, x, training=True), "later": self.run(state, x)}
             logs = {name: ops.sum(digits) for name, digits in passes.items()}
             return (logs, *state) if state else logs
 
-    logs = compiled(ByHand(Flag()), "mse").train_on_batch(0 * ONE, ONE, return_dict=True)
-    assert logs == {"own": 1, "teacher": 3, "asked": 1, "later": 2}
+    norm = layers.BatchNormalization(momentum=0.5, gamma_initializer="zeros")
+    logs = compiled(ByHand(norm, Flag()), "mse").train_on_batch(ONE, ONE, return_dict=True)
+    own = {"bare": 2, "asked": 1, "later": 2} if passes_its_own else {"bare": 1}
+    assert logs == {"teacher": 3, **own}
+    if CONFIGURATION != "jax":  # where this step drops its statistics
+        close(norm.get_weights()[2], [0.5])  # moved by one pass
 
 
 @pytest.mark.parametrize("caller", ["loss", "metric", "compute_loss", "loss in compute_step"])

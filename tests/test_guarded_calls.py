@@ -225,3 +225,10 @@ def test_each_thread_that_predicts_gets_its_own_answer():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, [False, True, False] * 10))
+
+
+@pytest.mark.only("tensorflow", "jax", "torch")
+def test_a_token_beyond_a_quantised_embedding():
+    model = reader(SafeModel)
+    model.layers[1].quantize("int8")
+    assert "got the id 5" in message_of(model.predict_on_batch, rows(token=5))

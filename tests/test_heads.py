@@ -144,7 +144,11 @@ class Cosine(layers.Layer):
 
 # Heads that give probabilities by way of a matmul or a sum, and that of the label 1.
 DISGUISED = {
-    "blended softmax": (lambda: [biased("softmax", Z), times(BLEND)], (softmax(Z) @ BLEND)[1]),
+    "blended softmax": (
+        lambda: [biased("softmax", Z), times(BLEND, use_bias=False)],
+        (softmax(Z) @ BLEND)[1],
+    ),
+    "with a bias of 0": (lambda: [biased("softmax", Z), times(BLEND)], (softmax(Z) @ BLEND)[1]),
     "weighted sigmoids": (
         lambda: [biased("sigmoid", Z), times(SHARES, use_bias=False)],
         (sigmoid(Z) @ SHARES)[0],
@@ -162,7 +166,7 @@ def test_from_logits_false_is_honoured(name):
     close(model.train_on_batch(np.zeros((1, 1)), np.array([1])), [-np.log(p), p > 0.5])
 
 
-@pytest.mark.parametrize("name", list(DISGUISED)[:3])
+@pytest.mark.parametrize("name", list(DISGUISED)[:4])
 def test_probabilities_in_disguise_are_not_taken_for_logits(name):
     stack, p = DISGUISED[name]
     model, data = compiled(*stack()), (np.zeros((1, 1)), np.array([1]))
@@ -178,6 +182,18 @@ def test_from_logits_is_refuted_by_values_that_cannot_be():
     model = compiled(biased(None, Z), loss=AutoCrossentropy(from_logits=False))
     with pytest.raises(SafeLayersError, match="cannot be probabilities"):
         model.fit(np.zeros((1, 1)), np.array([1]), verbose=0, callbacks=[Guard()])
+
+
+def test_a_scalar_weight_is_a_bias_and_no_plain_number():
+    class Shift(layers.Layer):
+        def build(self, shape):
+            self.bias = self.add_weight(name="bias", shape=(), initializer="zeros")
+
+        def call(self, x):
+            return x + self.bias
+
+    model = compiled(times(np.array([[0.3]]), use_bias=False), Shift())
+    close(model.train_on_batch(np.ones((1, 1)), np.array([1]))[0], binary_terms(1, 0.3))
 
 
 def test_a_stretched_sigmoid_may_be_logits():

@@ -143,3 +143,30 @@ def test_a_subclass_may_use_any_name_that_keras_leaves_free():
         model.fit(ONE, ONE, verbose=0)
     added = {name for name in {*dir(ours)} - {*dir(stock)} if not name.startswith("_safe")}
     assert {name for name in added if name[0] != "_"} == {"compute_step", "check_masks"}
+
+
+def test_a_layer_that_only_looks_at_the_penalties_takes_none_away():
+    def call(self, x):
+        y = Stack.call(self, x)
+        assert isinstance(self.losses, list)
+        return y
+
+    logs, slope = train(call=call, compute_step=lambda self, x, y, w, t: (error(y, self(x)), None))
+    close([logs["loss"], slope], [11, 12])
+
+
+@pytest.mark.only("tensorflow", "jax", "torch")
+def test_an_optimizer_with_no_learning_rate():
+    class Fixed(keras.optimizers.SGD):
+        @property
+        def learning_rate(self):
+            raise AttributeError("there is none")
+
+        def apply(self, grads, trainable_variables=None):
+            for gradient, weight in zip(grads, self._trainable_variables, strict=True):
+                weight.assign_sub(0.1 * gradient)
+
+    model = Stack(unit())
+    model.compile(Fixed(), "mse")
+    model.train_on_batch(ONE, 0 * ONE)
+    close(model.get_weights()[0], [[0.8]])

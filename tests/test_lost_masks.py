@@ -190,17 +190,20 @@ def test_a_loss_that_leaves_the_padding_out_by_hand():
     assert np.isfinite(model.train_on_batch(*padded_data("right", True)))
 
 
-@pytest.mark.parametrize("last", ["window", "sum", "mean"])
+@pytest.mark.parametrize("last", ["window", "sum", "mean", "bare mean", "last", "norm"])
 def test_padding_of_zeros_is_harmless_unless_it_is_counted(last):
     stack = {
         "window": [layers.Conv1D(1, 3, padding="same", activation="sigmoid")],
         "sum": [layers.Lambda(lambda x: ops.sum(x, 1)), layers.Dense(1)],
         "mean": [layers.Conv1D(1, 1), POOL()],
+        "bare mean": [layers.Lambda(lambda x: ops.mean(x, 1)), layers.Dense(1)],
+        "last": [layers.Lambda(lambda x: x[:, -1]), layers.Dense(1)],
+        "norm": [layers.GroupNormalization(1), POOL(), layers.Dense(1)],
     }[last]
     model = compiled(Stack(layers.Masking(), *stack), AutoCrossentropy(ignore_class=-1))
     x = normal(2, 4, 2) * (TOKENS > 0)[..., None]
     y = np.where(TOKENS > 0, TAGS, -1) if last == "window" else TAGS[:, 1]
-    if last == "mean":
+    if last not in ("window", "sum"):
         with pytest.raises(SafeLayersError, match="mask is lost"):
             model.train_on_batch(x, y)
     else:

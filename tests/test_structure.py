@@ -14,6 +14,14 @@ def dense(x, activation=None):
     return layers.Dense(3, activation)(x)
 
 
+def unbiased(x):
+    return layers.Dense(3, use_bias=False)(x)
+
+
+def cosine(x):
+    return layers.Dot(-1, normalize=True)([dense(x), dense(x)])
+
+
 def image(x):
     return layers.Reshape((2, 2, 3))(x)
 
@@ -48,6 +56,7 @@ HEADS = {
         "repeated": lambda x: layers.UpSampling2D()(image(dense(x))),
         "dropout": lambda x: layers.Dropout(0.5)(dense(x)),
         "each step": lambda x: layers.TimeDistributed(layers.Dense(3))(x),
+        "after a softmax": lambda x: dense(dense(x, "softmax")),
         "after a sigmoid": lambda x: dense(dense(x, "sigmoid")),
         "dot": lambda x: layers.Dot(-1)([dense(x), dense(x)]),
     },
@@ -80,11 +89,11 @@ HEADS = {
     Kind.RELU: {"dense": lambda x: dense(x, "relu"), "layer": lambda x: layers.ReLU()(dense(x))},
     Kind.TANH: {"dense": lambda x: dense(x, "tanh")},
     Kind.UNKNOWN: {
-        "after a softmax": lambda x: dense(dense(x, "softmax")),
-        "weighted sigmoids": lambda x: layers.Dense(3, use_bias=False)(dense(x, "sigmoid")),
-        "shifted cosine": lambda x: apply(
-            lambda c: (c + 1) / 2, layers.Dot(-1, normalize=True)([dense(x), dense(x)])
-        ),
+        "mixed softmax": lambda x: unbiased(unbiased(dense(x, "softmax"))),
+        "squared cosine": lambda x: apply(lambda c: c * c, cosine(x)),
+        "cosine plus ones": lambda x: apply(lambda c: (c + ops.ones_like(c)) / 2, cosine(x)),
+        "weighted sigmoids": lambda x: unbiased(dense(x, "sigmoid")),
+        "shifted cosine": lambda x: apply(lambda c: (c + 1) / 2, cosine(x)),
         "hard sigmoid": lambda x: dense(x, "hard_sigmoid"),
         "swish": lambda x: dense(x, "swish"),
         "swish of a norm": lambda x: layers.Activation("swish")(layers.LayerNormalization()(x)),

@@ -86,6 +86,14 @@ def current_flag() -> bool | None:
     return None if context is None else context.get_value("training")
 
 
+def inside_layer() -> bool:
+    """Whether some layer's `call` is running."""
+    if LEGACY:
+        return call_context().layer is not None
+    context = get_global_attribute("current_call_ctx")
+    return context is not None and not (isinstance(context, _ScopedContext) and context.is_idle())
+
+
 @contextlib.contextmanager
 def phase(training: bool | None = None) -> Iterator[None]:
     """Give this flag to every layer that is called without one. None keeps it, or is inference."""
@@ -201,8 +209,8 @@ def added_losses_kept(model: Any) -> Iterator[None]:
 def intercepted(layers: Iterable[Any], around: Callable[..., Any]) -> Iterator[None]:
     """Have `around(layer, call, *args, **kwargs)` run in place of each layer's `call`."""
 
-    def replacement(layer: Any, earlier: list[Any]) -> Callable[..., Any]:
-        call = layer._autographed_call() if LEGACY and not earlier else layer.call
+    def replacement(layer: Any, name: str, earlier: list[Any]) -> Callable[..., Any]:
+        call = layer._autographed_call() if LEGACY and not earlier else getattr(layer, name)
 
         def replaced(*args: Any, **kwargs: Any) -> Any:
             return around(layer, call, *args, **kwargs)
@@ -212,10 +220,11 @@ def intercepted(layers: Iterable[Any], around: Callable[..., Any]) -> Iterator[N
 
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            own = vars(layer).get("call")
+            name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+            own = vars(layer).get(name)
             earlier = [] if own is None else getattr(own, "arounds", [around])
             if around not in earlier:  # else it is the user's, or another replica's thread has it
-                undo.enter_context(shadowed(layer, call=replacement(layer, earlier)))
+                undo.enter_context(shadowed(layer, **{name: replacement(layer, name, earlier)}))
         yield
 
 

@@ -55,7 +55,12 @@ def with_backward_pass(forward: Callable[[Tensor], tuple[Tensor, Any]]) -> tuple
     """`loss, rest = forward(anchor)`, and a backward pass for its listeners alone."""
     anchor = ops.zeros((), "float32")
     if FRAMEWORK == "jax":
-        loss, pull, rest = jax.vjp(forward, anchor, has_aux=True)
+        try:
+            loss, pull, rest = jax.vjp(forward, anchor, has_aux=True)
+        except SafeLayersError:
+            raise
+        except ValueError:  # a callback to the host, say, has no derivative
+            return forward(None)
         _attempt(lambda: pull(ops.ones_like(loss)))
     elif FRAMEWORK == "tensorflow":
         with tf.GradientTape(watch_accessed_variables=False) as tape:

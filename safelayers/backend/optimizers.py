@@ -33,9 +33,12 @@ def read_update(optimizer: Any, apply: Callable[..., Any], *args: Any, **kwargs:
             variables,
             lambda new: apply(list(zip(new, variables, strict=True)), *args[1:], **kwargs),
         )
-    named = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+    names = "grads", "trainable_variables"
+    named = dict(zip(names, args, strict=False)) | {k: kwargs.pop(k) for k in names if k in kwargs}
     variables = list(named.get("trainable_variables") or optimizer._trainable_variables)
-    return Update(list(named["grads"]), variables, lambda new: apply(new, variables))
+    return Update(
+        list(named["grads"]), variables, lambda new: apply(new, variables, *args[2:], **kwargs)
+    )
 
 
 def dense_values(gradient: Any) -> Tensor | None:
@@ -124,14 +127,18 @@ def rate_variable(optimizer: Any) -> Any:
     return rate if is_variable(rate) else None
 
 
-def rate(optimizer: Any) -> Tensor:
-    """The learning rate of the next update."""
+def rate(optimizer: Any) -> Tensor | None:
+    """The learning rate of the next update. None unless the optimizer has one such number."""
     optimizer = inner(optimizer)
-    if not LEGACY:
-        return ops.convert_to_tensor(optimizer.learning_rate)
-    given = optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.lr
-    is_schedule = isinstance(given, keras.optimizers.schedules.LearningRateSchedule)
-    return ops.convert_to_tensor(given(optimizer.iterations) if is_schedule else given)
+    try:
+        given = optimizer.learning_rate
+    except AttributeError:
+        return None
+    given = getattr(optimizer, "_learning_rate", given) if LEGACY else given
+    if LEGACY and isinstance(given, keras.optimizers.schedules.LearningRateSchedule):
+        given = given(optimizer.iterations)
+    given = ops.convert_to_tensor(given)
+    return None if len(given.shape) else given
 
 
 def default_rate(optimizer: Any) -> float:

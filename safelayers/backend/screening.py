@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from safelayers.backend.config import FRAMEWORK, Tensor, ops
+from safelayers.backend.tensors import to_float
 
 if FRAMEWORK == "torch":
     import torch
@@ -11,7 +12,7 @@ if FRAMEWORK == "torch":
 
 def total(x: Tensor, axes: Any = None) -> Tensor:
     """Finite just when all of `x` is, for one pass and no second tensor."""
-    return ops.sum(ops.stop_gradient(ops.cast(x, "float32")), axes)
+    return ops.sum(ops.stop_gradient(to_float(ops.convert_to_tensor(x))), axes)
 
 
 def not_finite(tensors: Sequence[Tensor]) -> Tensor:
@@ -19,8 +20,13 @@ def not_finite(tensors: Sequence[Tensor]) -> Tensor:
     if FRAMEWORK == "torch" and all(x.is_cuda and x.dtype == torch.float32 for x in tensors):
         return ~torch.stack(torch._foreach_norm([x.detach() for x in tensors], 1)).isfinite()
     if FRAMEWORK == "torch":
-        return ~torch.stack([x.detach().sum(dtype=torch.float32) for x in tensors]).isfinite()
-    return ~ops.isfinite(ops.stack([total(x) for x in tensors]))
+        wide = (x.dtype if x.dtype == torch.float64 else torch.float32 for x in tensors)
+        sums = [x.detach().sum(dtype=dtype) for x, dtype in zip(tensors, wide, strict=True)]
+        return ~torch.stack(sums).isfinite()
+    sums = list(map(total, tensors))
+    if len({x.dtype for x in sums}) > 1:
+        return ~ops.stack(list(map(ops.isfinite, sums)))
+    return ~ops.isfinite(ops.stack(sums))
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:

@@ -29,10 +29,10 @@ else:
             name = func.__name__
             if name in ("matmul", "linear", "einsum", "embedding") or name.startswith("conv"):
                 args = [_tracked(argument) for argument in args]
-            elif name == "add":  # a frozen bias would pass for a plain number
-                args = [_tracked(x) if torch.is_tensor(x) and x.ndim else x for x in args]
             elif name == "batch_norm":
                 args = [x.clone() if torch.is_tensor(x) else x for x in args]
+            elif name in ("add", "to", "reshape"):  # a frozen bias would pass for a plain number
+                args = [_tracked(x) if isinstance(x, torch.nn.Parameter) else x for x in args]
             return func(*args, **(kwargs or {}))
 
     def _tracked(x: Any) -> Any:

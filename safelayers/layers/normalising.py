@@ -14,11 +14,19 @@ def axes_of(layer: Any, rank: int) -> list[int]:
     return sorted(axis % rank for axis in axes)
 
 
+def normalises_steps(layer: Any, outputs: list[Tensor]) -> bool:
+    """Whether a layer takes statistics over the steps, though it hands a mask on."""
+    if not isinstance(layer, NORMALISERS) or not outputs or len(outputs[0].shape) < 3:
+        return False
+    grouped = isinstance(layer, keras.layers.GroupNormalization)
+    return grouped or 1 in axes_of(layer, len(outputs[0].shape))
+
+
 def normalise(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
     """What `layer` gives each sample alone. `x` holds zeros in its padding."""
     rank = len(x.shape)
     axes, grouped = axes_of(layer, rank), isinstance(layer, keras.layers.GroupNormalization)
-    if not grouped and 1 not in axes:
+    if not normalises_steps(layer, [x]):
         return layer(x)
     if not calls.is_built_in_code(type(layer).call) or (grouped and axes != [rank - 1]):
         raise SafeLayersError(

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from safelayers.backend import calls, keras, models, traces
-from safelayers.backend.steps.common import wrap
+from safelayers.backend.steps.common import StartAgain, wrap
 
 _SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
 
@@ -17,11 +17,25 @@ class HandWritten:
 
     model: Any
     training: bool
-    # Once the step has made its training pass, a further call with no flag is inference.
-    awaits_its_pass: bool = True
+    has_lent_flag: bool = False  # to a call of the model that had none
 
 
 hand_written: ContextVar[HandWritten | None] = ContextVar("hand_written", default=None)
+
+
+def own_flag_passed(step: HandWritten) -> None:
+    """A step that passes `training=True` itself means inference by no flag, as in Keras."""
+    vars(step.model)["_safe_passes_own_flag"] = True
+    if step.has_lent_flag:
+        step.has_lent_flag = False
+        raise StartAgain
+
+
+def lent_flag(step: HandWritten) -> bool:
+    """The flag for a call of the model that has none."""
+    lends = step.training and "_safe_passes_own_flag" not in vars(step.model)
+    step.has_lent_flag |= lends
+    return lends
 
 
 def as_in_keras(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 from safelayers.backend import Tensor, calls, get_mask, keras, ops, structure, traces, tree
 from safelayers.backend.structure.node import Op
 from safelayers.backend.tensors import is_dense
+from safelayers.layers.normalising import normalises_steps
 
 # One call of a layer in a step: the layer's id, and how many of its calls came before.
 Turn = tuple[int, int]
@@ -21,7 +22,8 @@ Turn = tuple[int, int]
 _RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
 # These take a mask only to hand it on.
 _MESSENGERS = keras.layers.TimeDistributed, keras.layers.Lambda
-_MOVE_STEPS = {Op.OPAQUE, Op.POOL, Op.RESHAPE, Op.TRANSPOSE, Op.JOIN, Op.SLICE, Op.LINEAR}
+_COUNT = "count"  # stands on a route for an operation to which steps of zeros make a difference
+_MOVE_STEPS = {_COUNT, Op.OPAQUE, Op.POOL, Op.RESHAPE, Op.TRANSPOSE, Op.JOIN, Op.SLICE, Op.LINEAR}
 
 trail: ContextVar["MaskTrail | None"] = ContextVar("trail", default=None)
 
@@ -148,9 +150,14 @@ class MaskTrail:
         takes_mask, window = _takes_a_mask(layer), _is_window(layer)
         counts = takes_mask or (calls.is_built_in(layer) and hasattr(layer, "pool_size"))
         counts = counts or (calls.is_built_in(layer) and hasattr(layer, "keepdims"))
-        if drops and not takes_mask:
+        if not calls.is_ready_made(layer) or isinstance(layer, keras.layers.Lambda):
+            routes = (route for y in call.outputs for *_, route in self._nearest_outputs(y))
+            counts = any(_COUNT in route for route in routes)
+        spans = normalises_steps(layer, call.outputs)
+        counts |= spans
+        if spans or (drops and not takes_mask):
             origins |= {self._suspect(maker, maker.turn, name): True for maker in masked}
-        if takes_mask or not layer.supports_masking or isinstance(layer, _MESSENGERS):
+        if spans or takes_mask or not layer.supports_masking or isinstance(layer, _MESSENGERS):
             for suspect in origins:
                 suspect.used_by(name, counts)
             in_place = isinstance(layer, _RECURRENT) and not _runs_backwards(layer)
@@ -181,17 +188,17 @@ class MaskTrail:
             moved = bool(route & _MOVE_STEPS)
             for suspect, lined_up in found.items():
                 if moved:
-                    suspect.used_by("an operation over the steps", False)
+                    suspect.used_by("an operation over the steps", _COUNT in route)
                 squeezed = route & _MOVE_STEPS == {Op.RESHAPE} and x.shape[1:2] == y.shape[1:2]
                 origins[suspect] = lined_up and (not moved or squeezed)
         return masked, origins
 
-    def _nearest_outputs(self, x: Tensor) -> list[tuple[_Call, Tensor, frozenset[Op]]]:
+    def _nearest_outputs(self, x: Tensor) -> list[tuple[_Call, Tensor, frozenset[Any]]]:
         """The layers' outputs that bare operations made `x` of, and those operations."""
         if id(x) in self._makers:
             return [(*self._makers[id(x)], frozenset())]
         root = structure.node_of(x)
-        pending, seen, found = [(root, frozenset[Op]())] if root else [], set(), []
+        pending, seen, found = [(root, frozenset[Any]())] if root else [], set(), []
         while pending:
             node, route = pending.pop()
             if node.key is None or node.key in seen:
@@ -200,13 +207,27 @@ class MaskTrail:
             if node.key in self._makers:
                 found.append((*self._makers[node.key], route))
             else:
-                pending += [(below, route | {node.op}) for below in node.inputs()]
+                route |= {node.op, _COUNT} if _counts_steps(node) else {node.op}
+                pending += [(below, route) for below in node.inputs()]
         return found
 
 
 def _around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     current = trail.get()
     return call(*args, **kwargs) if current is None else current.observe(layer, call, args, kwargs)
+
+
+def _counts_steps(node: structure.Node) -> bool:
+    if node.op is Op.SOFTMAX:
+        return len(node.shape) > 1 and 1 in [axis % len(node.shape) for axis in node.axes]
+    if not node.counts and node.op is not Op.SLICE:
+        return False
+    source = node.inputs()[0]
+    while node.op is Op.DIVIDE and source.op in (Op.RESHAPE, Op.POOL):  # JAX's mean
+        reduces, source = source.op is Op.POOL, source.inputs()[0]
+        if reduces:
+            break
+    return len(source.shape) > 2 and source.shape[:2] != node.shape[:2]
 
 
 def _describe(layer: Any) -> str:

@@ -93,7 +93,7 @@ class Objective(Stepper):
         if stepping := self._safe_own_stepping():
             if stepping.hidden:
                 return [ops.zeros(())]  # not empty, since Keras refuses to add up nothing
-            stepping.claimed = True
+            stepping.claimed |= not calls.inside_layer()  # there, they can only be logged
             if traces.rehearsing():  # which collects none
                 return super().losses or [ops.zeros(())]
         return super().losses
@@ -166,8 +166,8 @@ class Objective(Stepper):
         step = None if traces.rehearsing() else running.get()
         if step is not None:
             step.checks_own_loss = True
-        if by_hand := flags.hand_written.get():
-            by_hand.awaits_its_pass = False
+        if (by_hand := flags.hand_written.get()) and training and step is not None:
+            flags.own_flag_passed(by_hand)
         if not self._safe_runs_our("compute_step"):
             flags.exempt_own_scores(self)
         models.clear_losses(self)

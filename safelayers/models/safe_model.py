@@ -65,9 +65,10 @@ class SafeModel(Objective):
         flag, step = training if isinstance(training, bool) else None, flags.hand_written.get()
         outermost = calls.current_flag() is None
         with contextlib.ExitStack() as scopes:
-            if outermost and step is not None and step.model is self and step.awaits_its_pass:
-                step.awaits_its_pass = not flag
-                flag = step.training if flag is None else flag
+            if outermost and step is not None and step.model is self:
+                if flag and step.training:
+                    flags.own_flag_passed(step)
+                flag = flags.lent_flag(step) if flag is None else flag
                 if flag and self._safe_runs_our("compute_step"):
                     scopes.enter_context(self._safe_trying_padding(True, weights))
             elif outermost and running.get() is None and traces.current_trace() is not None:

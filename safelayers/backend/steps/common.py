@@ -29,6 +29,12 @@ class Step(Protocol):
     def advance(self, record: Tensor) -> Tensor: ...
 
 
+class StartAgain(Exception):
+    """A hand-written step has shown, part of the way through, that it wanted no flag from us."""
+
+    ag_pass_through = True  # for autograph
+
+
 class Task(enum.Enum):
     TRAIN = "train"
     TEST = "test"
@@ -206,21 +212,29 @@ class Keeper:
         try:
             return step.run(self.checked(step, task, method))
         except Exception:
-            for variable, value in step.kept.values():
-                variable.assign(value)
+            self.put_back(step)
             raise
         finally:
             step.kept.clear()
+
+    def put_back(self, step: Step) -> None:
+        for variable, value in step.kept.values():
+            variable.assign(value)
 
     def checked(self, step: Step, task: Task, method: Callable[[], Any]) -> Callable[[], Any]:
         """Keep what a step may change ahead of the optimizer, and add the last checks to it."""
         moving = statistics(self.model)
         before = self.keep(step, moving)
         if task is Task.TRAIN and not has_stock_step(self.model):
-            self.keep(step, trained_state(self.model))
+            totals = [v for metric in self.model.metrics for v in metric.variables]
+            self.keep(step, trained_state(self.model) + totals)
 
         def run() -> Any:
-            logs = method()
+            try:
+                logs = method()
+            except StartAgain:
+                self.put_back(step)
+                logs = method()
             if task is not Task.PREDICT:
                 step.check_logs(logs)
                 step.check_statistics(before, self.values(moving))

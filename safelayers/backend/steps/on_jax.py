@@ -153,7 +153,11 @@ class Keeper(common.Keeper):
         self.updates: list[Any] = []
 
         def checked() -> Any:
-            logs, after = method(before, data)
+            try:
+                logs, after = method(before, data)
+            except common.StartAgain:
+                self.updates = []
+                logs, after = method(before, data)
             step.check_logs(logs)
             step.check_statistics(before[1], after[1])
             return logs, after

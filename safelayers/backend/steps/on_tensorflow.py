@@ -147,10 +147,6 @@ class Keeper(common.Keeper):
         _local(self.record).assign(record)
         stop = record[0] > 0
 
-        def put_back() -> None:
-            for variable, value in step.kept.values():
-                variable.assign(value)
-
         # Replicas cannot write to their variables inside a branch.
         if in_tensorflow_xla() or replicas.count() > 1:
             settled = self.redo_update(stop, step.kept)
@@ -158,7 +154,7 @@ class Keeper(common.Keeper):
                 if key not in settled:
                     variable.assign(tf.where(stop, value, variable.read_value()))
         elif step.kept:
-            tf.cond(stop, put_back, lambda: None)
+            tf.cond(stop, lambda: self.put_back(step), lambda: None)
         return logs if task is Task.PREDICT else common.marked(logs, record)
 
     def redo_update(self, stop: Tensor, kept: dict[int, tuple[Any, Tensor]]) -> set[int]:

@@ -21,6 +21,8 @@ class Kind(enum.Enum):
     NORMALISED = "normalised"  # logits, whatever they are then multiplied by
     PRODUCT = "product"  # a matmul with no bias: logits, unless a plain number is then added
     BLEND = "blend"  # sigmoids times weights: logits only once a bias is added
+    MIXTURE = "mixture"  # a softmax times weights: likewise, but the bias may be 0 and frozen
+    BIASED_MIXTURE = "biased mixture"
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
     PROBABILITIES = "probabilities"  # made of softmaxes or sigmoids, but not one itself
@@ -31,7 +33,7 @@ class Kind(enum.Enum):
 
 SQUASHED = (Kind.SOFTMAX, Kind.SIGMOID)
 _PROBABILITIES = {*SQUASHED, Kind.PROBABILITIES}
-_LOGITS = {Kind.LOGITS, Kind.NORMALISED, Kind.PRODUCT}
+_LOGITS = {Kind.LOGITS, Kind.NORMALISED, Kind.PRODUCT, Kind.BIASED_MIXTURE}
 _DECISIVE = {
     Op.LEAF: Kind.CONSTANT,
     Op.ZERO: Kind.CONSTANT,
@@ -52,6 +54,7 @@ class Head:
     # Of a softmax or sigmoid: what went into it, and those logits in the output's layout.
     source: Kind = Kind.UNKNOWN
     logits: Callable[[], Tensor | None] = lambda: None
+    doubtful: bool = False  # of logits: whether rows that sum to 1 would be no accident
     loose: bool = False  # whether an eager step must carry those logits to keep them
 
 
@@ -69,9 +72,12 @@ def read(root: Node) -> Head:
 
     head = head_of(root, _MAX_DEPTH)
     plain = dict.fromkeys(_LOGITS, Kind.LOGITS)
-    plain |= dict.fromkeys((Kind.CONSTANT, Kind.BLEND), Kind.UNKNOWN)
+    plain |= dict.fromkeys((Kind.CONSTANT, Kind.BLEND, Kind.MIXTURE), Kind.UNKNOWN)
     return dataclasses.replace(
-        head, kind=plain.get(head.kind, head.kind), source=plain.get(head.source, head.source)
+        head,
+        kind=plain.get(head.kind, head.kind),
+        source=plain.get(head.source, head.source),
+        doubtful=head.kind is Kind.BIASED_MIXTURE,
     )
 
 
@@ -93,17 +99,19 @@ def _mapped(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
     """The kind of a matmul or convolution. Weights that sum to 1 would keep probabilities so."""
     if set(kinds) <= _PROBABILITIES:
         return Kind.PROBABILITIES
-    if Kind.SOFTMAX in kinds and not set(kinds) & _LOGITS:
-        return Kind.UNKNOWN
-    if sum(x.shape != () for x in inputs) > 2:  # torch fuses the bias
+    biased = sum(not x.literal for x in inputs) > 2  # torch fuses the bias
+    if {Kind.SOFTMAX, Kind.MIXTURE} & set(kinds) and not set(kinds) & _LOGITS:
+        return Kind.BIASED_MIXTURE if biased else Kind.MIXTURE
+    if biased:
         return Kind.LOGITS
-    return Kind.BLEND if set(kinds) & _PROBABILITIES and Kind.CONSTANT in kinds else Kind.PRODUCT
+    blends = set(kinds) & {*_PROBABILITIES, Kind.BLEND} and Kind.CONSTANT in kinds
+    return Kind.BLEND if blends else Kind.PRODUCT
 
 
 def _is_number(node: Node) -> bool:
-    while node.shape != () and node.op in (Op.SAME, Op.RESHAPE, Op.POOL) and node.inputs():
+    while node.op in (Op.SAME, Op.RESHAPE, Op.POOL) and node.inputs():
         node = node.inputs()[0]
-    return node.shape == ()
+    return node.literal
 
 
 def _squashed(node: Node, below: Node, source: Kind) -> Head:
@@ -180,7 +188,7 @@ def _combined(
         return Kind.NORMALISED
     if node.op in (Op.MULTIPLY, Op.DIVIDE) and telling == {Kind.TANH} and len(set(kinds)) == 2:
         return Kind.PRODUCT  # logits that are capped softly
-    if node.op is Op.ADD and telling & {*_LOGITS, Kind.BLEND}:
+    if node.op is Op.ADD and telling & {*_LOGITS, Kind.BLEND, Kind.MIXTURE}:
         return _summed(inputs, kinds)
     if telling <= _PROBABILITIES:
         return Kind.DROPPED if _is_dropout(node, head_of) else Kind.PROBABILITIES
@@ -190,9 +198,12 @@ def _combined(
         return Kind.UNKNOWN
     if telling <= _LOGITS:
         ratio = node.op is Op.DIVIDE and kinds[-1] is not Kind.CONSTANT
-        if ratio:
+        squared = node.op is Op.MULTIPLY and kinds.count(Kind.PRODUCT) > 1
+        if ratio or squared:
             return Kind.UNKNOWN
-        return Kind.LOGITS if Kind.LOGITS in telling else Kind.PRODUCT
+        if telling == {Kind.BIASED_MIXTURE}:
+            return Kind.BIASED_MIXTURE
+        return Kind.PRODUCT if telling <= {Kind.PRODUCT, Kind.NORMALISED} else Kind.LOGITS
     if telling == {Kind.RELU} and node.drops():
         return Kind.RELU
     if len(telling) == 1 and node.op in (Op.POOL, Op.WHERE):
@@ -203,8 +214,10 @@ def _combined(
 def _summed(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
     """A bias makes logits. A plain number may not: `(cosine + 1) / 2` is a probability."""
     constants = [x for x, kind in zip(inputs, kinds, strict=True) if kind is Kind.CONSTANT]
-    if Kind.LOGITS in kinds or not all(map(_is_number, constants)):
+    if Kind.LOGITS in kinds or Kind.BIASED_MIXTURE in kinds:
         return Kind.LOGITS
+    if not all(map(_is_number, constants)):
+        return Kind.BIASED_MIXTURE if Kind.MIXTURE in kinds else Kind.LOGITS
     if len(kinds) == 1:  # a negation
         return kinds[0]
     return Kind.UNKNOWN if constants or not set(kinds) & _LOGITS else Kind.LOGITS

@@ -58,5 +58,7 @@ class Node:
     redo: Callable[[Sequence[Tensor]], Tensor] | None = None
     # A softmax's axis, the axis of a join, or a transposition's order.
     axes: tuple[int, ...] = ()
+    literal: bool = False  # of a leaf: written in the code, and so no weight
+    counts: bool = False  # of a reduction: a mean or an extreme, which zeros would change
     # For a product: whether its other factor is Dropout's noise.
     drops: Callable[[], bool] = lambda: False

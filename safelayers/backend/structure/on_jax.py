@@ -51,7 +51,7 @@ class _Value:
     index: int = 0
     inputs: Any = tuple
     tracer: Any = None
-    zero: bool = False
+    number: Any = None  # of a literal
 
     @property
     def primitive(self) -> str | None:
@@ -62,13 +62,13 @@ def _traced(x: Any) -> _Value:
     equation = getattr(x, "parent", None)
     if equation is None:
         literal = getattr(getattr(x, "val", None), "val", None)
-        return _Value(id(x), jax.typeof(x), tracer=x, zero=_is_zero(literal))
+        return _Value(id(x), jax.typeof(x), tracer=x, number=_scalar(literal))
     index = next(i for i, var in enumerate(equation.outvars) if var is x.val)
     return _Value(id(x), x.aval, equation, index, lambda: map(_traced, equation.in_tracers), x)
 
 
-def _is_zero(literal: Any) -> bool:
-    return literal is not None and np.ndim(literal) == 0 and bool(np.asarray(literal) == 0)
+def _scalar(literal: Any) -> Any:
+    return None if literal is None or np.ndim(literal) else np.asarray(literal).item()
 
 
 def _inside(call: _Value, jaxpr: Any) -> _Value:
@@ -79,7 +79,7 @@ def _inside(call: _Value, jaxpr: Any) -> _Value:
     def value(var: Any) -> _Value:
         key = (call.key, id(var))
         if isinstance(var, jax.extend.core.Literal):
-            return _Value(key, var.aval, zero=_is_zero(var.val))
+            return _Value(key, var.aval, number=_scalar(var.val))
         if var in arguments:
             return arguments[var]
         if var not in makers:
@@ -115,6 +115,12 @@ def _as_softmax(value: _Value) -> tuple[_Value, tuple[int, ...]] | None:
     return logits, tuple(total.equation.params["axes"])
 
 
+def _is_mean(total: _Value, divisor: _Value) -> bool:
+    total = _operand(total, "broadcast_in_dim") or total
+    summed = _operand(total, "reduce_sum")
+    return summed is not None and divisor.number == summed.aval.size / max(total.aval.size, 1)
+
+
 # For each enclosing derivative, innermost first: its tracer, and the tangent at this value.
 _Tangents = list[tuple[Any, _Value | None]]
 
@@ -141,7 +147,8 @@ def _node(value: _Value, tangents: _Tangents) -> Node:
             x = type(outer)(outer._trace, x, tangent.tracer)
         return x
 
-    node = Node(Op.ZERO if value.zero else Op.LEAF, value.key, value.aval.shape, tensor=tensor)
+    op = Op.ZERO if value.number == 0 else Op.LEAF
+    node = Node(op, value.key, value.aval.shape, tensor=tensor, literal=value.number is not None)
     if value.equation is None:
         return node
     name, params = value.primitive, value.equation.params
@@ -189,6 +196,7 @@ def _node(value: _Value, tangents: _Tangents) -> Node:
     )
     if all(_is_float(x) or x.tracer is not None for x in operands):
         node.redo = redo
+    node.counts = name in ("reduce_max", "reduce_min") or (name == "div" and _is_mean(*operands))
     if node.op is Op.TRANSPOSE:
         node.axes = tuple(params["permutation"])
     elif node.op is Op.JOIN:

@@ -116,6 +116,8 @@ def _node(x: Tensor, call: _Call | None) -> Node:
         inputs=functools.cache(lambda: [_node(y, call) for y in floats]),
         tensor=tensor,
         redo=redo,
+        literal=op.type in ("Const", "Fill", "ZerosLike", "OnesLike"),
+        counts=op.type in ("Mean", "Max", "Min"),
     )
     if op.type == "Const" and x.shape.rank == 0 and tf.get_static_value(x) == 0:
         node.op = Op.ZERO

@@ -47,7 +47,7 @@ def _signed(axis: int) -> int:
 
 def _node(function: Any, index: int) -> Node:
     if function is None:
-        return Node(Op.LEAF, None, ())
+        return Node(Op.LEAF, None, (), literal=True)
     name = re.sub(r"Backward\d*|\dD", "", type(function).__name__)
     edges = [*function.next_functions, *[(None, 0)] * (name == "Rsub")]  # its number has none
     node = Node(
@@ -55,6 +55,7 @@ def _node(function: Any, index: int) -> Node:
         key=(function, index),
         shape=tuple(function._input_metadata[index].shape),
         inputs=functools.cache(lambda: [_node(*edge) for edge in edges]),
+        counts=name in ("Mean", "Amax", "Amin", "Max", "Min"),
     )
     if node.op is Op.MULTIPLY:
         node.drops = lambda: name == "NativeDropout" or _scales_by_noise(function, node.shape)
