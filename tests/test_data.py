@@ -191,6 +191,22 @@ def test_a_batched_source_is_refused(batched):
     assert sum(len(tf.nest.flatten(x)[0]) for x in pipeline(source.unbatch(), 3, False)) == 10
 
 
+def test_only_rows_that_are_all_one_hot_are_padded_with_zeros(monkeypatch):
+    def padding(labels, **options):
+        dataset = pipeline(([[1], [1, 1], [1]], labels), 2, False, **options)
+        return batches(dataset)[0][1][0, 1].tolist()
+
+    start = [[[1, 0]], [[0, 1], [1, 0]]]
+    assert padding([*start, [[0, 1]]]) == [0, 0]
+    assert padding([[0], [1, 0], [1]], load=lambda x, y: (x, tf.one_hot(y, 2))) == [0, 0]
+    assert padding([*start, [[0, 1]]], pad=(0, -1)) == [-1, -1]
+    for other in [1, 1], [0, 0], [2, -1]:
+        assert padding([*start, [other]]) == [-1, -1]
+    monkeypatch.setattr("safelayers.data.one_hot._SURVEYED", 2)
+    with pytest.raises(SafeLayersError, match=r"other rows in a later one.*pad=\(0, -1\)"):
+        padding([*start, [[1, 1]]])
+
+
 def test_windows_of_a_stream_are_samples():
     stream = tf.data.Dataset.range(6)
     for windows in (

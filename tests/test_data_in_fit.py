@@ -108,6 +108,17 @@ def test_one_hot_rows_of_padding_are_left_out_with_no_ignore_class():
     close(model.evaluate(dataset, verbose=0), expected.mean())
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.3])
+def test_padding_of_one_hot_rows_adds_nothing_to_a_stock_loss(smoothing):
+    from safelayers.data import pipeline
+
+    model, table = tagger(keras.losses.CategoricalCrossentropy(from_logits=True, reduction="sum"))
+    rows = np.eye(3)[[0, 1, 2, 0]] * (1 - smoothing) + smoothing / 3
+    dataset = pipeline(([[1, 2, 3], [4]], [rows[:3], rows[3:]]), 2, False)
+    expected = np.log(np.exp(table[1:]).sum(1)) - (table[1:] * rows).sum(1)
+    close(model.evaluate(dataset, verbose=0), expected.sum())
+
+
 @pytest.mark.parametrize("form", ["arrays", "dataset", "validation"])
 def test_ragged_labels_are_not_padded_with_class_0(form):
     import tensorflow as tf

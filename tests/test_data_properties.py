@@ -86,7 +86,7 @@ def test_each_epoch_has_every_sample_once_with_its_own_labels(seed, tmp_path):
                 length = len(case.x[i])
                 np.testing.assert_array_equal(x, np.pad(case.x[i], (0, len(x) - length)))
                 np.testing.assert_array_equal(y[:length], case.y[i])
-                assert (y[length:] == -1).all()
+                assert (y[length:] == (0 if "one-hot" in case.form and not pad else -1)).all()
         assert (sorted(order) if training else order) == list(range(len(case.x)))
 
 

@@ -17,6 +17,7 @@ class Padding:
 
     def __init__(self, stated: Any, labels: Collection[str] = ()) -> None:
         self.stated, self._labels = stated, labels
+        self.one_hot: list[Path] = []  # labels that were found to be sequences of such rows
 
     def check(self, spec: Any) -> None:
         """`pad` must have the structure of these samples, as far down as it goes."""
@@ -34,20 +35,24 @@ class Padding:
                     f"no part of a sample. Pass one value, or values laid out as in {example}."
                 )
 
-    def value(self, path: Path, sample: Any) -> Any:
-        """The value for this part of a sample or of its spec, or None if it cannot be known."""
-        is_text, stated = structures.at(sample, path).dtype == tf.string, self.stated
+    def stated_for(self, path: Path) -> Any:
+        stated = self.stated
         for key in path:
             if isinstance(stated, Mapping):
                 stated = stated.get(key)
             elif isinstance(stated, tuple | list):
                 stated = stated[key] if key < len(stated) else None
+        return stated
+
+    def value(self, path: Path, sample: Any) -> Any:
+        """The value for this part of a sample or of its spec, or None if it cannot be known."""
+        is_text, stated = structures.at(sample, path).dtype == tf.string, self.stated_for(path)
         if stated is not None and isinstance(stated, str | bytes) == is_text:
             return stated
         if is_text:
             return ""
         if isinstance(sample, tuple) and len(sample) <= 3:  # Keras's (x, y, sample_weight)
-            return -1 if path[0] == 1 else 0
+            return -1 if path[0] == 1 and path not in self.one_hot else 0
         named = (found for key in self._labels for found in structures.paths_to(key, sample))
         if any(path[: len(found)] == found for found in named):
             return -1

@@ -12,7 +12,7 @@ import tensorflow as tf
 from safelayers.backend import SafeLayersError, keras
 from safelayers.backend.datasets import WithOurErrors, seeded_by_argument, variables_of_map
 from safelayers.backend.streams import reachable
-from safelayers.data import batching, caching, columns, mixing, sources
+from safelayers.data import batching, caching, columns, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
 from safelayers.data.elements import each
 from safelayers.data.loading import loaded
@@ -41,8 +41,8 @@ def pipeline(
 
     Args:
         source: arrays or lists with one row a sample, a tuple or dict of them, or a dataset of
-            samples. Rows may differ in length: the `y` of `(x, y)` is padded with -1, and inputs
-            and weights with 0.
+            samples. Rows may differ in length: the `y` of `(x, y)` is padded with -1, and inputs,
+            weights and one-hot rows with 0.
         batch_size: samples in a batch. The last batch may be short.
         training: whether to shuffle and augment, anew in each epoch. If not, the order is kept.
         load: a function of one sample, called as `Dataset.map` would call it.
@@ -113,6 +113,7 @@ class _Recipe:
                 stored = caching.cached(source, self.load, samples, os.fspath(cache))
                 return dataclasses.replace(self, load=None).build(stored)
             batches = self._batches(source, bool(cache))
+            batches = one_hot.checked(batches, self.padding.one_hot)
             if self.mixers:
                 mixer = mixing.Mixer(self.mixers, batches.element_spec)
                 self.classes = self.classes or mixer.classes_in(self._unmixed(source))
@@ -137,6 +138,13 @@ class _Recipe:
                 self.padding.check(spec)
                 batching.check_shapes(source.uneven, spec, self.padding, self.buckets is not None)
         samples = self._samples(source, in_memory)
+        if rows := one_hot.found(
+            samples.element_spec,
+            self.padding,
+            lambda: self._finished(self._loaded(source, None), source),
+        ):
+            self.padding.one_hot += rows
+            samples = self._samples(source, in_memory)  # in dtypes that need not hold -1
         shapes = batching.measure(samples) if self.buckets else {}
         batching.check_shapes(shapes, samples.element_spec, self.padding, any_axis=True)
         shapes = {

@@ -1,0 +1,69 @@
+"""Labels that are sequences of one-hot or soft rows, which are padded with rows of zeros.
+
+Such a row adds nothing to any crossentropy. A row of -1 would reward Keras's without bound.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from safelayers import structures
+from safelayers.backend import datasets
+from safelayers.data.elements import each
+from safelayers.data.padding import Padding
+from safelayers.structures import Path
+
+_SURVEYED = 1024  # a stream need not end, so later samples are checked as they are batched
+
+
+def _are_distributions(rows: Any) -> Any:
+    rows = tf.cast(rows, tf.float32)
+    adds_up = tf.abs(tf.reduce_sum(rows, -1) - 1) < 1e-2
+    return adds_up & tf.reduce_all(rows >= 0, -1) & (tf.shape(rows)[-1] > 1)
+
+
+def _holds(samples: Any, path: Path) -> bool:
+    def verdicts(sample: Any) -> Any:
+        return _are_distributions(structures.at(sample, path))
+
+    any_rows = False
+    with datasets.our_errors():
+        for rows in each(samples.take(_SURVEYED), verdicts).as_numpy_iterator():
+            if not rows.all():
+                return False
+            any_rows |= bool(rows.size)
+    return any_rows
+
+
+def found(spec: Any, padding: Padding, samples: Callable[[], Any]) -> list[Path]:
+    """The parts of `y` that hold only such rows, of those that would be padded with -1."""
+    if not isinstance(spec, tuple):
+        return []
+    return [
+        path
+        for path, part in structures.leaves(spec)
+        if part.shape.rank == 2
+        and part.shape[0] is None
+        and padding.stated_for(path) is None
+        and padding.value(path, spec) == -1
+        and _holds(samples(), path)
+    ]
+
+
+def checked(batches: Any, paths: list[Path]) -> Any:
+    """Zeros would be a label if these parts turn out to hold anything else."""
+
+    def check(batch: Any) -> Any:
+        for path in paths:
+            rows = structures.at(batch, path)
+            fit = _are_distributions(rows) | tf.reduce_all(rows == tf.zeros_like(rows), -1)
+            message = (
+                f"{structures.named('sample', path)} holds one-hot rows in the first {_SURVEYED} "
+                "samples, which are padded with zeros, but other rows in a later one. Mend that "
+                "label, or say how to pad, as in pad=(0, -1) for several labels a step."
+            )
+            datasets.require(tf.reduce_all(fit), [message])
+        return batch
+
+    return each(batches, check) if paths else batches
