@@ -161,3 +161,19 @@ def test_predict_on_two_inputs_and_no_labels():
     with pytest.raises(SafeLayersError, match="tuple of their own"):
         model.predict(pipeline(source, 2, False), verbose=0)
     close(model.predict(pipeline((source,), 2, False), verbose=0), [[2, 4], [3, 0]])
+
+
+@pytest.mark.only("tensorflow", "tf_keras")  # elsewhere Keras builds no layer in tf.data
+@pytest.mark.parametrize("use", ["load", "in load", "in augment", "cached"])
+def test_a_layer_may_be_built_by_its_first_sample(use, tmp_path):
+    from safelayers.data import pipeline
+
+    layer = keras.layers.Normalization(mean=[1.0, 2.0], variance=[4.0, 16.0])
+    options = {
+        "load": {"load": layer},
+        "in load": {"load": lambda x: layer(x)},
+        "in augment": {"load": lambda x: x, "augment": lambda x: layer(x), "buckets": 2},
+        "cached": {"load": lambda x: layer(x), "cache": tmp_path},
+    }[use]
+    [batch] = pipeline(np.full((3, 1, 2), 5, "float32"), 3, True, **options)
+    close(batch.numpy(), [[[2, 0.75]]] * 3)

@@ -5,6 +5,7 @@ and only such a window is gone through again, in Python, to find the cause and r
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,30 @@ from safelayers.data.storage import describe
 
 _WINDOW = 1024
 _FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
+
+
+def _layers_of(function: Any) -> list[Any]:
+    found = filter(image_layers.is_layer, streams.reachable(function))
+    return list({id(part): part for x in found for part in layers_in(x)}.values())
+
+
+@contextlib.contextmanager
+def _built_outside(function: Any) -> Iterator[None]:
+    """The function is traced more than once, so no layer may keep tensors of the first trace."""
+
+    def lifted(build: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(build)
+        def outside(*args: Any, **kwargs: Any) -> Any:
+            with tf.init_scope():
+                return build(*args, **kwargs)
+
+        return outside
+
+    with contextlib.ExitStack() as stack:
+        for layer in _layers_of(function):
+            if not layer.built:
+                stack.enter_context(randomness.overridden(layer, build=lifted(layer.build)))
+        yield
 
 
 @contextlib.contextmanager
@@ -40,9 +65,8 @@ def _no_mixing(function: Any, role: str) -> Iterator[None]:
 
         return watch
 
-    layers = [x for x in streams.reachable(function) if image_layers.is_layer(x)]
     with contextlib.ExitStack() as stack:
-        for layer in (part for x in layers for part in layers_in(x) if image_layers.mixes(part)):
+        for layer in filter(image_layers.mixes, _layers_of(function)):
             stack.enter_context(
                 randomness.overridden(layer, get_random_transformation=watched(layer))
             )
@@ -59,7 +83,7 @@ def _no_mixing(function: Any, role: str) -> Iterator[None]:
 def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any) -> Any:
     """Call a user's function as `Dataset.map` would. A list that it returns becomes a tuple."""
     try:
-        with _no_mixing(function, role):
+        with _no_mixing(function, role), _built_outside(function):
             result = datasets.converted(function)(*structures.arguments(sample), **options)
     except SafeLayersError:
         raise
