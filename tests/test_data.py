@@ -207,6 +207,15 @@ def test_only_rows_that_are_all_one_hot_are_padded_with_zeros(monkeypatch):
         padding([*start, [[1, 1]]])
 
 
+def test_load_may_make_one_sample_of_each_batch():
+    windows = tf.data.Dataset.from_tensor_slices((np.arange(6), np.arange(6) * 2)).batch(3)
+    [(x, y)] = batches(pipeline(windows, 2, False, lambda x, y: (x, y[-1])))
+    assert (x.tolist(), y.tolist()) == ([[0, 1, 2], [3, 4, 5]], [4, 10])
+    for load in (lambda x, y: (x + 1, y)), (lambda x, y: (tf.ensure_shape(x, ()), y)):
+        with pytest.raises(SafeLayersError, match="already batched"):
+            pipeline(windows, 2, False, load)
+
+
 def test_windows_of_a_stream_are_samples():
     stream = tf.data.Dataset.range(6)
     for windows in (

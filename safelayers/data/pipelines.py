@@ -15,7 +15,7 @@ from safelayers.backend.streams import reachable
 from safelayers.data import batching, caching, columns, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
 from safelayers.data.elements import each
-from safelayers.data.loading import loaded
+from safelayers.data.loading import loaded, loaded_sample
 from safelayers.data.padding import Padding
 from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
@@ -70,7 +70,7 @@ def pipeline(
     counts = {"buckets": buckets, "classes": classes, "shuffle_buffer": shuffle_buffer}
     _check_arguments(batch_size, training, load, augment, cache, seed, counts)
     source = sources.source_of(source)
-    if source.is_batched and pad is None:
+    if pad is None and _gives_batches(source, load):
         raise SafeLayersError(
             "The source is already batched, and pipeline would take each batch for one sample. "
             "Pass dataset.unbatch(), or make it with batch_size=None. If each element really is "
@@ -81,6 +81,17 @@ def pipeline(
     shuffler = Shuffler(seed, shuffle_buffer) if training else None
     recipe = _Recipe(batch_size, shuffler, load, augment, mixers, classes, buckets, padding, seed)
     return recipe.build(source, cache)
+
+
+def _gives_batches(source: Source, load: Callable[..., Any] | None) -> bool:
+    """A `load` that leaves a part with no axis has made one sample of each, as of a window."""
+    if not source.is_batched or load is None:
+        return source.is_batched
+    try:
+        samples = each(source.keys(), lambda key: loaded_sample(load, source.sample(key)))
+    except SafeLayersError:
+        return True
+    return all(part.shape.rank != 0 for part in tf.nest.flatten(samples.element_spec))
 
 
 @dataclasses.dataclass
