@@ -1,5 +1,6 @@
 """A cache is right, or it is rebuilt. Pure tf.data, so run in the least busy configuration."""
 
+import argparse
 import functools
 import os
 import shutil
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from safelayers import SafeLayersError
+from tests.support import keras
 
 pytestmark = [pytest.mark.needs_tensorflow, pytest.mark.only("tf_keras")]
 SCALE = 1
@@ -154,6 +156,11 @@ def by_module(k):
     return lambda n: n * module.scale
 
 
+def by_arguments(k):
+    arguments = argparse.Namespace(scale=k)
+    return lambda n: n * arguments.scale
+
+
 def by_class(k):
     class Scaler:
         scale = k
@@ -179,6 +186,7 @@ CHANGES = [
     lambda k: functools.partial(lambda scale, n: n * scale, k),
     by_global,
     by_module,
+    by_arguments,
     by_class,
     by_default,
     by_array,
@@ -197,6 +205,18 @@ def test_a_changed_function_gives_the_new_samples(make, in_python):
     assert reused(*arguments(2))
     source, load = arguments(3)
     assert served(source(), load) == [0, 3, 6, 9]
+
+
+def test_keras_helpers_for_arrays_are_reused_and_told_apart():
+    def prepared(network):
+        def prepare(n):
+            return network.preprocess_input(255 * keras.utils.to_categorical(n, 3))
+
+        return py_map(range(3), prepare)
+
+    assert reused(lambda: prepared(keras.applications.mobilenet_v2))
+    assert served(prepared(keras.applications.mobilenet_v2)) == (2 * np.eye(3) - 1).tolist()
+    assert served(prepared(keras.applications.efficientnet)) == (255 * np.eye(3)).tolist()
 
 
 def test_variables_and_tables_that_load_reads_count():

@@ -3,6 +3,7 @@
 Whatever is not known to be settled by those, and by files that Python itself opens, is refused.
 """
 
+import argparse
 import builtins
 import dis
 import hashlib
@@ -32,7 +33,11 @@ _LIBRARIES = (
     "string struct sys tarfile textwrap threading time types typing unicodedata warnings wave "
     "zipfile zlib"
 )
-_IMAGE_UTILITIES = re.compile(r"(tf_)?keras(\.api)?(\.src)?(\.utils(\.image_utils)?)?")
+_KERAS = r"(tf_)?keras(\.api)?(\.src)?"
+_KERAS_UTILITIES = re.compile(
+    rf"{_KERAS}(\.utils(\.(image|numerical|np)_utils)?)?:.*"
+    rf"|{_KERAS}\.applications(\.\w+)?:(preprocess_input)?"
+)
 # Their ways to learn something that no opened file tells, or to reach code by a computed name.
 _UNSEEN = re.compile(
     "access|eval|exec|exists|globals|input|is_?(dir|file|link|symlink)|lexists|l?stat|modules|popen"
@@ -153,13 +158,15 @@ class _Digester(pickle.Pickler):
 
     def _library_part(self, module: str, name: str) -> Any:
         package = module.partition(".")[0]
-        if _IMAGE_UTILITIES.fullmatch(module):
+        if _KERAS_UTILITIES.fullmatch(f"{module}:{name}"):
             name += keras.backend.image_data_format() + keras.backend.floatx()
         elif package.lstrip("_") not in _LIBRARIES.split() or _UNSEEN.fullmatch(name):
             raise Unknowable(f"it uses {module}.{name}".rstrip("."))
         return module, name, str(getattr(sys.modules.get(package), "__version__", ""))
 
     def _class(self, cls: type) -> Any:
+        if cls is argparse.Namespace:  # plain values, unlike the parser that made them
+            return "Namespace"
         if _is_library(cls.__module__):
             return self._library_part(cls.__module__, cls.__qualname__)
         members = {
