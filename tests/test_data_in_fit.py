@@ -177,3 +177,13 @@ def test_a_layer_may_be_built_by_its_first_sample(use, tmp_path):
     }[use]
     [batch] = pipeline(np.full((3, 1, 2), 5, "float32"), 3, True, **options)
     close(batch.numpy(), [[[2, 0.75]]] * 3)
+
+
+def test_plain_layers_name_a_cure_that_works_for_four_targets():
+    from safelayers.data import pipeline
+
+    data, steps = (np.ones((2, 6, 6, 3)), [[3, 1, 4, 1]] * 2), [keras.layers.RandomFlip()]
+    with pytest.raises(SafeLayersError, match=r"Augment\(layers, keep=1\)"):
+        list(pipeline(data, 2, True, augment=steps))
+    [(_, y)] = pipeline(data, 2, True, augment=Augment(steps, keep=1))
+    assert y.numpy().tolist() == data[1]

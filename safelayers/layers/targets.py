@@ -80,7 +80,8 @@ class Roles:
                 continue
             message = (
                 f"Augment would move the image and leave {structures.named('x', path)}, of shape "
-                f"{_shape(part)}, behind. {cure}. If it is meant to stay, pass keep={key!r}."
+                f"{_shape(part)}, behind. {cure}. If it is meant to stay, say so: "
+                f"Augment(layers, keep={key!r})."
             )
             if image_layers.in_tf_data(flagged):
                 from safelayers.backend.datasets import require
