@@ -108,6 +108,17 @@ def test_one_hot_rows_of_padding_are_left_out_with_no_ignore_class():
     close(model.evaluate(dataset, verbose=0), expected.mean())
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.3])
+def test_padding_of_one_hot_rows_adds_nothing_to_a_stock_loss(smoothing):
+    from safelayers.data import pipeline
+
+    model, table = tagger(keras.losses.CategoricalCrossentropy(from_logits=True, reduction="sum"))
+    rows = np.eye(3)[[0, 1, 2, 0]] * (1 - smoothing) + smoothing / 3
+    dataset = pipeline(([[1, 2, 3], [4]], [rows[:3], rows[3:]]), 2, False)
+    expected = np.log(np.exp(table[1:]).sum(1)) - (table[1:] * rows).sum(1)
+    close(model.evaluate(dataset, verbose=0), expected.sum())
+
+
 @pytest.mark.parametrize("form", ["arrays", "dataset", "validation"])
 def test_ragged_labels_are_not_padded_with_class_0(form):
     import tensorflow as tf
@@ -150,3 +161,29 @@ def test_predict_on_two_inputs_and_no_labels():
     with pytest.raises(SafeLayersError, match="tuple of their own"):
         model.predict(pipeline(source, 2, False), verbose=0)
     close(model.predict(pipeline((source,), 2, False), verbose=0), [[2, 4], [3, 0]])
+
+
+@pytest.mark.only("tensorflow", "tf_keras")  # elsewhere Keras builds no layer in tf.data
+@pytest.mark.parametrize("use", ["load", "in load", "in augment", "cached"])
+def test_a_layer_may_be_built_by_its_first_sample(use, tmp_path):
+    from safelayers.data import pipeline
+
+    layer = keras.layers.Normalization(mean=[1.0, 2.0], variance=[4.0, 16.0])
+    options = {
+        "load": {"load": layer},
+        "in load": {"load": lambda x: layer(x)},
+        "in augment": {"load": lambda x: x, "augment": lambda x: layer(x), "buckets": 2},
+        "cached": {"load": lambda x: layer(x), "cache": tmp_path},
+    }[use]
+    [batch] = pipeline(np.full((3, 1, 2), 5, "float32"), 3, True, **options)
+    close(batch.numpy(), [[[2, 0.75]]] * 3)
+
+
+def test_plain_layers_name_a_cure_that_works_for_four_targets():
+    from safelayers.data import pipeline
+
+    data, steps = (np.ones((2, 6, 6, 3)), [[3, 1, 4, 1]] * 2), [keras.layers.RandomFlip()]
+    with pytest.raises(SafeLayersError, match=r"Augment\(layers, keep=1\)"):
+        list(pipeline(data, 2, True, augment=steps))
+    [(_, y)] = pipeline(data, 2, True, augment=Augment(steps, keep=1))
+    assert y.numpy().tolist() == data[1]

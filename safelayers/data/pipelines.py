@@ -12,10 +12,10 @@ import tensorflow as tf
 from safelayers.backend import SafeLayersError, keras
 from safelayers.backend.datasets import WithOurErrors, seeded_by_argument, variables_of_map
 from safelayers.backend.streams import reachable
-from safelayers.data import batching, caching, columns, mixing, sources
+from safelayers.data import batching, caching, columns, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
 from safelayers.data.elements import each
-from safelayers.data.loading import loaded
+from safelayers.data.loading import loaded, loaded_sample
 from safelayers.data.padding import Padding
 from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
@@ -41,8 +41,8 @@ def pipeline(
 
     Args:
         source: arrays or lists with one row a sample, a tuple or dict of them, or a dataset of
-            samples. Rows may differ in length: the `y` of `(x, y)` is padded with -1, and inputs
-            and weights with 0.
+            samples. Rows may differ in length: the `y` of `(x, y)` is padded with -1, and inputs,
+            weights and one-hot rows with 0.
         batch_size: samples in a batch. The last batch may be short.
         training: whether to shuffle and augment, anew in each epoch. If not, the order is kept.
         load: a function of one sample, called as `Dataset.map` would call it.
@@ -70,7 +70,7 @@ def pipeline(
     counts = {"buckets": buckets, "classes": classes, "shuffle_buffer": shuffle_buffer}
     _check_arguments(batch_size, training, load, augment, cache, seed, counts)
     source = sources.source_of(source)
-    if source.is_batched and pad is None:
+    if pad is None and _gives_batches(source, load):
         raise SafeLayersError(
             "The source is already batched, and pipeline would take each batch for one sample. "
             "Pass dataset.unbatch(), or make it with batch_size=None. If each element really is "
@@ -81,6 +81,17 @@ def pipeline(
     shuffler = Shuffler(seed, shuffle_buffer) if training else None
     recipe = _Recipe(batch_size, shuffler, load, augment, mixers, classes, buckets, padding, seed)
     return recipe.build(source, cache)
+
+
+def _gives_batches(source: Source, load: Callable[..., Any] | None) -> bool:
+    """A `load` that leaves a part with no axis has made one sample of each, as of a window."""
+    if not source.is_batched or load is None:
+        return source.is_batched
+    try:
+        samples = each(source.keys(), lambda key: loaded_sample(load, source.sample(key)))
+    except SafeLayersError:
+        return True
+    return all(part.shape.rank != 0 for part in tf.nest.flatten(samples.element_spec))
 
 
 @dataclasses.dataclass
@@ -113,6 +124,7 @@ class _Recipe:
                 stored = caching.cached(source, self.load, samples, os.fspath(cache))
                 return dataclasses.replace(self, load=None).build(stored)
             batches = self._batches(source, bool(cache))
+            batches = one_hot.checked(batches, self.padding.one_hot)
             if self.mixers:
                 mixer = mixing.Mixer(self.mixers, batches.element_spec)
                 self.classes = self.classes or mixer.classes_in(self._unmixed(source))
@@ -137,6 +149,13 @@ class _Recipe:
                 self.padding.check(spec)
                 batching.check_shapes(source.uneven, spec, self.padding, self.buckets is not None)
         samples = self._samples(source, in_memory)
+        if rows := one_hot.found(
+            samples.element_spec,
+            self.padding,
+            lambda: self._finished(self._loaded(source, None), source),
+        ):
+            self.padding.one_hot += rows
+            samples = self._samples(source, in_memory)  # in dtypes that need not hold -1
         shapes = batching.measure(samples) if self.buckets else {}
         batching.check_shapes(shapes, samples.element_spec, self.padding, any_axis=True)
         shapes = {
