@@ -248,7 +248,7 @@ def test_an_impossible_length_is_a_fault(length):
     with pytest.raises(SafeLayersError, match=f"length {length}, but the input has 3 steps"):
         SequenceMask()(x, lengths)
     if XLA:
-        assert np.isnan(to_numpy(jit(SequenceMask())(x, lengths))).all()
+        close(jit(SequenceMask())(x, lengths), [x[0], np.nan * x[1]])
 
 
 def test_lengths_of_the_wrong_shape_raise():
@@ -266,7 +266,7 @@ NORMALISERS = {
     "softmax": lambda: layers.Softmax(1),
 }
 if hasattr(layers, "RMSNormalization"):
-    NORMALISERS["root mean square"] = lambda: layers.RMSNormalization(1)
+    NORMALISERS["root mean square"] = lambda: layers.RMSNormalization([1, 2])
 
 
 @pytest.mark.parametrize("name", NORMALISERS)
