@@ -321,11 +321,11 @@ def test_accuracy_ranks_scores_that_the_loss_would_ask_about():
 def test_accuracy_counts_single_positions_beyond_two_to_the_24():
     accuracy, z = AutoAccuracy(), np.array([[2.0, -1]], "float32")
     accuracy.update_state([0], z, sample_weight=[2.0**24])
-    update = (
-        jit(lambda y, z: accuracy.update_state(y, z) or y)
-        if CONFIGURATION != "jax"
-        else accuracy.update_state
-    )
+
+    def count(y, z):
+        accuracy.update_state(y, z)
+
+    update = count if CONFIGURATION == "jax" else jit(count)  # JAX compiles no state
     for _ in range(50):
         update(np.array([1], "int32"), z)
     close(accuracy.result(), 2**24 / (2**24 + 50), 1e-7)

@@ -144,12 +144,14 @@ class Stepper(keras.Model):
     def _safe_track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
         self._loss_tracker.update_state(loss, sample_weight=size)
 
-    @property
-    def metrics_variables(self) -> list[Any]:
-        return [
-            *super().metrics_variables,
-            *(v for m in self._safe_term_trackers() for v in m.variables),
-        ]
+    if not LEGACY:
+
+        @property
+        def metrics_variables(self) -> list[Any]:
+            return [
+                *super().metrics_variables,
+                *(v for m in self._safe_term_trackers() for v in m.variables),
+            ]
 
     def _get_unbuilt_components(self) -> tuple[bool, ...]:
         return (not self._safe_is_prepared(), *super()._get_unbuilt_components())
