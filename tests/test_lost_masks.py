@@ -198,7 +198,7 @@ def test_padding_of_zeros_is_harmless_unless_it_is_counted(last):
         "mean": [layers.Conv1D(1, 1), POOL()],
         "bare mean": [layers.Lambda(lambda x: ops.mean(x, 1)), layers.Dense(1)],
         "last": [layers.Lambda(lambda x: x[:, -1]), layers.Dense(1)],
-        "norm": [layers.GroupNormalization(1), POOL(), layers.Dense(1)],
+        "norm": [layers.LayerNormalization([1, 2]), POOL(), layers.Dense(1)],
     }[last]
     model = compiled(Stack(layers.Masking(), *stack), AutoCrossentropy(ignore_class=-1))
     x = normal(2, 4, 2) * (TOKENS > 0)[..., None]

@@ -155,6 +155,11 @@ def test_heads_are_read_in_a_custom_step(eagerly):
     close([logs["logits"], logs["sigmoid"], logs["accuracy"]], [*[np.logaddexp(0, -0.3)] * 2, 1])
 
 
+def test_the_head_of_a_model_that_evaluate_builds():
+    model = compiled(Stack(layers.Dense(1, kernel_initializer="ones")), AutoCrossentropy())
+    close(model.evaluate(0.3 * ONE, ONE, verbose=0), np.logaddexp(0, -0.3))
+
+
 def test_a_saturated_head_behind_time_distributed():
     model = compiled(Stack(layers.TimeDistributed(unit(activation="sigmoid"))), AutoCrossentropy())
     close(model.train_on_batch(np.full((1, 2, 1), 50, "float32"), np.zeros((1, 2))), 50)

@@ -38,7 +38,7 @@ class Mixer:
     """Mixes batches of `(images, labels)`, with or without weights, or of Keras's dict."""
 
     def __init__(self, layers: list[Any], spec: Any) -> None:
-        self._mixers, self._layer_name = layers, type(layers[0]).__name__
+        self._mixers, self._kind = layers, type(layers[0]).__name__
         if any(type(layer).__name__ == "Mosaic" for layer in layers):
             raise SafeLayersError(
                 "pipeline cannot mix the labels of a Mosaic. Use MixUp or CutMix, or map it over "
@@ -57,7 +57,7 @@ class Mixer:
         ):
             found = structures.mapped(lambda _, part: tuple(part.shape[1:]), spec)
             raise SafeLayersError(
-                f"{self._layer_name} mixes samples of (image, label) or (image, label, weight), with one "
+                f"{self._kind} mixes samples of (image, label) or (image, label, weight), with one "
                 f"class id or one row for a label, but these have the shapes {found}. A mask, a "
                 "box or a second input would stay unmixed, so leave the layer out."
             )
@@ -70,7 +70,7 @@ class Mixer:
         self._labels = structures.at(spec, self._paths[1])
         if self._labels.dtype == tf.string or not self._labels.shape[1:].is_fully_defined():
             raise SafeLayersError(
-                f"{self._layer_name} needs class ids or rows of one width for labels, but they are "
+                f"{self._kind} needs class ids or rows of one width for labels, but they are "
                 f"{self._labels.dtype.name} of shape {tuple(self._labels.shape[1:])}. Number the "
                 "classes from 0, and give py_map the labels' shape."
             )
@@ -86,7 +86,7 @@ class Mixer:
         )
         if samples is None:
             raise SafeLayersError(
-                f"{self._layer_name} cannot count the labels of an endless source. {ask}"
+                f"{self._kind} cannot count the labels of an endless source. {ask}"
             )
         labels = each(samples, lambda sample: tf.reshape(structures.at(sample, self._paths[1]), ()))
         with datasets.our_errors():
@@ -95,7 +95,7 @@ class Mixer:
             return max(int(found.max()) + 1, 2)
         if found.max() > 1 and found.min() >= 0 and (found % 1 == 0).all():
             raise SafeLayersError(
-                f"{self._layer_name} got {found.dtype} labels that are whole numbers up to "
+                f"{self._kind} got {found.dtype} labels that are whole numbers up to "
                 f"{found.max():.0f}, which may be class ids or targets. {ask}"
             )
         return 1
@@ -139,6 +139,6 @@ class Mixer:
         ids = tf.reshape(values, [-1])
         bad = (ids < 0) | (ids >= classes) | (ids != tf.floor(ids))
         cure = f", but it mixes class ids from 0 to {classes - 1}. Mend the label, or `classes`."
-        message = [f"{self._layer_name} got the label ", ids[tf.argmax(bad)], cure]
+        message = [f"{self._kind} got the label ", ids[tf.argmax(bad)], cure]
         datasets.require(~tf.reduce_any(bad), message)
         return tf.one_hot(tf.cast(ids, tf.int32), classes)

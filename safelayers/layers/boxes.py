@@ -49,7 +49,7 @@ class Boxes:
     """`given` is an array of boxes, or Keras's dict of "boxes" and "labels"."""
 
     def __init__(self, given: Any, name: str, frame: Frame, images: Tensor) -> None:
-        self._given, self._layer_name, self._frame = given, name, frame
+        self._given, self._format_name, self._frame = given, name, frame
         xp = self._xp = frame.xp
         boxes: Any = given.get("boxes") if isinstance(given, Mapping) else given
         self._boxes = boxes
@@ -86,7 +86,7 @@ class Boxes:
         """In the form in which they came. A box that has left the frame becomes padding."""
         xp, frame, old = self._xp, self._frame, self._boxes
         dtype, lost = dtype_of(old), self._is_lost & ~self._is_padding
-        boxes = box_layers.converted(self._corners, "xyxy", self._layer_name, frame.size(images))
+        boxes = box_layers.converted(self._corners, "xyxy", self._format_name, frame.size(images))
         boxes = xp.where(lost[..., None], 0.0 if "uint" in dtype else float(PAD), boxes)
         boxes = xp.cast(xp.round(boxes) if "int" in dtype else boxes, dtype)
         kept = self._as_given(self._is_padding)[..., None]

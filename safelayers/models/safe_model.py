@@ -19,6 +19,7 @@ from safelayers.backend import (
 )
 from safelayers.backend.parts import refuse_other_generation
 from safelayers.backend.steps.common import running
+from safelayers.backend.structure import Kind
 from safelayers.callbacks.guard import run_guarded
 from safelayers.models import batches, building, flags, masks
 from safelayers.models.objective import Objective, Plan
@@ -141,7 +142,9 @@ class SafeModel(Objective):
                 # Layers that `call` does not use, as a teacher, are built later in this step.
                 warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
                 traces.rehearse(step, data)
-            if plan.suspects and not was_built:  # building called some layers once more
+            # Building called some layers once more, and ran on stand-ins for the new weights.
+            unread = any(head.kind is Kind.UNKNOWN for head in plan.heads)
+            if not was_built and (plan.suspects or unread):
                 traces.rehearse(step, data)
         except Exception as error:
             if isinstance(error, SafeLayersError) and self._safe_runs_our("train_step"):
