@@ -140,9 +140,10 @@ class CrossentropyOfRealPositions(keras.losses.Loss):
         stock = (
             keras.losses.binary_crossentropy if binary else keras.losses.categorical_crossentropy
         )
-        values = real * stock(
-            targets, ops.cast(y_pred, "float32"), self.from_logits, output.smoothing
-        )
+        scores, from_logits = ops.cast(y_pred, "float32"), self.from_logits
+        if not binary and not from_logits:  # Keras would clip a probability at 1e-7
+            scores, from_logits = ops.log(ops.maximum(scores, 1e-30)), True
+        values = real * stock(targets, scores, from_logits, output.smoothing)
         if output.class_weight:
             shares = ops.concatenate([1 - targets, targets], axis=-1) if binary else targets
             weights = ops.convert_to_tensor(CLASS_WEIGHTS[: shares.shape[-1]], "float32")
