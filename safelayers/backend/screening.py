@@ -1,4 +1,4 @@
-"""Copies of many tensors, and whether they are finite, in as few kernels as each framework can."""
+"""Copies of many tensors, and whether they are finite."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +17,6 @@ def total(x: Tensor, axes: Any = None) -> Tensor:
 
 def not_finite(tensors: Sequence[Tensor]) -> Tensor:
     """For each tensor, whether it holds NaN or inf."""
-    if FRAMEWORK == "torch" and all(x.is_cuda and x.dtype == torch.float32 for x in tensors):
-        return ~torch.stack(torch._foreach_norm([x.detach() for x in tensors], 1)).isfinite()
     if FRAMEWORK == "torch":
         wide = (x.dtype if x.dtype == torch.float64 else torch.float32 for x in tensors)
         sums = [x.detach().sum(dtype=dtype) for x, dtype in zip(tensors, wide, strict=True)]
@@ -31,8 +29,6 @@ def not_finite(tensors: Sequence[Tensor]) -> Tensor:
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
     """For each tensor, its largest magnitude. On a CPU, XLA's maximum may pass over NaN."""
-    if FRAMEWORK == "torch" and all(x.is_cuda and x.numel() for x in tensors):
-        return torch.stack(torch._foreach_norm(list(tensors), torch.inf))
     return ops.stack([ops.max(ops.abs(x), initial=0.0) for x in tensors])
 
 
