@@ -161,6 +161,10 @@ def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+def _keep_legacy_losses(layer: Any, undo: contextlib.ExitStack) -> None:
+    undo.callback(setattr, layer._thread_local, "_eager_losses", list(layer._eager_losses))
+
+
 @contextlib.contextmanager
 def frozen_statistics() -> Iterator[list[Any]]:
     """BatchNorm uses its moving statistics, and `add_loss` stays as it is. Lists the layers run."""
@@ -183,8 +187,7 @@ def frozen_statistics() -> Iterator[list[Any]]:
                 if isinstance(child, keras.layers.BatchNormalization):
                     undo.enter_context(shadowed(child, _trainable=False))
                 if LEGACY:
-                    losses = list(child._eager_losses)
-                    undo.callback(setattr, child._thread_local, "_eager_losses", losses)
+                    _keep_legacy_losses(child, undo)
 
         with phase(), setting(_observer, observe):
             if LEGACY:  # tf_keras clears the losses on a call that no other encloses
@@ -198,8 +201,7 @@ def added_losses_kept(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for layer in layers_in(model):
             if LEGACY:
-                losses = list(layer._eager_losses)
-                undo.callback(setattr, layer._thread_local, "_eager_losses", losses)
+                _keep_legacy_losses(layer, undo)
             else:
                 undo.enter_context(shadowed(layer, _losses=[], _loss_ids=set()))
         yield
