@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.timing import interleaved, table
 from safelayers import ctc_decode, ctc_loss
-from safelayers.backend import FRAMEWORK, ops, to_numpy
+from safelayers.frameworks import FRAMEWORK, ops, to_numpy
 
 SHAPES = [(32, 50, 37, 8), (32, 320, 80, 60), (16, 800, 32, 150), (16, 250, 1024, 50)]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

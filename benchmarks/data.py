@@ -16,8 +16,8 @@ from PIL import Image
 
 from benchmarks.timing import in_turns, paired_ratio, table
 from safelayers import Augment
-from safelayers.backend import keras
 from safelayers.data import pipeline, py_map
+from safelayers.frameworks import keras
 
 BATCH, AUTO = 32, tf.data.AUTOTUNE
 rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.timing import WARM_UPS, in_turns, paired_ratio, table
 from safelayers import ImageSummary, ImageTap
-from safelayers.backend import FRAMEWORK, keras
+from safelayers.frameworks import FRAMEWORK, keras
 
 layers = keras.layers
 x = np.random.default_rng(0).random((6400, 28, 28, 1), "float32")

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from safelayers.backend import set_mask, to_tensor
+from safelayers.frameworks import set_mask, to_tensor
 
 
 def peak(path, classes):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from safelayers.backend import FRAMEWORK, LEGACY, keras, ops, to_numpy, to_tensor
+from safelayers.frameworks import FRAMEWORK, LEGACY, keras, ops, to_numpy, to_tensor
 
 CONFIGURATION = "tf_keras" if LEGACY else FRAMEWORK
 XLA = FRAMEWORK != "torch"

@@ -81,7 +81,7 @@ KERAS_PRIVATE = private_names_of_keras()
     [
         "from keras.src import backend",
         "import jax._src.core",
-        "from safelayers.backend import FRAMEWORK",
+        "from safelayers.frameworks import FRAMEWORK",
         "x._keras_mask",
         "getattr(x, '_keras_history')",
         "self._trainable = True; self._trainable",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import safelayers as sl
-from safelayers.backend import LEGACY, tree
+from safelayers.frameworks import LEGACY, tree
 from tests.parts import DATA, MODELS
 from tests.support import close, keras, to_numpy
 

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from safelayers.backend import Callback, calls, keras, tree
-from safelayers.backend.batch_hooks import ignore_batch_logs
-from safelayers.backend.steps.common import wrap
+from safelayers.frameworks import Callback, calls, keras, tree
+from safelayers.frameworks.batch_hooks import ignore_batch_logs
+from safelayers.frameworks.steps.common import wrap
+from safelayers.guarding.watch import Watch
 from safelayers.models import ragged_labels
-from safelayers.watch import Watch
 
 # Where `callbacks` stands among the positional arguments, in both generations.
 _CALLBACKS_AT = {"fit": 5, "evaluate": 6, "predict": 4}

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import Callback, SafeLayersError
-from safelayers.backend.batch_hooks import ignore_batch_logs
-from safelayers.backend.calls import layers_in
-from safelayers.callbacks.pictures import Exposure
 from safelayers.callbacks.preview import Preview
-from safelayers.images import checked_range
+from safelayers.frameworks import Callback, SafeLayersError
+from safelayers.frameworks.batch_hooks import ignore_batch_logs
+from safelayers.frameworks.calls import layers_in
+from safelayers.images.formats import checked_range
+from safelayers.images.pictures import Exposure
 from safelayers.layers.image_tap import ImageTap
-from safelayers.structures import is_count
+from safelayers.reading.structures import is_count
 
 
 class ImageSummary(Callback):
@@ -107,7 +107,7 @@ class ImageSummary(Callback):
 
     def _start(self, epoch: int) -> int:
         """The step at which the run stands, if it began before this `fit`."""
-        from safelayers.callbacks.event_file import step_after
+        from safelayers.images.event_file import step_after
 
         if epoch and (step := step_after(self.log_dir, epoch)) is not None:
             return step
@@ -184,7 +184,7 @@ class ImageSummary(Callback):
         self._file.write(pictures, step)
 
     def _open(self) -> None:
-        from safelayers.callbacks.event_file import EventFile  # TensorBoard is slow to import
+        from safelayers.images.event_file import EventFile
 
         self._file = self._file or EventFile(self.log_dir)
 

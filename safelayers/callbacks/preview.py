@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, calls, keras, randomness, to_tensor
-from safelayers.backend.image_layers import is_random_image_layer
-from safelayers.callbacks import pictures, samples
+from safelayers.callbacks import samples
+from safelayers.frameworks import SafeLayersError, calls, keras, randomness, to_tensor
+from safelayers.frameworks.image_layers import is_random_image_layer
+from safelayers.images import pictures
 from safelayers.layers.augment import Augment
-from safelayers.structures import Path
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 Arrays = dict[Path, np.ndarray]
 

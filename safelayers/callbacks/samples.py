@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, keras, streams, to_numpy
-from safelayers.backend.sources import is_dataset
-from safelayers.callbacks.pictures import channels_last
-from safelayers.images import CHANNELS, is_image_batch
-from safelayers.structures import Path
+from safelayers.frameworks import SafeLayersError, keras, streams, to_numpy
+from safelayers.frameworks.sources import is_dataset
+from safelayers.images.formats import CHANNELS, is_image_batch
+from safelayers.images.pictures import channels_last
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 _MASK_WORDS = ("mask", "label", "seg")
 _KEPT_BATCHES = 8
@@ -111,7 +111,7 @@ def reader(data: Any, count: int) -> Callable[[], Any]:
     else:
         code, read = streams.python_code(data), _from_loader
         if is_dataset(data):
-            from safelayers.backend.datasets import detached
+            from safelayers.frameworks.datasets import detached
 
             data, read = detached(data), _from_dataset
             if not code:

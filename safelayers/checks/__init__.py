@@ -7,12 +7,12 @@ import time
 import warnings
 from typing import Any
 
-from safelayers.backend import SafeLayersError, keras, probes, snapshots, streams
-from safelayers.backend.parts import refuse_other_generation
-from safelayers.checks import sources
+from safelayers.checks import feeds
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
 from safelayers.checks.subject import Subject, gist
+from safelayers.frameworks import SafeLayersError, keras, probes, snapshots, streams
+from safelayers.frameworks.parts import refuse_other_generation
 
 __all__ = ["Finding", "Report", "check"]
 
@@ -43,8 +43,8 @@ def check(
     refuse_other_generation(check, model)
     if not isinstance(model, keras.Model):
         raise SafeLayersError(f"check got a {type(model).__name__}. Pass a compiled keras.Model.")
-    sources.check_readable(x)
-    if sources.is_stream(x) and (y is not None or sample_weight is not None):
+    feeds.check_readable(x)
+    if feeds.is_stream(x) and (y is not None or sample_weight is not None):
         raise SafeLayersError(
             "check got a dataset and also y or sample_weight. As for fit, the dataset holds those."
         )
@@ -55,7 +55,7 @@ def check(
         codes = [rule.__name__ for rules in STAGES.values() for rule in rules]
         return Report([finding], [], dict.fromkeys(codes, "the model is not compiled"))
 
-    subject = Subject(model, sources.Batch(x, y, sample_weight), batch_size)
+    subject = Subject(model, feeds.Batch(x, y, sample_weight), batch_size)
     start = time.monotonic()
 
     def show(text: str) -> None:
@@ -67,7 +67,7 @@ def check(
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
         scopes.enter_context(snapshots.own_randomness())
         scopes.enter_context(snapshots.model_kept(model))
-        if sources.is_stream(x):
+        if feeds.is_stream(x):
             scopes.enter_context(streams.kept(*streams.python_code(x)))
         for stage, rules in STAGES.items():
             show(stage)

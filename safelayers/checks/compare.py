@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safelayers.backend import calls
-from safelayers.backend.passes import Call, Pass
 from safelayers.checks.subject import Subject, describe
+from safelayers.frameworks import calls
+from safelayers.frameworks.passes import Call, Pass
 
 
 def tolerance(subject: Subject) -> float:

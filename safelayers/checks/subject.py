@@ -9,7 +9,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from safelayers.backend import (
+from safelayers.checks import feeds
+from safelayers.checks.feeds import Batch, Sample
+from safelayers.checks.report import Finding, NotRun
+from safelayers.checks.scored import Target
+from safelayers.frameworks import (
     SafeLayersError,
     calls,
     keras,
@@ -19,11 +23,7 @@ from safelayers.backend import (
     probes,
     snapshots,
 )
-from safelayers.backend.passes import Pass
-from safelayers.checks import sources
-from safelayers.checks.report import Finding, NotRun
-from safelayers.checks.sources import Batch, Sample
-from safelayers.checks.targets import Target
+from safelayers.frameworks.passes import Pass
 from safelayers.models import batches
 from safelayers.models.safe_model import SafeModel
 
@@ -120,9 +120,9 @@ class Subject:
         inputs = None if probes.has_own_objective(model) else getattr(model, "inputs", None)
         fixed = next((x.shape[0] for x in getattr(model, "inputs", None) or ()), None)
         try:
-            if sources.is_stream(self.source.x):
+            if feeds.is_stream(self.source.x):
                 batches.check_source(inputs, self.source.x)
-            self._sample = sources.read(*self.source, self.batch_size or fixed)
+            self._sample = feeds.read(*self.source, self.batch_size or fixed)
             self._sample.fixed_size |= fixed is not None
             if self._sample.is_stream:
                 batches.check_batch(inputs, tuple(self._sample.seen[0]))
@@ -139,7 +139,7 @@ class Subject:
     @evidence
     def batch(self) -> Batch:
         """The batch that most rules look at: one free of NaN, if there is one."""
-        clean = (batch for batch in self.data.batches if not len(sources.bad_rows(batch)))
+        clean = (batch for batch in self.data.batches if not len(feeds.bad_rows(batch)))
         return next(clean, self.data.batches[0])
 
     @evidence
@@ -305,7 +305,7 @@ class Subject:
         self.require_a_step()
         if rate is not None:
             optimizers.rate_variable(self.model.optimizer).assign(rate)
-        is_late, made = sources.countdown(_TRIAL_SECONDS), []
+        is_late, made = feeds.countdown(_TRIAL_SECONDS), []
         for index in range(steps):
             made.append(self.step(cycle[index % len(cycle)]))
             late = index >= 2 and is_late()

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from safelayers import faults
-from safelayers.backend import Tensor, compiled, keeping_weights, ops
-from safelayers.backend.loops import pad_for_reuse
 from safelayers.ctc import lattice
 from safelayers.ctc.frames import read_frames
-from safelayers.ctc.labels import PAD
 from safelayers.ctc.loss import read_targets
-from safelayers.shifting import log_sum, shifted
+from safelayers.ctc.transcripts import PAD
+from safelayers.frameworks import Tensor, compiled, keeping_weights, ops
+from safelayers.frameworks.loops import pad_for_reuse
+from safelayers.guarding import faults
+from safelayers.reading.shifting import log_sum, shifted
 
 
 class Alignment(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, to_numpy
 from safelayers.ctc.decoding import Decoded
-from safelayers.ctc.labels import PAD, dense_rows
+from safelayers.ctc.transcripts import PAD, dense_rows
+from safelayers.frameworks import SafeLayersError, to_numpy
 
 
 class Alphabet:

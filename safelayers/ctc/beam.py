@@ -1,11 +1,11 @@
 """Prefix beam search over a whole batch, in tensors of fixed shape."""
 
-from safelayers.backend import Tensor, ops
-from safelayers.backend.indexing import add_at, take, top_k
-from safelayers.backend.loops import Tensors, scan
-from safelayers.ctc import fingerprints
-from safelayers.ctc.labels import PAD
+from safelayers.ctc import hashes
 from safelayers.ctc.lattice import NEVER
+from safelayers.ctc.transcripts import PAD
+from safelayers.frameworks import Tensor, ops
+from safelayers.frameworks.indexing import add_at, take, top_k
+from safelayers.frameworks.loops import Tensors, scan
 
 
 def beam_search(log_probs: Tensor, real: Tensor, blank: int, width: int) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def beam_search(log_probs: Tensor, real: Tensor, blank: int, width: int) -> tupl
         alive = total > NEVER / 2
 
         # Prefixes that stay, joined by the paths of their parent if that is in the beam.
-        related = fingerprints.same(parents[:, :, None], own[:, None]) & alive[:, None]
+        related = hashes.same(parents[:, :, None], own[:, None]) & alive[:, None]
         parent = ops.max(ops.where(related, entries, -1), axis=2)
         adopted, parent = (parent >= 0) & (last != PAD) & alive, ops.maximum(parent, 0)
         inherited = ops.where(take(last, parent) == last, take(closed, parent), take(total, parent))
@@ -50,7 +50,7 @@ def beam_search(log_probs: Tensor, real: Tensor, blank: int, width: int) -> tupl
             ops.where(grows, NEVER, take(stay_closed, source) - peak),
             ops.where(grows, scores, take(stay_running, source)) - peak,
             ops.where(grows, symbol, take(last, source)),
-            ops.where(grows[..., None], fingerprints.extend(source_print, symbol), source_print),
+            ops.where(grows[..., None], hashes.extend(source_print, symbol), source_print),
             ops.where(grows[..., None], source_print, _take_prints(parents, source)),
         )
         is_real = is_real[:, None]

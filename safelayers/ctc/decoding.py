@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, compiled, keeping_weights, ops
-from safelayers.backend.indexing import add_at
-from safelayers.backend.loops import pad_for_reuse
 from safelayers.ctc.beam import beam_search
 from safelayers.ctc.frames import integer, read_frames
-from safelayers.ctc.labels import PAD
-from safelayers.shifting import log_sum, shifted
+from safelayers.ctc.transcripts import PAD
+from safelayers.frameworks import SafeLayersError, Tensor, compiled, keeping_weights, ops
+from safelayers.frameworks.indexing import add_at
+from safelayers.frameworks.loops import pad_for_reuse
+from safelayers.guarding import faults
+from safelayers.reading.shifting import log_sum, shifted
 
 # Each prefix is compared with every other, so a frame's work grows with the square of the width.
 MAX_BEAM_WIDTH = 4096

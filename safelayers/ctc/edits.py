@@ -1,11 +1,11 @@
 """Edit distances between labellings, by symbol or by word, in tensors of fixed shape."""
 
-from safelayers.backend import Tensor, compiled, ops
-from safelayers.backend.indexing import add_at, take
-from safelayers.backend.loops import Tensors, scan
-from safelayers.ctc import fingerprints
+from safelayers.ctc import hashes
 from safelayers.ctc.decoding import greedy, pack
-from safelayers.ctc.labels import PAD, count
+from safelayers.ctc.transcripts import PAD, count
+from safelayers.frameworks import Tensor, compiled, ops
+from safelayers.frameworks.indexing import add_at, take
+from safelayers.frameworks.loops import Tensors, scan
 
 _FAR = 2**29
 
@@ -34,7 +34,7 @@ def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
     word = ops.maximum(ops.cumsum(ops.cast(starts, "int32"), axis=1, dtype="int32") - 1, 0)
     positions = ops.zeros_like(ids) + ops.arange(ops.shape(ids)[1], dtype="int32")
     offsets = positions - take(pack(positions, starts), word)
-    prints = fingerprints.extend(fingerprints.extend(0, offsets), ids)
+    prints = hashes.extend(hashes.extend(0, offsets), ids)
     return add_at(ops.where(letters[..., None], prints, 0), word, ops.shape(ids)[1]), count(starts)
 
 

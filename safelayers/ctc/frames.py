@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, is_symbolic, ops, to_float, to_tensor
-from safelayers.backend.outputs import output_mask
-from safelayers.backend.ragged import cast, in_foreign_graph, on_host
 from safelayers.ctc.reporting import report_first
-from safelayers.heads import class_logits
-from safelayers.weighting import fits, sample_weights
+from safelayers.frameworks import SafeLayersError, Tensor, is_symbolic, ops, to_float, to_tensor
+from safelayers.frameworks.outputs import output_mask
+from safelayers.frameworks.ragged import cast, in_foreign_graph, on_host
+from safelayers.guarding import faults
+from safelayers.reading.heads import class_logits
+from safelayers.reading.weighting import fits, sample_weights
 
 
 class Frames(NamedTuple):

@@ -15,10 +15,10 @@ It needs no logarithm, no emission and no difference of large numbers, and loses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safelayers.backend import Tensor, dtype_of, ops
-from safelayers.backend.indexing import take
-from safelayers.backend.loops import Tensors, scan
-from safelayers.ctc.labels import PAD
+from safelayers.ctc.transcripts import PAD
+from safelayers.frameworks import Tensor, dtype_of, ops
+from safelayers.frameworks.indexing import take
+from safelayers.frameworks.loops import Tensors, scan
 
 # The logarithm of 0. It is finite, so that differences are numbers.
 NEVER = -1e30

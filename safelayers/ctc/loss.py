@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers import faults
-from safelayers.backend import (
+from safelayers.ctc import lattice
+from safelayers.ctc.frames import Frames, read_frames
+from safelayers.ctc.transcripts import PAD, read_labels, too_long
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     compiled,
@@ -15,13 +17,11 @@ from safelayers.backend import (
     ops,
     to_tensor,
 )
-from safelayers.backend.indexing import add_at
-from safelayers.backend.loops import Tensors, pad_for_reuse, with_gradient
-from safelayers.backend.ragged import on_host
-from safelayers.ctc import lattice
-from safelayers.ctc.frames import Frames, read_frames
-from safelayers.ctc.labels import PAD, read_labels, too_long
-from safelayers.shifting import below, largest_of, log_sum
+from safelayers.frameworks.indexing import add_at
+from safelayers.frameworks.loops import Tensors, pad_for_reuse, with_gradient
+from safelayers.frameworks.ragged import on_host
+from safelayers.guarding import faults
+from safelayers.reading.shifting import below, largest_of, log_sum
 
 
 class Targets(NamedTuple):

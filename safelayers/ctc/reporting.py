@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, ops, traces
+from safelayers.frameworks import SafeLayersError, Tensor, ops, traces
+from safelayers.guarding import faults
 
 
 def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | bool:

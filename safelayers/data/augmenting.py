@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets, image_layers, keras, streams, traces
 from safelayers.data.loading import traced
-from safelayers.layers import pixel_range
+from safelayers.frameworks import SafeLayersError, datasets, image_layers, keras, streams, traces
+from safelayers.images import pixel_range
+from safelayers.images.targets import as_keys
 from safelayers.layers.augment import Augment, flattened
-from safelayers.layers.targets import as_keys
+from safelayers.reading import structures
 
 _SURVEYED = 1024  # samples among which to look for one that is not dark
 

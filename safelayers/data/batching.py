@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets
 from safelayers.data.elements import each, first
 from safelayers.data.padding import Padding, question
-from safelayers.structures import Path
+from safelayers.frameworks import SafeLayersError, datasets
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 _FIX = (
     "Only one axis is padded: the first, or with `buckets` whichever varies. "

@@ -12,8 +12,8 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from safelayers.backend import SafeLayersError
 from safelayers.data.records import Layout, Records
+from safelayers.frameworks import SafeLayersError
 
 MAGIC = b"safelayers cache 1\n"
 _SIZES = struct.Struct("<4Q")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError
-from safelayers.structures import Path
+from safelayers.frameworks import SafeLayersError
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 EMPTY = "The source is empty. Check the file pattern, filter or split that made it."
 _MOST_INPUTS = 4  # where a few samples and a few of a model's inputs would look alike

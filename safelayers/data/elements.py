@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.backend import SafeLayersError
-from safelayers.backend.datasets import our_errors
 from safelayers.data.columns import EMPTY
+from safelayers.frameworks import SafeLayersError
+from safelayers.frameworks.datasets import our_errors
 
 
 def whole(dataset: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -12,13 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets, image_layers, randomness, streams
-from safelayers.backend.calls import layers_in
-from safelayers.backend.dataset_graphs import OUR_OWN
 from safelayers.data.elements import each, whole
 from safelayers.data.sources import Source
 from safelayers.data.storage import describe
+from safelayers.frameworks import SafeLayersError, datasets, image_layers, randomness, streams
+from safelayers.frameworks.calls import layers_in
+from safelayers.frameworks.dataset_graphs import OUR_OWN
+from safelayers.reading import structures
 
 _WINDOW = 1024
 _FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets, image_layers, keras, randomness
 from safelayers.data.elements import each
+from safelayers.frameworks import SafeLayersError, datasets, image_layers, keras, randomness
 from safelayers.layers.augment import flattened
-from safelayers.structures import Path
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 _MOST_CLASSES = 10**6
 

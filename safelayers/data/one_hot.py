@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import datasets
 from safelayers.data.elements import each
 from safelayers.data.padding import Padding
-from safelayers.structures import Path
+from safelayers.frameworks import datasets
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 _SURVEYED = 1024  # a stream need not end, so later samples are checked as they are batched
 

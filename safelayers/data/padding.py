@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError
-from safelayers.structures import Path
+from safelayers.frameworks import SafeLayersError
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 
 class Padding:

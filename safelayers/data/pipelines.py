@@ -9,9 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.backend import SafeLayersError, keras
-from safelayers.backend.datasets import WithOurErrors, seeded_by_argument, variables_of_map
-from safelayers.backend.streams import reachable
 from safelayers.data import batching, caching, columns, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
 from safelayers.data.elements import each
@@ -19,8 +16,11 @@ from safelayers.data.loading import loaded, loaded_sample
 from safelayers.data.padding import Padding
 from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
+from safelayers.frameworks import SafeLayersError, keras
+from safelayers.frameworks.datasets import WithOurErrors, seeded_by_argument, variables_of_map
+from safelayers.frameworks.streams import reachable
 from safelayers.layers.augment import Augment
-from safelayers.structures import is_count
+from safelayers.reading.structures import is_count
 
 
 def pipeline(

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, datasets
 from safelayers.data import columns, sources, storage
 from safelayers.data.elements import each
 from safelayers.data.python_values import (
@@ -18,8 +16,10 @@ from safelayers.data.python_values import (
     row_shapes,
     stacked,
 )
-from safelayers.structures import Path
-from safelayers.weighting import fits
+from safelayers.frameworks import SafeLayersError, datasets
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
+from safelayers.reading.weighting import fits
 
 _ARRAYS = (np.ndarray, np.generic)
 _MOST_TRIES = 256  # samples to look through for a result with no empty part

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
 from safelayers.data import columns, storage
-from safelayers.structures import Path
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 
 class Text(str):

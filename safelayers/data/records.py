@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.backend import SafeLayersError
 from safelayers.data.elements import each
+from safelayers.frameworks import SafeLayersError
 
 
 class Layout:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.backend import SafeLayersError, dataset_steps, datasets
-from safelayers.backend.dataset_graphs import OUR_OWN, python_functions
 from safelayers.data.elements import each, first, size_of
 from safelayers.data.records import Layout, Records
+from safelayers.frameworks import SafeLayersError, dataset_steps, datasets
+from safelayers.frameworks.dataset_graphs import OUR_OWN, python_functions
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
 _BUFFER_BYTES = 128 * 2**20

@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import dataset_steps
-from safelayers.backend.dataset_graphs import OUR_OWN
-from safelayers.backend.datasets import WithOurErrors, sliced_tensors
 from safelayers.data import columns, shuffling, storage
 from safelayers.data.elements import each, first, size_of, whole
 from safelayers.data.records import Records
 from safelayers.data.shuffling import Shuffler
+from safelayers.frameworks import dataset_steps
+from safelayers.frameworks.dataset_graphs import OUR_OWN
+from safelayers.frameworks.datasets import WithOurErrors, sliced_tensors
+from safelayers.reading import structures
 
 CORES = os.cpu_count() or 1
 

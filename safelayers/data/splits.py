@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.backend import SafeLayersError, datasets
 from safelayers.data import columns, strata
+from safelayers.frameworks import SafeLayersError, datasets
 
 
 def split(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers import structures
-from safelayers.backend import SafeLayersError, to_numpy
-from safelayers.structures import Path
+from safelayers.frameworks import SafeLayersError, to_numpy
+from safelayers.reading import structures
+from safelayers.reading.structures import Path
 
 _TEXT = str | bytes | os.PathLike
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, to_numpy
+from safelayers.frameworks import SafeLayersError, to_numpy
 
 _ROUNDS, _CANDIDATES = 200, 128  # of the search for groups to exchange
 

@@ -6,8 +6,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from safelayers import structures
-from safelayers.backend import (
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     box_layers,
@@ -21,12 +20,13 @@ from safelayers.backend import (
     to_tensor,
     traces,
 )
-from safelayers.backend.image_layers import is_a
-from safelayers.images import CHANNELS, checked_range
-from safelayers.layers import geometry, targets
-from safelayers.layers.boxes import Boxes, agreed_format, dense
-from safelayers.layers.pixel_range import PixelRange
-from safelayers.layers.targets import Key, as_keys
+from safelayers.frameworks.image_layers import is_a
+from safelayers.images import geometry, targets
+from safelayers.images.boxes import Boxes, agreed_format, dense
+from safelayers.images.formats import CHANNELS, checked_range
+from safelayers.images.pixel_range import PixelRange
+from safelayers.images.targets import Key, as_keys
+from safelayers.reading import structures
 
 _RESIZING = "CenterCrop Cropping2D RandomCrop Resizing ZeroPadding2D"
 # Whether an Augment was called by itself, so that its batch may be all the data that there is.

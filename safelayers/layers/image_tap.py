@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import (
+from safelayers.frameworks import (
     Layer,
     SafeLayersError,
     Tensor,
@@ -16,7 +16,7 @@ from safelayers.backend import (
     register,
     to_float,
 )
-from safelayers.images import channel_axis, is_image_batch
+from safelayers.images.formats import channel_axis, is_image_batch
 
 _HEADER = 4  # the shape of the images, stored before their pixels
 

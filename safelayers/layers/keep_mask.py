@@ -4,8 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from safelayers import steps
-from safelayers.backend import (
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     get_mask,
@@ -17,9 +16,10 @@ from safelayers.backend import (
     to_float,
     tree,
 )
-from safelayers.backend.masks import MaskingLayer, placeholder
-from safelayers.layers.normalising import NORMALISERS, normalise
-from safelayers.shapes import Shape
+from safelayers.frameworks.masks import MaskingLayer, placeholder
+from safelayers.layers.shapes import Shape
+from safelayers.reading import sequences
+from safelayers.reading.normalising import NORMALISERS, normalise
 
 
 def _family(*patterns: str) -> Any:
@@ -39,7 +39,7 @@ class _Carrier:
         self.layer = layer
 
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
-        x = steps.fill(x, mask)
+        x = sequences.fill(x, mask)
         set_mask(x, mask)
         return self.layer(x, **arguments)
 
@@ -53,30 +53,30 @@ class _Carrier:
 
 class _Normalising(_Carrier):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
-        return normalise(self.layer, steps.fill(x, mask), mask)
+        return normalise(self.layer, sequences.fill(x, mask), mask)
 
 
 class _Softmax(_Carrier):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
         # Keras would line the mask up with the last axes.
-        return self.layer(steps.fill(x, mask), mask=steps.over(mask, x))
+        return self.layer(sequences.fill(x, mask), mask=sequences.over(mask, x))
 
 
 class _Recurrent(_Carrier):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
         # JAX lines a mask up with the last axes of a ConvLSTM's state, unless it has their rank.
-        flags = steps.over(mask, x) if len(x.shape) > 3 else mask
+        flags = sequences.over(mask, x) if len(x.shape) > 3 else mask
         with warnings.catch_warnings():
             # Keras 3.16 warns that the mask ends here, which is no longer so.
             warnings.filterwarnings("ignore", ".* was passed an input with a mask attached")
-            outputs = self.layer(steps.fill(x, mask), mask=flags, **arguments)
+            outputs = self.layer(sequences.fill(x, mask), mask=flags, **arguments)
         if not getattr(self.layer, "forward_layer", self.layer).go_backwards:
             return outputs
         # The results come last step first, padding and all. Move them onto the real steps.
-        backwards = steps.take(steps.real_first(ops.flip(mask, 1)), steps.ranks(mask))
+        backwards = sequences.take(sequences.real_first(ops.flip(mask, 1)), sequences.ranks(mask))
         flat = tree.flatten(outputs)
         for i in range(self.masked_outputs()):
-            flat[i] = steps.fill(steps.take(flat[i], backwards), mask)
+            flat[i] = sequences.fill(sequences.take(flat[i], backwards), mask)
         return tree.pack_sequence_as(outputs, flat)
 
     def masked_outputs(self) -> int:
@@ -87,11 +87,11 @@ class _Recurrent(_Carrier):
 
 class _Global(_Carrier):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
-        count = steps.count(mask)[:, 0]
+        count = sequences.count(mask)[:, 0]
         if isinstance(self.layer, _MAXIMA):
-            return steps.fill(self.layer(steps.fill(x, mask, -math.inf)), count > 0)
+            return sequences.fill(self.layer(sequences.fill(x, mask, -math.inf)), count > 0)
         share = ops.cast(ops.maximum(count, 1), "float32") / ops.cast(ops.shape(x)[1], "float32")
-        return _divide(self.layer(steps.fill(x, mask)), share)
+        return _divide(self.layer(sequences.fill(x, mask)), share)
 
     def masked_outputs(self) -> int:
         return 0
@@ -126,26 +126,28 @@ class _Window(_Carrier):
         return all(self.length(n) == n for n in (self.span, self.span + 1, self.span + 2))
 
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
-        count = steps.count(mask)
+        count = sequences.count(mask)
         width, start = self.layout(count, ops.shape(x)[1])
-        slots = steps.positions(width) - start + ops.zeros_like(count)
+        slots = sequences.positions(width) - start + ops.zeros_like(count)
         real = (slots >= 0) & (slots < count)
-        packed = steps.take(x, steps.take(steps.real_first(mask), slots))
+        packed = sequences.take(x, sequences.take(sequences.real_first(mask), slots))
         neutral = -math.inf if isinstance(self.layer, _MAXIMA) else 0
-        y = self.layer(steps.fill(packed, real, neutral), **arguments)
+        y = self.layer(sequences.fill(packed, real, neutral), **arguments)
         if isinstance(self.layer, _AVERAGES) and self.layer.padding == "same":
             flags = ops.cast(real, "float32")[..., None]
             share = ops.average_pool(flags, self.span, self.stride, "same", "channels_last")[..., 0]
             y = _divide(y, ops.where(share > 0, share, 1.0))
         if self.keeps_length:  # back onto the steps they came from, where their labels are
-            y = steps.take(y, steps.ranks(mask))
-        return steps.fill(y, self.output_mask(mask))
+            y = sequences.take(y, sequences.ranks(mask))
+        return sequences.fill(y, self.output_mask(mask))
 
     def output_mask(self, mask: Tensor) -> Tensor:
         if self.keeps_length:
             return mask
-        count = steps.count(mask)
-        return (steps.positions(self.length(ops.shape(mask)[1])) < self.length(count)) & (count > 0)
+        count = sequences.count(mask)
+        return (sequences.positions(self.length(ops.shape(mask)[1])) < self.length(count)) & (
+            count > 0
+        )
 
 
 class _Transposed(_Window):
@@ -161,7 +163,7 @@ class _Transposed(_Window):
 def _divide(y: Tensor, share: Tensor) -> Tensor:
     """From an average that counted padding as zeros to one over the real share."""
     wide = to_float(y)
-    return ops.cast(wide / steps.over(ops.cast(share, wide.dtype), wide), y.dtype)
+    return ops.cast(wide / sequences.over(ops.cast(share, wide.dtype), wide), y.dtype)
 
 
 _CARRIERS: tuple[tuple[Any, type[_Carrier]], ...] = (
@@ -228,7 +230,7 @@ class KeepMask(MaskingLayer):
         mask = get_mask(inputs) if mask is None else mask
         if mask is None:
             return self.layer(inputs, **arguments)
-        mask = steps.step_mask(inputs, mask, "KeepMask")
+        mask = sequences.step_mask(inputs, mask, "KeepMask")
         outputs = self._carrier.run(inputs, mask, **arguments)
         for output in tree.flatten(outputs)[: self._carrier.masked_outputs()]:
             set_mask(output, self._carrier.output_mask(mask))
@@ -242,7 +244,7 @@ class KeepMask(MaskingLayer):
             shape = tree.flatten(self.compute_output_spec(inputs))[0].shape
             mask = placeholder(shape[:2], "bool")
         else:
-            mask = self._carrier.output_mask(steps.step_mask(inputs, mask, "KeepMask"))
+            mask = self._carrier.output_mask(sequences.step_mask(inputs, mask, "KeepMask"))
         return mask if sequences == 1 else [mask] * sequences
 
     def compute_output_shape(self, input_shape: Shape) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from safelayers import axes
-from safelayers.backend import Tensor, dtype_of, is_symbolic, register
-from safelayers.backend.masks import MaskingLayer, placeholder
-from safelayers.shapes import Reshaping, Shape, known_shape, read_target
+from safelayers.frameworks import Tensor, dtype_of, is_symbolic, register
+from safelayers.frameworks.masks import MaskingLayer, placeholder
+from safelayers.layers import axes
+from safelayers.layers.shapes import Reshaping, Shape, known_shape, read_target
 
 
 @register

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from safelayers import faults, steps
-from safelayers.backend import (
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     dtype_of,
@@ -13,9 +12,11 @@ from safelayers.backend import (
     set_mask,
     to_tensor,
 )
-from safelayers.backend.masks import MaskingLayer, placeholder
-from safelayers.shapes import Shape, known_shape
-from safelayers.weighting import fits
+from safelayers.frameworks.masks import MaskingLayer, placeholder
+from safelayers.guarding import faults
+from safelayers.layers.shapes import Shape, known_shape
+from safelayers.reading import sequences
+from safelayers.reading.weighting import fits
 
 
 @register
@@ -48,14 +49,14 @@ class SequenceMask(MaskingLayer):
             ops.any(bad), _describe, lambda: [faults.first(bad, lengths), limit], assertion=False
         )
         # Nothing is masked in a row that is at fault, so that its NaN reaches the result.
-        mask = (ops.cast(steps.positions(width), "float32") < lengths) | bad
+        mask = (ops.cast(sequences.positions(width), "float32") < lengths) | bad
         mask = ops.broadcast_to(mask, (batch, width))
         if (earlier := get_mask(inputs)) is not None:
-            mask = mask & steps.step_mask(inputs, earlier, "SequenceMask")
+            mask = mask & sequences.step_mask(inputs, earlier, "SequenceMask")
         if "float" in dtype_of(inputs):
             x = ops.cast(inputs, self.compute_dtype)
-            x = steps.fill(x, steps.over(mask, x) | ops.isfinite(x))
-            x = faults.poison(x, steps.over(bad, x))
+            x = sequences.fill(x, sequences.over(mask, x) | ops.isfinite(x))
+            x = faults.poison(x, sequences.over(bad, x))
         else:
             x = ops.copy(inputs)  # the caller's tensor keeps its own mask
         set_mask(x, mask)

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from safelayers import faults
-from safelayers.backend import (
+from safelayers.frameworks import (
     Layer,
     Loss,
     SafeLayersError,
@@ -16,8 +15,9 @@ from safelayers.backend import (
     replicas,
     traces,
 )
-from safelayers.backend.parts import refuse_other_generation
-from safelayers.backend.tensors import compute_dtype
+from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.frameworks.tensors import compute_dtype
+from safelayers.guarding import faults
 
 _REDUCTIONS = {
     "sum_over_batch_size": "sum_over_batch_size",

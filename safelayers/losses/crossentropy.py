@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from safelayers import faults
-from safelayers.backend import SafeLayersError, Tensor, ops, register
-from safelayers.backend.outputs import weighted_by_class
-from safelayers.heads import report_saturation
+from safelayers.frameworks import SafeLayersError, Tensor, ops, register
+from safelayers.frameworks.outputs import weighted_by_class
+from safelayers.guarding import faults
 from safelayers.losses import kernels
 from safelayers.losses.base import SafeLoss, Terms
-from safelayers.reading import Reader, Reading
+from safelayers.reading.heads import report_saturation
+from safelayers.reading.tasks import Reader, Reading
 
 
 @register

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from safelayers.backend import ops, register
 from safelayers.ctc.frames import integer, read_frames, row_weights
 from safelayers.ctc.loss import check_infeasible, read_targets, row_losses
-from safelayers.heads import check_from_logits
+from safelayers.frameworks import ops, register
 from safelayers.losses.base import SafeLoss, Terms
+from safelayers.reading.heads import check_from_logits
 
 
 @register

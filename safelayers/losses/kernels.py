@@ -2,9 +2,9 @@
 
 import math
 
-from safelayers.backend import Tensor, ops
-from safelayers.backend.loops import with_row_slopes
-from safelayers.shifting import below, largest_of, shifted
+from safelayers.frameworks import Tensor, ops
+from safelayers.frameworks.loops import with_row_slopes
+from safelayers.reading.shifting import below, largest_of, shifted
 
 
 def _least_loss(shifted: Tensor) -> Tensor:

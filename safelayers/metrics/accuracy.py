@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from safelayers import faults
-from safelayers.backend import keeping_weights, ops, register, traces
-from safelayers.backend.outputs import loss_beside, step_sample_weight
-from safelayers.backend.parts import refuse_other_generation
-from safelayers.backend.ranking import HigherIsBetter
+from safelayers.frameworks import keeping_weights, ops, register, traces
+from safelayers.frameworks.outputs import loss_beside, step_sample_weight
+from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.frameworks.ranking import HigherIsBetter
+from safelayers.guarding import faults
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.metrics.ratio import Ratio
-from safelayers.reading import Reader
+from safelayers.reading.tasks import Reader
 
 
 @register

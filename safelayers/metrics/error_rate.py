@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from safelayers import faults
-from safelayers.backend import SafeLayersError, keeping_weights, ops, register, to_tensor
-from safelayers.backend.loops import pad_for_reuse
-from safelayers.backend.outputs import loss_beside, step_sample_weight
-from safelayers.backend.parts import refuse_other_generation
-from safelayers.backend.ranking import LowerIsBetter
 from safelayers.ctc.edits import greedy_edits
 from safelayers.ctc.frames import class_id, integer, read_frames, row_weights
-from safelayers.ctc.labels import PAD, read_labels
-from safelayers.heads import check_from_logits
+from safelayers.ctc.transcripts import PAD, read_labels
+from safelayers.frameworks import SafeLayersError, keeping_weights, ops, register, to_tensor
+from safelayers.frameworks.loops import pad_for_reuse
+from safelayers.frameworks.outputs import loss_beside, step_sample_weight
+from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.frameworks.ranking import LowerIsBetter
+from safelayers.guarding import faults
 from safelayers.losses.ctc import CTCLoss
 from safelayers.metrics.ratio import Ratio
+from safelayers.reading.heads import check_from_logits
 
 
 class _ErrorRate(LowerIsBetter, Ratio):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safelayers.backend import Metric, Tensor, ops
+from safelayers.frameworks import Metric, Tensor, ops
 
 
 class Ratio(Metric):

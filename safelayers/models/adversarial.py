@@ -3,8 +3,7 @@
 import numbers
 from typing import Any
 
-from safelayers import faults
-from safelayers.backend import (
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     calls,
@@ -16,6 +15,7 @@ from safelayers.backend import (
     traces,
     tree,
 )
+from safelayers.guarding import faults
 from safelayers.models.gradients import Linearised, as_tensors
 
 

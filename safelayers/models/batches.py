@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, calls, image_layers, keras, models, sources, tree
-from safelayers.weighting import NUMBER_THEM, fits, holds_text
+from safelayers.frameworks import SafeLayersError, calls, image_layers, keras, models, sources, tree
+from safelayers.reading.weighting import NUMBER_THEM, fits, holds_text
 
 _BATCH_IT = (
     "Batch the dataset: dataset = dataset.batch(32). Make it with from_tensor_slices, which gives "

@@ -6,7 +6,7 @@ unbuilt, and its saved weights would be passed over.
 
 from typing import Any
 
-from safelayers.backend import calls, keras, models
+from safelayers.frameworks import calls, keras, models
 
 
 def layer_shapes(owner: Any) -> list[dict[str, Any]]:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from safelayers.backend import calls, keras, models, traces
-from safelayers.backend.steps.common import StartAgain, wrap
+from safelayers.frameworks import calls, keras, models, traces
+from safelayers.frameworks.steps.common import StartAgain, wrap
 
 _SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
 

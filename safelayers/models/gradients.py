@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from safelayers.backend import (
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     calls,
@@ -21,7 +21,7 @@ from safelayers.backend import (
     traces,
     tree,
 )
-from safelayers.weighting import fits
+from safelayers.reading.weighting import fits
 
 # Tried on the backward pass in float16, where a small gradient would round to 0.
 _SCALES = (2.0**7, 2.0**15, 2.0**23)

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from safelayers import finite
-from safelayers.backend import (
+from safelayers.frameworks import (
     SafeLayersError,
     Tensor,
     calls,
@@ -19,10 +18,11 @@ from safelayers.backend import (
     to_numpy,
     traces,
 )
-from safelayers.backend.steps import Stepper
-from safelayers.backend.steps.common import running, wrap
-from safelayers.backend.structure import Head
-from safelayers.models import flags, masks, padding
+from safelayers.frameworks.steps import Stepper
+from safelayers.frameworks.steps.common import running, wrap
+from safelayers.frameworks.structure import Head
+from safelayers.guarding import finite
+from safelayers.models import flags, suspects, trials
 from safelayers.models.terms import check_signature, scalar_terms
 
 
@@ -44,7 +44,7 @@ class Plan:
     """What a rehearsal of one phase showed."""
 
     heads: list[Head] = dataclasses.field(default_factory=list)  # for steps that run eagerly
-    suspects: list[masks.Suspect] = dataclasses.field(default_factory=list)
+    suspects: list[suspects.Suspect] = dataclasses.field(default_factory=list)
     failed: bool = False
 
 
@@ -116,9 +116,9 @@ class Objective(Stepper):
             self._safe_require_loss_and_labels(y)
         with self._safe_weighing_outputs(finite.batch_size(y_pred)):
             loss = self._safe_score(super().compute_loss, x, y, y_pred, sample_weight)
-        if trail := masks.trail.get():
+        if trail := suspects.trail.get():
             rows = models.compiled_losses(self, y, y_pred, sample_weight)
-            trail.scored += masks.floats([output for _, _, output, _ in rows])
+            trail.scored += suspects.floats([output for _, _, output, _ in rows])
         return loss
 
     def _safe_score(self, compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -135,8 +135,8 @@ class Objective(Stepper):
             traces.setting(replicas.in_compiled_loss, True),
         ):
             loss = flags.as_in_keras(compute_loss, *args, **kwargs)
-        if (trail := masks.trail.get()) and not stock:
-            trail.scored += masks.floats([args, kwargs])
+        if (trail := suspects.trail.get()) and not stock:
+            trail.scored += suspects.floats([args, kwargs])
         # Keras has divided it among the replicas; `_safe_total_loss` does that for all terms alike.
         return loss if replicas.keras_divisor() == 1 else loss * replicas.keras_divisor()
 
@@ -218,7 +218,7 @@ class Objective(Stepper):
             state = self.__dict__["_safelayers_compiled"] = _Compiled(token)
         return state
 
-    def _safe_suspects(self, training: bool) -> list[masks.Suspect]:
+    def _safe_suspects(self, training: bool) -> list[suspects.Suspect]:
         plan = self._safe_compiled().plans.get(training)
         return plan.suspects if plan and self.check_masks and not traces.rehearsing() else []
 
@@ -231,7 +231,7 @@ class Objective(Stepper):
             anchors = list(map(screening.value_of, self.trainable_weights[-1:]))
         if not suspects or not anchors:
             return contextlib.nullcontext()
-        return padding.tried(self, suspects, anchors[-1])
+        return trials.tried(self, suspects, anchors[-1])
 
     def _safe_track_term(self, name: str, value: Tensor, size: Tensor, training: bool) -> None:
         state = self._safe_compiled()

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from safelayers import structures
-from safelayers.backend import sources, tree
-from safelayers.backend.ragged import fill_rows, has_gaps, loses_its_lengths
-from safelayers.ctc.labels import PAD
+from safelayers.ctc.transcripts import PAD
+from safelayers.frameworks import sources, tree
+from safelayers.frameworks.ragged import fill_rows, has_gaps, loses_its_lengths
 from safelayers.losses.base import SafeLoss
 from safelayers.losses.ctc import CTCLoss
+from safelayers.reading import structures
 
 
 def _losses(loss: Any, path: structures.Path) -> list[Any]:

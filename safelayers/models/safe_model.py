@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from safelayers import lookups
-from safelayers.backend import (
+from safelayers.callbacks.guard import run_guarded
+from safelayers.frameworks import (
     SafeLayersError,
     calls,
     is_symbolic,
@@ -17,13 +17,13 @@ from safelayers.backend import (
     traces,
     tree,
 )
-from safelayers.backend.parts import refuse_other_generation
-from safelayers.backend.steps.common import running
-from safelayers.backend.structure import Kind
-from safelayers.callbacks.guard import run_guarded
-from safelayers.models import batches, building, flags, masks
+from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.frameworks.steps.common import running
+from safelayers.frameworks.structure import Kind
+from safelayers.guarding import lookups
+from safelayers.guarding.watch import Step, Watch
+from safelayers.models import batches, building, flags, suspects
 from safelayers.models.objective import Objective, Plan
-from safelayers.watch import Step, Watch
 
 
 @register
@@ -126,12 +126,12 @@ class SafeModel(Objective):
         def step(data: Any) -> None:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
             plan.heads.clear()
-            trail = masks.MaskTrail()
+            trail = suspects.MaskTrail()
             with traces.setting(outputs.script, plan.heads):
                 try:
                     with trail.following(self):
                         _, y_pred = self._safe_total_loss(x, y, sample_weight, training)
-                    trail.outputs = masks.floats(y_pred)
+                    trail.outputs = suspects.floats(y_pred)
                 finally:  # a hand-written step needs them, though ours may not suit the model
                     plan.suspects = trail.suspects()
                 self.compute_metrics(x, y, y_pred, sample_weight)
@@ -158,7 +158,7 @@ class SafeModel(Objective):
         return plan
 
     def _safe_may_lose_masks(self) -> bool:
-        return self.check_masks and any(map(masks.may_make_mask, calls.visible_layers(self)))
+        return self.check_masks and any(map(suspects.may_make_mask, calls.visible_layers(self)))
 
     @contextlib.contextmanager
     def _safe_step_scope(self, step: Step) -> Iterator[None]:

@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
-from safelayers import finite, weighting
-from safelayers.backend import SafeLayersError, Tensor, keras, ops, to_tensor, tree
+from safelayers.frameworks import SafeLayersError, Tensor, keras, ops, to_tensor, tree
+from safelayers.guarding import finite
+from safelayers.reading import weighting
 
 
 def check_signature(compute_step: Any) -> None:

@@ -1,6 +1,6 @@
 import numpy as np
 
-from safelayers.backend import FRAMEWORK
+from safelayers.frameworks import FRAMEWORK
 from tests.support import CONFIGURATION, keras, ops
 
 layers = keras.layers

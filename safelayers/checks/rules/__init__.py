@@ -6,46 +6,54 @@ A rule yields findings, or raises `NotRun`. One that yields nothing has passed.
 from collections.abc import Callable, Iterator
 
 from safelayers.checks.report import Finding
-from safelayers.checks.rules import data, dependence, heads, labels, learning, padding, weights
+from safelayers.checks.rules import (
+    dependence,
+    endings,
+    inputs,
+    labelling,
+    learning,
+    masking,
+    weights,
+)
 from safelayers.checks.subject import Subject
 
 Rule = Callable[[Subject], Iterator[Finding]]
 
 STAGES: dict[str, list[Rule]] = {
     "reading the data": [
-        data.unknown_rank,
-        data.unbatched_data,
-        data.unreadable_data,
-        data.sorted_labels,
-        data.repeated_augmentation,
-        data.recompilation,
+        inputs.unknown_rank,
+        inputs.unbatched_data,
+        inputs.unreadable_data,
+        inputs.sorted_labels,
+        inputs.repeated_augmentation,
+        inputs.recompilation,
     ],
     "running the model": [
-        data.nonfinite_data,
-        data.embedding_range,
-        data.input_scale,
+        inputs.nonfinite_data,
+        inputs.embedding_range,
+        inputs.input_scale,
         dependence.moved_axes,
     ],
     "comparing head, loss and labels": [
-        heads.single_softmax_unit,
-        heads.double_activation,
-        heads.logits_mismatch,
-        heads.wrong_head,
-        labels.label_form,
-        labels.label_range,
-        labels.unreachable_targets,
-        labels.regression_on_classes,
-        labels.broadcast,
-        labels.ctc_targets,
-        heads.refused_by_loss,
-        heads.inverted_loss,
-        heads.wrong_metric,
+        endings.single_softmax_unit,
+        endings.double_activation,
+        endings.logits_mismatch,
+        endings.wrong_head,
+        labelling.label_form,
+        labelling.label_range,
+        labelling.unreachable_targets,
+        labelling.regression_on_classes,
+        labelling.broadcast,
+        labelling.ctc_targets,
+        endings.refused_by_loss,
+        endings.inverted_loss,
+        endings.wrong_metric,
     ],
     "varying flags, padding and batch": [
         dependence.off_in_training,
         dependence.random_inference,
-        padding.unused_mask,
-        padding.lost_mask,
+        masking.unused_mask,
+        masking.lost_mask,
         dependence.mixed_samples,
         dependence.batch_size,
         learning.crash,

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers import axes
-from safelayers.backend import calls, keras, models, passes, probes, snapshots, traces
-from safelayers.checks import compare, sources
+from safelayers.checks import compare, feeds
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe, gist, minds_the_flag
+from safelayers.frameworks import calls, keras, models, passes, probes, snapshots, traces
+from safelayers.layers import axes
 from safelayers.models.safe_model import SafeModel
 
 _MAX_SAVED_WEIGHTS = 50_000_000
@@ -117,7 +117,7 @@ def _leading_rows(count: int, size: int, tolerance: float) -> Any:
 
 def _rows_or_not_run(subject: Subject) -> int:
     batch = subject.batch
-    if batch.size < 2 or any(x.shape[0] != batch.size for x in sources.leaves(batch.x)):
+    if batch.size < 2 or any(x.shape[0] != batch.size for x in feeds.leaves(batch.x)):
         raise NotRun("the batch has no rows to vary")
     require_repeatable(subject)
     return batch.size
@@ -127,14 +127,14 @@ def _pairs_samples(subject: Subject, size: int) -> bool:
     """Whether an output is a table of every sample against every other, as in retrieval."""
     if not any(y.shape[:2] == (size, size) for y in subject.inference.outputs):
         return False
-    fewer = subject.forward(sources.rows(subject.batch.x, slice(size - 1)))
+    fewer = subject.forward(feeds.rows(subject.batch.x, slice(size - 1)))
     return any(y.shape[:2] == (size - 1, size - 1) for y in fewer.outputs)
 
 
 def mixed_samples(subject: Subject) -> Iterator[Finding]:
     size, first = _rows_or_not_run(subject), subject.inference
     half = size // 2
-    second = subject.forward(sources.rows(subject.batch.x, [*range(half), *[0] * (size - half)]))
+    second = subject.forward(feeds.rows(subject.batch.x, [*range(half), *[0] * (size - half)]))
     differ = _leading_rows(half, size, compare.tolerance(subject))
     change = max(map(differ, first.outputs, second.outputs))
     if change and not _pairs_samples(subject, size):
@@ -158,7 +158,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
         "or safelayers.flatten in place of a reshape."
     )
     try:
-        alone = subject.forward(sources.rows(subject.batch.x, [0]))
+        alone = subject.forward(feeds.rows(subject.batch.x, [0]))
     except Exception as failure:
         yield error(f"The model takes a batch size of {size}, but not of 1. {gist(failure)}", fix)
         return

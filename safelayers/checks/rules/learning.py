@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.backend import SafeLayersError, optimizers, passes, probes
-from safelayers.checks import sources
+from safelayers.checks import feeds
+from safelayers.checks.feeds import Batch
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.rules.heads import HEAD_CODES, LABEL_CODES
-from safelayers.checks.sources import Batch
+from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
+from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Step, Subject, cause_and_fix, describe, gist
-from safelayers.checks.targets import CROSSENTROPIES
+from safelayers.frameworks import SafeLayersError, optimizers, passes, probes
 from safelayers.models import batches
 
 _FIT_STEPS = 40
@@ -50,7 +50,7 @@ def crash(subject: Subject) -> Iterator[Finding]:
             "Pass them as for fit: check(model, x, y), or a dataset of (x, y).",
         )
     else:
-        shapes = [x.shape for x in sources.leaves(subject.batch.x)]
+        shapes = [x.shape for x in feeds.leaves(subject.batch.x)]
         yield error(
             f"The training step fails on inputs of shape {', '.join(map(str, shapes))}. "
             f"{gist(failure)}",
@@ -195,10 +195,10 @@ def _small_batch(subject: Subject) -> Batch | None:
         return None  # a loss of unknown meaning may compare the samples with each other
     labels = targets[0].labels.reshape(batch.size, -1)
     picks = np.sort(np.unique(labels, axis=0, return_index=True)[1])
-    features = sum(math.prod(n or 1 for n in x.shape[1:]) for x in sources.leaves(batch.x))
+    features = sum(math.prod(n or 1 for n in x.shape[1:]) for x in feeds.leaves(batch.x))
     picks = picks[: 4 if features >= 4 else 2]
     small = batch.rows(np.resize(picks, batch.size))
-    inputs = [x for x in sources.leaves(small.x) if isinstance(x, np.ndarray)]
+    inputs = [x for x in feeds.leaves(small.x) if isinstance(x, np.ndarray)]
     return small if len(picks) > 1 and any((x != x[:1]).any() for x in inputs) else None
 
 

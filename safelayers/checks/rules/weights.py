@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.backend import calls, keras, optimizers, passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe
+from safelayers.frameworks import calls, keras, optimizers, passes, probes
 
 
 def _is_relu(layer: Any) -> bool:

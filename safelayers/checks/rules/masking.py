@@ -1,0 +1,154 @@
+"""Padding that is taken for data."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from safelayers.checks import compare, feeds
+from safelayers.checks.report import Finding, error
+from safelayers.checks.rules.dependence import require_repeatable
+from safelayers.checks.scored import Target
+from safelayers.checks.subject import Subject, describe
+from safelayers.frameworks import keras, tree
+from safelayers.frameworks.passes import Call, Pass
+
+_KEEP = (
+    "Wrap each recurrent, convolution or pooling layer: KeepMask(layer). Use SafeReshape for "
+    "Reshape, a global pooling for Flatten, and Add for +. In a layer of your own, take a mask "
+    "argument and set supports_masking = True."
+)
+
+
+def _apparent_padding(x: np.ndarray) -> np.ndarray | None:
+    """The step that fills one end of many rows, and occurs nowhere else."""
+    steps = x.reshape(*x.shape[:2], -1)
+    for ends in steps[:, ::-1], steps:
+        kinds, counts = np.unique(ends[:, 0], axis=0, return_counts=True)
+        same = np.all(ends == kinds[counts.argmax()], axis=-1)
+        runs = np.cumprod(same, axis=1).sum(axis=1)
+        many = np.count_nonzero(runs >= 2) >= max(len(x) / 4, 2)
+        if many and same.sum() - runs.sum() <= 0.02 * same.size:
+            return kinds[counts.argmax()]
+    return None
+
+
+def unused_mask(subject: Subject) -> Iterator[Finding]:
+    for call in subject.inference.calls:
+        layer = call.layer
+        if not isinstance(layer, keras.layers.Masking | keras.layers.Embedding):
+            continue
+        if call.y_mask is None or not call.y_mask.all() or call.x.ndim < 2:
+            continue
+        if (pad := _apparent_padding(call.x)) is not None:
+            shown = f"{pad[0]:.3g}" if np.ptp(pad) == 0 else f"[{pad[0]:.3g}, {pad[1]:.3g}, ...]"
+            value = getattr(layer, "mask_value", 0)
+            yield error(
+                f"The {describe(layer)} masks the value {value}, which never occurs: the padding "
+                f"that reaches it is {shown}. So nothing is masked.",
+                f"Pad with {value}, and mask before any scaling or other layer; or mask by "
+                "lengths: SequenceMask()(x, lengths)",
+            )
+
+
+def _padded_outputs(result: Pass) -> dict[int, np.ndarray]:
+    """The calls that make a mask with some padding, or drop one; and those masks."""
+    found = {}
+    for index, call in enumerate(result.calls):
+        makes = call.y_mask is not None and call.x_mask is None
+        drops = call.y_mask is None and call.x_mask is not None and call.y.ndim >= call.x.ndim
+        mask = call.y_mask if makes else call.x_mask
+        if (makes or drops) and call.y.dtype.kind == "f" and call.y.ndim >= 3 and mask.ndim >= 2:
+            steps = mask.reshape(*mask.shape[:2], -1).any(axis=-1)
+            if steps.shape == call.y.shape[:2] and not steps.all():
+                found[index] = steps
+    return found
+
+
+def _real(y: np.ndarray, own: np.ndarray | None, masks: list[np.ndarray]) -> np.ndarray:
+    """Where `y` is no padding: by its own mask, else by those that fit its steps."""
+    if own is not None and own.shape == y.shape[: own.ndim]:
+        return own.astype(bool)
+    fitting = [mask for mask in masks if mask.shape == y.shape[:2] and y.ndim > 2]
+    return np.logical_and.reduce(fitting) if fitting else np.count_nonzero(masks[0], axis=1) > 0
+
+
+def _loser(calls: list[Call]) -> str:
+    """What dropped the mask on the way to the last of these calls."""
+    for call in calls:
+        if (
+            call.x_mask is not None
+            and call.y_mask is None
+            and (call.y.ndim > 2 or call is calls[-1])
+        ):
+            return describe(call.layer)
+    return compare.place(None)
+
+
+def lost_mask(subject: Subject) -> Iterator[Finding]:
+    first = subject.inference
+    if not (padded := _padded_outputs(first)):
+        return
+    require_repeatable(subject)
+    masks, generator = list(padded.values()), np.random.default_rng(0)
+    nudges = {}
+    for index, mask in padded.items():
+        y = first.calls[index].y
+        noise = generator.normal(0, 1 + np.abs(np.nan_to_num(y)).max(), y.shape).astype("float32")
+        noise[mask] = 0
+        nudges[index] = noise
+    second, tolerance = subject.forward(subject.batch.x, nudges=nudges), compare.tolerance(subject)
+
+    def change(a: np.ndarray, b: np.ndarray, own: np.ndarray | None) -> float:
+        if a.shape[:1] != masks[0].shape[:1]:
+            return 0.0
+        real = _real(a, own, masks)
+        return compare.gap(a[real], b[real], tolerance)
+
+    largest = max(map(change, first.outputs, second.outputs, first.masks))
+    if largest and not _same_without_padding(subject, masks[0], tolerance):
+        pairs = enumerate(zip(first.calls, second.calls, strict=False))
+        reached = next((i for i, (a, b) in pairs if change(a.y, b.y, a.y_mask)), len(first.calls))
+        yield error(
+            f"Predictions depend on the padding: changing it moved them by {largest:.2g}. The mask "
+            f"is lost at {_loser(first.calls[: reached + 1])}.",
+            _KEEP,
+        )
+        return
+    for t in subject.known_targets:
+        reaches = compare.gap(first.outputs[t.index], second.outputs[t.index], tolerance)
+        if reaches and _scores_padding(t, masks):
+            yield error(
+                f"The {t.name} has no mask, so {t.loss_name} and the metrics score the padding "
+                f"({1 - masks[0].mean():.0%} of the steps). It is lost at {_loser(first.calls)}.",
+                _KEEP,
+            )
+
+
+def _same_without_padding(subject: Subject, mask: np.ndarray, tolerance: float) -> bool:
+    """A model may mask by hand, relying on zeros. Then a sample gives the same when cut short."""
+    lengths = mask.sum(axis=1)
+    row = int(np.where(lengths > 0, lengths, mask.shape[1]).argmin())
+
+    def cut(x: np.ndarray) -> np.ndarray:
+        return x[None, row, mask[row]] if x.shape[:2] == mask.shape else x[None, row]
+
+    with contextlib.suppress(Exception):  # the length may be fixed
+        alone = subject.forward(tree.map_structure(cut, subject.batch.x))
+        outputs = zip(subject.inference.outputs, alone.outputs, strict=True)
+        is_cut = any(x.shape[:2] == mask.shape for x in feeds.leaves(subject.batch.x))
+        return is_cut and not any(
+            compare.gap(cut(a) if a.ndim > 2 else a[None, row], b, tolerance) for a, b in outputs
+        )
+    return False
+
+
+def _scores_padding(t: Target, masks: list[np.ndarray]) -> bool:
+    if t.mask is not None or t.family is None or t.setting("ignore_class") is not None:
+        return False
+    if t.weights is not None and t.weights.ndim > 1:
+        return False
+    fitting = [mask for mask in masks if mask.shape == t.values.shape[:2]]
+    if t.family == "categorical" and fitting and t.same_shape:
+        return bool(t.labels[~fitting[0]].any())  # rows of zeros have no loss
+    return bool(fitting)

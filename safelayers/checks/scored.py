@@ -1,0 +1,179 @@
+"""One output with its loss and its labels, and what a perfect prediction of them would be."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from safelayers.frameworks import models, passes, probes
+from safelayers.frameworks.structure import Head, Kind
+from safelayers.losses.base import SafeLoss
+from safelayers.losses.crossentropy import AutoCrossentropy
+from safelayers.losses.ctc import CTCLoss
+
+_FAMILIES = {
+    "sparse_categorical_crossentropy": "sparse",
+    "categorical_crossentropy": "categorical",
+    "categorical_focal_crossentropy": "categorical",
+    "binary_crossentropy": "binary",
+    "binary_focal_crossentropy": "binary",
+    "mean_squared_error": "regression",
+    "mean_absolute_error": "regression",
+    "mean_absolute_percentage_error": "regression",
+    "mean_squared_logarithmic_error": "regression",
+    "huber": "regression",
+    "log_cosh": "regression",
+    "ctc": "ctc",
+}
+CROSSENTROPIES = ("sparse", "categorical", "binary")
+
+
+@dataclasses.dataclass
+class Target:
+    name: str  # of the output, for messages
+    index: int
+    loss: Any
+    head: Head
+    values: np.ndarray  # the output on the first batch
+    mask: np.ndarray | None
+    labels: np.ndarray  # of that batch
+    weights: np.ndarray | None
+    pool: list[tuple[np.ndarray, np.ndarray | None]]  # more labels, with their weights
+
+    @property
+    def loss_name(self) -> str:
+        function = models.function_of(self.loss)
+        return getattr(function, "__name__", type(function).__name__)
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self.loss, SafeLoss)
+
+    @property
+    def is_custom(self) -> bool:
+        return models.is_custom(models.function_of(self.loss))
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        if isinstance(self.loss, AutoCrossentropy):
+            return getattr(self.loss.reader, name, default)
+        return models.loss_arguments(self.loss).get(name, default)
+
+    @functools.cached_property
+    def family(self) -> str | None:
+        """sparse, categorical, binary, regression or ctc; None for a loss of unknown meaning."""
+        if isinstance(self.loss, CTCLoss):
+            return "ctc"
+        if not isinstance(self.loss, AutoCrossentropy):
+            return None if self.is_custom else _FAMILIES.get(self.loss_name)
+        if task := self.setting("task"):
+            return "binary" if task == "multilabel" else task
+        if self.units == 1 or self.head.kind is Kind.SIGMOID:
+            return "binary"
+        return "categorical" if self.same_shape else "sparse"
+
+    @property
+    def stock_family(self) -> str | None:
+        """The family of a loss of Keras's, which takes whatever it is given."""
+        return None if self.is_ours else self.family
+
+    @property
+    def axis(self) -> int:
+        return self.setting("axis", -1) % self.values.ndim
+
+    @property
+    def units(self) -> int:
+        return self.values.shape[self.axis] if self.values.ndim > 1 else 1
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The output's shape without its classes."""
+        return self.values.shape[: self.axis] + self.values.shape[self.axis + 1 :]
+
+    @property
+    def same_shape(self) -> bool:
+        """Whether labels and output agree, but for a last axis of size 1."""
+        a, b = self.labels.shape, self.values.shape
+        return a in (b, (*b, 1)) or (*a, 1) == b
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether there is one label a position, for an output of several units."""
+        return self.units > 1 and self.labels.shape in (self.positions, (*self.positions, 1))
+
+    @property
+    def in_unit_range(self) -> bool:
+        return bool(self.values.min() >= -1e-3 and self.values.max() <= 1 + 1e-3)
+
+    @property
+    def sums_to_one(self) -> bool:
+        return self.in_unit_range and np.allclose(self.values.sum(self.axis), 1, atol=1e-2)
+
+    @property
+    def gives_logits(self) -> bool:
+        if not self.is_ours:
+            return bool(self.setting("from_logits"))
+        return not (self.in_unit_range and self.head.kind is not Kind.LOGITS)
+
+    @functools.cached_property
+    def real_labels(self) -> np.ndarray:
+        """The labels of the positions that count: a vector of ids, else a row a position."""
+        found = []
+        for labels, weights in (
+            [(self.labels, self.weights)] if self.mask is not None else self.pool
+        ):
+            if self.has_ids:
+                labels = labels.reshape(*labels.shape[: len(self.positions)], 1)
+            elif self.same_shape and labels.ndim < max(self.values.ndim, 2):
+                labels = labels[..., None]
+            elif self.same_shape and labels.ndim == self.values.ndim:
+                labels = np.moveaxis(labels, self.axis, -1)
+            real = np.ones(labels.shape[:-1], bool)
+            for flags in self.mask, weights:
+                if flags is not None and flags.size == np.prod(real.shape[: flags.ndim]):
+                    flags = flags.reshape(real.shape[: flags.ndim]) != 0
+                    real &= flags.reshape(flags.shape + (1,) * (real.ndim - flags.ndim))
+            found.append(labels[real].astype("float64" if labels.itemsize > 4 else "float32"))
+        labels = np.concatenate(found)
+        labels = labels[np.isfinite(labels).all(axis=-1)]
+        if (ignored := self.setting("ignore_class")) is not None:
+            labels = labels[(labels != ignored).all(axis=-1)]
+        return labels[:, 0] if self.has_ids else labels
+
+    def first_rows(self, count: int) -> "Target":
+        parts = {name: getattr(self, name) for name in ("values", "mask", "labels", "weights")}
+        cut = {name: part[:count] for name, part in parts.items() if part is not None}
+        return dataclasses.replace(self, **cut)
+
+    def score(self, values: np.ndarray, part: Any = None, weighted: bool = True) -> float:
+        """The loss, or a metric, on the batch's labels, were the output these values."""
+        y_pred, weights = passes.masked(values, self.mask), self.weights if weighted else None
+        part = self.loss if part is None else part
+        return float(np.mean(probes.score(part, self.labels, y_pred, weights, self.head)))
+
+    def blind_score(self, values: np.ndarray) -> float:
+        """The loss were each sample given another's prediction."""
+        shifts = range(1, min(len(values), 4))
+        return float(np.mean([self.score(np.roll(values, n, axis=0)) for n in shifts or [0]]))
+
+    def perfect(self, margin: float = 8.0) -> np.ndarray | None:
+        """An output of the head's kind that is right everywhere, by logits of about `margin`."""
+        if self.family == "sparse" and self.has_ids:
+            ids = self.labels.reshape(self.positions)[..., None]
+            truth = np.moveaxis(ids == np.arange(self.units), -1, self.axis)
+        elif self.same_shape and self.family != "ctc":
+            truth = self.labels.reshape(self.values.shape)
+        else:
+            return None
+        truth = np.nan_to_num(truth.astype("float32"))
+        if self.family not in CROSSENTROPIES:
+            return truth
+        # Unequal margins, as a real model has: a tie would flatter an argmax.
+        margins = margin * np.random.default_rng(0).uniform(0.8, 1.2, truth.shape)
+        if self.family == "binary":
+            logits = np.where(truth > 0.5, margins, -margins)
+            return (logits if self.gives_logits else 1 / (1 + np.exp(-logits))).astype("float32")
+        best = truth.argmax(self.axis, keepdims=True) == np.indices(truth.shape)[self.axis]
+        logits = np.where(best, margins + np.log(self.units), 0).astype("float32")
+        odds = np.exp(logits)
+        return logits if self.gives_logits else odds / odds.sum(self.axis, keepdims=True)

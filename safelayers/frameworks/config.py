@@ -1,0 +1,48 @@
+"""Which of the four configurations is active."""
+
+import functools
+import importlib
+import os
+from typing import Any, TypeAlias
+
+import keras as keras3
+
+from safelayers.frameworks.errors import SafeLayersError
+
+Tensor: TypeAlias = Any
+
+# The spellings that TensorFlow itself accepts.
+LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+FRAMEWORK: str = keras3.backend.backend()
+
+if FRAMEWORK not in ("tensorflow", "jax", "torch"):
+    raise SafeLayersError(
+        f"safelayers runs on tensorflow, jax and torch, but the Keras backend is {FRAMEWORK}. "
+        "Set KERAS_BACKEND to one of those."
+    )
+if LEGACY and FRAMEWORK != "tensorflow":
+    raise SafeLayersError(
+        f"TF_USE_LEGACY_KERAS=1 selects tf_keras, which needs TensorFlow, but the Keras backend "
+        f"is {FRAMEWORK}. Unset TF_USE_LEGACY_KERAS, or set KERAS_BACKEND=tensorflow."
+    )
+
+keras: Any = importlib.import_module("tf_keras") if LEGACY else keras3
+ops: Any = keras3.ops
+tree: Any = keras3.tree
+
+
+def framework_module(package: str) -> Any:
+    """The active framework's module of a backend package: `on_jax`, and so on."""
+    return importlib.import_module(f"safelayers.frameworks.{package}.on_{FRAMEWORK}")
+
+
+@functools.cache
+def exempt_from_autograph() -> None:
+    """Our code has no tensor control flow to convert, and reads its own call stack."""
+    from tensorflow.python.autograph.core import config as rules
+
+    rules.CONVERSION_RULES = (rules.DoNotConvert("safelayers"), *rules.CONVERSION_RULES)
+
+
+if FRAMEWORK == "tensorflow":
+    exempt_from_autograph()

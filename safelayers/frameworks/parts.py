@@ -1,0 +1,76 @@
+"""Base classes for our parts: the active generation's, refusing to serve the other one."""
+
+from typing import Any, TypeVar
+
+from safelayers.frameworks.config import LEGACY, keras, tree
+from safelayers.frameworks.errors import SafeLayersError, keeping_weights
+from safelayers.frameworks.stack import frames, module_of
+
+Class = TypeVar("Class", bound=type)
+
+_OURS, _OTHER = ("tf_keras", "keras") if LEGACY else ("keras", "tf_keras")
+_MODEL_CODE = ("engine", "trainers", "models", "layers", "losses", "metrics", "callbacks")
+
+
+def register(cls: Class) -> Class:
+    """Let a class load from a `.keras` file with no `custom_objects`."""
+    return keras.saving.register_keras_serializable(package="safelayers")(cls)
+
+
+def _called_by_other_generation() -> bool:
+    for frame in frames():
+        package, _, rest = module_of(frame).partition(".src.")
+        if package in (_OURS, _OTHER) and rest.startswith(_MODEL_CODE):
+            return package == _OTHER
+    return False
+
+
+def refuse_other_generation(part: Any, *arguments: Any) -> None:
+    """Raise if `part` is being used by the other Keras, or on that Keras's objects."""
+    foreign = any(
+        cls.__module__.startswith(f"{_OTHER}.src.")
+        for argument in arguments
+        for cls in type(argument).__mro__
+    )
+    if not foreign and not _called_by_other_generation():
+        return
+    ours, theirs = ("tf_keras", "Keras 3") if LEGACY else ("Keras 3", "tf_keras")
+    fix = "Unset TF_USE_LEGACY_KERAS" if LEGACY else "Set TF_USE_LEGACY_KERAS=1"
+    raise SafeLayersError(
+        f"{type(part).__name__} was made for {ours}, but it is used with {theirs}. "
+        f"{fix} before importing safelayers, or build the model with {ours}."
+    )
+
+
+class _Part:
+    def __str__(self) -> str:
+        # The other Keras prints a part as it turns it down, before it would ever call it.
+        refuse_other_generation(self)
+        return super().__str__()
+
+
+class Layer(_Part, keras.layers.Layer):
+    @keeping_weights()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_other_generation(self, *tree.flatten(args))
+        return super().__call__(*args, **kwargs)
+
+
+class Loss(_Part, keras.losses.Loss):
+    def __init__(self, reduction: str | None, name: str | None) -> None:
+        super().__init__(name=name)
+        # tf_keras would turn down the names that Keras 3 added.
+        self.reduction = reduction
+
+
+class Metric(_Part, keras.metrics.Metric):
+    @property
+    def variables(self) -> list[Any]:
+        refuse_other_generation(self)  # the first thing that tf_keras's `compile` asks for
+        return super().variables
+
+
+class Callback(keras.callbacks.Callback):
+    def set_model(self, model: Any) -> None:
+        refuse_other_generation(self, model)
+        super().set_model(model)

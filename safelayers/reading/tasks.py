@@ -1,0 +1,229 @@
+"""The one reading of labels against outputs that AutoCrossentropy and AutoAccuracy share."""
+
+import dataclasses
+import numbers
+from typing import Any, NamedTuple
+
+from safelayers.frameworks import SafeLayersError, Tensor, ops, to_float
+from safelayers.frameworks.outputs import output_mask
+from safelayers.frameworks.structure import Kind
+from safelayers.reading import labels, weighting
+from safelayers.reading.heads import Output, check_from_logits
+
+TASKS = ("sparse", "categorical", "multilabel", "binary")
+
+
+class Reading(NamedTuple):
+    """Labels and logits with the classes last. Binary tasks have a position for each unit."""
+
+    task: str
+    logits: Tensor
+    targets: Tensor  # int32 ids, else floats in [0, 1]; 0 where not `scored`
+    real: Tensor  # not masked, ignored or padded
+    scored: Tensor  # real, with a valid label and a weight other than 0
+    weights: Tensor | None
+    fault: Tensor
+    lost_logits: bool
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task in ("sparse", "categorical")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    owner: str
+    task: str | None
+    from_logits: bool | None
+    ignore_class: int | None
+    axis: int
+
+    @classmethod
+    def of(cls, owner: str, task: Any, from_logits: Any, ignore_class: Any, axis: Any) -> "Reader":
+        if task is not None and task not in TASKS:
+            raise SafeLayersError(f"{owner} got task={task!r}. Choose one of {TASKS}, or None.")
+        for name, value in (
+            ("ignore_class", 0 if ignore_class is None else ignore_class),
+            ("axis", axis),
+        ):
+            if not isinstance(value, numbers.Integral):
+                raise SafeLayersError(f"{owner} got {name}={value!r}. Pass one integer.")
+        ignore_class = None if ignore_class is None else int(ignore_class)
+        return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, int(axis))
+
+    def completed_by(self, other: "Reader") -> "Reader":
+        """This reader, with the settings that it leaves open taken from `other`."""
+        open_ones = [name for name, value in self.config().items() if value is None]
+        return dataclasses.replace(self, **{name: getattr(other, name) for name in open_ones})
+
+    def config(self) -> dict[str, Any]:
+        return {k: v for k, v in dataclasses.asdict(self).items() if k != "owner"}
+
+    def read(
+        self,
+        y_true: Any,
+        y_pred: Any,
+        sample_weight: Any,
+        excuse: Any = None,
+        order_only: bool = False,
+    ) -> Reading:
+        """Check labels and head, and line them up.
+
+        Where the weights in `excuse` are 0, a position with an invalid label counts as padding.
+        With `order_only` the logits need only rank the classes rightly.
+        """
+        if y_true is None:
+            raise SafeLayersError(f"{self.owner} got no labels. Pass y, or batches of (x, y).")
+        mask = output_mask(y_pred)
+        output = Output.read(y_pred, self.from_logits, self.owner)
+        y, rows = weighting.dense_labels(y_true, output.values, self.owner)
+        task = self._task(tuple(y.shape), output)
+        has_classes = task in ("sparse", "categorical")
+        if has_classes:
+            output.expect_classes(self.axis)
+        else:
+            output.expect_binary()
+        y, like, misfit = self._line_up(task, y, output.values)
+
+        real = ops.ones_like(like, dtype="bool")
+        for known in mask, rows:
+            if known is not None:
+                real = real & weighting.spread(ops.cast(known, "bool"), like, "The output's mask")
+        classes = output.values.shape[self.axis]
+        y = labels.widen_ids(y, classes, self.owner) if task == "sparse" else to_float(y)
+        real = real & ~self._left_out(task, y, classes)
+        if excuse is not None and weighting.can_spread(excuse, like):
+            unweighted = ops.equal(weighting.spread(excuse, like, "sample_weight"), 0)
+            real = real & ~(unweighted & self._invalid(task, y, classes))
+        weights = weighting.sample_weights(sample_weight, like, self.owner)
+        scored = real if weights is None else real & ops.not_equal(weights, 0)
+
+        fault = self._report(task, y, scored, classes)
+        scored = scored & ~self._invalid(task, y, classes)
+        logits, head_fault = output.logits(
+            self._in_output_layout(task, scored, output.values),
+            self.axis if has_classes else None,
+            order_only,
+        )
+        logits = self._classes_last(task, logits)
+        y = ops.where(scored[..., None] if task == "categorical" else scored, y, ops.zeros_like(y))
+        targets = ops.cast(y, "int32" if task == "sparse" else logits.dtype)
+        return Reading(
+            task,
+            logits,
+            targets,
+            real,
+            scored,
+            weights,
+            misfit | fault | head_fault,
+            output.lost_logits,
+        )
+
+    def _task(self, given: tuple[Any, ...], output: Output) -> str:
+        shape = tuple(output.values.shape)
+        rank = len(shape)
+        if not -rank <= self.axis < rank:
+            raise SafeLayersError(
+                f"{self.owner} reads the classes along axis {self.axis}, but the output has shape "
+                f"{shape}. Give an output with a batch axis, and an axis that it has."
+            )
+        axis = self.axis % rank
+        classes, positions = shape[axis], shape[:axis] + shape[axis + 1 :]
+        column = (*shape[:axis], 1, *shape[axis + 1 :])
+        ids = weighting.fits(given, positions) or (
+            weighting.fits(given, column) and given[axis] == 1
+        )
+        rows = weighting.fits(given, shape)
+        single = classes == 1 or (rank == 1 and len(given) > 0 and self.task in (None, "binary"))
+        if single:
+            possible = {"binary": ids or rows, "multilabel": rows or ids}
+            if rank == 1:
+                possible = {"binary": rows or weighting.fits(given, (*shape, 1))}
+        else:
+            if classes is None:
+                raise SafeLayersError(
+                    f"{self.owner} got an output of shape {shape}, whose number of classes is "
+                    "unknown. End the model in a layer of a fixed size."
+                )
+            rows = rows and not ids
+            possible = {"sparse": ids, "categorical": rows, "multilabel": rows, "binary": rows}
+            if output.head.kind is Kind.SIGMOID:
+                possible = {"multilabel": rows, **possible}
+        choices = [task for task, fits in possible.items() if fits]
+        if self.task in choices or (self.task is None and choices):
+            return self.task or choices[0]
+        raise SafeLayersError(self._mismatch(given, shape, positions, single, choices))
+
+    def _mismatch(
+        self, given: Any, shape: Any, positions: Any, single: bool, choices: list[str]
+    ) -> str:
+        got = f"labels of shape {given} for an output of shape {shape}"
+        if choices:
+            return (
+                f'{self.owner} got task="{self.task}", but {got} are read as "{choices[0]}". '
+                "Remove task, or change the labels."
+            )
+        if single:
+            return (
+                f"{self.owner} got {got}. One unit takes one label of 0 or 1 a position, shape "
+                f"{shape}. For one-hot labels give the last layer one unit a class."
+            )
+        return (
+            f"{self.owner} got {got}. It takes class ids of shape {positions}, or rows of shape "
+            f"{shape}. Give the last layer one unit a class; for one label a sequence, pool over "
+            "the steps; for one a step, give an RNN return_sequences=True; if the classes lie "
+            "along another axis, pass axis."
+        )
+
+    def _classes_last(self, task: str, x: Tensor) -> Tensor:
+        if task == "binary" and (len(x.shape) == 1 or x.shape[self.axis] != 1):
+            return x
+        if self.axis % len(x.shape) != len(x.shape) - 1:
+            x = ops.moveaxis(x, self.axis, -1)
+        return x[..., 0] if task == "binary" else x
+
+    def _in_output_layout(self, task: str, x: Tensor, output: Tensor) -> Tensor:
+        if len(x.shape) < len(output.shape):
+            return ops.expand_dims(x, self.axis)
+        return x if task == "binary" else ops.moveaxis(x, -1, self.axis)
+
+    def _line_up(self, task: str, y: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        """The labels laid out as the logits, a tensor of the positions' shape, a fault flag."""
+        if task in ("categorical", "multilabel") and len(y.shape) == len(output.shape):
+            y = self._classes_last(task, y)
+        output = self._classes_last(task, ops.stop_gradient(output))
+        like = output[..., 0] if task in ("sparse", "categorical") else output
+        y, misfit = weighting.fit_labels(y, output if task == "categorical" else like, self.owner)
+        return y, like, misfit
+
+    def _left_out(self, task: str, y: Tensor, classes: int) -> Tensor:
+        ignored, nothing = self.ignore_class, ops.zeros((), "bool")
+        if task != "categorical":
+            return nothing if ignored is None else ops.equal(y, ignored)
+        padding = nothing
+        if len(y.shape) >= 3:
+            padding = ops.all(ops.equal(y, 0), -1) | ops.all(ops.equal(y, -1), -1)
+        if ignored is None:
+            return padding
+        if 0 <= ignored < classes:
+            return padding | (y[..., ignored] > 0.5)
+        return padding | ops.all(ops.equal(y, ignored), -1)
+
+    @staticmethod
+    def _invalid(task: str, y: Tensor, classes: int) -> Tensor:
+        if task == "sparse":
+            return labels.bad_ids(y, classes)
+        if task == "categorical":
+            return ops.any(labels.bad_targets(y), -1) | labels.bad_sums(ops.sum(y, -1))
+        return labels.bad_targets(y)
+
+    def _report(self, task: str, y: Tensor, scored: Tensor, classes: int) -> Tensor:
+        if task == "sparse":
+            bad = scored & labels.bad_ids(y, classes)
+            return labels.report_ids(bad, y, scored, classes, self.owner)
+        if task != "categorical":
+            return labels.report_targets(scored & labels.bad_targets(y), y, task, self.owner)
+        sums = ops.sum(y, -1)
+        return labels.report_targets(
+            scored[..., None] & labels.bad_targets(y), y, task, self.owner
+        ) | labels.report_sums(scored & labels.bad_sums(sums), sums, self.owner)

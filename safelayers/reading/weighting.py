@@ -1,0 +1,101 @@
+"""How sample weights and masks line up with the positions that a loss or a metric scores."""
+
+from typing import Any
+
+import numpy as np
+
+from safelayers.frameworks import SafeLayersError, Tensor, ops, to_float, to_tensor
+from safelayers.guarding import faults
+
+NUMBER_THEM = "Number the classes from 0: y = np.unique(y, return_inverse=True)[1]"
+
+
+def holds_text(y: Any) -> bool:
+    """Whether an array, a tensor or a list of rows of one length holds strings."""
+    if ops.is_tensor(y):
+        return "string" in str(y.dtype)
+    return any(isinstance(value, str | bytes) for value in np.asarray(y).flat[:1])
+
+
+def fits(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """Whether two static shapes can be the same."""
+    return len(shape) == len(other) and all(
+        a is None or b is None or a == b for a, b in zip(shape, other, strict=True)
+    )
+
+
+def _leading_shape(x: Tensor, rank: int) -> tuple[Any, ...]:
+    """The shape of `x` without trailing axes of size 1 beyond `rank`."""
+    shape = tuple(x.shape)
+    while len(shape) > rank and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape
+
+
+def can_spread(x: Tensor, like: Tensor) -> bool:
+    sizes = tuple(None if size == 1 else size for size in _leading_shape(x, len(like.shape)))
+    return fits(sizes, tuple(like.shape)[: len(sizes)])
+
+
+def spread(x: Tensor, like: Tensor, what: str) -> Tensor:
+    """`x` over the shape of `like`, lined up from the batch axis (NumPy would use the last)."""
+    wanted = tuple(like.shape)
+    if not can_spread(x, like):
+        raise SafeLayersError(
+            f"{what} has shape {tuple(x.shape)}, but the scored positions have shape {wanted}. "
+            f"Give one value a sample, {wanted[:1]}, or one a position."
+        )
+    sizes = tuple(ops.shape(x))[: len(wanted)]
+    x = ops.reshape(x, sizes + (1,) * (len(wanted) - len(sizes)))
+    return ops.broadcast_to(x, ops.shape(like))
+
+
+def sample_weights(sample_weight: Any, like: Tensor, owner: str) -> Tensor | None:
+    """The user's weights as floats of the shape of `like`."""
+    if sample_weight is None:
+        return None
+    return spread(to_float(to_tensor(sample_weight)), like, f"{owner}'s sample_weight")
+
+
+def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
+    """`y` in the shape of `like`, and the flag for sizes that turn out to differ at run time."""
+    shape = tuple(ops.shape(like))
+    if None not in (*y.shape, *like.shape):
+        return ops.reshape(y, shape), ops.zeros((), "bool")
+    given, wanted = ops.size(y), ops.size(like)
+
+    def describe(given: float, wanted: float) -> str:
+        return (
+            f"{owner} got {int(given)} label values in a batch whose output needs {int(wanted)}. "
+            "Pad the labels to the length of the output."
+        )
+
+    misfit = faults.report(ops.not_equal(given, wanted), describe, lambda: [given, wanted])
+    flat = ops.pad(ops.reshape(y, (-1,)), [[0, ops.maximum(wanted - given, 0)]])
+    return ops.reshape(flat[:wanted], shape), misfit
+
+
+def dense_labels(y: Any, output: Tensor, owner: str) -> tuple[Tensor, Tensor | None]:
+    """Labels as a tensor. Rows of unequal length are padded to the output's, and get a mask."""
+    if hasattr(y, "row_lengths"):  # a tf.RaggedTensor
+        steps = ops.shape(output)[1]
+        shape = [None, steps] + [None] * (len(y.shape) - 2)
+        return y.to_tensor(shape=shape), ops.arange(steps) < ops.cast(y.row_lengths(), "int32")[
+            :, None
+        ]
+    rows = isinstance(y, (list, tuple)) or (isinstance(y, np.ndarray) and y.dtype == object)
+    lengths = [len(row) for row in y if np.ndim(row)] if rows else []
+    if len(set(lengths)) < 2:
+        if holds_text(y):
+            raise SafeLayersError(f"{owner} got labels that are text. {NUMBER_THEM}")
+        return to_tensor(y), None
+    if len(output.shape) < 2 or max(lengths) > output.shape[1]:
+        raise SafeLayersError(
+            f"{owner} got rows of {min(lengths)} to {max(lengths)} labels for an output of shape "
+            f"{tuple(output.shape)}. Give one label a step."
+        )
+    real = np.arange(output.shape[1]) < np.array(lengths)[:, None]
+    flat = np.concatenate([row for row in y if len(row)])
+    padded = np.zeros(real.shape + flat.shape[1:], flat.dtype)
+    padded[real] = flat
+    return to_tensor(padded), to_tensor(real)
