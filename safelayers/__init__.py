@@ -3,24 +3,15 @@
 import importlib
 from typing import Any
 
-from safelayers.callbacks.guard import Guard
-from safelayers.callbacks.image_summary import ImageSummary
+from safelayers.callbacks import Guard, ImageSummary
 from safelayers.checks import check
 from safelayers.ctc import Alphabet, ctc_align, ctc_decode, ctc_inputs, ctc_loss, dense_to_sparse
-from safelayers.frameworks import SafeLayersError
-from safelayers.layers.augment import Augment
-from safelayers.layers.image_tap import ImageTap
-from safelayers.layers.keep_mask import KeepMask
-from safelayers.layers.reshape import SafeReshape
-from safelayers.layers.sequence_mask import SequenceMask
+from safelayers.errors import SafeLayersError
+from safelayers.layers import Augment, ImageTap, KeepMask, SafeReshape, SequenceMask
 from safelayers.layers.shapes import align, flatten, reshape
-from safelayers.losses.crossentropy import AutoCrossentropy
-from safelayers.losses.ctc import CTCLoss
-from safelayers.metrics.accuracy import AutoAccuracy
-from safelayers.metrics.error_rate import CharacterErrorRate, WordErrorRate
-from safelayers.models.adversarial import fgsm, loss_gradient
-from safelayers.models.gradients import gradient, jacobian, laplacian
-from safelayers.models.safe_model import SafeModel
+from safelayers.losses import AutoCrossentropy, CTCLoss
+from safelayers.metrics import AutoAccuracy, CharacterErrorRate, WordErrorRate
+from safelayers.models import SafeModel, fgsm, gradient, jacobian, laplacian, loss_gradient
 
 __all__ = [
     "Alphabet",

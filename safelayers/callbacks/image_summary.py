@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from safelayers.callbacks.preview import Preview
-from safelayers.frameworks import Callback, SafeLayersError
-from safelayers.frameworks.batch_hooks import ignore_batch_logs
-from safelayers.frameworks.calls import layers_in
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Callback
+from safelayers.frameworks.inventory import layers_in
 from safelayers.images.formats import checked_range
 from safelayers.images.pictures import Exposure
 from safelayers.layers.image_tap import ImageTap
@@ -86,7 +86,6 @@ class ImageSummary(Callback):
         self._offset: int | None = None
         self._ended: tuple[weakref.ref[Any], int] | None = None  # the last model, and its step
         self._surveyed = False
-        ignore_batch_logs(self)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._close()

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from safelayers.callbacks import samples
-from safelayers.frameworks import SafeLayersError, calls, keras, randomness, to_tensor
-from safelayers.frameworks.image_layers import is_random_image_layer
-from safelayers.images import pictures
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import inventory, keras, to_tensor
+from safelayers.images import pictures, randomness
+from safelayers.images.image_layers import is_random_image_layer
 from safelayers.layers.augment import Augment
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
@@ -126,10 +127,10 @@ def _augmentations(model: Any) -> list[Any]:
     """The model's outermost augmentation layers."""
     found = [
         layer
-        for layer in calls.sublayers(model)
+        for layer in inventory.sublayers(model)
         if isinstance(layer, Augment) or is_random_image_layer(layer)
     ]
-    inner = {id(part) for layer in found for part in calls.sublayers(layer)}
+    inner = {id(part) for layer in found for part in inventory.sublayers(layer)}
     return [layer for layer in found if id(layer) not in inner]
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, keras, streams, to_numpy
-from safelayers.frameworks.sources import is_dataset
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keras, to_numpy
+from safelayers.frameworks.dataset_kinds import is_dataset
 from safelayers.images.formats import CHANNELS, is_image_batch
 from safelayers.images.pictures import channels_last
-from safelayers.reading import structures
+from safelayers.reading import streams, structures
 from safelayers.reading.structures import Path
 
 _MASK_WORDS = ("mask", "label", "seg")

@@ -7,12 +7,15 @@ import time
 import warnings
 from typing import Any
 
-from safelayers.checks import feeds
+from safelayers.checks import feeds, probes
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
 from safelayers.checks.subject import Subject, gist
-from safelayers.frameworks import SafeLayersError, keras, probes, snapshots, streams
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keras
 from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.guarding import snapshots
+from safelayers.reading import outputs, streams
 
 __all__ = ["Finding", "Report", "check"]
 
@@ -66,7 +69,7 @@ def check(
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
         scopes.enter_context(snapshots.own_randomness())
-        scopes.enter_context(snapshots.model_kept(model))
+        scopes.enter_context(snapshots.model_kept(model, outputs.carrying))
         if feeds.is_stream(x):
             scopes.enter_context(streams.kept(*streams.python_code(x)))
         for stage, rules in STAGES.items():

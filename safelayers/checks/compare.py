@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from safelayers.checks.passes import Call, Pass
 from safelayers.checks.subject import Subject, describe
-from safelayers.frameworks import calls
-from safelayers.frameworks.passes import Call, Pass
+from safelayers.frameworks import inventory
 
 
 def tolerance(subject: Subject) -> float:
     """What rounding may change, relative to the largest value."""
-    layers = calls.layers_in(subject.model)
+    layers = inventory.layers_in(subject.model)
     return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
 
 

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, dataset_graphs, keras, streams, to_numpy, tree
-from safelayers.frameworks.sources import is_dataset
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import dataset_graphs, keras, to_numpy, tree
+from safelayers.frameworks.dataset_kinds import is_dataset
+from safelayers.reading import streams
 
 BATCHES = 4  # that the model is run on
 _READ_BATCHES, _READ_VALUES, _READ_SECONDS = 200, 2**25, 1.5

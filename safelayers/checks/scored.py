@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import models, passes, probes
-from safelayers.frameworks.structure import Head, Kind
+from safelayers.checks import passes, probes
+from safelayers.frameworks import inventory
 from safelayers.losses.base import SafeLoss
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
+from safelayers.reading.proofs import Head, Kind
 
 _FAMILIES = {
     "sparse_categorical_crossentropy": "sparse",
@@ -43,7 +44,7 @@ class Target:
 
     @property
     def loss_name(self) -> str:
-        function = models.function_of(self.loss)
+        function = inventory.function_of(self.loss)
         return getattr(function, "__name__", type(function).__name__)
 
     @property
@@ -52,12 +53,12 @@ class Target:
 
     @property
     def is_custom(self) -> bool:
-        return models.is_custom(models.function_of(self.loss))
+        return inventory.is_custom(inventory.function_of(self.loss))
 
     def setting(self, name: str, default: Any = None) -> Any:
         if isinstance(self.loss, AutoCrossentropy):
             return getattr(self.loss.reader, name, default)
-        return models.loss_arguments(self.loss).get(name, default)
+        return inventory.arguments_of(self.loss).get(name, default)
 
     @functools.cached_property
     def family(self) -> str | None:

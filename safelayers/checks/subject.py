@@ -9,21 +9,14 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from safelayers.checks import feeds
+from safelayers.checks import feeds, passes, probes
 from safelayers.checks.feeds import Batch, Sample
+from safelayers.checks.passes import Pass
 from safelayers.checks.report import Finding, NotRun
 from safelayers.checks.scored import Target
-from safelayers.frameworks import (
-    SafeLayersError,
-    calls,
-    keras,
-    models,
-    optimizers,
-    passes,
-    probes,
-    snapshots,
-)
-from safelayers.frameworks.passes import Pass
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import inventory, keras
+from safelayers.guarding import optimizers, snapshots
 from safelayers.models import batches
 from safelayers.models.safe_model import SafeModel
 
@@ -42,7 +35,7 @@ def minds_the_flag(layer: Any) -> bool:
         return True
     if isinstance(layer, keras.layers.RNN):
         return any(getattr(layer.cell, name, 0) for name in ("dropout", "recurrent_dropout"))
-    names = [cls.__name__ for cls in type(layer).__mro__ if not models.is_custom(cls)]
+    names = [cls.__name__ for cls in type(layer).__mro__ if not inventory.is_custom(cls)]
     return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
 
 
@@ -178,17 +171,17 @@ class Subject:
 
     @property
     def layers(self) -> list[Any]:
-        return calls.visible_layers(self.model)
+        return inventory.visible_layers(self.model)
 
     @property
     def stateful_layers(self) -> list[Any]:
-        inner = calls.sublayers(self.model)
+        inner = inventory.sublayers(self.model)
         return [x for x in inner if isinstance(x, keras.layers.RNN) and x.stateful]
 
     @property
     def uses_batch_statistics(self) -> bool:
         norm = keras.layers.BatchNormalization
-        return any(isinstance(x, norm) and x.trainable for x in calls.sublayers(self.model))
+        return any(isinstance(x, norm) and x.trainable for x in inventory.sublayers(self.model))
 
     @evidence
     def typical(self) -> Pass:
@@ -281,7 +274,7 @@ class Subject:
         """A first step on each batch."""
         self.tap  # noqa: B018
         # A SafeModel follows the layers' calls itself, and has settled the flags by then.
-        watched = [] if isinstance(self.model, SafeModel) else calls.sublayers(self.model)
+        watched = [] if isinstance(self.model, SafeModel) else inventory.sublayers(self.model)
         with (
             probes.flags_seen(list(filter(minds_the_flag, watched))) as self.flags,
             probes.handovers_seen(self.model) as self.handovers,

@@ -6,8 +6,7 @@ from safelayers.ctc import lattice
 from safelayers.ctc.frames import read_frames
 from safelayers.ctc.loss import read_targets
 from safelayers.ctc.transcripts import PAD
-from safelayers.frameworks import Tensor, compiled, keeping_weights, ops
-from safelayers.frameworks.loops import pad_for_reuse
+from safelayers.frameworks import Tensor, keeping_weights, native, ops
 from safelayers.guarding import faults
 from safelayers.reading.shifting import log_sum, shifted
 
@@ -48,9 +47,9 @@ def ctc_align(
     # One more frame, which is skipped, spares the lattice an empty sequence.
     logits = ops.pad(ops.stop_gradient(frames.logits), [(0, 0), (0, 1), (0, 0)])
     path, first, last, score = _align(
-        pad_for_reuse(logits, 1, 0),
-        pad_for_reuse(ops.pad(real, [(0, 0), (0, 1)], constant_values=False), 1, False),
-        pad_for_reuse(ids, 1, PAD),
+        native.pad_for_reuse(logits, 1, 0),
+        native.pad_for_reuse(ops.pad(real, [(0, 0), (0, 1)], constant_values=False), 1, False),
+        native.pad_for_reuse(ids, 1, PAD),
         blank=frames.blank,
     )
     score = faults.poison(ops.where(fits, score, float("-inf")), fault)
@@ -61,7 +60,7 @@ def ctc_align(
     return Alignment(trim(path, real), trim(first, ids), trim(last, ids), score)
 
 
-@compiled
+@native.compiled
 def _align(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, ...]:
     labels = lattice.slots(ids)
     logits = shifted(logits)

@@ -8,7 +8,8 @@ import numpy as np
 
 from safelayers.ctc.decoding import Decoded
 from safelayers.ctc.transcripts import PAD, dense_rows
-from safelayers.frameworks import SafeLayersError, to_numpy
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import to_numpy
 
 
 class Alphabet:

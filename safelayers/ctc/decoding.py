@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 from safelayers.ctc.beam import beam_search
 from safelayers.ctc.frames import integer, read_frames
 from safelayers.ctc.transcripts import PAD
-from safelayers.frameworks import SafeLayersError, Tensor, compiled, keeping_weights, ops
-from safelayers.frameworks.indexing import add_at
-from safelayers.frameworks.loops import pad_for_reuse
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, keeping_weights, native, ops
 from safelayers.guarding import faults
 from safelayers.reading.shifting import log_sum, shifted
 
@@ -53,13 +52,16 @@ def ctc_decode(
     if 0 in tuple(logits.shape):
         return Decoded(ops.full(ops.shape(real), PAD, "int32"), ops.sum(logits, axis=(1, 2)))
     labels, score = _decode(
-        pad_for_reuse(logits, 1, 0), pad_for_reuse(real, 1, False), blank=blank, width=beam_width
+        native.pad_for_reuse(logits, 1, 0),
+        native.pad_for_reuse(real, 1, False),
+        blank=blank,
+        width=beam_width,
     )
     labels = ops.where(fault, PAD, labels[:, : ops.shape(real)[1]])
     return Decoded(labels, faults.poison(score, fault))
 
 
-@compiled
+@native.compiled
 def _decode(logits: Tensor, real: Tensor, *, blank: int, width: int) -> tuple[Tensor, Tensor]:
     logits = shifted(logits)
     norm = log_sum(logits)
@@ -83,4 +85,4 @@ def greedy(logits: Tensor, real: Tensor, blank: int) -> Tensor:
 def pack(ids: Tensor, keep: Tensor) -> Tensor:
     """The `ids` to `keep`, moved to the front of their rows, and -1 after them."""
     places = ops.maximum(ops.cumsum(ops.cast(keep, "int32"), axis=1, dtype="int32") - 1, 0)
-    return add_at(ops.where(keep, ids - PAD, 0), places, ops.shape(ids)[1]) + PAD
+    return native.add_at(ops.where(keep, ids - PAD, 0), places, ops.shape(ids)[1]) + PAD

@@ -3,14 +3,12 @@
 from safelayers.ctc import hashes
 from safelayers.ctc.decoding import greedy, pack
 from safelayers.ctc.transcripts import PAD, count
-from safelayers.frameworks import Tensor, compiled, ops
-from safelayers.frameworks.indexing import add_at, take
-from safelayers.frameworks.loops import Tensors, scan
+from safelayers.frameworks import Tensor, Tensors, native, ops
 
 _FAR = 2**29
 
 
-@compiled
+@native.compiled
 def greedy_edits(
     logits: Tensor, real: Tensor, labels: Tensor, *, blank: int, separator: int | None
 ) -> tuple[Tensor, Tensor]:
@@ -33,9 +31,11 @@ def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
     starts = letters & ~ops.pad(letters, [(0, 0), (1, 0)], constant_values=False)[:, :-1]
     word = ops.maximum(ops.cumsum(ops.cast(starts, "int32"), axis=1, dtype="int32") - 1, 0)
     positions = ops.zeros_like(ids) + ops.arange(ops.shape(ids)[1], dtype="int32")
-    offsets = positions - take(pack(positions, starts), word)
+    offsets = positions - native.take(pack(positions, starts), word)
     prints = hashes.extend(hashes.extend(0, offsets), ids)
-    return add_at(ops.where(letters[..., None], prints, 0), word, ops.shape(ids)[1]), count(starts)
+    return native.add_at(ops.where(letters[..., None], prints, 0), word, ops.shape(ids)[1]), count(
+        starts
+    )
 
 
 def _distance(truth: Tensor, length: Tensor, guess: Tensor, guessed: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _distance(truth: Tensor, length: Tensor, guess: Tensor, guessed: Tensor) -> 
         return (old, new, facing, ops.where(corner, new, result)), ()
 
     start = far, ops.where(cells == 0, 0, far), ops.zeros_like(truth), ops.zeros_like(far)
-    (*_, result), _ = scan(step, start, (incoming, diagonals))
+    (*_, result), _ = native.scan(step, start, (incoming, diagonals))
     return ops.sum(result, axis=1)
 
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.ctc.reporting import report_first
-from safelayers.frameworks import SafeLayersError, Tensor, is_symbolic, ops, to_float, to_tensor
-from safelayers.frameworks.outputs import output_mask
-from safelayers.frameworks.ragged import cast, in_foreign_graph, on_host
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.guarding import faults
 from safelayers.reading.heads import class_logits
+from safelayers.reading.outputs import output_mask
+from safelayers.reading.ragged import cast, in_foreign_graph, on_host
 from safelayers.reading.weighting import fits, sample_weights
 
 

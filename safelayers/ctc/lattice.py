@@ -16,9 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from safelayers.ctc.transcripts import PAD
-from safelayers.frameworks import Tensor, dtype_of, ops
-from safelayers.frameworks.indexing import take
-from safelayers.frameworks.loops import Tensors, scan
+from safelayers.frameworks import Tensor, Tensors, dtype_of, native, ops
 
 # The logarithm of 0. It is finite, so that differences are numbers.
 NEVER = -1e30
@@ -91,9 +89,9 @@ def forward(
     by_frame = [ops.transpose(x)[..., None] for x in (logits[..., blank], *skipping)]
     # With an index for every element, XLA writes the result in order and transposes nothing.
     columns = ops.maximum(labels, 0) + ops.zeros_like(by_frame[0], "int32")
-    of_labels = take(ops.swapaxes(logits, 0, 1), columns)
+    of_labels = native.take(ops.swapaxes(logits, 0, 1), columns)
     start = _previous(nowhere, 0.0), nowhere
-    (blanks, emitted), (peaks, *leans) = scan(step, start, [of_labels, *by_frame])
+    (blanks, emitted), (peaks, *leans) = native.scan(step, start, [of_labels, *by_frame])
     arrived, last_lean = join(blanks, _previous(emitted, NEVER))
     total = ops.sum(ops.where(_final(labels), arrived, 0.0), axis=1) + ops.sum(peaks, axis=(0, 2))
     total = ops.where(total < NEVER / 10, float("-inf"), ops.where(total > 0, 0.0, total))
@@ -124,7 +122,7 @@ def backward(labels: Tensor, leans: Tensors, digest: Callable[[Tensor], Tensors]
         return (blanks + repeated, stayed + left), digest(emitted)
 
     end = split(ops.cast(_final(labels), last_lean.dtype), last_lean)
-    _, digests = scan(step, end, by_frame, reverse=True)
+    _, digests = native.scan(step, end, by_frame, reverse=True)
     return [ops.swapaxes(x, 0, 1) for x in digests]
 
 

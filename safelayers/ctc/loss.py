@@ -5,22 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.ctc import lattice
+from safelayers.ctc import lattice, torch_kernel
 from safelayers.ctc.frames import Frames, read_frames
 from safelayers.ctc.transcripts import PAD, read_labels, too_long
-from safelayers.frameworks import (
-    SafeLayersError,
-    Tensor,
-    compiled,
-    keeping_weights,
-    native_ctc,
-    ops,
-    to_tensor,
-)
-from safelayers.frameworks.indexing import add_at
-from safelayers.frameworks.loops import Tensors, pad_for_reuse, with_gradient
-from safelayers.frameworks.ragged import on_host
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, Tensors, keeping_weights, native, ops, to_tensor
 from safelayers.guarding import faults
+from safelayers.reading.ragged import on_host
 from safelayers.reading.shifting import below, largest_of, log_sum
 
 
@@ -96,18 +87,18 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
     logits, blank = frames.logits, frames.blank
     if 0 in tuple(logits.shape):
         return ops.sum(logits, axis=(1, 2))
-    if native_ctc.AVAILABLE:
-        return native_ctc.row_losses(logits, targets.real, targets.ids, blank, lattice.NEVER)
-    return with_gradient(
+    if torch_kernel.AVAILABLE:
+        return torch_kernel.row_losses(logits, targets.real, targets.ids, blank, lattice.NEVER)
+    return native.with_gradient(
         functools.partial(_forward, blank=blank),
         functools.partial(_backward, blank=blank),
-        pad_for_reuse(logits, 1, 0),
-        pad_for_reuse(targets.real, 1, False),
-        pad_for_reuse(targets.ids, 1, PAD),
+        native.pad_for_reuse(logits, 1, 0),
+        native.pad_for_reuse(targets.real, 1, False),
+        native.pad_for_reuse(targets.ids, 1, PAD),
     )
 
 
-@compiled
+@native.compiled
 def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
     largest = largest_of(logits)
     logits = below(logits, largest)
@@ -116,7 +107,7 @@ def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[
     return 0.0 - total, (total, largest, norm, *leans)
 
 
-@compiled
+@native.compiled
 def _backward(
     upstream: Tensor, logits: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
 ) -> Tensor:
@@ -128,7 +119,7 @@ def _backward(
     columns = ops.where(labels == PAD, places % classes, labels)
 
     def by_class(emitted: Tensor) -> Tensors:
-        return add_at(emitted, columns, classes), 1 - ops.sum(emitted, axis=1, keepdims=True)
+        return native.add_at(emitted, columns, classes), 1 - ops.sum(emitted, axis=1, keepdims=True)
 
     of_labels, of_blank = lattice.backward(labels, leans, by_class)
     emitted = ops.where(ops.arange(classes) == blank, of_blank, of_labels)

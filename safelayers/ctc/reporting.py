@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, Tensor, ops, traces
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, native, ops, traces
 from safelayers.guarding import faults
 
 
@@ -18,15 +19,15 @@ def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | 
             return False
         index = tuple(np.argwhere(bad)[0])
         found = [float(x) for x in (*index, *(value[index] for value in values))]
-        if traces.current_trace() is not None:  # constants, so every step would be at fault
+        if native.current_trace() is not None:  # constants, so every step would be at fault
             raise SafeLayersError(describe(*found))
         return faults.report(True, describe, lambda: found)
 
-    def evidence() -> list[Tensor]:
+    def evidence(bad: Tensor, *values: Tensor) -> list[Tensor]:
         place = [faults.first_index(bad)]
         if len(bad.shape) == 2:
             width = ops.maximum(ops.shape(bad)[1], 1)
             place = [place[0] // width, place[0] % width]
         return [*place, *(faults.first(bad, value) for value in values)]
 
-    return faults.report(ops.any(bad), describe, evidence)
+    return faults.report(ops.any(bad), describe, evidence, bad, *values)

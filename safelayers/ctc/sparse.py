@@ -6,15 +6,15 @@ from safelayers.ctc.frames import class_id, frame_tensor, integer, real_frames
 from safelayers.ctc.reporting import report_first
 from safelayers.ctc.transcripts import PAD, as_rows, count, extent, read_labels, too_long
 from safelayers.frameworks import Tensor, ops
-from safelayers.frameworks.outputs import output_mask
-from safelayers.frameworks.ragged import (
+from safelayers.guarding import faults
+from safelayers.reading.outputs import output_mask
+from safelayers.reading.ragged import (
     call_from_graph,
     cast,
     in_foreign_graph,
     on_host,
     to_tensorflow,
 )
-from safelayers.guarding import faults
 
 
 class CTCInputs(NamedTuple):

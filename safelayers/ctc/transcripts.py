@@ -7,10 +7,11 @@ import numpy as np
 
 from safelayers.ctc.frames import leading, one_a_row
 from safelayers.ctc.reporting import report_first
-from safelayers.frameworks import SafeLayersError, Tensor, dtype_of, ops, to_numpy
-from safelayers.frameworks.ragged import cast, fill_rows, in_foreign_graph, on_host
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, dtype_of, ops, to_numpy
 from safelayers.guarding import faults
 from safelayers.reading.labels import EXACT_UP_TO
+from safelayers.reading.ragged import cast, fill_rows, in_foreign_graph, on_host
 from safelayers.reading.weighting import fits
 
 PAD = -1

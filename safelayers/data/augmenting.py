@@ -11,11 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data.loading import traced
-from safelayers.frameworks import SafeLayersError, datasets, image_layers, keras, streams, traces
-from safelayers.images import pixel_range
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets, keras, setting
+from safelayers.images import image_layers, pixel_range
 from safelayers.images.targets import as_keys
 from safelayers.layers.augment import Augment, flattened
-from safelayers.reading import structures
+from safelayers.reading import streams, structures
 
 _SURVEYED = 1024  # samples among which to look for one that is not dark
 
@@ -79,8 +80,8 @@ class Augmenter:
         seeds = (pair + tf.constant([0, call]) for call in itertools.count(1))
         with (
             datasets.fresh_draws(pair),
-            traces.setting(image_layers.sample_seeds, seeds),
-            traces.setting(pixel_range.survey, self._survey),
+            setting(image_layers.sample_seeds, seeds),
+            setting(pixel_range.survey, self._survey),
             _no_draws_in_python(function),
         ):
             return traced(function, "augment", sample, **options)

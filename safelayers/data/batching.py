@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from safelayers.data.elements import each, first
 from safelayers.data.padding import Padding, question
-from safelayers.frameworks import SafeLayersError, datasets
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from safelayers.data.records import Layout, Records
-from safelayers.frameworks import SafeLayersError
+from safelayers.errors import SafeLayersError
 
 MAGIC = b"safelayers cache 1\n"
 _SIZES = struct.Struct("<4Q")

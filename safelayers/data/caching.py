@@ -15,12 +15,13 @@ import tensorflow as tf
 
 from safelayers.data import columns, files_read, loading
 from safelayers.data.cache_files import Entry, Folder
+from safelayers.data.digests import Description, Unknowable, reporting_files, stand_in
 from safelayers.data.elements import each, first
 from safelayers.data.fingerprints import fingerprint
 from safelayers.data.records import Layout, Records, checksum
 from safelayers.data.sources import Source, Stored
-from safelayers.frameworks import SafeLayersError, datasets
-from safelayers.frameworks.dataset_digests import Description, Unknowable, reporting_files, stand_in
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 
 _CHUNK = 16  # samples that go to Python at a time
 _log = logging.getLogger("safelayers")

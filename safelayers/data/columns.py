@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.frameworks import SafeLayersError
+from safelayers.errors import SafeLayersError
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from safelayers.data.columns import EMPTY
-from safelayers.frameworks import SafeLayersError
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks.datasets import our_errors
 
 

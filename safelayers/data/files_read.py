@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from safelayers.frameworks.dataset_digests import Unknowable
+from safelayers.data.digests import Unknowable
 
 # A file this young can be written again without a change in its times, on some file systems.
 _SETTLED_NS = 3 * 10**9

@@ -15,10 +15,12 @@ import tensorflow as tf
 from safelayers.data.elements import each, whole
 from safelayers.data.sources import Source
 from safelayers.data.storage import describe
-from safelayers.frameworks import SafeLayersError, datasets, image_layers, randomness, streams
-from safelayers.frameworks.calls import layers_in
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 from safelayers.frameworks.dataset_graphs import OUR_OWN
-from safelayers.reading import structures
+from safelayers.frameworks.inventory import layers_in
+from safelayers.images import image_layers, randomness
+from safelayers.reading import streams, structures
 
 _WINDOW = 1024
 _FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."

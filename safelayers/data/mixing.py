@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data.elements import each
-from safelayers.frameworks import SafeLayersError, datasets, image_layers, keras, randomness
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets, keras
+from safelayers.images import image_layers, randomness
 from safelayers.layers.augment import flattened
 from safelayers.reading import structures
 from safelayers.reading.structures import Path

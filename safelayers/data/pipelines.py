@@ -16,10 +16,11 @@ from safelayers.data.loading import loaded, loaded_sample
 from safelayers.data.padding import Padding
 from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
-from safelayers.frameworks import SafeLayersError, keras
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keras
 from safelayers.frameworks.datasets import WithOurErrors, seeded_by_argument, variables_of_map
-from safelayers.frameworks.streams import reachable
 from safelayers.layers.augment import Augment
+from safelayers.reading.streams import reachable
 from safelayers.reading.structures import is_count
 
 

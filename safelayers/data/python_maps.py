@@ -16,7 +16,8 @@ from safelayers.data.python_values import (
     row_shapes,
     stacked,
 )
-from safelayers.frameworks import SafeLayersError, datasets
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
 from safelayers.reading.weighting import fits

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data.elements import each
-from safelayers.frameworks import SafeLayersError
+from safelayers.errors import SafeLayersError
 
 
 class Layout:

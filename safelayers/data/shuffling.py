@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from safelayers.data import chains
 from safelayers.data.elements import each, first, size_of
 from safelayers.data.records import Layout, Records
-from safelayers.frameworks import SafeLayersError, dataset_steps, datasets
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 from safelayers.frameworks.dataset_graphs import OUR_OWN, python_functions
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
@@ -68,7 +70,7 @@ class Shuffler:
         """Shuffle `(row, sample)` pairs that can only be read from the start."""
         if self.buffer is not None:
             return keys.shuffle(self.buffer, self.seed)
-        if dataset_steps.is_endless(keys):
+        if chains.is_endless(keys):
             return self._endless(keys)
         return self.whole(keys) if fits(keys) else _Spool().shuffled(keys, self.seed)
 
@@ -85,8 +87,8 @@ class Shuffler:
 
     def _endless(self, keys: Any) -> Any:
         size = buffer_size(first(keys))
-        for part in dataset_steps.finite_parts(keys):
-            if part is None or not (dataset_steps.is_shuffled_whole(part) or _at_most(size, part)):
+        for part in chains.finite_parts(keys):
+            if part is None or not (chains.is_shuffled_whole(part) or _at_most(size, part)):
                 raise SafeLayersError(
                     "pipeline cannot shuffle this source: it has no end, and may repeat more than "
                     f"the {size} samples that fit in memory. Call .repeat() on the pipeline "

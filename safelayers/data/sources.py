@@ -8,11 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.data import columns, shuffling, storage
+from safelayers.data import chains, columns, shuffling, storage
 from safelayers.data.elements import each, first, size_of, whole
 from safelayers.data.records import Records
 from safelayers.data.shuffling import Shuffler
-from safelayers.frameworks import dataset_steps
 from safelayers.frameworks.dataset_graphs import OUR_OWN
 from safelayers.frameworks.datasets import WithOurErrors, sliced_tensors
 from safelayers.reading import structures
@@ -94,10 +93,10 @@ class Elements(Source):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        endless = dataset_steps.is_endless(dataset)
+        endless = chains.is_endless(dataset)
         self.count = tf.data.INFINITE_CARDINALITY if endless else int(dataset.cardinality())
         self.sample_buffer = shuffling.buffer_size(first(dataset))
-        self.is_batched = dataset_steps.is_batched(dataset)
+        self.is_batched = chains.is_batched(dataset)
 
     def ingredients(self) -> list[Any]:
         return [self._dataset]
@@ -113,21 +112,21 @@ class Elements(Source):
         samples = each(keys, self.sample)  # first, so that no step follows the heavy maps
         return functools.reduce(functools.partial(_replayed, numbered=False), steps, samples)
 
-    def _shuffled(self, shuffler: Shuffler | None) -> tuple[Any, list[dataset_steps.Step]]:
+    def _shuffled(self, shuffler: Shuffler | None) -> tuple[Any, list[chains.Step]]:
         """Keys from before the dataset's maps, where they are lightest, and the steps to follow."""
         if shuffler is None:
             return self._dataset.enumerate(), []
-        root, steps = dataset_steps.peeled(self._dataset)
+        root, steps = chains.peeled(self._dataset)
         if (tensors := sliced_tensors(root)) is not None:
             rows = Arrays(tensors)
             return rows.keys(shuffler).map(lambda row: (row, rows.sample(row))), steps
-        if dataset_steps.is_in_memory(root):
+        if chains.is_in_memory(root):
             return shuffler.whole(root.enumerate()), steps
         keys, steps = _lightest(root.enumerate(), steps)
         return shuffler.stream(keys), steps
 
 
-def _lightest(keys: Any, steps: list[dataset_steps.Step]) -> tuple[Any, list[dataset_steps.Step]]:
+def _lightest(keys: Any, steps: list[chains.Step]) -> tuple[Any, list[chains.Step]]:
     """A stream where it is cheapest to hold, and the steps that remain: past its filters, before
     it repeats, and where its elements are smallest."""
     once = list(itertools.takewhile(lambda step: step.repeats is None, steps))
@@ -137,7 +136,7 @@ def _lightest(keys: Any, steps: list[dataset_steps.Step]) -> tuple[Any, list[dat
     return stages[best], steps[best:]
 
 
-def _replayed(dataset: Any, step: dataset_steps.Step, numbered: bool = True) -> Any:
+def _replayed(dataset: Any, step: chains.Step, numbered: bool = True) -> Any:
     """A step of the source, applied to samples, or if `numbered` to `(row, sample)` pairs."""
     change, keep = step.map, step.keep
     if change is not None:

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data import columns, strata
-from safelayers.frameworks import SafeLayersError, datasets
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 
 
 def split(

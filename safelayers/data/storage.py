@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.frameworks import SafeLayersError, to_numpy
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import to_numpy
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
 

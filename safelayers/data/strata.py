@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, to_numpy
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import to_numpy
 
 _ROUNDS, _CANDIDATES = 200, 128  # of the search for groups to exchange
 

@@ -3,13 +3,15 @@
 import functools
 import importlib
 import os
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras as keras3
 
-from safelayers.frameworks.errors import SafeLayersError
+from safelayers.errors import SafeLayersError
 
 Tensor: TypeAlias = Any
+Tensors: TypeAlias = Sequence[Tensor]
 
 # The spellings that TensorFlow itself accepts.
 LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
@@ -27,18 +29,12 @@ if LEGACY and FRAMEWORK != "tensorflow":
     )
 
 keras: Any = importlib.import_module("tf_keras") if LEGACY else keras3
-ops: Any = keras3.ops
 tree: Any = keras3.tree
-
-
-def framework_module(package: str) -> Any:
-    """The active framework's module of a backend package: `on_jax`, and so on."""
-    return importlib.import_module(f"safelayers.frameworks.{package}.on_{FRAMEWORK}")
 
 
 @functools.cache
 def exempt_from_autograph() -> None:
-    """Our code has no tensor control flow to convert, and reads its own call stack."""
+    """Our code has no tensor control flow to convert, and autograph is slow."""
     from tensorflow.python.autograph.core import config as rules
 
     rules.CONVERSION_RULES = (rules.DoNotConvert("safelayers"), *rules.CONVERSION_RULES)

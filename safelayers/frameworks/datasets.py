@@ -12,9 +12,10 @@ from tensorflow.python.data.ops import dataset_ops, from_tensor_slices_op, itera
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
-from safelayers.frameworks.calls import shadowed
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks.config import Tensor, exempt_from_autograph
-from safelayers.frameworks.errors import DATASET_MARK, SafeLayersError, dataset_message
+from safelayers.frameworks.dataset_errors import DATASET_MARK, dataset_message
+from safelayers.frameworks.patching import shadowed
 
 exempt_from_autograph()  # tf.data runs it, whatever the Keras backend is
 

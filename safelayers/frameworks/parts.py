@@ -1,15 +1,15 @@
 """Base classes for our parts: the active generation's, refusing to serve the other one."""
 
+import sys
 from typing import Any, TypeVar
 
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import frames
 from safelayers.frameworks.config import LEGACY, keras, tree
-from safelayers.frameworks.errors import SafeLayersError, keeping_weights
-from safelayers.frameworks.stack import frames, module_of
 
 Class = TypeVar("Class", bound=type)
 
-_OURS, _OTHER = ("tf_keras", "keras") if LEGACY else ("keras", "tf_keras")
-_MODEL_CODE = ("engine", "trainers", "models", "layers", "losses", "metrics", "callbacks")
+_OTHER = "keras" if LEGACY else "tf_keras"
 
 
 def register(cls: Class) -> Class:
@@ -17,22 +17,13 @@ def register(cls: Class) -> Class:
     return keras.saving.register_keras_serializable(package="safelayers")(cls)
 
 
-def _called_by_other_generation() -> bool:
-    for frame in frames():
-        package, _, rest = module_of(frame).partition(".src.")
-        if package in (_OURS, _OTHER) and rest.startswith(_MODEL_CODE):
-            return package == _OTHER
-    return False
-
-
 def refuse_other_generation(part: Any, *arguments: Any) -> None:
     """Raise if `part` is being used by the other Keras, or on that Keras's objects."""
-    foreign = any(
-        cls.__module__.startswith(f"{_OTHER}.src.")
-        for argument in arguments
-        for cls in type(argument).__mro__
-    )
-    if not foreign and not _called_by_other_generation():
+    if _OTHER not in sys.modules:
+        return
+    classes = (cls for argument in arguments for cls in type(argument).__mro__)
+    foreign = any(cls.__module__.startswith(f"{_OTHER}.src.") for cls in classes)
+    if not foreign and frames.calling_generation() != _OTHER:
         return
     ours, theirs = ("tf_keras", "Keras 3") if LEGACY else ("Keras 3", "tf_keras")
     fix = "Unset TF_USE_LEGACY_KERAS" if LEGACY else "Set TF_USE_LEGACY_KERAS=1"
@@ -50,13 +41,15 @@ class _Part:
 
 
 class Layer(_Part, keras.layers.Layer):
-    @keeping_weights()
+    @frames.keeping_weights()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_other_generation(self, *tree.flatten(args))
         return super().__call__(*args, **kwargs)
 
 
 class Loss(_Part, keras.losses.Loss):
+    takes_transcripts = False  # rather than a label for each position
+
     def __init__(self, reduction: str | None, name: str | None) -> None:
         super().__init__(name=name)
         # tf_keras would turn down the names that Keras 3 added.
@@ -70,7 +63,22 @@ class Metric(_Part, keras.metrics.Metric):
         return super().variables
 
 
+class HigherIsBetter:
+    """Spares `EarlyStopping` and `ModelCheckpoint` their `mode="max"`."""
+
+    _direction = "up"
+
+
+class LowerIsBetter:
+    _direction = "down"
+
+
 class Callback(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        # Or tf_keras would wait for every step, in order to hand over its logs as numbers.
+        self._supports_tf_logs = True
+
     def set_model(self, model: Any) -> None:
         refuse_other_generation(self, model)
         super().set_model(model)

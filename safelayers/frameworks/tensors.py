@@ -1,20 +1,13 @@
 """Tensors of any framework: conversion, masks, and whether their values can be read."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras as keras3
 import numpy as np
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from safelayers.frameworks.config import FRAMEWORK, Tensor, ops
-
-if FRAMEWORK == "tensorflow":
-    import tensorflow as tf
-    from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
-elif FRAMEWORK == "jax":
-    import jax
+from safelayers.frameworks.active import native, ops
+from safelayers.frameworks.config import Tensor
 
 
 def get_mask(x: Any) -> Tensor | None:
@@ -23,6 +16,16 @@ def get_mask(x: Any) -> Tensor | None:
 
 def set_mask(x: Tensor, mask: Tensor | None) -> None:
     set_keras_mask(x, mask)
+
+
+def attached_logits(y_pred: Tensor) -> Tensor | None:
+    """What Keras attaches to a softmax or a sigmoid. On torch, also through a view of that."""
+    logits = getattr(y_pred, "_keras_logits", None)
+    base: Any = getattr(y_pred, "_base", None)
+    if logits is None and hasattr(base, "_keras_logits") and base.is_contiguous():
+        logits = base._keras_logits.contiguous().clone()
+        logits = logits.as_strided(y_pred.shape, y_pred.stride(), y_pred.storage_offset())
+    return None if logits is None else to_float(ops.convert_to_tensor(logits))
 
 
 def dtype_of(x: Tensor) -> str:
@@ -49,33 +52,13 @@ def is_dense(x: Any) -> bool:
     )
 
 
-def is_variable(x: Any) -> bool:
-    """Whether `x` is a variable that has its value. It reads no attribute of any other object."""
-    if issubclass(type(x), keras3.Variable):
-        return x._value is not None
-    return FRAMEWORK == "tensorflow" and issubclass(type(x), tf.Variable)
-
-
-def primal(x: Tensor) -> Tensor:
-    """`x` without the derivatives that JAX carries beside it."""
-    while FRAMEWORK == "jax" and isinstance(x, jax.core.Tracer) and hasattr(x, "primal"):
-        x = x.primal
-    return x
-
-
 def is_concrete(x: Any) -> bool:
     """Whether Python can read the values of `x` now."""
-    if is_symbolic(x):
-        return False
-    if FRAMEWORK == "tensorflow":
-        return not tf.is_symbolic_tensor(x)
-    if FRAMEWORK == "jax":
-        return not isinstance(primal(x), jax.core.Tracer)
-    return not getattr(x, "is_meta", False)
+    return not is_symbolic(x) and native.has_values(x)
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    return ops.convert_to_numpy(primal(x)) if ops.is_tensor(x) else np.asarray(x)
+    return ops.convert_to_numpy(native.primal(x)) if ops.is_tensor(x) else np.asarray(x)
 
 
 def to_tensor(x: Any) -> Tensor:
@@ -97,43 +80,3 @@ def to_tensor(x: Any) -> Tensor:
 def to_float(x: Tensor) -> Tensor:
     """`x` in float32, or in float64 if it is that wide already."""
     return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")
-
-
-def row_max(x: Tensor) -> Tensor:
-    """The maximum over the last axis, which is kept. Keras's `max` refuses an empty batch."""
-    if FRAMEWORK == "tensorflow":
-        return tf.reduce_max(x, -1, keepdims=True)
-    return x.amax(-1, keepdim=True) if FRAMEWORK == "torch" else x.max(-1, keepdims=True)
-
-
-def in_tensorflow_xla() -> bool:
-    """Whether TensorFlow is tracing a function that XLA will compile."""
-    return FRAMEWORK == "tensorflow" and GraphOrParentsInXlaContext(
-        tf.compat.v1.get_default_graph()
-    )
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Run a pure function of tensors under XLA, even if its caller is not compiled.
-
-    Tensors go by position, and hashable settings by keyword. On torch it runs as it is.
-    """
-    if FRAMEWORK == "torch":
-        return function
-
-    @functools.cache
-    def specialised(**settings: Any) -> Callable[..., Any]:
-        def bound(*tensors: Tensor) -> Any:
-            return function(*tensors, **settings)
-
-        if FRAMEWORK == "jax":
-            return jax.jit(bound)
-        return tf.function(bound, jit_compile=True, autograph=False)
-
-    @functools.wraps(function)
-    def run(*tensors: Tensor, **settings: Any) -> Any:
-        if in_tensorflow_xla():
-            return function(*tensors, **settings)
-        return specialised(**settings)(*tensors)
-
-    return run

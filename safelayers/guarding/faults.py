@@ -6,98 +6,111 @@ result NaN.
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from safelayers.frameworks import SafeLayersError, Tensor, is_concrete, ops, to_numpy, traces
-from safelayers.frameworks.tensors import primal
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy, traces
 
 MAX_EVIDENCE = 6
+# A patient step keeps tensors up to this size, so that only a fault pays for its evidence.
+_SMALL = 2**14
 
 Describe = Callable[..., str]
+Evidence = Callable[..., Sequence[Tensor]]
 
 
 @dataclasses.dataclass
 class Entry:
     found: Tensor
     describe: Describe
-    evidence: Callable[[], Sequence[Tensor]]
+    evidence: Evidence
 
     def message(self) -> str:
         return self.describe(*(float(to_numpy(value)) for value in self.evidence()))
 
 
-@dataclasses.dataclass
 class Ledger:
     """The checks of one step, in the order in which they ran."""
 
-    trace: Any
-    entries: list[Entry] = dataclasses.field(default_factory=list)
-    # The message of a fault that raised on the spot, before Keras added to it.
-    raised: str | None = None
-    # Whether an eager step runs to its end, so that the device is read once, or others can finish.
-    patient: bool = False
-
-    def first_fault(self) -> tuple[int, str] | None:
-        """Of a patient step: the number of the first check that failed, and its message."""
-        if not self.patient or not self.entries:
-            return None
-        flags = to_numpy(ops.stack([entry.found for entry in self.entries]))
-        return (
-            (int(flags.argmax()), self.entries[flags.argmax()].message()) if flags.any() else None
-        )
+    def __init__(self, patient: bool) -> None:
+        self.trace = native.current_trace()
+        # Whether an eager step runs to its end, with no word from the device.
+        self.patient = patient
+        self.entries: list[Entry] = []
+        # The message of a fault that raised on the spot, before Keras added to it.
+        self.raised: str | None = None
 
 
-ledger: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+def first_fault(entries: list[Entry]) -> tuple[int, str] | None:
+    """Of a patient step: the number of the first check that failed, and its message."""
+    return next(((n, x.message()) for n, x in enumerate(entries) if to_numpy(x.found)), None)
 
 
+# The guarded step that is running, which is a ledger.
+running: ContextVar[Any] = ContextVar("running", default=None)
+
+
+@native.uncompiled
 def report(
-    found: Tensor,
-    describe: Describe,
-    evidence: Callable[[], Sequence[Tensor]] = tuple,
-    assertion: bool = True,
+    found: Tensor, describe: Describe, evidence: Evidence = tuple, *of: Any, assertion: bool = True
 ) -> Tensor:
     """Report a fault where the scalar `found` is true, and return `found` for `poison`.
 
-    `evidence` gives at most `MAX_EVIDENCE` scalars, and `describe` makes the message of them, as
-    Python floats. It must hold no tensor. A layer passes `assertion=False`: an assertion calls
-    Python, which an exported graph cannot.
+    `evidence(*of)` gives at most `MAX_EVIDENCE` scalars, and `describe` makes the message of them,
+    as Python floats. Neither function may hold a tensor of the batch, since both outlast the step.
+    A layer passes `assertion=False`: an assertion calls Python, which an exported graph cannot.
     """
     if traces.rehearsing():
         return ops.zeros((), "bool")
-    current = ledger.get()
-    found = primal(ops.convert_to_tensor(found))
-    entry = Entry(found, describe, evidence)
-    if is_concrete(found) and not (current is not None and current.patient):
+    ledger: Ledger | None = running.get()
+    found = native.primal(ops.convert_to_tensor(found))
+    entry = Entry(found, describe, functools.partial(evidence, *of))
+    if is_concrete(found) and not (ledger is not None and ledger.patient):
         if not to_numpy(found):
             return found
-        if current is None or current.trace is None:
+        if ledger is None or ledger.trace is None:
             message = entry.message()
-            if current is not None:
-                current.raised = message
+            if ledger is not None:
+                ledger.raised = message
             raise SafeLayersError(message)
-    if current is None or not can_report(found):
-        return traces.assert_in_graph(found, describe, evidence) if assertion else found
-    if current.trace is not None:  # later, JAX may have left the gradient that they are part of
-        values = [primal(ops.stop_gradient(ops.cast(value, "float32"))) for value in evidence()]
-        entry.evidence = lambda: values
-    current.entries.append(entry)
+    if ledger is None or not can_report(found):
+        return native.assert_in_graph(found, describe, entry.evidence) if assertion else found
+    if ledger.patient and all(math.prod(x.shape) <= _SMALL for x in of):
+        entry.evidence = functools.partial(evidence, *map(native.snapshot, of))
+    else:  # later, JAX may have left the gradient that they are part of
+        values = [ops.stop_gradient(ops.cast(value, "float32")) for value in entry.evidence()]
+        entry.evidence = list(map(native.primal, values)).copy
+    ledger.entries.append(entry)
     return found
+
+
+def report_first(bad: Tensor, describe: Describe, values: Tensor, assertion: bool = True) -> Tensor:
+    """`report` the first of `values` where `bad` is true."""
+    return report(ops.any(bad), describe, lambda *x: [first(*x)], bad, values, assertion=assertion)
 
 
 def can_report(x: Tensor) -> bool:
     """Whether a fault in `x` would reach a guarded step: not from inside a loop or a branch."""
-    current = ledger.get()
-    if current is None or traces.rehearsing():
+    ledger = running.get()
+    if ledger is None or traces.rehearsing():
         return False
-    return is_concrete(x) or traces.trace_of(primal(x)) is current.trace
+    return is_concrete(x) or native.trace_of(native.primal(x)) is ledger.trace
+
+
+def either(*flags: Tensor) -> Tensor:
+    """Whether any is true. Plain `False` stands for a fault that cannot be, and costs nothing."""
+    possible = [flag for flag in flags if flag is not False]
+    return functools.reduce(operator.or_, possible) if possible else False
 
 
 def poison(value: Tensor, found: Tensor) -> Tensor:
     """NaN in place of `value` after a fault. Unlike a product with NaN, its gradient is 0."""
-    return ops.where(found, ops.cast(float("nan"), value.dtype), value)
+    return value if found is False else ops.where(found, ops.cast(math.nan, value.dtype), value)
 
 
 def first_index(bad: Tensor) -> Tensor:

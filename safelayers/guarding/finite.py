@@ -6,17 +6,16 @@ from typing import Any
 
 from safelayers.frameworks import (
     Tensor,
-    calls,
-    models,
+    Tensors,
+    internals,
+    inventory,
+    is_dense,
+    native,
     ops,
-    optimizers,
-    replicas,
-    screening,
-    traces,
+    to_float,
     tree,
 )
-from safelayers.frameworks.tensors import is_dense, to_float
-from safelayers.guarding import faults
+from safelayers.guarding import faults, replicas
 
 EMPTY = (
     "The batch is empty, so it has no loss. Look for a filter, a slice or a split that leaves "
@@ -38,37 +37,62 @@ def report_empty(size: Tensor) -> None:
     faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: EMPTY)
 
 
+def peaks(tensors: Tensors) -> Tensor:
+    """The largest magnitude in each, which is not finite if any element is not."""
+    floats = list(map(to_float, tensors))
+    if len({x.dtype for x in floats}) > 1:
+        floats = [ops.cast(x, "float64") for x in floats]
+    return native.peaks(floats)
+
+
 def _is_dense_float(x: Any) -> bool:
     return is_dense(x) and "float" in str(x.dtype)
 
 
-def _first_bad_row(data: Any) -> list[Tensor]:
+def _row_sums(data: Any) -> list[Tensor]:
+    """Each is finite just when its row is, for one pass and no second tensor."""
+    leaves = (ops.convert_to_tensor(x) for x in tree.flatten(data) if _is_dense_float(x))
+    floats = (ops.stop_gradient(to_float(x)) for x in leaves)
+    return [
+        ops.sum(x, tuple(range(1, len(x.shape)))) if len(x.shape) > 1 else x + 0 for x in floats
+    ]
+
+
+def _first_bad_row(row_sums: Tensors) -> list[Tensor]:
     """The first row that is not finite, and its sum; or -1 and 0."""
     row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
-    for leaf in filter(_is_dense_float, reversed(tree.flatten(data))):
-        rank = len(leaf.shape)
-        sums = screening.total(leaf, tuple(range(1, rank))) if rank > 1 else to_float(leaf)
+    for sums in reversed(row_sums):
         bad = ~ops.isfinite(sums)
         row = ops.where(ops.any(bad), ops.cast(faults.first_index(bad), "float32"), row)
         value = ops.where(ops.any(bad), ops.cast(faults.first(bad, sums), "float32"), value)
     return [row, value]
 
 
-class Finiteness:
-    """The checks of one batch. Whatever fails, data that is not finite is named as the cause."""
+def _first_not_finite(values: Tensor) -> Tensor:
+    return faults.first_index(~ops.isfinite(values))
 
-    def __init__(self, x: Any, y: Any, sample_weight: Any) -> None:
-        self.x, self.rest = x, (y, sample_weight)
+
+def _any_not_finite(values: Tensor) -> Tensor:
+    return ~ops.all(ops.isfinite(values))
+
+
+class Checks:
+    """Those of one batch. Whatever fails, data that is not finite is named as the cause."""
+
+    def __init__(self, x: Any, rest: Any) -> None:
+        self._sums = _row_sums(x), _row_sums(rest)
         self._rows: tuple[Any, list[Tensor]] | None = None
 
     def _bad_rows(self) -> list[Tensor]:
         # Once for each trace: a tensor made inside a branch cannot be used outside it.
-        trace = traces.current_trace()
+        trace = native.current_trace()
         if self._rows is None or self._rows[0] is not trace:
-            self._rows = trace, [*_first_bad_row(self.x), *_first_bad_row(self.rest)]
+            self._rows = trace, [x for sums in self._sums for x in _first_bad_row(sums)]
         return self._rows[1]
 
-    def _report(self, found: Tensor, symptom: faults.Describe, detail: Any) -> None:
+    def _report(self, values: Tensor, symptom: Any, detail: Any, unless: Tensor = None) -> Tensor:
+        """Report `values` that are not finite, as `symptom(detail(values))`, and give that flag."""
+
         def describe(row: float, value: float, other: float, other_value: float, at: float) -> str:
             if row < 0 and other < 0:
                 return symptom(at)
@@ -83,15 +107,16 @@ class Finiteness:
                 "np.nan_to_num, and pad with 0."
             )
 
-        faults.report(found, describe, lambda: [*self._bad_rows(), detail()])
+        bad = _any_not_finite(values)
+        found = bad if unless is None else bad & ~unless
+        faults.report(found, describe, lambda x: [*self._bad_rows(), detail(x)], values)
+        return bad
 
-    def check_inputs(self) -> None:
-        leaves = list(filter(_is_dense_float, tree.flatten(self.x)))
-        if leaves:
-            message = "The inputs are too large to add up in float32. Scale them."
-            self._report(ops.any(screening.not_finite(leaves)), lambda _: message, lambda: 0.0)
+    def inputs(self) -> None:
+        if sums := self._sums[0]:
+            self._report(peaks(sums), str, _first_not_finite)
 
-    def check_loss(self, loss: Tensor, name: str = "The loss") -> None:
+    def loss(self, loss: Tensor, name: str = "The loss") -> None:
         def symptom(value: float) -> str:
             return (
                 f"{name} is not finite: it is {value}, though the data is finite. Lower the "
@@ -99,15 +124,11 @@ class Finiteness:
                 "meet 0."
             )
 
-        total = screening.total(loss)
-        self._report(~ops.isfinite(total), symptom, lambda: total)
+        total = ops.stop_gradient(to_float(ops.convert_to_tensor(loss)))
+        self._report(ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
 
-    def check_gradients(self, gradients: Sequence[Any], variables: Any, scale: Any) -> Tensor:
-        """Returns whether any is not finite, which under loss scaling may be routine."""
-        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
-        if not pairs:
-            return ops.zeros((), "bool")
-        owners = [variable for _, variable in pairs]
+    def gradients(self, largest: Tensor, variables: Sequence[Any], scale: Tensor | None) -> Tensor:
+        """Takes their `peaks`. Gives whether any is not finite, as may be routine under a scale."""
         advice = (
             "Look for a root, norm, log or division at 0, also in a branch that `where` drops."
             if scale is None
@@ -116,45 +137,30 @@ class Finiteness:
         )
 
         def symptom(index: float) -> str:
-            name = models.variable_name(owners[int(index)])
+            name = internals.variable_name(variables[int(index)])
             return f"The gradient of {name} is not finite, though the loss is. {advice}"
 
-        bad = screening.not_finite([gradient for gradient, _ in pairs])
-        overflow = ops.any(bad)
-        found = overflow if scale is None else overflow & (scale <= 1)
-        self._report(found, symptom, lambda: faults.first_index(bad))
-        return overflow
+        routine = None if scale is None else scale > 1
+        return self._report(largest, symptom, _first_not_finite, routine)
 
-    def foresee_update(self, optimizer: Any, gradients: Any, variables: Any, rate: Tensor) -> bool:
-        """Check an update by its gradients and its rate alone. False if that cannot be done."""
-        pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
-        terms = (
-            optimizers.largest_terms(optimizer, pairs, rate) if pairs and rate is not None else None
+    def statistics(self, before: Tensors, after: Tensors) -> None:
+        message = (
+            "A layer's statistics are not finite: the forward pass overflowed. Scale the inputs, "
+            "or use mixed_bfloat16."
         )
-        if terms is None:
-            return False
-        bad = ~(ops.isfinite(terms) & ops.isfinite(ops.square(rate)))
-        _report_update(ops.any(bad), [v for _, v in pairs], lambda: faults.first_index(bad), rate)
-        return True
-
-    def check_update(self, variables: Any, before: Any, after: Any, rate: Tensor) -> None:
-        """Check what an optimizer has made of the weights and of its own slots."""
         if changed := _changed(before, after):
-            bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
-            owners = [variables[i] for i in changed]
-            _report_update(ops.any(bad), owners, lambda: faults.first_index(bad), rate)
-
-    def check_statistics(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
-        if changed := _changed(before, after):
-            message = (
-                "A layer's statistics are not finite: the forward pass overflowed. Scale the "
-                "inputs, or use mixed_bfloat16."
-            )
-            bad = screening.spoilt([before[i] for i in changed], [after[i] for i in changed])
-            self._report(ops.any(bad), lambda _: message, lambda: 0.0)
+            self._report(_new_peaks(before, after, changed), lambda _: message, _first_not_finite)
 
 
-def _report_update(found: Tensor, variables: list[Any], index: Any, rate: Tensor) -> None:
+def check_update(variables: Sequence[Any], before: Tensors, after: Tensors, rate: Tensor) -> None:
+    """Check what an optimizer has made of the weights and of its own slots."""
+    if changed := _changed(before, after):
+        report_update(_new_peaks(before, after, changed), [variables[i] for i in changed], rate)
+
+
+def report_update(terms: Tensor, variables: Sequence[Any], rate: Tensor | None) -> None:
+    """`terms` has a number for each variable, which is finite if its update is."""
+
     def describe(index: float, *rates: float) -> str:
         fix = (
             "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
@@ -165,25 +171,38 @@ def _report_update(found: Tensor, variables: list[Any], index: Any, rate: Tensor
         )
         told = "".join(f"The learning rate is {rate:.3g}. " for rate in rates)
         return (
-            f"The optimizer's update of {models.variable_name(variables[int(index)])} is not "
+            f"The optimizer's update of {internals.variable_name(variables[int(index)])} is not "
             f"finite, though the loss and the gradients are. {told}{fix}"
         )
 
-    faults.report(found, describe, lambda: [index()] if rate is None else [index(), rate])
+    def evidence(terms: Tensor, *rates: Tensor) -> list[Tensor]:
+        return [_first_not_finite(terms), *rates]
+
+    faults.report(
+        _any_not_finite(terms), describe, evidence, terms, *([] if rate is None else [rate])
+    )
 
 
-def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:
+def _changed(before: Tensors, after: Tensors) -> list[int]:
     pairs = enumerate(zip(before, after, strict=True))
     return [i for i, (old, new) in pairs if new is not old and _is_dense_float(new)]
 
 
+def _new_peaks(before: Tensors, after: Tensors, changed: list[int]) -> Tensor:
+    """Not finite where a tensor has come to hold NaN or inf. A mask's -inf was there before."""
+    old, new = ([values[i] for i in changed] for values in (before, after))
+    if native.current_trace() is None:  # with nothing to fuse it, a choice takes long
+        return ops.where(ops.isfinite(peaks(old)), peaks(new), 0.0)
+    return peaks([ops.where(ops.equal(a, b), 0.0, b) for a, b in zip(old, new, strict=True)])
+
+
 def may_mend_inputs(layer: Any) -> bool:
     """Whether a model could make NaN in its inputs harmless. Keras's own layers never do."""
-    operations = models.graph_operations(layer)
+    operations = internals.graph_operations(layer)
     if operations is not None:
         return any(map(may_mend_inputs, operations))
     if not hasattr(layer, "trainable") or "Lambda" in type(layer).__name__:
         return True
-    if not calls.is_built_in(layer):
+    if not inventory.is_built_in(layer):
         return type(layer).__name__ not in ("SafeReshape", "ImageTap")
-    return any(map(may_mend_inputs, calls.sublayers(layer, recursive=False)))
+    return any(map(may_mend_inputs, inventory.sublayers(layer, recursive=False)))

@@ -4,19 +4,28 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from safelayers.frameworks import calls, dtype_of, get_mask, keras, ops, set_mask
-from safelayers.frameworks.tensors import is_dense
+from safelayers.frameworks import (
+    dtype_of,
+    get_mask,
+    intercepted,
+    inventory,
+    is_dense,
+    keras,
+    ops,
+    set_mask,
+)
 from safelayers.guarding import faults
 
 
-def checked(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Report such ids while `model` runs. A user's own `call` may mean others by them."""
+def checked(layers: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Report such ids while these layers run. A user's own `call` may mean others by them."""
     tables = [
         layer
-        for layer in calls.sublayers(model)
-        if isinstance(layer, keras.layers.Embedding) and calls.is_built_in_code(type(layer).call)
+        for layer in layers
+        if isinstance(layer, keras.layers.Embedding)
+        and inventory.is_built_in_code(type(layer).call)
     ]
-    return calls.intercepted(tables, _check_ids)
+    return intercepted(tables, _check_ids)
 
 
 def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +43,7 @@ def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) 
         return call(given, *rest, **kwargs)
     ids = ops.cast(given, "int64" if dtype_of(given) == "int64" else "int32")
     bad = (ids >= rows) | (ids < -rows)
-    faults.report(ops.any(bad), describe, lambda: [faults.first(bad, ids)], assertion=False)
+    faults.report_first(bad, describe, ids, assertion=False)
     # A framework's own error would come first, and on a GPU it would end the process.
     vectors = call(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
     if faults.can_report(bad):

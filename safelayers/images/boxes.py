@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, Tensor, box_layers, dtype_of, image_layers
-from safelayers.frameworks.ragged import fill_rows
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, dtype_of
+from safelayers.images import box_layers, image_layers
 from safelayers.images.geometry import Frame
+from safelayers.reading.ragged import fill_rows
 
 FORMATS = (
     "xyxy", "yxyx", "xywh", "center_xywh", "center_yxhw",

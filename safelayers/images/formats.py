@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, keras
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keras
 
 CHANNELS = (1, 3, 4)
 

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, Tensor, dtype_of, image_layers, randomness
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, dtype_of
+from safelayers.images import image_layers, randomness
 
 
 @dataclasses.dataclass

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, Tensor, dtype_of, image_layers, tallies
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, dtype_of
 from safelayers.guarding import faults
+from safelayers.images import image_layers, tallies
 
 Range = tuple[float, float]
 _ENOUGH_FRAMES = 4  # so many dark ones at the start of a stream show that it has another range

@@ -6,14 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import (
-    SafeLayersError,
-    dtype_of,
-    image_layers,
-    is_concrete,
-    is_symbolic,
-    to_numpy,
-)
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import dtype_of, is_concrete, is_symbolic, to_numpy
+from safelayers.images import image_layers
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
 

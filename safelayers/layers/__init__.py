@@ -1,1 +1,9 @@
 """Keras layers."""
+
+from safelayers.layers.augment import Augment
+from safelayers.layers.image_tap import ImageTap
+from safelayers.layers.keep_mask import KeepMask
+from safelayers.layers.reshape import SafeReshape
+from safelayers.layers.sequence_mask import SequenceMask
+
+__all__ = ["Augment", "ImageTap", "KeepMask", "SafeReshape", "SequenceMask"]

@@ -6,24 +6,20 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
-    SafeLayersError,
     Tensor,
-    box_layers,
     dtype_of,
-    image_layers,
     is_symbolic,
     keras,
-    randomness,
     register,
-    tallies,
+    setting,
     to_tensor,
-    traces,
 )
-from safelayers.frameworks.image_layers import is_a
-from safelayers.images import geometry, targets
+from safelayers.images import box_layers, geometry, image_layers, randomness, tallies, targets
 from safelayers.images.boxes import Boxes, agreed_format, dense
 from safelayers.images.formats import CHANNELS, checked_range
+from safelayers.images.image_layers import is_a
 from safelayers.images.pixel_range import PixelRange
 from safelayers.images.targets import Key, as_keys
 from safelayers.reading import structures
@@ -160,7 +156,7 @@ class Augment(image_layers.SeededLayer):
             kwargs["training"] = training
         # Keras's own `__call__` knows only the tensors of its backend.
         run = self.call if in_tf_data and training is not None else super().__call__
-        with traces.setting(_by_hand, not in_model and not in_tf_data):
+        with setting(_by_hand, not in_model and not in_tf_data):
             outputs = run(parts, **kwargs)
         new = {(*paths[path[0]], *path[1:]): x for path, x in structures.leaves(dict(outputs))}
         return structures.replaced(inputs, new)

@@ -5,17 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import (
-    Layer,
-    SafeLayersError,
-    Tensor,
-    dtype_of,
-    image_store,
-    keras,
-    ops,
-    register,
-    to_float,
-)
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Layer, Tensor, dtype_of, keras, ops, register, to_float
+from safelayers.images import store
 from safelayers.images.formats import channel_axis, is_image_batch
 
 _HEADER = 4  # the shape of the images, stored before their pixels
@@ -57,11 +49,11 @@ class ImageTap(Layer):
             self._room = math.prod(shape[1:])
         else:  # the shape of one batch, and later ones may be larger
             self._room = max(4 * math.prod(shape[1:]), 64 * 64 * channels)
-        self._store = image_store.Store()
+        self._store = store.Store()
         self._allocate()
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        if image_store.is_training(training):
+        if store.is_training(training):
             self._keep(inputs)
         return inputs
 

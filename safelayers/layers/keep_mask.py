@@ -4,8 +4,8 @@ import math
 import warnings
 from typing import Any
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
-    SafeLayersError,
     Tensor,
     get_mask,
     is_symbolic,
@@ -16,7 +16,7 @@ from safelayers.frameworks import (
     to_float,
     tree,
 )
-from safelayers.frameworks.masks import MaskingLayer, placeholder
+from safelayers.layers.masking_base import MaskingLayer, placeholder
 from safelayers.layers.shapes import Shape
 from safelayers.reading import sequences
 from safelayers.reading.normalising import NORMALISERS, normalise
@@ -237,15 +237,15 @@ class KeepMask(MaskingLayer):
         return outputs
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Any:
-        sequences = self._carrier.masked_outputs()
-        if mask is None or not sequences:
+        count = self._carrier.masked_outputs()
+        if mask is None or not count:
             return None
         if is_symbolic(inputs):
             shape = tree.flatten(self.compute_output_spec(inputs))[0].shape
             mask = placeholder(shape[:2], "bool")
         else:
             mask = self._carrier.output_mask(sequences.step_mask(inputs, mask, "KeepMask"))
-        return mask if sequences == 1 else [mask] * sequences
+        return mask if count == 1 else [mask] * count
 
     def compute_output_shape(self, input_shape: Shape) -> Any:
         return self.layer.compute_output_shape(input_shape)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from safelayers.frameworks import Tensor, dtype_of, is_symbolic, register
-from safelayers.frameworks.masks import MaskingLayer, placeholder
 from safelayers.layers import axes
-from safelayers.layers.shapes import Reshaping, Shape, known_shape, read_target
+from safelayers.layers.masking_base import MaskingLayer, placeholder
+from safelayers.layers.shapes import Reshaping, Shape, read_target
+from safelayers.reading.weighting import known_shape
 
 
 @register

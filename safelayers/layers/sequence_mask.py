@@ -2,21 +2,13 @@
 
 from typing import Any
 
-from safelayers.frameworks import (
-    SafeLayersError,
-    Tensor,
-    dtype_of,
-    get_mask,
-    ops,
-    register,
-    set_mask,
-    to_tensor,
-)
-from safelayers.frameworks.masks import MaskingLayer, placeholder
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, dtype_of, get_mask, ops, register, set_mask, to_tensor
 from safelayers.guarding import faults
-from safelayers.layers.shapes import Shape, known_shape
+from safelayers.layers.masking_base import MaskingLayer, placeholder
+from safelayers.layers.shapes import Shape
 from safelayers.reading import sequences
-from safelayers.reading.weighting import fits
+from safelayers.reading.weighting import fits, known_shape
 
 
 @register
@@ -46,7 +38,12 @@ class SequenceMask(MaskingLayer):
         limit = ops.cast(width, "float32")
         bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == ops.floor(lengths)))
         faults.report(
-            ops.any(bad), _describe, lambda: [faults.first(bad, lengths), limit], assertion=False
+            ops.any(bad),
+            _describe,
+            lambda *x: [faults.first(*x), limit],
+            bad,
+            lengths,
+            assertion=False,
         )
         # Nothing is masked in a row that is at fault, so that its NaN reaches the result.
         mask = (ops.cast(sequences.positions(width), "float32") < lengths) | bad

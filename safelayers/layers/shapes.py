@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
-    SafeLayersError,
     Tensor,
     dtype_of,
     get_mask,
@@ -19,9 +19,8 @@ from safelayers.frameworks import (
     to_numpy,
     to_tensor,
 )
-from safelayers.frameworks.masks import static_shape
 from safelayers.layers import axes
-from safelayers.reading.weighting import fits
+from safelayers.reading.weighting import fits, known_shape
 
 Shape = tuple[int | None, ...]
 
@@ -90,16 +89,6 @@ def align(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     return y_true, y_pred
 
 
-def known_shape(x: Tensor) -> Shape:
-    shape = static_shape(x)
-    if shape is None:
-        raise SafeLayersError(
-            "Got a tensor of unknown rank, as tf.numpy_function and tf.py_function give. Use "
-            "safelayers.data.py_map, or call tf.ensure_shape(x, shape) in the dataset's map."
-        )
-    return shape
-
-
 def read_target(shape: Any) -> tuple[Any, ...]:
     """A target shape as Python's ints, but for sizes that only the running step will know."""
     if ops.is_tensor(shape):
@@ -145,7 +134,7 @@ class Reshaping:
         count = masked if self.solved is None else axes.masked_axes(*self.solved, masked)
         if count is None:
             raise self._error(
-                f"the input has a mask of shape {static_shape(mask)}, and the reshape would mix "
+                f"the input has a mask of shape {known_shape(mask)}, and the reshape would mix "
                 "padding with real steps. Keep the steps on an axis of their own, pool them first "
                 "with KeepMask(GlobalAveragePooling1D()), or attach the mask after the reshape."
             )

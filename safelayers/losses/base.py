@@ -2,22 +2,21 @@
 
 from typing import Any, NamedTuple
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     Layer,
     Loss,
-    SafeLayersError,
     Tensor,
     is_symbolic,
     keeping_weights,
     keras,
+    native,
     ops,
     register,
-    replicas,
-    traces,
 )
 from safelayers.frameworks.parts import refuse_other_generation
 from safelayers.frameworks.tensors import compute_dtype
-from safelayers.guarding import faults
+from safelayers.guarding import faults, replicas
 
 _REDUCTIONS = {
     "sum_over_batch_size": "sum_over_batch_size",
@@ -69,7 +68,7 @@ class SafeLoss(Loss):
         values, real, _, fault = self.terms(y_true, y_pred, None)
         return faults.poison(ops.where(real, values, 0.0), fault)
 
-    @traces.uncompiled
+    @native.uncompiled
     @keeping_weights()
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         refuse_other_generation(self, y_pred)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, Tensor, ops, register
-from safelayers.frameworks.outputs import weighted_by_class
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, ops, register
 from safelayers.guarding import faults
 from safelayers.losses import kernels
 from safelayers.losses.base import SafeLoss, Terms
 from safelayers.reading.heads import report_saturation
+from safelayers.reading.outputs import weighted_by_class
 from safelayers.reading.tasks import Reader, Reading
 
 

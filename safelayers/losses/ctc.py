@@ -26,6 +26,8 @@ class CTCLoss(SafeLoss):
     0.0598
     """
 
+    takes_transcripts = True
+
     def __init__(
         self,
         blank: int = 0,

@@ -2,8 +2,7 @@
 
 import math
 
-from safelayers.frameworks import Tensor, ops
-from safelayers.frameworks.loops import with_row_slopes
+from safelayers.frameworks import Tensor, native, ops
 from safelayers.reading.shifting import below, largest_of, shifted
 
 
@@ -30,7 +29,7 @@ def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
         finite = ops.where(powers < math.inf, powers, 0.0)  # not inf, whose scale is 0
         return finite * scale[..., None] - ops.where(is_label, *shares)
 
-    return with_row_slopes(value, slope, logits, ids)
+    return native.with_row_slopes(value, slope, logits, ids)
 
 
 def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from safelayers.frameworks import keeping_weights, ops, register, traces
-from safelayers.frameworks.outputs import loss_beside, step_sample_weight
-from safelayers.frameworks.parts import refuse_other_generation
-from safelayers.frameworks.ranking import HigherIsBetter
+from safelayers.frameworks import keeping_weights, native, ops, register
+from safelayers.frameworks.parts import HigherIsBetter, refuse_other_generation
 from safelayers.guarding import faults
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.metrics.ratio import Ratio
+from safelayers.reading.outputs import beside
 from safelayers.reading.tasks import Reader
 
 
@@ -38,14 +37,14 @@ class AutoAccuracy(HigherIsBetter, Ratio):
         super().__init__(name, ("right", "count"))
         self.reader = Reader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
 
-    @traces.uncompiled
+    @native.uncompiled
     @keeping_weights()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
-        reader, loss = self.reader, loss_beside(y_pred)
+        reader, (loss, excuse) = self.reader, beside(y_pred)
         if isinstance(loss, AutoCrossentropy):
             reader = reader.completed_by(loss.reader)
-        reading = reader.read(y_true, y_pred, sample_weight, step_sample_weight(), order_only=True)
+        reading = reader.read(y_true, y_pred, sample_weight, excuse, order_only=True)
         logits, targets = ops.stop_gradient(reading.logits), reading.targets
         unreadable = ops.isnan(logits)
         if reading.has_classes:

@@ -5,15 +5,14 @@ from typing import Any
 from safelayers.ctc.edits import greedy_edits
 from safelayers.ctc.frames import class_id, integer, read_frames, row_weights
 from safelayers.ctc.transcripts import PAD, read_labels
-from safelayers.frameworks import SafeLayersError, keeping_weights, ops, register, to_tensor
-from safelayers.frameworks.loops import pad_for_reuse
-from safelayers.frameworks.outputs import loss_beside, step_sample_weight
-from safelayers.frameworks.parts import refuse_other_generation
-from safelayers.frameworks.ranking import LowerIsBetter
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keeping_weights, native, ops, register, to_tensor
+from safelayers.frameworks.parts import LowerIsBetter, refuse_other_generation
 from safelayers.guarding import faults
 from safelayers.losses.ctc import CTCLoss
 from safelayers.metrics.ratio import Ratio
 from safelayers.reading.heads import check_from_logits
+from safelayers.reading.outputs import beside
 
 
 class _ErrorRate(LowerIsBetter, Ratio):
@@ -32,7 +31,7 @@ class _ErrorRate(LowerIsBetter, Ratio):
         logits, real, blank, fault = read_frames(
             y_pred, self.blank, None, self.from_logits, owner, order_only=True
         )
-        loss = loss_beside(y_pred)
+        loss, excuse = beside(y_pred)
         if isinstance(loss, CTCLoss) and loss.blank % logits.shape[-1] != blank:
             raise SafeLayersError(
                 f"{owner} has blank={self.blank}, but this output's CTCLoss has "
@@ -40,16 +39,15 @@ class _ErrorRate(LowerIsBetter, Ratio):
             )
         weights, bad_weights = row_weights(sample_weight, real, owner)
         # A sample that the loss gives no weight may hold any label.
-        excuse = step_sample_weight()
         excuse = weights if excuse is None else row_weights(excuse, real, owner)[0]
         labels = read_labels(
             y_true, logits, blank, None, None if excuse is None else excuse != 0, owner
         )
         logits = ops.stop_gradient(logits)
         counts = greedy_edits(
-            pad_for_reuse(logits, 1, 0),
-            pad_for_reuse(real, 1, False),
-            pad_for_reuse(to_tensor(labels.ids), 1, PAD),
+            native.pad_for_reuse(logits, 1, 0),
+            native.pad_for_reuse(real, 1, False),
+            native.pad_for_reuse(to_tensor(labels.ids), 1, PAD),
             blank=blank,
             separator=self.separator_among(logits.shape[-1], blank),
         )

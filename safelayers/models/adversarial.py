@@ -3,20 +3,11 @@
 import numbers
 from typing import Any
 
-from safelayers.frameworks import (
-    SafeLayersError,
-    Tensor,
-    calls,
-    keeping_weights,
-    models,
-    ops,
-    outputs,
-    replicas,
-    traces,
-    tree,
-)
-from safelayers.guarding import faults
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, internals, keeping_weights, ops, setting, tree
+from safelayers.guarding import faults, replicas
 from safelayers.models.gradients import Linearised, as_tensors
+from safelayers.reading import outputs
 
 
 @keeping_weights()
@@ -44,12 +35,12 @@ def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
 
     def loss_of(y_pred: Any) -> Tensor:
         with (
-            outputs.made_by(model, x, y_pred, bool(calls.current_flag())),
-            traces.setting(replicas.in_compiled_loss, True),
-            calls.outside_phase(),
+            outputs.made_by(model, x, y_pred, bool(internals.current_flag())),
+            setting(replicas.weighing, replicas.weighing.get()._replace(compiled=True)),
+            internals.outside_phase(),
         ):
-            loss = ops.sum(models.compiled_loss(model, y, y_pred))
-        share = replicas.share.get()
+            loss = ops.sum(internals.compiled_loss(model, y, y_pred))
+        share = replicas.weighing.get().share
         return loss if share is None else loss * replicas.keras_divisor() * share
 
     def forward(x: Any) -> Any:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, calls, image_layers, keras, models, sources, tree
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import dataset_kinds, inventory, keras, tree
+from safelayers.images import image_layers
 from safelayers.reading.weighting import NUMBER_THEM, fits, holds_text
 
 _BATCH_IT = (
@@ -23,7 +25,7 @@ def _shapes(structure: Any) -> list[Any]:
 
 def check_source(declared: Any, source: Any) -> None:
     """Check what was passed to `fit` or `evaluate`, for a model with the `declared` inputs."""
-    if not sources.is_dataset(source):
+    if not dataset_kinds.is_dataset(source):
         if any(len(shape) and shape[0] == 0 for shape in _shapes(source)):
             raise SafeLayersError(
                 "The data is empty: it has 0 rows. Look for a filter, a slice or a split that "
@@ -54,7 +56,7 @@ def check_source(declared: Any, source: Any) -> None:
 
 def check_batch(declared: Any, batch: Any) -> None:
     """Check one batch against the inputs that the model declares, if it does."""
-    if not models.is_keras_batch(batch):
+    if isinstance(batch, tuple | list) and not 1 <= len(batch) <= 3:  # for a hand-written step
         return
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
     given = _shapes(x)
@@ -76,8 +78,8 @@ def check_batch(declared: Any, batch: Any) -> None:
 @contextlib.contextmanager
 def predicting(declared: Any, source: Any) -> Iterator[None]:
     """Around `predict`: its rows must be the source's, in order, and must join into one array."""
-    if sources.is_dataset(source):
-        if sources.shuffles(source):
+    if dataset_kinds.is_dataset(source):
+        if dataset_kinds.shuffles(source):
             raise SafeLayersError(
                 "predict got a pipeline with training=True, which shuffles, so no prediction could "
                 "be matched to its sample. Make one with training=False."
@@ -103,7 +105,7 @@ def predicting(declared: Any, source: Any) -> Iterator[None]:
 
 def refuse_mixing(model: Any) -> None:
     """For a model whose compiled loss gets the labels as they come, whatever its layers do."""
-    for layer in filter(image_layers.mixes, calls.layers_in(model)):
+    for layer in filter(image_layers.mixes, inventory.layers_in(model)):
         name = type(layer).__name__
         raise SafeLayersError(
             f"The layer {layer.name!r} mixes the images inside the model, where it cannot reach "
@@ -132,7 +134,7 @@ def explain_labels(y: Any) -> SafeLayersError | None:
 
 def explain(error: Exception, source: Any) -> SafeLayersError | None:
     """The likely cause of a failure on a dataset to which no batching was ever applied."""
-    if not sources.is_dataset(source) or not sources.is_never_batched(source):
+    if not dataset_kinds.is_dataset(source) or not dataset_kinds.is_never_batched(source):
         return None
     if not re.search("shape|dim|rank|axis", str(error).partition("Arguments received")[0]):
         return None

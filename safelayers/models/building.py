@@ -6,21 +6,21 @@ unbuilt, and its saved weights would be passed over.
 
 from typing import Any
 
-from safelayers.frameworks import calls, keras, models
+from safelayers.frameworks import internals, inventory, keras
 
 
 def layer_shapes(owner: Any) -> list[dict[str, Any]]:
     """For each of the layers in `owner`, its build config and those of its own layers."""
-    if models.graph_operations(owner) is not None:  # its own config builds them all
+    if internals.graph_operations(owner) is not None:  # its own config builds them all
         return []
     return [
         {"kind": type(x).__name__, "build": x.get_build_config(), "layers": layer_shapes(x)}
-        for x in calls.sublayers(owner, recursive=False)
+        for x in inventory.sublayers(owner, recursive=False)
     ]
 
 
 def build_layers(owner: Any, shapes: list[dict[str, Any]]) -> None:
-    for layer, saved in zip(calls.sublayers(owner, recursive=False), shapes, strict=False):
+    for layer, saved in zip(inventory.sublayers(owner, recursive=False), shapes, strict=False):
         if type(layer).__name__ != saved["kind"]:
             return  # the class has changed since, and Keras will say what it cannot load
         # A model with no `build` would be run on floats, which its layers may not take.

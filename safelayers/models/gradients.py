@@ -6,21 +6,22 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
-    SafeLayersError,
     Tensor,
-    calls,
-    derivatives,
     dtype_of,
     get_mask,
+    internals,
     keeping_weights,
+    native,
     ops,
     set_mask,
+    setting,
     to_float,
     to_tensor,
-    traces,
     tree,
 )
+from safelayers.models import flags
 from safelayers.reading.weighting import fits
 
 # Tried on the backward pass in float16, where a small gradient would round to 0.
@@ -62,19 +63,22 @@ class Linearised:
         if (enclosing := _enclosing.get()) is not None:
             enclosing.has_inner_derivative = True
 
-        def run(widened: list[Tensor]) -> list[Tensor]:
+        def run(widened: list[Tensor]) -> tuple[list[Tensor], None]:
             inputs = [ops.cast(a, b.dtype) for a, b in zip(widened, self.leaves, strict=True)]
             for copy, leaf in zip(inputs, self.leaves, strict=True):
                 set_mask(copy, get_mask(leaf))
-            with traces.setting(_enclosing, self), calls.frozen_statistics() as layers:
+            with setting(_enclosing, self), flags.frozen_statistics() as layers:
                 y = f(self.pack(inputs))
             dtypes = [layer.compute_dtype for layer in layers] + [*map(dtype_of, inputs)]
             self.half = "float16" in dtypes
             y = then(y)
             self.layout = tree.map_structure(lambda _: 0, y)
-            return [self._differentiable(output) for output in tree.flatten(y)]
+            return [self._differentiable(output) for output in tree.flatten(y)], None
 
-        self.outputs, self._pullback = derivatives.vjp(run, [to_float(x) for x in self.leaves])
+        with internals.no_updates() as seeds:
+            self.outputs, _, self._pullback = native.vjp(run, list(map(to_float, self.leaves)))
+        for variable, value in seeds:
+            variable.assign(native.primal(value))
 
     def _differentiable(self, output: Any) -> Tensor:
         if not ops.is_tensor(output) or "float" not in dtype_of(output):
@@ -188,7 +192,7 @@ def jacobian(f: Callable[[Any], Any], x: Any) -> Any:
 
 def _jacobian(linear: Linearised) -> Any:
     def of_output(index: int, y: Tensor) -> Any:
-        rows = derivatives.stacked(lambda row: linear.pull(index, row), linear.sample_size(y))
+        rows = native.stacked(lambda row: linear.pull(index, row), linear.sample_size(y))
         return linear.pack(
             [
                 ops.reshape(ops.moveaxis(g, 0, 1), (*ops.shape(y), *tuple(ops.shape(g))[2:]))
@@ -231,7 +235,7 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
             along = ops.cast(ops.sum(ops.reshape(row, (outputs, inputs)), 0), curvature.dtype)
             return ops.sum(curvature * along, -1)
 
-        each = derivatives.stacked(unmixed, outputs * inputs)
+        each = native.stacked(unmixed, outputs * inputs)
         return ops.sum(ops.reshape(each, (outputs, inputs, -1)), 1)
 
     total = sum(of_leaf(*pair) for pair in enumerate(second.leaves))

@@ -2,28 +2,30 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
-    SafeLayersError,
     Tensor,
-    calls,
+    intercepted,
+    internals,
+    inventory,
     keras,
-    models,
+    native,
     ops,
-    replicas,
-    screening,
+    setting,
+    shadowed,
     to_numpy,
     traces,
 )
-from safelayers.frameworks.steps import Stepper
-from safelayers.frameworks.steps.common import running, wrap
-from safelayers.frameworks.structure import Head
-from safelayers.guarding import finite
-from safelayers.models import flags, suspects, trials
+from safelayers.guarding import faults, finite, replicas
+from safelayers.models import flags, trials
+from safelayers.models.steps import Stepper
+from safelayers.models.suspects import Suspect, floats, trail
 from safelayers.models.terms import check_signature, scalar_terms
+from safelayers.reading.proofs import Head
 
 
 @dataclasses.dataclass
@@ -44,7 +46,7 @@ class Plan:
     """What a rehearsal of one phase showed."""
 
     heads: list[Head] = dataclasses.field(default_factory=list)  # for steps that run eagerly
-    suspects: list[suspects.Suspect] = dataclasses.field(default_factory=list)
+    suspects: list[Suspect] = dataclasses.field(default_factory=list)
     failed: bool = False
 
 
@@ -66,11 +68,6 @@ class Objective(Stepper):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         check_signature(self.compute_step)
-        # An override is the outermost, so only from outside can it be seen to begin.
-        if not self._safe_runs_our("compute_loss"):
-            wrap(self, "compute_loss", self._safe_score)
-        if not self._safe_runs_our("compute_metrics"):
-            wrap(self, "compute_metrics", flags.as_in_keras)
 
     def compute_step(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, Any]:
         """The loss and the predictions of one batch, for `fit` and `evaluate` alike.
@@ -83,7 +80,7 @@ class Objective(Stepper):
         y_pred = self(x)
         is_keras_step = self._safe_runs_our("compute_step")
         with self._safe_penalties_as_in_keras() if is_keras_step else contextlib.nullcontext():
-            loss = self._safe_score(self._safe_loss_in_phase, x, y, y_pred, sample_weight, training)
+            loss = internals.compute_loss(self, x, y, y_pred, sample_weight, training=training)
         if is_keras_step and len(getattr(loss, "shape", ())):  # Keras logs the mean, trains the sum
             loss = ops.sum(loss) + ops.stop_gradient(ops.mean(loss) - ops.sum(loss))
         return loss, y_pred
@@ -93,7 +90,7 @@ class Objective(Stepper):
         if stepping := self._safe_own_stepping():
             if stepping.hidden:
                 return [ops.zeros(())]  # not empty, since Keras refuses to add up nothing
-            stepping.claimed |= not calls.inside_layer()  # there, they can only be logged
+            stepping.claimed |= not internals.inside_layer()  # there, they can only be logged
             if traces.rehearsing():  # which collects none
                 return super().losses or [ops.zeros(())]
         return super().losses
@@ -111,14 +108,13 @@ class Objective(Stepper):
         training: bool = True,
     ) -> Tensor:
         if self._safe_own_stepping() is None:
-            return flags.as_in_keras(super().compute_loss, x, y, y_pred, sample_weight)
+            return super().compute_loss(x, y, y_pred, sample_weight)
         if self._safe_runs_our("compute_loss") and not traces.rehearsing() and not super().losses:
             self._safe_require_loss_and_labels(y)
-        with self._safe_weighing_outputs(finite.batch_size(y_pred)):
-            loss = self._safe_score(super().compute_loss, x, y, y_pred, sample_weight)
-        if trail := suspects.trail.get():
-            rows = models.compiled_losses(self, y, y_pred, sample_weight)
-            trail.scored += suspects.floats([output for _, _, output, _ in rows])
+        loss = super().compute_loss(x, y, y_pred, sample_weight)
+        if following := trail.get():
+            rows = internals.compiled_losses(self, y, y_pred, sample_weight)
+            following.scored += floats([output for _, _, output, _ in rows])
         return loss
 
     def _safe_score(self, compute_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -129,14 +125,14 @@ class Objective(Stepper):
         stock = self._safe_runs_our("compute_loss")
         stepping.claimed |= not stock
         with (
-            calls.shadowed(
+            shadowed(
                 stepping, scoring=True, hidden=stock and not self._safe_runs_our("compute_step")
             ),
-            traces.setting(replicas.in_compiled_loss, True),
+            setting(replicas.weighing, replicas.weighing.get()._replace(compiled=True)),
         ):
             loss = flags.as_in_keras(compute_loss, *args, **kwargs)
-        if (trail := suspects.trail.get()) and not stock:
-            trail.scored += suspects.floats([args, kwargs])
+        if (following := trail.get()) and not stock:
+            following.scored += floats([args, kwargs])
         # Keras has divided it among the replicas; `_safe_total_loss` does that for all terms alike.
         return loss if replicas.keras_divisor() == 1 else loss * replicas.keras_divisor()
 
@@ -163,26 +159,24 @@ class Objective(Stepper):
         own_size = ops.cast(finite.batch_size(x), "float32")
         size = replicas.total(own_size)
         share = None if replicas.count() == 1 else ops.divide_no_nan(own_size, size)
-        step = None if traces.rehearsing() else running.get()
+        step = None if traces.rehearsing() else faults.running.get()
         if step is not None:
             step.checks_own_loss = True
-        if (by_hand := flags.hand_written.get()) and training and step is not None:
-            flags.own_flag_passed(by_hand)
-        if not self._safe_runs_our("compute_step"):
-            flags.exempt_own_scores(self)
-        models.clear_losses(self)
+        if training and step is not None and flags.hand_written_step(self):
+            flags.own_flag_passed(step)
+        internals.clear_losses(self)
         stepping = _Stepping(self, claimed=self._safe_runs_our("compute_step"))
         with (
             self._safe_trying_padding(training, None if anchor is None else [anchor]),
-            calls.phase(training),
-            traces.setting(replicas.share, share),
-            traces.setting(_stepping, stepping),
+            flags.phase(training),
+            setting(replicas.weighing, replicas.Weighing(share)),
+            setting(_stepping, stepping),
         ):
-            result = traces.with_autograph(self.compute_step)(x, y, sample_weight, training)
+            result = native.with_autograph(self.compute_step)(x, y, sample_weight, training)
         terms, y_pred = scalar_terms(result, x, sample_weight)
         penalties = [] if stepping.claimed else self.losses
         extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in penalties]
-        if y_pred is None and models.has_compiled_metrics(self):
+        if y_pred is None and internals.has_compiled_metrics(self):
             raise SafeLayersError(
                 "compute_step returned None for the predictions, but the model was compiled with "
                 "metrics. Return what they should score, or compile without them."
@@ -210,15 +204,25 @@ class Objective(Stepper):
         return loss, y_pred
 
     def _safe_runs_our(self, *methods: str) -> bool:
-        return all(getattr(type(self), name) is getattr(Objective, name) for name in methods)
+        return not inventory.overrides(self, *methods)
+
+    @contextlib.contextmanager
+    def _safe_own_parts_seen(self) -> Iterator[None]:
+        """Surrounds a step, for the losses and the metrics that it calls."""
+        with contextlib.ExitStack() as scopes:
+            if not self._safe_runs_our("compute_step"):
+                scopes.enter_context(flags.own_scores_exempt(self))
+            if trackers := internals.output_trackers(self):
+                scopes.enter_context(intercepted(trackers, _by_rows, "update_state"))
+            yield
 
     def _safe_compiled(self) -> _Compiled:
-        token, state = models.compile_token(self), vars(self).get("_safelayers_compiled")
+        token, state = internals.compile_token(self), vars(self).get("_safelayers_compiled")
         if state is None or state.token is not token:
             state = self.__dict__["_safelayers_compiled"] = _Compiled(token)
         return state
 
-    def _safe_suspects(self, training: bool) -> list[suspects.Suspect]:
+    def _safe_suspects(self, training: bool) -> list[Suspect]:
         plan = self._safe_compiled().plans.get(training)
         return plan.suspects if plan and self.check_masks and not traces.rehearsing() else []
 
@@ -228,7 +232,7 @@ class Objective(Stepper):
         """`anchors` are what the pass is differentiated by; by default the trainable weights."""
         suspects = self._safe_suspects(training)
         if suspects and anchors is None and training:
-            anchors = list(map(screening.value_of, self.trainable_weights[-1:]))
+            anchors = list(map(native.read, self.trainable_weights[-1:]))
         if not suspects or not anchors:
             return contextlib.nullcontext()
         return trials.tried(self, suspects, anchors[-1])
@@ -249,7 +253,11 @@ class Objective(Stepper):
             tracker.reset_state()
 
     def get_metrics_result(self) -> dict[str, Any]:
-        logs, state, step = super().get_metrics_result(), self._safe_compiled(), running.get()
+        logs, state, step = (
+            super().get_metrics_result(),
+            self._safe_compiled(),
+            faults.running.get(),
+        )
         if step is not None or traces.rehearsing():
             names = state.names.get(step is not None and step.training, set())
         else:
@@ -262,3 +270,10 @@ class Objective(Stepper):
                 "Rename one of them."
             )
         return logs | {name: m.result() for name, m in state.trackers.items() if name in names}
+
+
+def _by_rows(_: Any, update: Callable[..., Any], value: Tensor, sample_weight: Any = None) -> Any:
+    """Keras 3 weighs each output's logged loss by the static batch size, which may be None."""
+    if sample_weight is None and (step := faults.running.get()) is not None:
+        sample_weight = finite.batch_size(step.data)
+    return update(value, sample_weight=sample_weight)

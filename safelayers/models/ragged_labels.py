@@ -3,11 +3,13 @@
 from typing import Any
 
 from safelayers.ctc.transcripts import PAD
-from safelayers.frameworks import sources, tree
-from safelayers.frameworks.ragged import fill_rows, has_gaps, loses_its_lengths
-from safelayers.losses.base import SafeLoss
-from safelayers.losses.ctc import CTCLoss
+from safelayers.frameworks import Loss, dataset_kinds, tree
 from safelayers.reading import structures
+from safelayers.reading.ragged import fill_rows, has_gaps, loses_its_lengths
+
+
+def takes_transcripts(loss: Any) -> bool:
+    return isinstance(loss, Loss) and loss.takes_transcripts
 
 
 def _losses(loss: Any, path: structures.Path) -> list[Any]:
@@ -27,7 +29,7 @@ def _at_risk(loss: Any, y: Any) -> list[structures.Path]:
         for path, part in structures.leaves(y)
         if has_gaps(part)
         and any(
-            isinstance(x, CTCLoss) or (isinstance(x, SafeLoss) and loses_its_lengths(part))
+            takes_transcripts(x) or (isinstance(x, Loss) and loses_its_lengths(part))
             for x in _losses(loss, path)
         )
     ]
@@ -40,7 +42,7 @@ def _filled(y: Any, paths: list[structures.Path]) -> Any:
 
 def padded(loss: Any, x: Any, y: Any) -> tuple[Any, Any]:
     """The `x` and `y` of `fit` or `evaluate`, for a model compiled with `loss`."""
-    if not sources.is_dataset(x):
+    if not dataset_kinds.is_dataset(x):
         return x, _filled(y, _at_risk(loss, y))
     spec = x.element_spec
     paths = _at_risk(loss, spec[1]) if isinstance(spec, tuple) and len(spec) in (2, 3) else []

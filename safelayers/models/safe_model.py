@@ -2,28 +2,28 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from safelayers.callbacks.guard import run_guarded
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
-    SafeLayersError,
-    calls,
+    internals,
+    inventory,
     is_symbolic,
     keras,
-    models,
-    outputs,
+    native,
     register,
+    setting,
     traces,
     tree,
 )
 from safelayers.frameworks.parts import refuse_other_generation
-from safelayers.frameworks.steps.common import running
-from safelayers.frameworks.structure import Kind
-from safelayers.guarding import lookups
-from safelayers.guarding.watch import Step, Watch
+from safelayers.guarding import faults, lookups
+from safelayers.guarding.step import Step
 from safelayers.models import batches, building, flags, suspects
 from safelayers.models.objective import Objective, Plan
+from safelayers.reading import outputs
+from safelayers.reading.proofs import Kind
 
 
 @register
@@ -44,15 +44,12 @@ class SafeModel(Objective):
     ['accuracy', 'loss']
     """
 
-    _safe_guards_itself = True
-
     def __init__(self, *args: Any, check_masks: bool = True, **kwargs: Any) -> None:
         if len(args) + ("inputs" in kwargs) + ("outputs" in kwargs) >= 2:
             refuse_other_generation(self, *tree.flatten([args, kwargs.get("inputs")]))
-            models.become_functional(self)
+            internals.become_functional(self)
         super().__init__(*args, **kwargs)
         self.check_masks = check_masks
-        Watch.of(self).scope = self._safe_step_scope
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_symbolic, tree.flatten([args, kwargs]))):
@@ -63,18 +60,18 @@ class SafeModel(Objective):
     @contextlib.contextmanager
     def _safe_forward_pass(self, training: Any, weights: Any = None) -> Iterator[None]:
         """Surrounds a call of the whole model. `weights` stand in for the trainable ones."""
-        flag, step = training if isinstance(training, bool) else None, flags.hand_written.get()
-        outermost = calls.current_flag() is None
+        flag, step = training if isinstance(training, bool) else None, flags.hand_written_step(self)
+        outermost = internals.current_flag() is None
         with contextlib.ExitStack() as scopes:
-            if outermost and step is not None and step.model is self:
+            if outermost and step is not None:
                 if flag and step.training:
                     flags.own_flag_passed(step)
                 flag = flags.lent_flag(step) if flag is None else flag
                 if flag and self._safe_runs_our("compute_step"):
                     scopes.enter_context(self._safe_trying_padding(True, weights))
-            elif outermost and running.get() is None and traces.current_trace() is not None:
-                scopes.enter_context(lookups.checked(self))  # as for an export
-            with calls.phase(flag):
+            elif outermost and faults.running.get() is None and native.current_trace() is not None:
+                scopes.enter_context(lookups.checked(inventory.layers_in(self)))  # as for an export
+            with flags.phase(flag, self):
                 yield
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -84,15 +81,15 @@ class SafeModel(Objective):
         ):
             batches.refuse_mixing(self)
         with self._safe_explained(x, y):
-            return run_guarded(self, "fit", super().fit, x, y, *args, **kwargs)
+            return super().fit(x, y, *args, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._safe_explained(x, y):
-            return run_guarded(self, "evaluate", super().evaluate, x, y, *args, **kwargs)
+            return super().evaluate(x, y, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         with batches.predicting(self._safe_declared_inputs(), x):
-            return run_guarded(self, "predict", super().predict, x, *args, **kwargs)
+            return super().predict(x, *args, **kwargs)
 
     @contextlib.contextmanager
     def _safe_explained(self, x: Any, y: Any) -> Iterator[None]:
@@ -116,20 +113,32 @@ class SafeModel(Objective):
     def _safe_is_prepared(self) -> bool:
         return [plan.failed for plan in self._safe_compiled().plans.values()] == [False, False]
 
+    def _safe_prepare(self, first_batch: Callable[[], Any]) -> None:
+        if not self._safe_is_prepared():
+            data = first_batch()
+            self._safe_prepare_step(data, False, retry=True)
+            # A fault of training alone is for `fit` to raise, not for `evaluate`.
+            with contextlib.suppress(SafeLayersError):
+                self._safe_prepare_step(data, True, retry=True)
+        # After a first step that failed, it is too early for the optimizer.
+        has_weights = self.built or all(layer.built for layer in inventory.sublayers(self))
+        if has_weights and self.optimizer is not None:
+            internals.build_optimizer(self.optimizer, self.trainable_variables)
+
     def _safe_prepare_step(self, data: Any, training: bool, retry: bool = False) -> Plan:
         """Rehearse one phase's step, once: it builds layers, metrics and the terms' trackers."""
         plans = self._safe_compiled().plans
         if training in plans and not (retry and plans[training].failed):
             return plans[training]
-        plan, was_built = Plan(), all(layer.built for layer in calls.layers_in(self))
+        plan, was_built = Plan(), all(layer.built for layer in inventory.layers_in(self))
 
         def step(data: Any) -> None:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
             plan.heads.clear()
             trail = suspects.MaskTrail()
-            with traces.setting(outputs.script, plan.heads):
+            with setting(outputs.script, plan.heads):
                 try:
-                    with trail.following(self):
+                    with trail.following(self), self._safe_own_parts_seen():
                         _, y_pred = self._safe_total_loss(x, y, sample_weight, training)
                     trail.outputs = suspects.floats(y_pred)
                 finally:  # a hand-written step needs them, though ours may not suit the model
@@ -157,23 +166,28 @@ class SafeModel(Objective):
         plans[training] = plan
         return plan
 
-    def _safe_may_lose_masks(self) -> bool:
-        return self.check_masks and any(map(suspects.may_make_mask, calls.visible_layers(self)))
+    def _safe_needs_rehearsal(self) -> bool:
+        """TensorFlow's `fit` makes none. One builds the statistics, and finds lost masks."""
+        unbuilt = not all(layer.built for layer in inventory.layers_in(self))
+        masks = self.check_masks and any(
+            map(suspects.may_make_mask, inventory.visible_layers(self))
+        )
+        return native.steps == "graph" and (unbuilt or masks)
 
     @contextlib.contextmanager
     def _safe_step_scope(self, step: Step) -> Iterator[None]:
         """Surrounds every step of training or testing, a hand-written one too."""
+        heads = []
+        if step.trace is None:
+            heads = self._safe_prepare_step(step.data, step.training).heads
+        elif self._safe_needs_rehearsal():
+            self._safe_prepare_step(step.data, step.training, retry=True)
+        if step.trace is not None:
+            batches.check_batch(self._safe_declared_inputs(), step.data)
         with contextlib.ExitStack() as scopes:
-            heads = []
-            if traces.current_trace() is None:
-                heads = self._safe_prepare_step(step.data, step.training).heads
-            else:
-                batches.check_batch(self._safe_declared_inputs(), step.data)
-            if self._safe_runs_our("train_step" if step.training else "test_step"):
-                scopes.enter_context(traces.setting(outputs.script, iter(heads)))
-            else:
-                by_hand = flags.HandWritten(self, step.training)
-                scopes.enter_context(traces.setting(flags.hand_written, by_hand))
+            scopes.enter_context(self._safe_own_parts_seen())
+            if not step.by_hand:
+                scopes.enter_context(setting(outputs.script, iter(heads)))
             if any(head.loose for head in heads):
                 scopes.enter_context(outputs.carry_logits())
             yield
@@ -193,7 +207,7 @@ class SafeModel(Objective):
             building.build_layers(self, shapes)
             self.built = True
 
-    @models.keeps_automatic_config
+    @internals.keeps_automatic_config
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({} if self.check_masks else {"check_masks": False})
 

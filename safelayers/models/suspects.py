@@ -11,10 +11,21 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from safelayers.frameworks import Tensor, calls, get_mask, keras, ops, structure, traces, tree
-from safelayers.frameworks.structure.node import Op
-from safelayers.frameworks.tensors import is_dense
+from safelayers.frameworks import (
+    Tensor,
+    get_mask,
+    intercepted,
+    inventory,
+    is_dense,
+    keras,
+    native,
+    ops,
+    setting,
+    tree,
+)
+from safelayers.frameworks.history.node import Node, Op
 from safelayers.reading.normalising import normalises_steps
+from safelayers.reading.proofs import SQUASHED, head_of
 
 # One call of a layer in a step: the layer's id, and how many of its calls came before.
 Turn = tuple[int, int]
@@ -67,7 +78,7 @@ def floats(x: Any) -> list[Tensor]:
 
 
 def may_make_mask(layer: Any) -> bool:
-    if not calls.is_built_in(layer):
+    if not inventory.is_built_in(layer):
         return True
     makers = keras.layers.Masking, keras.layers.Lambda
     return isinstance(layer, makers) or getattr(layer, "mask_zero", False)
@@ -99,7 +110,7 @@ class MaskTrail:
 
     @contextlib.contextmanager
     def following(self, model: Any) -> Iterator[None]:
-        with traces.setting(trail, self), calls.intercepted(calls.visible_layers(model), _around):
+        with setting(trail, self), intercepted(inventory.visible_layers(model), _around):
             yield
 
     def observe(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -116,12 +127,12 @@ class MaskTrail:
         if all(self._masks.of(y) is None for call in self._calls for y in call.outputs):
             return []
         for call in self._calls:
-            if calls.is_ready_made(call.layer) or not calls.sublayers(call.layer):
+            if inventory.is_ready_made(call.layer) or not inventory.sublayers(call.layer):
                 self._pass_through(call)
             elif all(self._masks.of(y) is None for y in call.outputs):
                 continue  # its own layers and operations tell
             for y in call.outputs:
-                node = structure.node_of(y)
+                node = native.node_of(y)
                 for key in id(y), node and node.key:
                     self._makers.setdefault(key, (call, y))
         for y in self.outputs:
@@ -134,7 +145,7 @@ class MaskTrail:
     def _suspect(self, at: _Call, mask_turn: Turn, loser: str) -> Suspect:
         key = at.turn, loser
         if key not in self._suspects:
-            squashed = structure.head_of(at.outputs[0]).kind in structure.SQUASHED
+            squashed = head_of(at.outputs[0]).kind in SQUASHED
             backwards = at.turn != mask_turn and _runs_backwards(at.layer)
             self._suspects[key] = Suspect(at.layer, at.turn, mask_turn, loser, squashed, backwards)
         return self._suspects[key]
@@ -148,9 +159,9 @@ class MaskTrail:
             masked, origins = masked + makers, origins | more
         drops = all(self._masks.of(y) is None for y in call.outputs)
         takes_mask, window = _takes_a_mask(layer), _is_window(layer)
-        counts = takes_mask or (calls.is_built_in(layer) and hasattr(layer, "pool_size"))
-        counts = counts or (calls.is_built_in(layer) and hasattr(layer, "keepdims"))
-        if not calls.is_ready_made(layer) or isinstance(layer, keras.layers.Lambda):
+        counts = takes_mask or (inventory.is_built_in(layer) and hasattr(layer, "pool_size"))
+        counts = counts or (inventory.is_built_in(layer) and hasattr(layer, "keepdims"))
+        if not inventory.is_ready_made(layer) or isinstance(layer, keras.layers.Lambda):
             routes = (route for y in call.outputs for *_, route in self._nearest_outputs(y))
             counts = any(_COUNT in route for route in routes)
         spans = normalises_steps(layer, call.outputs)
@@ -197,7 +208,7 @@ class MaskTrail:
         """The layers' outputs that bare operations made `x` of, and those operations."""
         if id(x) in self._makers:
             return [(*self._makers[id(x)], frozenset())]
-        root = structure.node_of(x)
+        root = native.node_of(x)
         pending, seen, found = [(root, frozenset[Any]())] if root else [], set(), []
         while pending:
             node, route = pending.pop()
@@ -217,7 +228,7 @@ def _around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return call(*args, **kwargs) if current is None else current.observe(layer, call, args, kwargs)
 
 
-def _counts_steps(node: structure.Node) -> bool:
+def _counts_steps(node: Node) -> bool:
     if node.op is Op.SOFTMAX:
         return len(node.shape) > 1 and 1 in [axis % len(node.shape) for axis in node.axes]
     if not node.counts and node.op is not Op.SLICE:
@@ -242,7 +253,7 @@ def _takes_a_mask(layer: Any) -> bool:
     """Whether this is a ready-made layer that keeps padding out of its results, given a mask."""
     names = inspect.signature(type(layer).call).parameters.keys()
     takes = bool(names & {"mask", "attention_mask"})
-    return takes and calls.is_ready_made(layer) and not isinstance(layer, _MESSENGERS)
+    return takes and inventory.is_ready_made(layer) and not isinstance(layer, _MESSENGERS)
 
 
 def _runs_backwards(layer: Any) -> bool:
@@ -252,7 +263,7 @@ def _runs_backwards(layer: Any) -> bool:
 def _is_window(layer: Any) -> bool:
     """Whether this is a convolution or pooling that leaves each step where it is."""
     size = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
-    if size is None or not calls.is_built_in(layer) or isinstance(layer, _RECURRENT):
+    if size is None or not inventory.is_built_in(layer) or isinstance(layer, _RECURRENT):
         return False
     keeps_length = layer.strides[0] == 1 and (layer.padding != "valid" or size[0] == 1)
     return keeps_length and layer.data_format == "channels_last"

@@ -3,7 +3,8 @@
 import inspect
 from typing import Any
 
-from safelayers.frameworks import SafeLayersError, Tensor, keras, ops, to_tensor, tree
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, keras, ops, to_tensor, tree
 from safelayers.guarding import finite
 from safelayers.reading import weighting
 

@@ -11,9 +11,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safelayers.frameworks import Tensor, calls, dtype_of, get_mask, ops, set_mask, traces, tree
-from safelayers.frameworks.listening import listener
-from safelayers.frameworks.tensors import primal
+from safelayers.frameworks import (
+    Tensor,
+    dtype_of,
+    get_mask,
+    intercepted,
+    inventory,
+    native,
+    ops,
+    set_mask,
+    setting,
+    shadowed,
+    tree,
+)
 from safelayers.guarding import faults
 from safelayers.models.suspects import Masks, Suspect, Turn, floats
 from safelayers.reading import sequences
@@ -30,8 +40,8 @@ _trial: contextvars.ContextVar["_Trial | None"] = contextvars.ContextVar("trial"
 @contextlib.contextmanager
 def tried(model: Any, suspects: list[Suspect], anchor: Tensor) -> Iterator[None]:
     """Surrounds a forward pass. A gradient with respect to `anchor` then reports the guilty."""
-    layers = calls.visible_layers(model)
-    with traces.setting(_trial, _Trial(suspects, anchor)), calls.intercepted(layers, _around):
+    layers = inventory.visible_layers(model)
+    with setting(_trial, _Trial(suspects, anchor)), intercepted(layers, _around):
         yield
 
 
@@ -59,8 +69,8 @@ class _Trial:
             outputs = call(*args, **kwargs)
         elif not here[0].squashed:
             outputs = _with_first(listen, call(*args, **kwargs))
-        elif calls.is_built_in(layer) and (activation := vars(layer).get("activation")):
-            with calls.shadowed(layer, activation=lambda x: activation(listen(x))):
+        elif inventory.is_built_in(layer) and (activation := vars(layer).get("activation")):
+            with shadowed(layer, activation=lambda x: activation(listen(x))):
                 outputs = call(*args, **kwargs)
         else:
             outputs = call(*_with_first(listen, args), **kwargs)
@@ -73,7 +83,9 @@ class _Trial:
             return x
         # torch runs a backward pass on threads of its own, which know of no step.
         context = contextvars.copy_context()
-        heard = x + listener(x, self.anchor, lambda slope: context.run(self.judge, suspects, slope))
+        heard = x + native.listener(
+            x, self.anchor, lambda slope: context.run(self.judge, suspects, slope)
+        )
         set_mask(heard, get_mask(x))
         return heard
 
@@ -85,10 +97,10 @@ class _Trial:
             mask = self.masks.of(self.outputs.get(suspect.mask_turn))
             if mask is None or not fits(tuple(mask.shape), tuple(size.shape)[: len(mask.shape)]):
                 continue
-            padding = ~ops.cast(primal(mask), "bool")
+            padding = ~ops.cast(native.primal(mask), "bool")
             padding = ops.flip(padding, 1) if suspect.backwards else padding
             guilty = sequences.over(padding, size) & (size > least)
-            values = primal(self.outputs[suspect.turn])
+            values = native.primal(self.outputs[suspect.turn])
             if not suspect.counted and fits(tuple(values.shape), tuple(size.shape)):
                 guilty = guilty & ops.not_equal(values, 0)
             faults.report(

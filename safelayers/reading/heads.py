@@ -4,10 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-from safelayers.frameworks import SafeLayersError, Tensor, is_concrete, ops, to_float, to_tensor
-from safelayers.frameworks.outputs import output_head
-from safelayers.frameworks.structure import SQUASHED, Head, Kind
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, is_concrete, ops, to_float, to_tensor
 from safelayers.guarding import faults
+from safelayers.reading.outputs import output_head
+from safelayers.reading.proofs import SQUASHED, Head, Kind
 
 SUM_TOLERANCE = 1e-2
 _RANGE_TOLERANCE = 1e-3
@@ -160,7 +161,7 @@ class Output:
                 "If they are logits, pass from_logits=True."
             )
 
-        return faults.report(found, describe, lambda: faults.extremes(values, real))
+        return faults.report(found, describe, faults.extremes, values, real)
 
     def _report_undecided(self, found: Tensor) -> Tensor:
         message = (

@@ -2,7 +2,8 @@
 
 import math
 
-from safelayers.frameworks import SafeLayersError, Tensor, dtype_of, ops, to_float
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, dtype_of, ops, to_float
 from safelayers.guarding import faults
 from safelayers.reading.heads import SUM_TOLERANCE
 
@@ -72,11 +73,10 @@ def report_ids(bad: Tensor, labels: Tensor, scored: Tensor, classes: int, owner:
             f"{classes - 1}. {fix}"
         )
 
-    return faults.report(
-        ops.any(bad),
-        describe,
-        lambda: [faults.first(bad, labels), *faults.extremes(labels, scored)],
-    )
+    def evidence(bad: Tensor, labels: Tensor, scored: Tensor) -> list[Tensor]:
+        return [faults.first(bad, labels), *faults.extremes(labels, scored)]
+
+    return faults.report(ops.any(bad), describe, evidence, bad, labels, scored)
 
 
 def report_targets(bad: Tensor, targets: Tensor, task: str, owner: str) -> Tensor:
@@ -97,7 +97,7 @@ def report_targets(bad: Tensor, targets: Tensor, task: str, owner: str) -> Tenso
         got = f"{owner} got the label {faults.number(target)}"
         return f"{got}, but {task} targets lie in [0, 1]. {fix}"
 
-    return faults.report(ops.any(bad), describe, lambda: [faults.first(bad, targets)])
+    return faults.report_first(bad, describe, targets)
 
 
 def report_sums(bad: Tensor, sums: Tensor, owner: str) -> Tensor:
@@ -114,4 +114,4 @@ def report_sums(bad: Tensor, sums: Tensor, owner: str) -> Tensor:
             "the model in a sigmoid."
         )
 
-    return faults.report(ops.any(bad), describe, lambda: [faults.first(bad, sums)])
+    return faults.report_first(bad, describe, sums)

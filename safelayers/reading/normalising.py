@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from safelayers.frameworks import SafeLayersError, Tensor, calls, keras, ops, to_float
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, inventory, keras, ops, to_float
 from safelayers.reading import sequences
 
 _RMS = getattr(keras.layers, "RMSNormalization", ())  # tf_keras has none
@@ -28,7 +29,7 @@ def normalise(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
     axes, grouped = axes_of(layer, rank), isinstance(layer, keras.layers.GroupNormalization)
     if not normalises_steps(layer, [x]):
         return layer(x)
-    if not calls.is_built_in_code(type(layer).call) or (grouped and axes != [rank - 1]):
+    if not inventory.is_built_in_code(type(layer).call) or (grouped and axes != [rank - 1]):
         raise SafeLayersError(
             f"KeepMask got {layer.name!r}, which normalises over the steps, and cannot keep the "
             "padding out of that. Use Keras's own layer, with the channels on the last axis."

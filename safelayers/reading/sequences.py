@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from safelayers.frameworks import SafeLayersError, Tensor, ops
-from safelayers.layers.shapes import known_shape
-from safelayers.reading.weighting import fits
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, ops
+from safelayers.reading.weighting import fits, known_shape
 
 
 def step_mask(x: Tensor, mask: Tensor, owner: str) -> Tensor:

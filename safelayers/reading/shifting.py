@@ -8,13 +8,12 @@ an optimisation barrier does not.
 
 import math
 
-from safelayers.frameworks import Tensor, ops
-from safelayers.frameworks.tensors import row_max
+from safelayers.frameworks import Tensor, native, ops
 
 
 def largest_of(logits: Tensor) -> Tensor:
     """The maximum over the last axis, which is kept. No gradient passes."""
-    return ops.stop_gradient(row_max(logits))
+    return ops.stop_gradient(native.row_max(logits))
 
 
 def below(logits: Tensor, largest: Tensor) -> Tensor:

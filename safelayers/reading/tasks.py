@@ -4,11 +4,12 @@ import dataclasses
 import numbers
 from typing import Any, NamedTuple
 
-from safelayers.frameworks import SafeLayersError, Tensor, ops, to_float
-from safelayers.frameworks.outputs import output_mask
-from safelayers.frameworks.structure import Kind
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, ops, to_float
 from safelayers.reading import labels, weighting
 from safelayers.reading.heads import Output, check_from_logits
+from safelayers.reading.outputs import output_mask
+from safelayers.reading.proofs import Kind
 
 TASKS = ("sparse", "categorical", "multilabel", "binary")
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import SafeLayersError, Tensor, ops, to_float, to_tensor
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, ops, to_float, to_tensor
 from safelayers.guarding import faults
 
 NUMBER_THEM = "Number the classes from 0: y = np.unique(y, return_inverse=True)[1]"
@@ -15,6 +16,16 @@ def holds_text(y: Any) -> bool:
     if ops.is_tensor(y):
         return "string" in str(y.dtype)
     return any(isinstance(value, str | bytes) for value in np.asarray(y).flat[:1])
+
+
+def known_shape(x: Tensor) -> tuple[int | None, ...]:
+    """The sizes that are known now."""
+    if getattr(x.shape, "rank", 0) is None:
+        raise SafeLayersError(
+            "Got a tensor of unknown rank, as tf.numpy_function and tf.py_function give. Use "
+            "safelayers.data.py_map, or call tf.ensure_shape(x, shape) in the dataset's map."
+        )
+    return tuple(size if isinstance(size, int) else None for size in x.shape)
 
 
 def fits(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from safelayers.frameworks import structure, traces
-from safelayers.frameworks.structure import Kind
+from safelayers.frameworks import traces
+from safelayers.reading.proofs import Kind, head_of
 from tests.support import keras, ops
 
 layers = keras.layers
@@ -112,7 +112,7 @@ def test_kind_of_head(kind, name):
 
     def read(x):
         y = model(x, training=True)
-        return structure.head_of(y), len(y.shape)
+        return head_of(y), len(y.shape)
 
     head, rank = traces.rehearse(read, ops.convert_to_tensor(np.ones((2, 4, 3), "float32")))
     assert head.kind is kind

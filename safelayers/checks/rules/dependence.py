@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import compare, feeds
+from safelayers.checks import compare, feeds, passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe, gist, minds_the_flag
-from safelayers.frameworks import calls, keras, models, passes, probes, snapshots, traces
+from safelayers.frameworks import inventory, keras, traces
+from safelayers.guarding import snapshots
 from safelayers.layers import axes
 from safelayers.models.safe_model import SafeModel
 
@@ -53,7 +54,7 @@ def _kept_in_inference(subject: Subject) -> set[int]:
     trained = {id(subject.tap.variables[place]) for place in subject.tap.connected}
     excused: set[int] = set()
     for part in subject.layers:
-        inner = calls.sublayers(part)
+        inner = inventory.sublayers(part)
         norms = [x for x in inner if isinstance(x, keras.layers.BatchNormalization) and x.built]
         pretrained = any(not x.trainable or snapshots.read(x.moving_mean).any() for x in norms)
         untrained = part.weights and not any(id(v) in trained for v in part.weights)
@@ -63,7 +64,7 @@ def _kept_in_inference(subject: Subject) -> set[int]:
 
 
 def off_in_training(subject: Subject) -> Iterator[Finding]:
-    layers = [x for x in calls.sublayers(subject.model) if minds_the_flag(x) and x.trainable]
+    layers = [x for x in inventory.sublayers(subject.model) if minds_the_flag(x) and x.trainable]
     if not layers:
         return
     flags, excused = _training_flags(subject, layers), _kept_in_inference(subject)
@@ -95,7 +96,7 @@ def random_inference(subject: Subject) -> Iterator[Finding]:
     call = compare.parting(first, again, lambda a, b: compare.gap(a, b, 1e-5))
     if call is not None and not call.x.any():
         return  # noise that is drawn for its own sake
-    if call is None or not calls.is_ready_made(call.layer):
+    if call is None or not inventory.is_ready_made(call.layer):
         # Sampling, as in a variational model, or a Dropout subclassed for Monte Carlo estimates.
         sampled = first.has_added_losses or probes.has_own_objective(subject.model)
         if sampled or (call is not None and (call.inputs > 1 or minds_the_flag(call.layer))):
@@ -181,7 +182,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
 def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
     targets, batch = subject.known_targets, subject.batch
     by_hand = any(t.is_custom for t in targets) or any(
-        models.is_custom(type(x)) or isinstance(x, keras.layers.Lambda)
+        inventory.is_custom(type(x)) or isinstance(x, keras.layers.Lambda)
         for x in [subject.model, *subject.layers]
     )
     if not targets or not by_hand:
@@ -197,8 +198,8 @@ def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
 
 
 def _reloaded(model: Any) -> Any:
-    classes = {type(x).__name__: type(x) for x in calls.layers_in(model)}
-    own = {name: cls for name, cls in classes.items() if models.is_custom(cls)}
+    classes = {type(x).__name__: type(x) for x in inventory.layers_in(model)}
+    own = {name: cls for name, cls in classes.items() if inventory.is_custom(cls)}
     with tempfile.TemporaryDirectory() as folder:
         path = str(pathlib.Path(folder, "model.keras"))
         model.save(path)
@@ -225,7 +226,7 @@ def reload(subject: Subject) -> Iterator[Finding]:
                 fix = "Build every sublayer in build(), or remove build(): their weights are lost."
             after = passes.Forward(twin)(x)
         except Exception as failure:
-            own = [x for x in [model, *subject.layers] if models.is_custom(type(x))]
+            own = [x for x in [model, *subject.layers] if inventory.is_custom(type(x))]
             if not own or any("get_config" not in vars(type(x)) for x in own):
                 raise NotRun("the model was not written to be saved and loaded") from failure
             yield warning(f"The model cannot be saved and loaded. {gist(failure)}", fix)

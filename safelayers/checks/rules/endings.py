@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from safelayers.checks import probes
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject, cause_and_fix
-from safelayers.frameworks import SafeLayersError, models, probes
-from safelayers.frameworks.structure import SQUASHED, Kind
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import inventory
 from safelayers.metrics.accuracy import AutoAccuracy
+from safelayers.reading.proofs import SQUASHED, Kind
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
 LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets")
@@ -174,7 +176,7 @@ def _wrong_metric(
 ) -> Iterator[Finding]:
     kind = type(metric).__name__
     if kind == "MeanMetricWrapper":
-        kind = getattr(models.function_of(metric), "__name__", "")
+        kind = getattr(inventory.function_of(metric), "__name__", "")
     if re.search(r"(accuracy|(^|_)acc|matches|iou)$", kind, re.IGNORECASE):
         best = 1.0
     elif kind in ("Precision", "Recall", "AUC", "F1Score", "FBetaScore") and t.same_shape:
@@ -200,5 +202,5 @@ def _wrong_metric(
 
 
 def _cuts_at_one_half(metric: object, kind: str) -> bool:
-    cuts = getattr(metric, "thresholds", [models.loss_arguments(metric).get("threshold", 0.5)])
+    cuts = getattr(metric, "thresholds", [inventory.arguments_of(metric).get("threshold", 0.5)])
     return ("binary" in kind.lower() or kind in ("Precision", "Recall")) and list(cuts) == [0.5]

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import feeds
+from safelayers.checks import feeds, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe
-from safelayers.frameworks import dataset_graphs, keras, probes
-from safelayers.frameworks.sources import is_dataset, is_never_batched
+from safelayers.frameworks import dataset_graphs, keras
+from safelayers.frameworks.dataset_kinds import is_dataset, is_never_batched
 
 _LARGE, _TINY = 50, 0.01
 _NORMALISERS = ("BatchNormalization", "LayerNormalization", "GroupNormalization")

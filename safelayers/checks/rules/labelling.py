@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds
+from safelayers.checks import feeds, probes
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.scored import Target
 from safelayers.checks.subject import Subject
-from safelayers.frameworks import probes
-from safelayers.frameworks.structure import Kind
 from safelayers.guarding.faults import number
+from safelayers.reading.proofs import Kind
 
 _REACH = {Kind.SIGMOID: (0, 1), Kind.SOFTMAX: (0, 1), Kind.TANH: (-1, 1), Kind.RELU: (0, math.inf)}
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds
+from safelayers.checks import feeds, passes, probes
 from safelayers.checks.feeds import Batch
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
 from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Step, Subject, cause_and_fix, describe, gist
-from safelayers.frameworks import SafeLayersError, optimizers, passes, probes
+from safelayers.errors import SafeLayersError
+from safelayers.guarding import optimizers
 from safelayers.models import batches
 
 _FIT_STEPS = 40

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from safelayers.checks import compare, feeds
+from safelayers.checks.passes import Call, Pass
 from safelayers.checks.report import Finding, error
 from safelayers.checks.rules.dependence import require_repeatable
 from safelayers.checks.scored import Target
 from safelayers.checks.subject import Subject, describe
 from safelayers.frameworks import keras, tree
-from safelayers.frameworks.passes import Call, Pass
 
 _KEEP = (
     "Wrap each recurrent, convolution or pooling layer: KeepMask(layer). Use SafeReshape for "

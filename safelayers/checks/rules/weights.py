@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from safelayers.checks import passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe
-from safelayers.frameworks import calls, keras, optimizers, passes, probes
+from safelayers.frameworks import inventory, keras
+from safelayers.guarding import optimizers
 
 
 def _is_relu(layer: Any) -> bool:
@@ -70,7 +72,7 @@ def _left_out_on_purpose(subject: Subject) -> set[int]:
     for part in subject.layers if probes.has_own_objective(subject.model) else ():
         places = {subject.tap.places.get(id(v)) for v in part.trainable_weights}
         if isinstance(part, keras.Model) and not places & subject.tap.offered:
-            excused.update(map(id, calls.layers_in(part)))
+            excused.update(map(id, inventory.layers_in(part)))
     return excused
 
 

@@ -1,0 +1,200 @@
+"""A forward pass that changes nothing and tells what each layer took and gave."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras as keras3
+import numpy as np
+
+from safelayers.frameworks import (
+    FRAMEWORK,
+    LEGACY,
+    Tensor,
+    dtype_of,
+    get_mask,
+    intercepted,
+    internals,
+    inventory,
+    is_dense,
+    native,
+    ops,
+    set_mask,
+    to_numpy,
+    to_tensor,
+    traces,
+    tree,
+)
+from safelayers.guarding import snapshots
+from safelayers.reading import outputs
+from safelayers.reading.proofs import Head
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+elif FRAMEWORK == "jax":
+    import jax
+else:
+    import torch
+
+# These run once or twice, so compiling them fast matters more than running them fast.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+@dataclasses.dataclass
+class Call:
+    """One call of a layer: its first input and first output, and their masks."""
+
+    layer: Any
+    inputs: int  # how many tensors it was given
+    x: Any
+    y: Any
+    x_mask: Any
+    y_mask: Any
+
+
+@dataclasses.dataclass
+class Pass:
+    """All in NumPy. The calls are in the order in which they ended."""
+
+    structure: Any  # the outputs, nested as the model gave them
+    masks: list[Any]
+    calls: list[Call]
+    has_added_losses: bool
+
+    @property
+    def outputs(self) -> list[np.ndarray]:
+        return tree.flatten(self.structure)
+
+
+def count_regularisers(model: Any) -> int:
+    if LEGACY:
+        return sum(len(layer._callable_losses) for layer in inventory.layers_in(model))
+    return sum(weight.regularizer is not None for weight in model.trainable_weights)
+
+
+def tensors(data: Any) -> Any:
+    def convert(x: Any) -> Any:
+        if isinstance(x, np.ndarray) and x.dtype.kind in "OSU":
+            return tf.constant(x) if FRAMEWORK == "tensorflow" else x
+        return to_tensor(x) if isinstance(x, np.ndarray) else x
+
+    return tree.map_structure(convert, data)
+
+
+def masked(values: np.ndarray, mask: np.ndarray | None) -> Tensor:
+    tensor = to_tensor(values.copy())
+    set_mask(tensor, None if mask is None else to_tensor(mask))
+    return tensor
+
+
+def _array(x: Any) -> Any:
+    if x is None:
+        return None
+    array = to_numpy(x)
+    return array.astype("float32") if array.dtype.name.endswith("float16") else array
+
+
+def _dense(x: Any) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(x) if ops.is_tensor(leaf) and is_dense(leaf)]
+
+
+def build(model: Any, x: Any) -> None:
+    if FRAMEWORK == "jax":
+        traces.rehearse(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
+    else:
+        internals.call_as_keras_does(model, tensors(x), False)
+
+
+def heads(model: Any, x: Any) -> list[Head]:
+    """What each output is made of in training."""
+    return outputs.model_heads(model, tensors(x), True)
+
+
+@contextlib.contextmanager
+def _stateless(variables: list[Any], values: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if LEGACY:
+            stack.callback(snapshots.keep_values(variables))
+        else:
+            mapping = list(zip(variables, values, strict=True))
+            stack.enter_context(keras3.StatelessScope(mapping, collect_losses=True))
+        if FRAMEWORK == "torch":
+            stack.enter_context(torch.no_grad())
+        yield
+
+
+class Forward:
+    """Runs one built model as `predict` or `fit` would call it, on its current weights."""
+
+    def __init__(self, model: Any, record: bool = True, eager: bool = False) -> None:
+        self.model, self.eager = model, eager or FRAMEWORK != "jax" or model.run_eagerly
+        self.layers = inventory.visible_layers(model) if record else []
+        self._programs: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}
+
+    def __call__(
+        self,
+        x: Any,
+        training: bool = False,
+        reseed: bool = False,
+        nudges: dict[int, np.ndarray] | None = None,
+    ) -> Pass:
+        """`reseed` draws other random numbers. `nudges` are added to the outputs of those calls."""
+        x, nudges = tensors(x), tensors(nudges or {})
+        variables, values = self._state(reseed)
+        key = training, tuple(nudges), tuple(tuple(leaf.shape) for leaf in _dense(x))
+        if key not in self._programs:
+            facts: list[Any] = []
+
+            def run(values: Any, x: Any, nudges: Any) -> Any:
+                with _stateless(variables, values):
+                    return self._record(x, training, nudges, facts)
+
+            self._programs[key] = (
+                run if self.eager else jax.jit(run, compiler_options=_QUICK),
+                facts,
+            )
+        program, facts = self._programs[key]
+        structure, masks, records = tree.map_structure(_array, program(values, x, nudges))
+        *callers, has_added_losses = facts
+        made = [Call(*caller, *record) for caller, record in zip(callers, records, strict=True)]
+        return Pass(structure, masks, made, has_added_losses)
+
+    def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
+        if LEGACY:
+            state = snapshots.training_state(self.model)
+            trained = set(map(id, self.model.trainable_weights))
+            return [v for v in state if id(v) not in trained], []
+        seeds = {id(v): v for v in snapshots.seed_variables(self.model)}
+        variables = list((seeds | {id(v): v for v in self.model.variables}).values())
+        return variables, [
+            snapshots.read(v) + np.uint8(101) if reseed and id(v) in seeds else v.value
+            for v in variables
+        ]
+
+    def _record(self, x: Any, training: bool, nudges: dict[int, Tensor], facts: list[Any]) -> Any:
+        facts.clear()
+        trace = native.current_trace()
+        seen: list[tuple[Tensor, Tensor, Tensor]] = []
+
+        def around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            given = _dense([args, {k: v for k, v in kwargs.items() if "mask" not in k}])
+            masks = _dense([kwargs.get("mask"), [get_mask(x) for x in given[:1]]])
+            result = call(*args, **kwargs)
+            # A tensor from inside a loop or a gradient cannot be taken out of it.
+            if not given or not (made := _dense(result)) or native.current_trace() is not trace:
+                return result
+            y = made[0]
+            if len(seen) in nudges:
+                y = y + ops.cast(nudges[len(seen)], dtype_of(y))
+                set_mask(y, get_mask(made[0]))
+                result = tree.map_structure(lambda leaf: y if leaf is made[0] else leaf, result)
+            facts.append((layer, len(given)))
+            seen.append((given[0], y, masks[0] if masks else None))
+            return result
+
+        with intercepted(self.layers, around):
+            result = internals.call_as_keras_does(self.model, x, training)
+        facts.append(len(self.model.losses) > count_regularisers(self.model))
+        masks = [get_mask(y) for y in tree.flatten(result)]
+        return result, masks, [[x, y, mask, get_mask(y)] for x, y, mask in seen]

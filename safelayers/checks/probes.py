@@ -1,0 +1,273 @@
+"""A model's own training step, with its gradients and flags in view; its losses and metrics."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from safelayers.checks import passes
+from safelayers.frameworks import (
+    FRAMEWORK,
+    LEGACY,
+    Tensor,
+    intercepted,
+    internals,
+    keras,
+    native,
+    ops,
+    setting,
+    shadowed,
+    to_numpy,
+    traces,
+    tree,
+)
+from safelayers.guarding import optimizers, snapshots
+from safelayers.reading import outputs
+from safelayers.reading.proofs import Head
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+elif FRAMEWORK == "jax":
+    import jax
+
+_STEP_METHODS = ("train_step", "compute_step", "compute_loss", "compute_loss_and_updates")
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(model._is_compiled if LEGACY else model.compiled)
+
+
+def has_own_objective(model: Any) -> bool:
+    """Whether the user wrote the step or its loss."""
+    stock = ("keras.src.", "tf_keras.src.", "safelayers.")
+    methods = (getattr(type(model), name, None) for name in _STEP_METHODS)
+    return not all(method is None or method.__module__.startswith(stock) for method in methods)
+
+
+def compiles_each_shape(model: Any) -> bool:
+    return bool(model.jit_compile) and FRAMEWORK != "torch"
+
+
+def build_optimizer(model: Any) -> None:
+    if model.optimizer is None or not model.trainable_variables:
+        return
+    on_tensorflow = FRAMEWORK == "tensorflow"
+    with model.distribute_strategy.scope() if on_tensorflow else contextlib.nullcontext():
+        internals.build_optimizer(model.optimizer, model.trainable_variables)
+
+
+class GradientTap:
+    """Reads the largest element of each gradient that an optimizer is given, under XLA too."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.variables = list(model.trainable_variables)
+        self.places = {id(v): i for i, v in enumerate(self.variables)}
+        self.offered: set[int] = set()  # the places of those that went to an optimizer
+        self.connected: set[int] = set()  # and of those whose gradient was not None
+        self.peaks = np.zeros(len(self.variables), "float32")
+        if FRAMEWORK == "tensorflow":
+            self.store = tf.Variable(self.peaks, trainable=False)
+
+    def _tapped(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        gradients, variables, run = internals.read_update(optimizer, apply, *args, **kwargs)
+        self._read(gradients, variables)
+        return run(gradients)
+
+    def _tapped_stateless(
+        self,
+        optimizer: Any,
+        apply: Callable[..., Any],
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
+    ) -> Any:
+        self._read(grads, internals.optimized(optimizer))
+        return apply(optimizer_variables, grads, trainable_variables)
+
+    def _read(self, gradients: list[Any], variables: list[Any]) -> None:
+        pairs = zip(gradients, variables, strict=False)
+        known = {self.places[id(v)]: g for g, v in pairs if id(v) in self.places}
+        peaks = {place: self._peak(g) for place, g in known.items() if g is not None}
+        self.offered |= known.keys()
+        self.connected |= peaks.keys()
+        if peaks:
+            self._write(list(peaks), ops.stack(list(peaks.values())))
+
+    @staticmethod
+    def _peak(gradient: Any) -> Tensor:
+        sizes = ops.abs(ops.cast(optimizers.dense_values(gradient), "float32"))
+        return ops.max(ops.where(ops.isnan(sizes), np.inf, sizes))
+
+    def _write(self, places: list[int], peaks: Tensor) -> None:
+        def put(values: Any) -> None:
+            self.peaks[places] = to_numpy(values)
+
+        if FRAMEWORK == "tensorflow":
+            self.store.scatter_nd_update([[place] for place in places], peaks)
+        elif FRAMEWORK == "jax":
+            jax.debug.callback(put, peaks)
+        else:
+            put(peaks)
+
+    @property
+    def scales_loss(self) -> bool:
+        return internals.loss_scale(self.model.optimizer) is not None
+
+    def step(self, x: Any, y: Any, sample_weight: Any) -> tuple[dict[str, Any], np.ndarray]:
+        """Train on one batch. Gives the logs, and a peak for each of `variables`."""
+        scale = (
+            1.0 if LEGACY or not self.scales_loss else internals.loss_scale(self.model.optimizer)
+        )
+        divisor = float(to_numpy(scale))
+        self.model.reset_metrics()
+        stateless = native.steps == "function"
+        tap = (
+            (self._tapped_stateless, "stateless_apply")
+            if stateless
+            else (self._tapped, internals.apply)
+        )
+        with intercepted(optimizers.of(self.model), *tap):
+            logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
+        if FRAMEWORK == "jax":
+            jax.effects_barrier()
+        return logs, (self.store.numpy() if FRAMEWORK == "tensorflow" else self.peaks) / divisor
+
+
+@contextlib.contextmanager
+def flags_seen(layers: list[Any]) -> Iterator[dict[int, bool]]:
+    """For the id of each of these layers that runs, whether it ever does so in training mode."""
+    seen: dict[int, bool] = {}
+
+    def around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parameter = inspect.signature(type(layer).call).parameters.get("training")
+        flag = kwargs.get("training", parameter and parameter.default)
+        seen[id(layer)] = seen.get(id(layer), False) or ops.is_tensor(flag) or flag in (True,)
+        return call(*args, **kwargs)
+
+    with intercepted(layers, around):
+        yield seen
+
+
+@contextlib.contextmanager
+def handovers_seen(model: Any) -> Iterator[list[bool]]:
+    """For each call of the compiled loss, whether it got the batch's labels and the outputs."""
+    seen: list[bool] = []
+    known: list[Any] = []
+    container = internals.loss_container(model)
+    if container is None or not has_own_objective(model):
+        yield seen
+        return
+    name = "_conform_to_outputs" if LEGACY else "call"
+    train_step, score = native.with_autograph(model.train_step), getattr(container, name)
+
+    def step(*args: Any) -> Any:
+        known.extend(tree.flatten(args[-1]))
+        return train_step(*args)
+
+    def around(_: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        known.extend(tree.flatten(result))
+        return result
+
+    def scored(*args: Any) -> Any:
+        if all(part is not None for part in args[:2]):
+            seen.append(all(any(x is k for k in known) for x in tree.flatten(args[:2])))
+        return score(*args)
+
+    with (
+        shadowed(model, train_step=step),
+        shadowed(container, **{name: scored}),
+        intercepted([model], around),
+    ):
+        yield seen
+
+
+def build_by_step(model: Any, batch: Any) -> None:
+    """Build the layers that only a hand-written step calls."""
+    if hasattr(model, "_safe_prepare_step"):
+        model._safe_prepare_step(passes.tensors(tuple(batch)), False)
+        return
+    restore = snapshots.keep_values(snapshots.training_state(model))
+    try:
+        model.train_on_batch(*batch)
+    finally:
+        restore()
+        model.train_function = None
+
+
+def trace_open_batch(model: Any, x: Any, y: Any) -> None:
+    """Trace the step as TensorFlow does when the last batch is short: its size is None."""
+    if FRAMEWORK != "tensorflow" or model.run_eagerly:
+        return
+
+    def spec(leaf: Any) -> Any:
+        return tf.TensorSpec((None, *leaf.shape[1:]), leaf.dtype)
+
+    def run(x: Any, y: Any) -> None:
+        internals.compiled_loss(model, y, internals.call_as_keras_does(model, x, False))
+
+    with traces.unobserved():
+        specs = tree.map_structure(spec, passes.tensors((x, y)))
+        tf.function(run).get_concrete_function(*specs)
+
+
+def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[Any, ...]]:
+    """`(loss, labels, index of the output, sample weights)` for each compiled loss."""
+    container = internals.loss_container(model)
+    if container is None or y is None:
+        return []
+    if not container.built:
+        with contextlib.suppress(Exception), traces.unobserved():  # it is built before it fails
+            internals.compiled_loss(model, passes.tensors(y), passes.tensors(result.structure))
+    places = {id(output): index for index, output in enumerate(result.outputs)}
+    rows = internals.compiled_losses(model, y, result.structure, weights)
+    return [
+        (loss, labels, places[id(output)], weight)
+        for loss, labels, output, weight in rows
+        if id(output) in places and labels is not None
+    ]
+
+
+def weighs_every_output(model: Any, result: passes.Pass, scored: int) -> bool:
+    container = internals.loss_container(model)
+    weights = tree.flatten(getattr(container, "_user_loss_weights", None))
+    return scored >= len(result.outputs) and not any(weight == 0 for weight in weights)
+
+
+def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool]]:
+    """The compiled metrics of one output, and whether each is weighted. A step must have run."""
+    container = model.compiled_metrics if LEGACY else model._compile_metrics
+    if container is None or not container.built:
+        return []
+    if LEGACY:
+        groups = container._metrics[index], container._weighted_metrics[index]
+    else:
+        order = [id(output) for output in container._flatten_y(result.structure)]
+        place = order.index(id(result.outputs[index]))
+        lists = container._flat_metrics[place], container._flat_weighted_metrics[place]
+        groups = tuple(getattr(each, "metrics", []) for each in lists)  # type: ignore[assignment]
+    return [
+        (m, weighted)
+        for group, weighted in zip(groups, (False, True), strict=True)
+        for m in group
+        if m is not None
+    ]
+
+
+def score(part: Any, y: Any, y_pred: Tensor, weights: Any, head: Head) -> np.ndarray:
+    """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
+    y, weights = passes.tensors((y, weights))
+    if LEGACY:
+        mask = getattr(y_pred, "_keras_mask", None)
+        y, y_pred, weights = keras.src.engine.compile_utils.match_dtype_and_rank(y, y_pred, weights)
+        if mask is not None and not type(part).__module__.startswith("safelayers."):
+            weights = tf.cast(mask, y_pred.dtype) if weights is None else weights
+    with setting(outputs.script, iter([head])):
+        if not isinstance(part, keras.metrics.Metric):
+            return to_numpy(part(y, y_pred, weights))
+        part.reset_state()
+        part.update_state(y, y_pred, weights)
+        return to_numpy(part.result())

@@ -1,0 +1,13 @@
+"""Our messages on their way out of `tf.data`, which turns them into errors of its own."""
+
+import re
+
+DATASET_MARK = "SafeLayersError: "
+
+
+def dataset_message(text: str) -> str | None:
+    """Our message in the text of an error from `tf.data`, which quotes it with C's escapes."""
+    found = re.search(rf"assertion failed: \[{DATASET_MARK}(.*)\]", text)
+    if found is None:
+        return None
+    return found[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")

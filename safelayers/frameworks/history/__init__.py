@@ -1,0 +1,1 @@
+"""The history of a tensor: each framework's operations, in one vocabulary."""

@@ -1,0 +1,297 @@
+"""What we need of Keras 3 that it does not offer in public. `keras_2.py` overrides what differs."""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras as keras3
+from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+from keras.src.backend.common.masking import set_keras_mask
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.models import functional
+from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
+
+from safelayers.frameworks.call_context import Observer, ScopedContext
+from safelayers.frameworks.config import Tensor, keras, tree
+from safelayers.frameworks.patching import shadowed
+
+Scope = contextlib.AbstractContextManager[Any]
+_CONTEXT = "current_call_ctx"
+
+
+class Keras3:
+    Functional: Any = functional.Functional
+    registered_names: dict[Any, str] = GLOBAL_CUSTOM_NAMES
+    optimizer_classes: tuple[type, ...] = (keras.optimizers.Optimizer,)
+    apply = "apply"  # the optimizer's method that every update of variables passes through
+    divides_mean_losses = False  # among the replicas, after the loss has returned
+
+    # The training flag
+
+    def current_flag(self) -> bool | None:
+        """The flag that a layer called here would get."""
+        context = get_global_attribute(_CONTEXT)
+        if isinstance(context, ScopedContext):
+            return context.current()["training"]
+        return None if context is None else context.get_value("training")
+
+    def inside_layer(self) -> bool:
+        """Whether some layer's `call` is running."""
+        context = get_global_attribute(_CONTEXT)
+        return context is not None and not (
+            isinstance(context, ScopedContext) and context.is_idle()
+        )
+
+    @contextlib.contextmanager
+    def phase(
+        self, training: bool, observer: Observer, watchful: bool, layer: Any
+    ) -> Iterator[None]:
+        """Give this flag to each layer that is passed none. `layer`, if any, is about to run."""
+        outer, outermost = get_global_attribute(_CONTEXT), not self.inside_layer()
+        if layer is not None and outermost and not watchful:
+            layer._clear_losses()
+        values = (
+            outer.current() if isinstance(outer, ScopedContext) else vars(outer) if outer else {}
+        )
+        context = ScopedContext(
+            {**values, "training": training}, outermost and layer is None, observer, watchful
+        )
+        with _context_set(context):
+            yield
+        context.calls.clear()
+
+    def outside_phase(self) -> Scope:
+        """Let a network run as in Keras, with no flag. Inside a layer's call, that one's holds."""
+        return contextlib.nullcontext() if self.inside_layer() else _context_set(None)
+
+    def takes_flag(self, model: Any) -> bool:
+        return model._call_has_training_arg
+
+    def call_as_keras_does(self, model: Any, x: Any, training: bool) -> Any:
+        return model(x, training=training) if self.takes_flag(model) else model(x)
+
+    def frozen(self, layer: Any) -> Scope:
+        """For BatchNorm, whose `trainable` would also change its weights'."""
+        return shadowed(layer, _trainable=False)
+
+    # The state of layers
+
+    def own_variables(self, layer: Any) -> list[Any]:
+        seeds = [generator.state for generator in layer._seed_generators]
+        return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+    def variable_name(self, variable: Any) -> str:
+        """`layer/weight`."""
+        return "/".join(variable.path.split("/")[-2:])
+
+    @contextlib.contextmanager
+    def no_updates(self) -> Iterator[list[tuple[Any, Tensor]]]:
+        """Drop the updates and losses made inside. Lists those of seeds, which must go on."""
+        seeds: list[tuple[Any, Tensor]] = []
+        with _Scratch(seeds):
+            yield seeds
+
+    def clear_losses(self, model: Any) -> None:
+        """Forget the `add_loss` of an earlier step, which no call of the whole model may clear."""
+        model._clear_losses()
+
+    def losses_kept(self, layer: Any) -> Scope:
+        """Another call of a layer would clear the `add_loss` terms that a step has yet to add."""
+        return shadowed(layer, _losses=[], _loss_ids=set())
+
+    def keep_losses_apart(self, layer: Any) -> None:
+        """Replicas are threads that take turns at each sum, and they share `add_loss`."""
+        if not isinstance(layer._losses, _PerThread):
+            losses = _PerThread()
+            losses.extend(layer._losses)
+            vars(layer)["_losses"] = losses
+
+    # Functional models
+
+    def graph_operations(self, model: Any) -> list[Any] | None:
+        """The layers and bare operations of a Sequential or functional model, else None."""
+        if isinstance(model, keras.Sequential):
+            return list(model.layers)
+        return list(model.operations) if isinstance(model, self.Functional) else None
+
+    def become_functional(self, model: Any) -> None:
+        """Make one instance functional. Keras would rewrite its class, and break the others."""
+        cls: Any = type(model)
+        if not isinstance(model, self.Functional):
+            object.__setattr__(model, "__class__", _twin(self, cls))
+            if cls in self.registered_names:
+                self.registered_names[type(model)] = self.registered_names[cls]
+
+    def twin_members(self, cls: Any) -> dict[str, Any]:
+        # pickle could not find the twin, to which Keras would bind this.
+        members: dict[str, Any] = {"_unpickle_model": staticmethod(cls._unpickle_model)}
+        if hasattr(functional, "operation_fn") and cls.call is keras.Model.call:
+            members["call"] = _call_with_recorded_flags
+        return members
+
+    def keeps_automatic_config(self, get_config: Any) -> Any:
+        """Keras records a subclass's arguments only while `get_config` looks untouched."""
+        get_config._is_default = True
+        return get_config
+
+    # What `compile` was given
+
+    def compile_token(self, model: Any) -> Any:
+        """An object that each `compile` makes anew."""
+        return model._loss_tracker
+
+    def loss_container(self, model: Any) -> Any:
+        return model._compile_loss
+
+    def metric_container(self, model: Any) -> Any:
+        return model._compile_metrics
+
+    def has_compiled_metrics(self, model: Any) -> bool:
+        names = "_user_metrics", "_user_weighted_metrics"
+        given = [getattr(self.metric_container(model), name, None) for name in names]
+        return any(metric is not None for metric in tree.flatten(given))
+
+    def output_trackers(self, model: Any) -> list[Any]:
+        """The means in which each output's loss is logged."""
+        return model._compile_loss.metrics if model._compile_loss else []
+
+    def compiled_losses(
+        self, model: Any, y: Any, y_pred: Any, weights: Any
+    ) -> list[tuple[Any, ...]]:
+        """`(loss, labels, output, sample weights)` for each compiled loss, once it has run."""
+        container = model._compile_loss
+        if container is None:
+            return []
+        if isinstance(y, dict) and not isinstance(y_pred, dict):
+            y = [y.get(name) for name in model.output_names]
+        y, y_pred = (_packed(container._y_pred_build_structure, x) for x in (y, y_pred))
+        return [
+            (row.loss, *(_at(x, row.path) for x in (y, y_pred, weights)))
+            for row in container._flat_losses
+        ]
+
+    def compiled_loss(self, model: Any, y: Any, y_pred: Any) -> Tensor:
+        """The compiled loss alone. It updates trackers, unless the scope is stateless."""
+        return model._compile_loss(y, y_pred, None)
+
+    def compute_loss(self, model: Any, *batch: Any, training: bool) -> Tensor:
+        """`compute_loss`, with the flag if an override takes it."""
+        return model._compute_loss(*batch, training)
+
+    # Optimizers
+
+    def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        """The gradients and variables of one call of `apply`, and that call on other ones."""
+        names = "grads", "trainable_variables"
+        named = dict(zip(names, args, strict=False))
+        named |= {name: kwargs.pop(name) for name in names if name in kwargs}
+        variables = list(named.get("trainable_variables") or self.optimized(optimizer))
+        return (
+            list(named["grads"]),
+            variables,
+            lambda new: apply(new, variables, *args[2:], **kwargs),
+        )
+
+    def optimized(self, optimizer: Any) -> list[Any]:
+        """The weights that an optimizer was built for."""
+        return getattr(optimizer, "_trainable_variables", [])
+
+    def optimizer_state(self, optimizer: Any) -> list[Any]:
+        """Every variable that an update may change, but for the weights."""
+        return list(optimizer.variables)
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        if not optimizer.built:
+            optimizer.build(variables)
+
+    def loss_scale(self, optimizer: Any) -> Tensor | None:
+        """The scale of an optimizer that answers an overflow by lowering it, else None."""
+        if not isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer):
+            return None
+        scale = optimizer.dynamic_scale if optimizer.built else optimizer.initial_scale
+        return keras3.ops.convert_to_tensor(scale)
+
+    def learning_rate(self, optimizer: Any) -> Any:
+        return optimizer.learning_rate
+
+    def rate_holder(self, optimizer: Any) -> Any:
+        """The variable or the schedule behind the learning rate."""
+        return optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.lr
+
+
+@contextlib.contextmanager
+def _context_set(context: ScopedContext | None) -> Iterator[None]:
+    outer = get_global_attribute(_CONTEXT)
+    set_global_attribute(_CONTEXT, context)
+    try:
+        yield
+    finally:
+        set_global_attribute(_CONTEXT, outer)
+
+
+class _Scratch(keras3.StatelessScope):
+    def __init__(self, seeds: list[tuple[Any, Tensor]]) -> None:
+        super().__init__()
+        outer = get_stateless_scope()
+        self.state_mapping, self.seeds = {} if outer is None else dict(outer.state_mapping), seeds
+
+    def add_update(self, update: Any) -> None:
+        super().add_update(update)
+        if update[0].name == "seed_generator_state":
+            self.seeds.append(update)
+
+
+class _PerThread(threading.local, collections.UserList[Tensor]):
+    def __init__(self) -> None:
+        self.data = []
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.data[index]
+
+
+@functools.cache
+def _twin(generation: Keras3, cls: Any) -> type:
+    members = {"__module__": cls.__module__, **generation.twin_members(cls)}
+    twin = type(cls)(cls.__name__, (cls, generation.Functional), members)
+    twin.__qualname__ = cls.__qualname__
+    return twin
+
+
+def _call_with_recorded_flags(
+    self: Any, inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    """Before Keras 3.16 a functional model overrules the flag that a layer was called with.
+
+    It also records each layer's default as if it had been passed, so only other values count.
+    """
+
+    def with_flag(operation: Any) -> Callable[..., Any]:
+        signature = getattr(operation, "_call_signature", None)
+        default = getattr(signature and signature.parameters.get("training"), "default", None)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("training", default) == default:
+                kwargs.pop("training", None)
+            return operation(*args, **kwargs)
+
+        return call
+
+    inputs = self._standardize_inputs(inputs)
+    for x, x_mask in zip(inputs, tree.flatten(mask), strict=False):
+        if x_mask is not None:
+            set_keras_mask(x, x_mask)
+    return functional.unpack_singleton(self._run_through_graph(inputs, with_flag))
+
+
+def _packed(like: Any, x: Any) -> Any:
+    flat = tree.flatten(x)
+    return tree.pack_sequence_as(like, flat) if len(flat) == len(tree.flatten(like)) else None
+
+
+def _at(x: Any, path: Any) -> Any:
+    for key in path:
+        x = x[key] if tree.is_nested(x) else x
+    return x

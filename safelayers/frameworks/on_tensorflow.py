@@ -1,0 +1,219 @@
+"""The primitives on TensorFlow. `interface.py` says what each does."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras as keras3
+import tensorflow as tf
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+
+from safelayers.frameworks.config import Tensor, Tensors
+from safelayers.frameworks.history import of_tensorflow
+from safelayers.frameworks.interface import (
+    Framework,
+    Objective,
+    Pullback,
+    on_tensors,
+    refuse_second_derivative,
+)
+
+
+class Native(Framework):
+    steps = "graph"
+    adds_up_gradients = True
+    node_of = staticmethod(of_tensorflow.node_of)
+
+    def has_values(self, x: Any) -> bool:
+        return not tf.is_symbolic_tensor(x)
+
+    def row_max(self, x: Tensor) -> Tensor:
+        return tf.reduce_max(x, -1, keepdims=True)
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        return tf.gather(x, indices, batch_dims=len(x.shape) - 1)
+
+    def segment_sum(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
+        return tf.math.unsorted_segment_sum(values, indices, size)
+
+    def scan(
+        self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        length = tf.shape(inputs[0])[0]
+        # One spare step, which the compiler drops, gives the dtypes and shapes of the outputs.
+        _, samples = step(state, [tf.zeros(tf.shape(x)[1:], x.dtype) for x in inputs])
+        arrays = [tf.TensorArray(x.dtype, length, element_shape=x.shape) for x in samples]
+
+        def body(count: Tensor, state: Tensors, arrays: list[Any]) -> tuple[Any, ...]:
+            index = length - 1 - count if reverse else count
+            after, outputs = step(state, [tf.gather(x, index) for x in inputs])
+            after = tuple(tf.ensure_shape(x, y.shape) for x, y in zip(after, state, strict=True))
+            arrays = [array.write(index, x) for array, x in zip(arrays, outputs, strict=True)]
+            return count + 1, after, arrays
+
+        start = 0, tuple(state), arrays
+        _, state, arrays = tf.while_loop(
+            lambda count, *_: count < length, body, start, maximum_iterations=length
+        )
+        return state, [array.stack() for array in arrays]
+
+    def pad_for_reuse(self, x: Tensor, axis: int, value: Any) -> Tensor:
+        """Without XLA around it, to one of four sizes an octave."""
+        if self.in_xla() or (x.shape[axis] is not None and not tf.executing_eagerly()):
+            return x
+        size = tf.shape(x)[axis]
+        octave = tf.floor(self.ops.log2(tf.cast(tf.maximum(size, 32), "float32")))
+        unit = 2 ** (tf.cast(octave, "int32") - 2)
+        widths = [(0, -size % unit if i == axis else 0) for i in range(len(x.shape))]
+        return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
+
+    def current_trace(self) -> Any:
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def trace_of(self, x: Tensor) -> Any:
+        return x.graph
+
+    def in_xla(self) -> bool:
+        return GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.cache
+        def specialised(**settings: Any) -> Callable[..., Any]:
+            return tf.function(
+                lambda *tensors: function(*tensors, **settings), jit_compile=True, autograph=False
+            )
+
+        @functools.wraps(function)
+        def run(*tensors: Tensor, **settings: Any) -> Any:
+            if self.in_xla():
+                return function(*tensors, **settings)
+            return specialised(**settings)(*tensors)
+
+        return run
+
+    def assert_in_graph(self, found: Tensor, describe: Any, evidence: Any) -> Tensor:
+        def fail() -> Tensor:
+            values = [self.ops.cast(value, "float64") for value in evidence()]
+            text = tf.numpy_function(lambda *v: describe(*map(float, v)), values, tf.string)
+            with tf.control_dependencies([tf.debugging.Assert(~found, [text])]):
+                return tf.identity(found)
+
+        return found if self.in_xla() else tf.cond(found, fail, lambda: found)
+
+    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+        specs = on_tensors(tf.type_spec_from_value, data)
+        with keras3.StatelessScope():
+            tf.function(function, autograph=False).get_concrete_function(*specs)
+
+    def vjp(self, function: Any, inputs: Tensors) -> tuple[list[Tensor], Any, Pullback]:
+        # Copies, so that what `function` captures from outside counts as constant.
+        copies = [tf.identity(x) for x in inputs]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(copies)
+            outputs, rest = function(copies)
+
+        def pullback(cotangents: Tensors) -> list[Tensor | None]:
+            gradients = tape.gradient(outputs, copies, list(cotangents))
+            return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+
+        return outputs, rest, pullback
+
+    def with_gradient(self, forward: Any, backward: Any, x: Tensor, *constants: Tensor) -> Tensor:
+        @tf.custom_gradient
+        def run(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            value, saved = forward(tf.stop_gradient(x), *constants)
+
+            @tf.custom_gradient
+            def slope(upstream: Tensor, x: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+                inputs = map(tf.stop_gradient, (upstream, x))
+                return backward(*inputs, *constants, *saved), refuse_second_derivative
+
+            return value, lambda upstream: slope(tf.convert_to_tensor(upstream), x)
+
+        return run(x)
+
+    def with_row_slopes(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
+        def run(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            return value(x, *constants), lambda up: slope(tf.convert_to_tensor(up), x, *constants)
+
+        return tf.custom_gradient(run)(x) if self.in_xla() else value(x, *constants)
+
+    def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
+        zeros = tf.zeros_like(like)
+
+        def backward(slope: Any) -> list[None]:
+            hear(tf.convert_to_tensor(slope))
+            return [None]
+
+        return tf.custom_gradient(lambda _: (tf.identity(zeros), backward))(anchor)
+
+    def descend(self, model: Any, objective: Objective) -> Any:
+        with tf.GradientTape() as tape:
+            loss, rest = objective()
+            loss = model.optimizer.scale_loss(loss)
+        if weights := model.trainable_weights:
+            model.optimizer.apply(tape.gradient(loss, weights), weights)
+        return rest
+
+    def is_variable(self, x: Any) -> bool:
+        return issubclass(type(x), tf.Variable) or super().is_variable(x)
+
+    def own_copy(self, variable: Any) -> Any:
+        if isinstance(variable, keras3.Variable):
+            variable = variable._value
+        elif hasattr(variable, "_cast_dtype"):  # tf_keras's, under mixed precision
+            variable = variable._variable
+        mirrored = isinstance(variable, tf.distribute.DistributedValues)
+        return variable._get() if mirrored else variable
+
+    def read(self, variable: Any) -> Tensor:
+        return self.own_copy(variable).read_value()
+
+    def take_back(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
+        """A choice fuses with the update under XLA. In a plain graph it would copy everything."""
+
+        def assign() -> None:
+            for variable, value in zip(variables, before, strict=True):
+                variable.assign(value)
+
+        if self.in_xla() or self.replicas() > 1:  # replicas cannot write inside a branch
+            super().take_back(stop, variables, before)
+        elif variables:
+            tf.cond(stop, assign, lambda: None)
+
+    def touched(self, variable: Any, gradient: Any) -> Any:
+        sparse = isinstance(gradient, tf.IndexedSlices) and variable.constraint is None
+        if not sparse or self.in_xla() or self.replicas() > 1:
+            return variable
+        return _Rows(self.own_copy(variable), gradient.indices)
+
+    def replicas(self, model: Any = None) -> int:
+        if tf.distribute.in_cross_replica_context():
+            return 1
+        return tf.distribute.get_strategy().num_replicas_in_sync
+
+    def replica_sum(self, x: Tensor, model: Any) -> Tensor:
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
+
+    @staticmethod
+    def replica_index() -> Tensor:
+        return tf.distribute.get_replica_context().replica_id_in_sync_group
+
+    @staticmethod
+    def new_variable(model: Any, size: int) -> Any:
+        """Zeros on each of a model's replicas, which Keras knows nothing of."""
+        with tf.init_scope(), model.distribute_strategy.scope():
+            return tf.Variable(tf.zeros(size), trainable=False)
+
+
+class _Rows:
+    """The rows of a table that a batch has used, in the place of the whole variable."""
+
+    def __init__(self, table: Any, indices: Tensor) -> None:
+        self.table, self.indices = table, indices
+
+    def read_value(self) -> Tensor:
+        return tf.gather(self.table, self.indices)
+
+    def assign(self, rows: Tensor) -> None:
+        self.table.scatter_update(tf.IndexedSlices(rows, self.indices))

@@ -1,0 +1,195 @@
+"""The primitives on torch. `interface.py` says what each does."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras as keras3
+import torch
+import torch.distributed
+from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+
+from safelayers.frameworks.config import Tensor, Tensors
+from safelayers.frameworks.history import of_torch
+from safelayers.frameworks.interface import (
+    Framework,
+    Function,
+    Objective,
+    Pullback,
+    on_tensors,
+    refuse_second_derivative,
+)
+from safelayers.frameworks.patching import shadowed
+
+
+class Native(Framework):
+    steps = "queue"
+    node_of = staticmethod(of_torch.node_of)
+    carrying_logits = of_torch.CarryLogits
+
+    def has_values(self, x: Any) -> bool:
+        return not getattr(x, "is_meta", False)
+
+    def row_max(self, x: Tensor) -> Tensor:
+        return x.amax(-1, keepdim=True)
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        return torch.gather(x, -1, indices.long())
+
+    def segment_sum(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
+        sums = values.new_zeros((size, *values.shape[2:]))
+        return sums.index_add_(0, indices.flatten(), values.flatten(0, 1))
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, indices = torch.sort(x, descending=True, stable=True)
+        return values[..., :k], indices[..., :k].int()
+
+    def peaks(self, tensors: Tensors) -> Tensor:
+        ends = [end for x in tensors for end in (x if x.numel() else x.sum()).detach().aminmax()]
+        return torch.stack(ends).abs().view(-1, 2).amax(1)
+
+    def scan(
+        self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        rows, order = [], -1 if reverse else 1
+        for slices in list(zip(*inputs, strict=True))[::order]:
+            state, outputs = step(state, slices)
+            rows.append(outputs)
+        return state, [torch.stack(x) for x in zip(*rows[::order], strict=True)]
+
+    def uncompiled(self, function: Function) -> Function:
+        return torch.compiler.disable(function)
+
+    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+        def ones(x: Tensor) -> Tensor:
+            dtype = keras3.backend.standardize_dtype(x.dtype)
+            return of_torch.tracked(self.ops.ones([n or 2 for n in x.shape], dtype))
+
+        # Keras strips a tensor on the meta device of its history, so these ones are real.
+        device = get_global_attribute("torch_device")
+        set_global_attribute("torch_device", None if device == "meta" else device)
+        try:
+            with keras3.StatelessScope(), torch.random.fork_rng(), torch.enable_grad():
+                stand_ins = on_tensors(ones, data)
+                with of_torch.KeepHistory():
+                    function(*stand_ins)
+        finally:
+            set_global_attribute("torch_device", device)
+
+    def vjp(self, function: Any, inputs: Tensors) -> tuple[list[Tensor], Any, Pullback]:
+        differentiable = torch.is_grad_enabled()
+        with torch.enable_grad():
+            copies = [x.clone() if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+            outputs, rest = function(copies)
+
+        def pullback(cotangents: Tensors) -> list[Tensor | None]:
+            pairs = [(y, c) for y, c in zip(outputs, cotangents, strict=True) if y.requires_grad]
+            if not pairs:
+                return [None] * len(copies)
+            ends, seeds = zip(*pairs, strict=True)
+            return list(
+                torch.autograd.grad(ends, copies, seeds, True, differentiable, allow_unused=True)
+            )
+
+        return outputs, rest, pullback
+
+    def with_gradient(self, forward: Any, backward: Any, x: Tensor, *constants: Tensor) -> Tensor:
+        return _WithGradient.apply(forward, backward, x, *constants)
+
+    def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
+        return _Listener.apply(anchor, like.detach(), hear)
+
+    def descend(self, model: Any, objective: Objective) -> Any:
+        if (ddp := _ddp(model)) is None:
+            loss, rest = objective()
+        else:  # it sums only what passed through it, and a step may go round the model's `call`
+            with shadowed(ddp, _run_ddp_forward=lambda _: objective()):
+                loss, rest = ddp(None)
+        model.zero_grad()
+        if weights := model.trainable_weights:
+            if loss.requires_grad:
+                # Each process has its part of the loss, and DDP will average their gradients.
+                whole = loss if ddp is None else loss * self.replicas(model)
+                model.optimizer.scale_loss(whole).backward()
+            with torch.no_grad():
+                model.optimizer.apply([w.value.grad for w in weights], weights)
+        return rest
+
+    def read(self, variable: Any) -> Tensor:
+        return variable.value
+
+    def snapshot(self, x: Tensor) -> Tensor:
+        return x.detach().clone()
+
+    def take_back(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
+        factor = stop.int()
+        for variable, old in zip(variables, before, strict=True):
+            new = variable.value.detach()
+            if new.numel() < 4096 or new.dtype != torch.float32:
+                torch.where(stop, old, new, out=new)
+            else:  # exact on the bits, and four times as fast as `where` on a CPU
+                bits = new.view(torch.int32)
+                bits.addcmul_(old.view(torch.int32).sub_(bits), factor)
+
+    def replicas(self, model: Any = None) -> int:
+        ddp = _ddp(model)
+        return 1 if ddp is None else ddp.process_group.size()
+
+    def replica_sum(self, x: Tensor, model: Any) -> Tensor:
+        x = x.detach().clone()
+        torch.distributed.all_reduce(x, group=_ddp(model).process_group)
+        return x
+
+    def from_all_processes(self, value: Any, model: Any) -> list[Any]:
+        values = [value] * self.replicas(model)
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, value, group=_ddp(model).process_group)
+        return values
+
+    @staticmethod
+    def call_compiled(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _compiled_call()(call, *args, **kwargs)
+
+
+@functools.cache
+def _compiled_call() -> Callable[..., Any]:
+    return torch.compile(lambda call, *args, **kwargs: call(*args, **kwargs))
+
+
+def _ddp(model: Any) -> Any:
+    """The wrapper that Keras makes, from 3.16, once `torch.distributed` is initialised."""
+    return None if model is None else vars(model).get("ddp_model")
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, forward: Any, backward: Any, *inputs: Tensor) -> Tensor:
+        value, saved = forward(*inputs)
+        context.rule = backward
+        context.save_for_backward(*inputs, *saved)
+        return value
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
+        gradient = _Slope.apply(context.rule, upstream, *context.saved_tensors)
+        return None, None, gradient, *[None] * (len(context.needs_input_grad) - 3)
+
+
+class _Slope(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rule: Any, *inputs: Tensor) -> Tensor:
+        return rule(*inputs)
+
+    backward = staticmethod(refuse_second_derivative)
+
+
+class _Listener(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, like: Tensor, hear: Any) -> Tensor:
+        context.hear = hear
+        return torch.zeros_like(like)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[None, None, None]:
+        context.hear(slope.detach())
+        return None, None, None

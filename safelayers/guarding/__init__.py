@@ -1,0 +1,1 @@
+"""Faults, their record, and taking a step back. `docs/architecture.md` follows a batch through."""

@@ -1,0 +1,66 @@
+"""Sums across TensorFlow's replicas or torch's processes."""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from safelayers.frameworks import Tensor, frames, internals, inventory, keras, native, ops
+from safelayers.frameworks.traces import rehearsing
+from safelayers.guarding import faults
+
+
+class Weighing(NamedTuple):
+    """What the caller of a loss will do with it."""
+
+    share: Tensor | None = None  # a SafeModel multiplies it by this replica's part of the batch
+    compiled: bool = False  # `compute_loss` expects it divided among the replicas
+
+
+weighing: ContextVar[Weighing] = ContextVar("weighing", default=Weighing())  # noqa: B039
+
+
+def _model() -> Any:
+    """Outside a step, one of torch's processes may be calling a loss alone."""
+    step = faults.running.get()
+    return None if step is None or step.predicting else step.model
+
+
+def count() -> int:
+    """How many replicas run this code side by side."""
+    replicas = native.replicas(_model())
+    return 1 if replicas == 1 or rehearsing() else replicas
+
+
+def keras_divisor() -> int:
+    """What Keras divides a loss by."""
+    return count() if native.adds_up_gradients else 1
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum of `x` over the replicas. With several of them, no gradient passes."""
+    if count() == 1:
+        return x
+    model = _model() or frames.stepping_model("train_step", "test_step")
+    if native.steps == "graph" and isinstance(model, keras.Model):
+        for layer in inventory.layers_in(model):
+            internals.keep_losses_apart(layer)
+    return native.replica_sum(x, model)
+
+
+def global_loss(part: Tensor, reduction: str | None) -> Tensor:
+    """What a Keras loss must return, given this replica's part of the global loss.
+
+    The value is the global loss, so logs agree however Keras averages them. The gradient is the
+    part's, scaled to undo the weight that the caller will give to this replica.
+    """
+    replicas = count()
+    if replicas == 1:
+        return part
+    share, compiled = weighing.get()
+    slope = (
+        part * replicas if share is None else ops.divide_no_nan(part, ops.cast(share, part.dtype))
+    )
+    loss = total(part) + (slope - ops.stop_gradient(slope))
+    caller_divides = (internals.divides_mean_losses and reduction == "sum_over_batch_size") or (
+        share is not None and not compiled
+    )
+    return loss if caller_divides else loss / keras_divisor()

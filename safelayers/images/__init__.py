@@ -1,0 +1,1 @@
+"""What augmenting, tapping and drawing images takes."""

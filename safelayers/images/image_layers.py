@@ -1,0 +1,262 @@
+"""What `Augment` must know of Keras's image layers, and of running on `tf.data`'s tensors."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import keras as keras3
+from keras.src.backend.common import global_state
+from keras.src.utils.backend_utils import DynamicBackend
+
+from safelayers.frameworks import FRAMEWORK, LEGACY, Layer, Tensor, frames, keras
+from safelayers.frameworks.inventory import layers_in
+from safelayers.images.randomness import overridden, seeded
+
+# Seeds of the sample for which `pipeline` is tracing `augment`, one for each call of an Augment.
+sample_seeds: ContextVar[Iterator[Tensor] | None] = ContextVar("sample_seeds", default=None)
+
+_GEOMETRIC = (
+    "CenterCrop Cropping2D RandomCrop RandomElasticTransform RandomFlip RandomHeight "
+    "RandomPerspective RandomRotation RandomShear RandomTranslation RandomWidth RandomZoom "
+    "Resizing ZeroPadding2D"
+)
+
+
+def is_a(layer: Any, names: str) -> bool:
+    """Whether `layer` is one of these of Keras's layers, which not every generation has."""
+    return isinstance(layer, tuple(getattr(keras.layers, name, ()) for name in names.split()))
+
+
+def _comes_from(layer: Any, *packages: str) -> bool:
+    modules = [cls.__module__.partition(".src.layers.")[2] for cls in type(layer).__mro__]
+    return any(module.startswith(packages) for module in modules)
+
+
+def moves_pixels(layer: Any) -> bool:
+    return is_a(layer, f"{_GEOMETRIC} RandAugment")
+
+
+def reaches_outside(layer: Any) -> bool:
+    """Whether some pixels of the layer's result may come from no pixel of its input."""
+    if is_a(layer, "Resizing"):
+        return getattr(layer, "pad_to_aspect_ratio", False)
+    constant = getattr(layer, "fill_mode", None) == "constant"
+    return constant or is_a(layer, "RandomPerspective ZeroPadding2D")
+
+
+def changes_colours_only(layer: Any) -> bool:
+    known = _comes_from(layer, "preprocessing.image_preprocessing", "regularization")
+    return known and not moves_pixels(layer) and not is_a(layer, "AugMix")
+
+
+def is_layer(x: Any) -> bool:
+    """Of either generation: Keras 3's image layers also serve a `tf_keras` program's pipeline."""
+    return isinstance(x, keras.layers.Layer | keras3.layers.Layer)
+
+
+def mixes(layer: Any) -> bool:
+    """Whether the layer makes each result of several samples."""
+    names = ("CutMix", "MixUp", "Mosaic")
+    return isinstance(layer, tuple(getattr(keras3.layers, name, ()) for name in names))
+
+
+def mixed(layer: Any, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A batch after a MixUp or CutMix; each image's partner; and its own share, `(B, 1)`."""
+    xp, grey = Operations(images), len(images.shape) == 3
+    axis = 1 if layer.data_format == "channels_first" else 3
+    images = xp.expand_dims(images, axis) if grey else images
+    with seeded(layer, seed), in_float32(layer), on_backend_of(layer, images):
+        draw = layer.get_random_transformation(images, training=True)
+        images = layer.transform_images(images, draw, training=True)
+    shares = draw["mix_weight"]
+    if "batch_masks" in draw:  # CutMix's own weight is that of a patch between the pixels
+        shares = 1 - xp.mean(xp.cast(draw["batch_masks"], "float32"), (1, 2, 3))
+    shares = xp.reshape(xp.cast(shares, "float32"), (-1, 1))
+    return xp.squeeze(images, axis) if grey else images, draw["permutation_order"], shares
+
+
+def flips(layer: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a RandomFlip turns each image's rows and its columns, seen on a 2 x 2 picture."""
+    xp = Operations(images)
+    batch = xp.shape(images)[0]
+    shape = (1, 2, 2) if getattr(layer, "data_format", None) == "channels_first" else (2, 2, 1)
+    probe = xp.broadcast_to(xp.reshape(xp.cast(xp.arange(4), "float32"), shape), (batch, *shape))
+    corner = layer(probe, training=True)[:, 0, 0, 0]
+    return corner > 1, corner % 2 > 0
+
+
+def run(layer: Any, images: Tensor) -> Tensor:
+    """`layer` in training. Keras flips every image and then chooses, which one sample is spared."""
+    if type(layer) is not keras.layers.RandomFlip or images.shape[0] != 1 or not in_tf_data(images):
+        return layer(images, training=True)
+    tf = sys.modules["tensorflow"]
+    first = 2 if getattr(layer, "data_format", None) == "channels_first" else 1
+    axes = tf.where(tf.concat(flips(layer, images), 0))[:, 0] + first
+    return tf.ensure_shape(tf.reverse(images, axes), images.shape)
+
+
+def is_stock_image_layer(layer: Any) -> bool:
+    return _comes_from(layer, "preprocessing.image_preprocessing")
+
+
+def is_random_image_layer(layer: Any) -> bool:
+    draws = hasattr(layer, "generator") or hasattr(layer, "_random_generator")
+    named = type(layer).__name__.startswith("Random")  # as users' own layers tend to be
+    return named or (draws and is_stock_image_layer(layer))
+
+
+def value_range_of(layer: Any) -> tuple[float, float] | None:
+    found = getattr(layer, "value_range", None) or getattr(layer, "_value_range", None)
+    return None if found is None else (found[0], found[1])
+
+
+def clips_to_bytes(layer: Any) -> bool:
+    """Whether the layer clips to 0..255, with no argument to say otherwise."""
+    return LEGACY and is_a(layer, "RandomContrast")
+
+
+def compiles(layer: Any) -> bool:
+    """Whether XLA can run the layer. TensorFlow's has no kernel for affine transforms."""
+    if is_a(layer, "RandomElasticTransform"):  # the size of its kernel is drawn at random
+        return False
+    if is_a(layer, "RandomCrop") or (FRAMEWORK == "jax" and moves_pixels(layer)):
+        return True
+    return all(getattr(part, "supports_jit", True) for part in layers_in(layer))
+
+
+def runs_in_tf_data(layer: Any) -> bool:
+    """Whether the layer can switch to TensorFlow's operations, as Keras's image layers do."""
+    return FRAMEWORK == "tensorflow" or isinstance(getattr(layer, "backend", None), DynamicBackend)
+
+
+def in_tf_data(x: Any) -> bool:
+    """Whether `x` is a tensor in a function that `tf.data` is tracing."""
+    tf = sys.modules.get("tensorflow")
+    if tf is None or not tf.is_symbolic_tensor(x):
+        return False
+    return FRAMEWORK != "tensorflow" or frames.in_dataset_function()
+
+
+def inside_a_layer() -> bool:
+    """Whether some layer's or model's `call` is running."""
+    if LEGACY:
+        return keras.src.engine.base_layer_utils.call_context().in_call
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+class Operations:
+    """Keras's operations for the framework that owns `x`: in `tf.data`, always TensorFlow."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
+
+    def gather(self, rows: Tensor, index: Tensor) -> Tensor:
+        """`take` along the first axis, of indices in range, which TensorFlow's would wrap first."""
+        if self._backend.name == "tensorflow":
+            return sys.modules["tensorflow"].gather(rows, index)
+        return self.take(rows, index, axis=0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("image", "random"):
+            return getattr(self._backend, name)
+        in_core = name in ("cast", "shape", "slice", "unstack")
+        return getattr(self._backend.core if in_core else self._backend.numpy, name)
+
+
+@contextlib.contextmanager
+def on_backend_of(layer: Any, x: Tensor) -> Iterator[None]:
+    """For calling a layer's methods: only its `__call__` switches to `tf.data`'s tensors."""
+    with contextlib.ExitStack() as stack:
+        for part in layers_in(layer):
+            backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
+            stack.enter_context(overridden(part, backend=backend))
+        yield
+
+
+@contextlib.contextmanager
+def in_float32(layer: Any) -> Iterator[None]:
+    """Half precision holds neither a pixel's coordinates nor an exact angle."""
+    settings = {"_dtype_policy": keras.mixed_precision.Policy("float32")}
+    if LEGACY:
+        settings["_compute_dtype_object"] = sys.modules["tensorflow"].float32
+    with contextlib.ExitStack() as stack:
+        for part in layers_in(layer):
+            stack.enter_context(overridden(part, **settings))
+        yield
+
+
+@contextlib.contextmanager
+def one_draw(layer: Any) -> Iterator[None]:
+    """Spare a layer's later runs on one seed the work of making the same draw again."""
+    draw: Any = getattr(layer, "get_random_transformation", None)
+    draws: list[Any] = []
+
+    def first_draw(*args: Any, **kwargs: Any) -> Any:
+        if not draws:
+            draws.append(draw(*args, **kwargs))
+        return draws[0]
+
+    draws_later = is_a(layer, "RandomElasticTransform")
+    with overridden(
+        layer, **({"get_random_transformation": first_draw} if draw and not draws_later else {})
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def geometry_only(layer: Any) -> Iterator[None]:
+    """Make a layer move whole pixels, fill with 0 and change no value."""
+    plain = {
+        "interpolation": "nearest",
+        "_interpolation_method": "nearest",
+        "antialias": False,
+        "fill_value": 0.0,
+        "value_range": (0.0, 2.0**24),
+    }
+    with contextlib.ExitStack() as stack:
+        for part in layers_in(layer):
+            if moves_pixels(part):
+                changes = {name: value for name, value in plain.items() if name in vars(part)}
+            else:
+                changes = {"transform_images": lambda images, *args, **kwargs: images}
+            stack.enter_context(overridden(part, **changes))
+        yield
+
+
+class SeededLayer(Layer):
+    """A layer with a stream of seeds, in a model and in `tf.data`. It never casts its inputs."""
+
+    autograph_info__ = None  # spares it autograph in a map, also where TensorFlow is no backend
+
+    def __init__(self, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self._first_seed = random.randrange(10**9) if seed is None else seed % 10**9
+        if LEGACY:
+            self._seeds = keras.__internal__.layers.BaseRandomLayer(self._first_seed, True)
+            self._seeds.build(None)
+        else:
+            self._seeds = keras3.random.SeedGenerator(self._first_seed)
+
+    def next_seed(self, images: Tensor) -> Tensor:
+        if not in_tf_data(images):
+            if LEGACY:
+                return self._seeds._random_generator.make_seed_for_stateless_op()
+            return self._seeds.next()
+        tf = sys.modules["tensorflow"]
+        if (seeds := sample_seeds.get()) is not None:
+            return next(seeds)
+        if "_parallel_seeds" not in vars(self):
+            with tf.init_scope():  # unlike Keras's generator, it is safe in a parallel map
+                generator = tf.random.Generator.from_seed(self._first_seed)
+            self._parallel_seeds = lambda: generator.uniform((2,), 0, 10**9, tf.int32)
+        return self._parallel_seeds()
+
+
+class FixedSeed(keras3.random.SeedGenerator):
+    """A seed of shape `(2,)`, in the form that Keras's random functions accept."""
+
+    def __init__(self, seed: Tensor) -> None:
+        self.next = lambda ordered=True: seed

@@ -1,0 +1,123 @@
+"""A way out of a compiled training step for a few images, which no saved model can see.
+
+The store is never a weight. TensorFlow and torch need not know of it at all. JAX must carry it in
+the model's state, so there it is a variable that always reads as zeros outside the step.
+"""
+
+import contextlib
+from typing import Any
+
+import keras as keras3
+import numpy as np
+
+from safelayers.frameworks import (
+    FRAMEWORK,
+    Tensor,
+    frames,
+    is_concrete,
+    native,
+    ops,
+    to_numpy,
+    traces,
+)
+
+if FRAMEWORK == "tensorflow":
+    import tensorflow as tf
+elif FRAMEWORK == "jax":
+    import jax
+
+
+def is_training(training: Any) -> bool:
+    """Whether this call trains, in code that will not be exported.
+
+    The flag alone does not tell: Keras 3 may not pass it, and a SavedModel traces it as True.
+    """
+    if traces.rehearsing():
+        return False
+    if frames.stepping_model("train_step") is not None:
+        return True
+    return native.current_trace() is None and is_concrete(training) and bool(training)
+
+
+class _TensorFlowStore:
+    variables: tuple[Any, ...] = ()
+
+    def __init__(self) -> None:
+        self._strategy = tf.distribute.get_strategy()
+
+    def allocate(self, size: int) -> None:
+        scope = contextlib.nullcontext() if tf.distribute.has_strategy() else self._strategy.scope()
+        with tf.init_scope(), scope:
+            self._buffer = tf.Variable(
+                lambda: tf.zeros(size),
+                trainable=False,
+                synchronization=tf.VariableSynchronization.ON_READ,  # one for each replica
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
+
+    def put(self, values: Tensor) -> None:
+        tf.raw_ops.ResourceStridedSliceAssign(
+            ref=self._buffer.handle, begin=[0], end=tf.shape(values), strides=[1], value=values
+        )
+
+    def take(self) -> list[np.ndarray]:
+        copies = self._strategy.experimental_local_results(self._buffer)
+        taken = [copy.numpy() for copy in copies]
+        for copy in copies:
+            copy.assign(tf.zeros(copy.shape))
+        return taken
+
+
+class _TorchStore:
+    variables: tuple[Any, ...] = ()
+
+    def allocate(self, size: int) -> None:
+        self._held: list[Tensor] = []
+
+    def put(self, values: Tensor) -> None:
+        self._held = [values]
+
+    def take(self) -> list[np.ndarray]:
+        held, self._held = self._held, []
+        return [to_numpy(values) for values in held]
+
+
+class _Outbox(keras3.Variable):
+    """Sets aside what the trainer hands back, and keeps zeros in its place."""
+
+    held: Tensor | None = None
+    _zeros: Tensor | None = None
+
+    @property
+    def _value(self) -> Tensor | None:
+        return self._zeros
+
+    @_value.setter
+    def _value(self, value: Tensor | None) -> None:
+        if value is None or not is_concrete(value):
+            self._zeros = value
+            return
+        if frames.loop().get("function", "fit") in ("fit", "train_on_batch"):
+            self.held = value
+        with jax.ensure_compile_time_eval():
+            self._zeros = jax.numpy.zeros_like(value)
+
+
+class _JaxStore:
+    def allocate(self, size: int) -> None:
+        self._buffer = _Outbox(
+            "zeros", (size,), "float32", trainable=False, autocast=False, name="empty"
+        )
+        self.variables = (self._buffer,)
+
+    def put(self, values: Tensor) -> None:
+        self._buffer.assign(ops.slice_update(self._buffer.value, (0,), values))
+
+    def take(self) -> list[np.ndarray]:
+        held, self._buffer.held = self._buffer.held, None
+        return [] if held is None else [np.asarray(held)]
+
+
+# `allocate` makes room for so many floats. `put` writes a vector to its front, and `take` empties
+# it, giving one array for each replica. `variables` must be among the owning layer's.
+Store: Any = {"tensorflow": _TensorFlowStore, "jax": _JaxStore, "torch": _TorchStore}[FRAMEWORK]

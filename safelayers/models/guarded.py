@@ -1,0 +1,123 @@
+"""The methods by which a model is guarded: a SafeModel's overrides, and the same for any other."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from safelayers.frameworks import keras, native, traces
+from safelayers.frameworks.trainer import Trainer
+from safelayers.guarding.step import Step, Task, checked_loss, unpacked
+from safelayers.guarding.watch import Watch
+from safelayers.models import flags, loops
+
+Method = Callable[..., Any]
+
+
+class Guarded(Trainer):
+    """A subclass's step or loss would be the outermost, so it is enclosed as the class is made."""
+
+    _safe_step_scope: Callable[[Step], Any]
+    _safe_score: Method
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for task in Task:
+            _enclose(cls, f"{task.value}_step", functools.partial(_own_step, task))
+        _enclose(cls, "compute_loss", _own_loss)
+        _enclose(cls, "compute_metrics", lambda _, *call, **kw: flags.as_in_keras(*call, **kw))
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        return loops.run(self, Task.TRAIN, super().fit, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return loops.run(self, Task.TEST, super().evaluate, *args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return loops.run(self, Task.PREDICT, super().predict, *args, **kwargs)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return loops.run_batch(self, Task.TRAIN, super().train_on_batch, *args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return loops.run_batch(self, Task.TEST, super().test_on_batch, *args, **kwargs)
+
+    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return loops.run_batch(self, Task.PREDICT, super().predict_on_batch, *args, **kwargs)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        return _make_function(self, Task.TRAIN, super().make_train_function, force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        return _make_function(self, Task.TEST, super().make_test_function, force)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        return _make_function(self, Task.PREDICT, super().make_predict_function, force)
+
+
+def _enclose(cls: Any, name: str, around: Method) -> None:
+    """Override a method with `around(self, method, ...)`, unless it is such an override."""
+    method, inherited = inspect.getattr_static(cls, name), name not in vars(cls)
+    if getattr(method, "_safe_enclosure", None) is method:
+        return
+
+    @functools.wraps(getattr(cls, name), updated=())
+    def enclosure(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = getattr(super(cls, self), name) if inherited else method.__get__(self, type(self))
+        return around(self, bound, *args, **kwargs)
+
+    vars(enclosure)["_safe_enclosure"] = enclosure  # which a decorator's copy of it would not be
+    setattr(cls, name, enclosure)
+
+
+def _make_function(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
+    return Watch.of(model).keeper.make_function(task, method, *args, **kwargs)
+
+
+def _own_step(task: Task, model: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
+    return Watch.of(model).run_step(
+        task, model._safe_step_scope, method, *_by_position(method, args, kwargs)
+    )
+
+
+def _own_loss(model: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
+    return checked_loss(model._safe_score, method, *args, **kwargs)
+
+
+def _by_position(method: Method, args: Any, kwargs: Any) -> Any:
+    return inspect.signature(method).bind(*args, **kwargs).args if kwargs else args
+
+
+def guard(model: Any) -> None:
+    """Guard a model of any other class from now on. Its methods can only be set on the instance."""
+    if isinstance(model, Guarded) or hasattr(model.train_step, "_safe_enclosure"):
+        return
+    arounds: dict[str, Method] = {"compute_loss": checked_loss}
+    for task, name in loops.NAMES.items():
+        stock = getattr(type(model), name) is getattr(keras.Model, name)
+        for key, around in {
+            name: loops.run if stock else loops.run_override,
+            f"{task.value}_on_batch": loops.run_batch,
+            f"make_{task.value}_function": _make_function,
+            f"{task.value}_step": _foreign_step,
+        }.items():
+            arounds[key] = functools.partial(around, model, task)
+    for name, around in arounds.items():
+        method = getattr(model, name)
+        enclosure = functools.update_wrapper(functools.partial(around, method), method, updated=())
+        vars(enclosure)["_safe_enclosure"] = True
+        vars(model)[name] = enclosure
+    Watch.of(model).forget_traces()
+
+
+def _foreign_step(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
+    return Watch.of(model).run_step(task, _built_first, method, *_by_position(method, args, kwargs))
+
+
+def _built_first(step: Step) -> contextlib.AbstractContextManager[None]:
+    """On TensorFlow the step builds the model, whose statistics could then not be put back."""
+    model = step.model
+    if native.steps == "graph" and not model.built and type(model).call is not keras.Model.call:
+        traces.rehearse(model, unpacked(step.data)[0])
+    return contextlib.nullcontext()

@@ -1,0 +1,1 @@
+"""What outputs and labels mean: heads, tasks, masks and weights."""

@@ -1,0 +1,181 @@
+"""What a model's output no longer says about itself, recovered from the step that made it.
+
+A tensor that was computed eagerly has no history, so the step is rehearsed once per compile.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from safelayers.frameworks import (
+    Tensor,
+    dtype_of,
+    frames,
+    get_mask,
+    internals,
+    inventory,
+    is_concrete,
+    native,
+    ops,
+    setting,
+    to_float,
+    to_numpy,
+    traces,
+    tree,
+)
+from safelayers.frameworks.tensors import attached_logits
+from safelayers.guarding import faults
+from safelayers.reading.proofs import SQUASHED, Head, Kind, head_of
+
+# The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
+script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
+# Passes of a model that a loss may be about to score: the model, its input, outputs and flag.
+_passes: ContextVar[list[tuple[Any, Any, Any, bool]]] = ContextVar("passes")
+_rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
+# The torch models that have been given hooks to carry their logits.
+carrying: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def output_head(y_pred: Tensor) -> Head:
+    """The head that made `y_pred`, by whichever route knows."""
+    head = head_of(y_pred)
+    lines = script.get()
+    if isinstance(lines, list):
+        lines.append(_for_eager_steps(head, y_pred))
+        return head
+    scripted = None if lines is None else next(lines, None)
+    if traces.rehearsing():
+        _have_logits_carried()
+    elif head.kind is Kind.UNKNOWN and is_concrete(y_pred):
+        head = scripted or _head_of_model(y_pred) or _head_by_attached_logits(y_pred)
+    if head.kind in SQUASHED and is_concrete(y_pred):
+        return dataclasses.replace(head, logits=lambda: attached_logits(y_pred))
+    return head
+
+
+def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
+    """What a rehearsal has shown, without its tensors."""
+    loose = (
+        native.carrying_logits() is not None
+        and head.kind in SQUASHED
+        and attached_logits(y_pred) is None
+    )
+    return dataclasses.replace(head, logits=Head().logits, loose=loose)
+
+
+def _index_in(outputs: Any, y_pred: Tensor) -> int | None:
+    return next((i for i, output in enumerate(tree.flatten(outputs)) if output is y_pred), None)
+
+
+def made_by(
+    model: Any, x: Any, y_pred: Any, training: bool
+) -> contextlib.AbstractContextManager[Any]:
+    """State, for a loss that is about to run, that `y_pred` is `model(x, training)`."""
+    return setting(_passes, [(model, x, y_pred, training)])
+
+
+def _head_of_model(y_pred: Tensor) -> Head | None:
+    step, names = faults.running.get(), frames.stock_step()
+    passes = [*_passes.get([]), *(step.passes if step else [])]
+    if "x" in names:
+        passes.append(
+            (names["self"], names["x"], names["y_pred"], names["function"] == "train_step")
+        )
+    for model, x, outputs, training in passes:
+        if (index := _index_in(outputs, y_pred)) is not None:
+            heads = model_heads(model, x, training)[index : index + 1]
+            return next((head for head in heads if head.kind is not Kind.UNKNOWN), None)
+    return None
+
+
+def model_heads(model: Any, x: Any, training: bool) -> list[Head]:
+    def read(x: Any) -> list[Head]:
+        outputs = internals.call_as_keras_does(model, x, training)
+        return [_for_eager_steps(head_of(y), y) for y in tree.flatten(outputs)]
+
+    phases = _rehearsed.setdefault(internals.compile_token(model), {})
+    if training not in phases:
+        phases[training] = []
+        # A model that runs eagerly may need real values.
+        with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
+            for layer in inventory.layers_in(model):
+                undo.enter_context(internals.losses_kept(layer))
+            phases[training] = traces.rehearse(read, x)
+    return phases[training]
+
+
+def _head_by_attached_logits(y_pred: Tensor) -> Head:
+    """Keras attaches the logits to a softmax and to a sigmoid alike. The values tell which."""
+    logits = attached_logits(y_pred)
+    if logits is None:
+        return Head()
+    tolerance = 1e-5 if dtype_of(y_pred) in ("float32", "float64") else 1e-2
+
+    def matches(guess: Tensor) -> bool:
+        actual = to_numpy(to_float(y_pred))
+        return np.allclose(to_numpy(guess), actual, rtol=tolerance, atol=1e-7, equal_nan=True)
+
+    sigmoid = matches(ops.sigmoid(logits))
+    for axis, units in reversed(list(enumerate(y_pred.shape))):
+        likelier = axis == len(y_pred.shape) - 1 > 0 and units > 1
+        if (likelier or not sigmoid) and matches(ops.softmax(logits, axis)):
+            return Head(Kind.SOFTMAX, axis, units)
+    return Head(Kind.SIGMOID if sigmoid else Kind.PROBABILITIES)
+
+
+def carry_logits() -> contextlib.AbstractContextManager[Any]:
+    """Keep logits attached to their probabilities through casts, stacks and reshapes."""
+    return native.carrying_logits() or contextlib.nullcontext()
+
+
+def _have_logits_carried() -> None:
+    """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
+    mode: Any = native.carrying_logits()
+    names = {} if mode is None or script.get() is not None else frames.building()
+    if "x" not in names or (model := names["self"]) in carrying:
+        return
+    if any(head.loose for head in model_heads(model, names["x"], False)):
+        carrying.add(model)
+        model.register_forward_pre_hook(lambda *_: mode.__enter__() and None)
+        model.register_forward_hook(lambda *_: mode.__exit__(None, None, None), always_call=True)
+
+
+def output_mask(y_pred: Any) -> Tensor | None:
+    """The mask of `y_pred`. Stock `fit` on JAX loses it on the way to the metrics."""
+    mask = get_mask(y_pred)
+    if mask is not None or native.steps != "function" or script.get() is not None:
+        return mask
+    names = frames.stock_step() if frames.scoring() else {}
+    index = _index_in(names.get("y_pred"), y_pred)
+    if index is None or names.get("function") != "train_step":
+        return None
+    # XLA drops all of this second pass but the mask.
+    with traces.unobserved():
+        outputs, _ = names["self"].stateless_call(*names["state"][:2], names["x"])
+    return get_mask(tree.flatten(outputs)[index])
+
+
+def beside(y_pred: Tensor) -> tuple[Any, Tensor | None]:
+    """What a metric is not told of the output that a step has handed it, or None for each.
+
+    That is its compiled loss, and the sample weights, which Keras keeps from unweighted metrics.
+    """
+    if not (names := frames.scoring()):
+        return None, None
+    model, outputs, weights = names["self"], names["y_pred"], names["sample_weight"]
+    weights = None if tree.is_nested(weights) else weights
+    if not getattr(internals.loss_container(model), "built", False):
+        # An overridden `compute_loss` may call the compiled loss by itself.
+        return getattr(model, "loss", None) if outputs is y_pred else None, weights
+    rows = internals.compiled_losses(model, None, outputs, None)
+    return next((loss for loss, _, output, _ in rows if output is y_pred), None), weights
+
+
+def weighted_by_class() -> bool:
+    """Whether the running step's sample weights were made by Keras's `class_weight` argument."""
+    return bool(frames.loop().get("class_weight"))
