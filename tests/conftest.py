@@ -1,6 +1,8 @@
 import gc
 import os
 import sys
+import zlib
+from collections import Counter
 from importlib.metadata import version
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -25,6 +27,9 @@ import pytest
 
 from tests.support import CONFIGURATION, is_on_gpu, keras, ops
 
+COMPILING = "jax", "tensorflow", "tf_keras"
+EVERYWHERE = "SAFELAYERS_EVERYWHERE" in os.environ or "SAFELAYERS_TEST_GPU" in os.environ
+
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=15, database=None
 )
@@ -41,11 +46,24 @@ def pytest_sessionstart(session):
 
 
 def pytest_collection_modifyitems(config, items):
-    def applies(item):
-        return all(CONFIGURATION in mark.args for mark in item.iter_markers("only"))
+    turns = Counter()
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    def applies(item):
+        wanted = set.intersection(
+            {*COMPILING, "torch"}, *(m.args for m in item.iter_markers("only"))
+        )
+        compiling = [name for name in COMPILING if name in wanted]
+        if compiling and item.get_closest_marker("spread") and not EVERYWHERE:
+            # By the test's name and the case's number, which are the same in every configuration.
+            test = item.nodeid.partition("[")[0]
+            turn = zlib.crc32(test.encode()) + turns[test]
+            turns[test] += 1
+            wanted &= {"torch", compiling[turn % len(compiling)]}
+        return CONFIGURATION in wanted
+
+    verdicts = {item: applies(item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not verdicts[item]])
+    items[:] = filter(verdicts.get, items)
 
 
 def pytest_runtest_setup():

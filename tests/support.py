@@ -9,6 +9,8 @@ CONFIGURATION = "tf_keras" if LEGACY else FRAMEWORK
 XLA = FRAMEWORK != "torch"
 # For a slow test of tensors alone, which under tf_keras would run the very same code again.
 once_a_framework = pytest.mark.only("tensorflow", "jax", "torch")
+# Each case runs on torch, which compiles nothing, and in one other configuration, in turn.
+spread = pytest.mark.spread
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
@@ -25,6 +27,7 @@ __all__ = [
     "keras",
     "once_a_framework",
     "ops",
+    "spread",
     "to_numpy",
     "value_and_grad",
 ]
