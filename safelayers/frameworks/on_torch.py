@@ -20,9 +20,11 @@ from safelayers.frameworks.interface import (
     refuse_second_derivative,
 )
 from safelayers.frameworks.patching import shadowed
+from safelayers.frameworks.torch_shortcuts import Operations
 
 
 class Native(Framework):
+    ops = Operations()
     steps = "queue"
     node_of = staticmethod(of_torch.node_of)
     carrying_logits = of_torch.CarryLogits

@@ -78,9 +78,9 @@ class AutoCrossentropy(SafeLoss):
             )
             counts = ops.maximum(ops.sum(ops.cast(real, values.dtype), -1), 1)
             values, real, weights = ops.sum(values, -1) / counts, ops.any(real, -1), None
-        fault = reading.fault | _saturation(reading) if reading.lost_logits else reading.fault
+        fault = faults.either(reading.fault, reading.lost_logits and _saturation(reading))
         if sample_weight is not None and weighted_by_class():
-            fault = fault | self._misweighted(tuple(y_true.shape), reading)
+            fault = faults.either(fault, self._misweighted(tuple(y_true.shape), reading))
         return Terms(values, real, weights, fault)
 
     def _misweighted(self, shape: tuple[Any, ...], reading: Reading) -> Tensor:
@@ -92,7 +92,7 @@ class AutoCrossentropy(SafeLoss):
         )
         classes_last = self.reader.axis in (-1, len(shape) - 1)
         if len(shape) < 2 or shape[-1] == 1 or (reading.task == "categorical" and classes_last):
-            return ops.zeros((), "bool")
+            return False
         if reading.task != "multilabel" or not classes_last:
             raise SafeLayersError(message)
         return faults.report(ops.any(ops.sum(reading.targets, -1) > 1.5), lambda: message)

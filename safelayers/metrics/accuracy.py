@@ -5,9 +5,7 @@ from typing import Any
 from safelayers.frameworks import keeping_weights, native, ops, register
 from safelayers.frameworks.parts import HigherIsBetter, refuse_other_generation
 from safelayers.guarding import faults
-from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.metrics.ratio import Ratio
-from safelayers.reading.outputs import beside
 from safelayers.reading.tasks import Reader
 
 
@@ -41,11 +39,8 @@ class AutoAccuracy(HigherIsBetter, Ratio):
     @keeping_weights()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
-        reader, (loss, excuse) = self.reader, beside(y_pred)
-        if isinstance(loss, AutoCrossentropy):
-            reader = reader.completed_by(loss.reader)
-        reading = reader.read(y_true, y_pred, sample_weight, excuse, order_only=True)
-        logits, targets = ops.stop_gradient(reading.logits), reading.targets
+        reading = self.reader.read_for_metric(y_true, y_pred, sample_weight, order_only=True)
+        logits, targets = reading.logits, reading.targets
         unreadable = ops.isnan(logits)
         if reading.has_classes:
             truth = targets if reading.task == "sparse" else ops.argmax(targets, -1)
@@ -60,7 +55,7 @@ class AutoAccuracy(HigherIsBetter, Ratio):
             right, count = (
                 ops.sum(ops.where(x, reading.weights, 0.0)) for x in (hits, reading.scored)
             )
-        fault = reading.fault | ops.any(unreadable & reading.scored)
+        fault = faults.either(reading.fault, ops.any(unreadable & reading.scored))
         self.add(faults.poison(ops.cast(right, "float32"), fault), ops.cast(count, "float32"))
 
     def get_config(self) -> dict[str, Any]:

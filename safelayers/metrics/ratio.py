@@ -21,14 +21,17 @@ class Ratio(Metric):
             (self.top, self.top_rest, top),
             (self.bottom, self.bottom_rest, bottom),
         ):
-            before, addend = ops.convert_to_tensor(total), addend + rest
+            before, addend = ops.convert_to_tensor(total), addend + ops.convert_to_tensor(rest)
             after = before + addend
             rest.assign(addend - (after - before))
             total.assign(after)
 
     def result(self) -> Tensor:
-        top, bottom = self.top + self.top_rest, self.bottom + self.bottom_rest
-        return top / ops.where(ops.equal(bottom, 0), 1.0, bottom)
+        top, bottom, top_rest, bottom_rest = map(
+            ops.convert_to_tensor, (self.top, self.bottom, self.top_rest, self.bottom_rest)
+        )
+        bottom = bottom + bottom_rest
+        return (top + top_rest) / ops.where(ops.equal(bottom, 0.0), 1.0, bottom)
 
     def load_own_variables(self, store: Any) -> None:
         """A file may hold the two totals alone."""

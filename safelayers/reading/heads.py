@@ -94,7 +94,7 @@ class Output:
         """Raise unless the head can say yes or no for each unit."""
         kind = self.head.kind
         rectified = kind is Kind.RELU and self.from_logits is not False
-        if rectified or (kind is Kind.SIGMOID and self.head.source is Kind.RELU):
+        if rectified or (kind is Kind.SIGMOID and self.head.source() is Kind.RELU):
             raise self._error(
                 "got logits that went through a ReLU. They are never negative, so the model can "
                 'never say "no". Remove the ReLU from the last Dense or convolution.'
@@ -115,7 +115,7 @@ class Output:
         and is true where its values count. With `order_only` the caller just ranks the classes,
         which logits and probabilities do alike.
         """
-        kind, no_fault = self.head.kind, ops.zeros((), "bool")
+        kind, no_fault = self.head.kind, False
         if kind in SQUASHED and (logits := self.head.logits()) is not None:
             return logits, no_fault
         values = to_float(self.values)
@@ -136,7 +136,7 @@ class Output:
             return _logits_of(values, real, axis), self._report_improbable(~plausible, values, real)
         if axis is None and not self.is_array:
             return values, self._report_undecided(plausible & ops.any(real))
-        fault = no_fault
+        fault: Tensor = no_fault
         if axis is not None:
             fault = self._report_undecided(~plausible & _may_be_shares(values, real, axis))
         if is_concrete(plausible):

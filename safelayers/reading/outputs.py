@@ -65,7 +65,8 @@ def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
         and head.kind in SQUASHED
         and attached_logits(y_pred) is None
     )
-    return dataclasses.replace(head, logits=Head().logits, loose=loose)
+    source = head.source()
+    return dataclasses.replace(head, source=lambda: source, logits=Head().logits, loose=loose)
 
 
 def _index_in(outputs: Any, y_pred: Tensor) -> int | None:

@@ -33,6 +33,9 @@ class Kind(enum.Enum):
 SQUASHED = (Kind.SOFTMAX, Kind.SIGMOID)
 _PROBABILITIES = {*SQUASHED, Kind.PROBABILITIES}
 _LOGITS = {Kind.LOGITS, Kind.NORMALISED, Kind.PRODUCT, Kind.BIASED_MIXTURE}
+# What each of the kinds that only the walk needs comes to in the end.
+_PLAIN = dict.fromkeys(_LOGITS, Kind.LOGITS)
+_PLAIN |= dict.fromkeys((Kind.CONSTANT, Kind.BLEND, Kind.MIXTURE), Kind.UNKNOWN)
 _DECISIVE = {
     Op.LEAF: Kind.CONSTANT,
     Op.ZERO: Kind.CONSTANT,
@@ -51,7 +54,7 @@ class Head:
     axis: int | None = None
     units: int | None = None
     # Of a softmax or sigmoid: what went into it, and those logits in the output's layout.
-    source: Kind = Kind.UNKNOWN
+    source: Callable[[], Kind] = lambda: Kind.UNKNOWN
     logits: Callable[[], Tensor | None] = lambda: None
     doubtful: bool = False  # of logits: whether rows that sum to 1 would be no accident
     loose: bool = False  # whether an eager step must carry those logits to keep them
@@ -79,14 +82,9 @@ def _read_all(root: Node) -> Head:
         return known[key]
 
     head = head_of(root, _MAX_DEPTH)
-    plain = dict.fromkeys(_LOGITS, Kind.LOGITS)
-    plain |= dict.fromkeys((Kind.CONSTANT, Kind.BLEND, Kind.MIXTURE), Kind.UNKNOWN)
-    return dataclasses.replace(
-        head,
-        kind=plain.get(head.kind, head.kind),
-        source=plain.get(head.source, head.source),
-        doubtful=head.kind is Kind.BIASED_MIXTURE,
-    )
+    if head.kind not in _PLAIN:
+        return head
+    return Head(_PLAIN[head.kind], doubtful=head.kind is Kind.BIASED_MIXTURE)
 
 
 def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:
@@ -94,7 +92,7 @@ def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:
         return Head(_DECISIVE[node.op])
     inputs = node.inputs()
     if node.op in (Op.SOFTMAX, Op.SIGMOID):
-        return _squashed(node, inputs[0], head_of(inputs[0]).kind)
+        return _squashed(node, inputs[0], head_of)
     if node.op is Op.LINEAR:
         return Head(_mapped(inputs, [head_of(x).kind for x in inputs]))
     heads = [head_of(x) for x in inputs]
@@ -122,7 +120,11 @@ def _is_number(node: Node) -> bool:
     return node.literal
 
 
-def _squashed(node: Node, below: Node, source: Kind) -> Head:
+def _squashed(node: Node, below: Node, head_of: Callable[[Node], Head]) -> Head:
+    def source() -> Kind:  # only on demand, as an eager step would walk there every time
+        kind = head_of(below).kind
+        return _PLAIN.get(kind, kind)
+
     def logits() -> Tensor | None:
         tensor = below.tensor()
         return None if tensor is None else to_float(tensor)

@@ -1,14 +1,15 @@
-"""The one reading of labels against outputs that AutoCrossentropy and AutoAccuracy share."""
+"""The one reading of labels against outputs that the losses and the metrics share."""
 
 import dataclasses
 import numbers
 from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, ops, to_float
+from safelayers.frameworks import Tensor, native, ops, to_float
+from safelayers.guarding import faults
 from safelayers.reading import labels, weighting
 from safelayers.reading.heads import Output, check_from_logits
-from safelayers.reading.outputs import output_mask
+from safelayers.reading.outputs import beside, output_mask
 from safelayers.reading.proofs import Kind
 
 TASKS = ("sparse", "categorical", "multilabel", "binary")
@@ -29,6 +30,36 @@ class Reading(NamedTuple):
     @property
     def has_classes(self) -> bool:
         return self.task in ("sparse", "categorical")
+
+
+class _Question(NamedTuple):
+    settings: dict[str, Any]
+    y_true: Any
+    y_pred: Any
+    sample_weight: Any
+    excuse: Any
+    order_only: bool
+
+
+def _leave(question: _Question, reading: Reading) -> None:
+    """Keep a reading for the rest of a guarded step's metrics."""
+    if faults.can_report(reading.logits):
+        bare = Reading(*map(native.primal, reading))  # they run outside JAX's gradient
+        faults.running.get().readings.append((question, bare))
+
+
+def _left(question: _Question) -> Reading | None:
+    step = faults.running.get()
+    for earlier, reading in () if step is None else step.readings:
+        tensors = zip(earlier[1:5], question[1:5], strict=True)
+        same = all(native.primal(a) is native.primal(b) for a, b in tensors)
+        if (
+            same
+            and earlier.settings == question.settings
+            and earlier.order_only <= question.order_only
+        ):
+            return reading
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,21 +89,44 @@ class Reader:
         return dataclasses.replace(self, **{name: getattr(other, name) for name in open_ones})
 
     def config(self) -> dict[str, Any]:
-        return {k: v for k, v in dataclasses.asdict(self).items() if k != "owner"}
+        return {k: v for k, v in vars(self).items() if k != "owner"}
 
-    def read(
+    def read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Reading:
+        """For a loss: check the labels and the head, and line them up."""
+        reading = self._read(y_true, y_pred, sample_weight)
+        _leave(_Question(self.config(), y_true, y_pred, sample_weight, None, False), reading)
+        return reading
+
+    def read_for_metric(
+        self, y_true: Any, y_pred: Any, sample_weight: Any, order_only: bool = False
+    ) -> Reading:
+        """`read`, with no gradient, and with the open settings of the same output's loss.
+
+        With `order_only` the logits need only rank the classes rightly. A position with an
+        invalid label counts as padding if the step's own sample weight for it is 0.
+        """
+        loss, excuse = beside(y_pred)
+        other = getattr(loss, "reader", None)
+        reader = self.completed_by(other) if isinstance(other, Reader) else self
+        excuse = None if excuse is sample_weight else excuse
+        question = _Question(reader.config(), y_true, y_pred, sample_weight, excuse, order_only)
+        if (reading := _left(question)) is None:
+            # The loss has then found any bad label before the update, where that costs least.
+            weighted = _left(question._replace(sample_weight=excuse, excuse=None))
+            known = None if weighted is None or sample_weight is not None else weighted.fault
+            reading = reader._read(y_true, y_pred, sample_weight, excuse, order_only, known)
+            _leave(question, reading)
+        return reading._replace(logits=ops.stop_gradient(reading.logits))
+
+    def _read(
         self,
         y_true: Any,
         y_pred: Any,
         sample_weight: Any,
         excuse: Any = None,
         order_only: bool = False,
+        label_fault: Tensor | None = None,
     ) -> Reading:
-        """Check labels and head, and line them up.
-
-        Where the weights in `excuse` are 0, a position with an invalid label counts as padding.
-        With `order_only` the logits need only rank the classes rightly.
-        """
         if y_true is None:
             raise SafeLayersError(f"{self.owner} got no labels. Pass y, or batches of (x, y).")
         mask = output_mask(y_pred)
@@ -92,15 +146,17 @@ class Reader:
                 real = real & weighting.spread(ops.cast(known, "bool"), like, "The output's mask")
         classes = output.values.shape[self.axis]
         y = labels.widen_ids(y, classes, self.owner) if task == "sparse" else to_float(y)
-        real = real & ~self._left_out(task, y, classes)
+        if (left_out := self._left_out(task, y, classes)) is not False:
+            real = real & ~left_out
+        invalid = self._invalid(task, y, classes)
         if excuse is not None and weighting.can_spread(excuse, like):
-            unweighted = ops.equal(weighting.spread(excuse, like, "sample_weight"), 0)
-            real = real & ~(unweighted & self._invalid(task, y, classes))
+            real = real & ~(ops.equal(weighting.spread(excuse, like, "sample_weight"), 0) & invalid)
         weights = weighting.sample_weights(sample_weight, like, self.owner)
         scored = real if weights is None else real & ops.not_equal(weights, 0)
 
-        fault = self._report(task, y, scored, classes)
-        scored = scored & ~self._invalid(task, y, classes)
+        if label_fault is None:
+            label_fault = self._report(task, y, scored, invalid, classes)
+        scored = scored & ~invalid
         logits, head_fault = output.logits(
             self._in_output_layout(task, scored, output.values),
             self.axis if has_classes else None,
@@ -109,16 +165,8 @@ class Reader:
         logits = self._classes_last(task, logits)
         y = ops.where(scored[..., None] if task == "categorical" else scored, y, ops.zeros_like(y))
         targets = ops.cast(y, "int32" if task == "sparse" else logits.dtype)
-        return Reading(
-            task,
-            logits,
-            targets,
-            real,
-            scored,
-            weights,
-            misfit | fault | head_fault,
-            output.lost_logits,
-        )
+        fault = faults.either(misfit, label_fault, head_fault)
+        return Reading(task, logits, targets, real, scored, weights, fault, output.lost_logits)
 
     def _task(self, given: tuple[Any, ...], output: Output) -> str:
         shape = tuple(output.values.shape)
@@ -185,7 +233,7 @@ class Reader:
 
     def _in_output_layout(self, task: str, x: Tensor, output: Tensor) -> Tensor:
         if len(x.shape) < len(output.shape):
-            return ops.expand_dims(x, self.axis)
+            return x[..., None] if self.axis == -1 else ops.expand_dims(x, self.axis)
         return x if task == "binary" else ops.moveaxis(x, -1, self.axis)
 
     def _line_up(self, task: str, y: Tensor, output: Tensor) -> tuple[Tensor, ...]:
@@ -198,17 +246,17 @@ class Reader:
         return y, like, misfit
 
     def _left_out(self, task: str, y: Tensor, classes: int) -> Tensor:
-        ignored, nothing = self.ignore_class, ops.zeros((), "bool")
+        ignored, nothing = self.ignore_class, False
         if task != "categorical":
             return nothing if ignored is None else ops.equal(y, ignored)
-        padding = nothing
+        padding: Tensor = nothing
         if len(y.shape) >= 3:
             padding = ops.all(ops.equal(y, 0), -1) | ops.all(ops.equal(y, -1), -1)
         if ignored is None:
             return padding
         if 0 <= ignored < classes:
-            return padding | (y[..., ignored] > 0.5)
-        return padding | ops.all(ops.equal(y, ignored), -1)
+            return faults.either(padding, y[..., ignored] > 0.5)
+        return faults.either(padding, ops.all(ops.equal(y, ignored), -1))
 
     @staticmethod
     def _invalid(task: str, y: Tensor, classes: int) -> Tensor:
@@ -218,12 +266,13 @@ class Reader:
             return ops.any(labels.bad_targets(y), -1) | labels.bad_sums(ops.sum(y, -1))
         return labels.bad_targets(y)
 
-    def _report(self, task: str, y: Tensor, scored: Tensor, classes: int) -> Tensor:
+    def _report(
+        self, task: str, y: Tensor, scored: Tensor, invalid: Tensor, classes: int
+    ) -> Tensor:
         if task == "sparse":
-            bad = scored & labels.bad_ids(y, classes)
-            return labels.report_ids(bad, y, scored, classes, self.owner)
+            return labels.report_ids(scored & invalid, y, scored, classes, self.owner)
         if task != "categorical":
-            return labels.report_targets(scored & labels.bad_targets(y), y, task, self.owner)
+            return labels.report_targets(scored & invalid, y, task, self.owner)
         sums = ops.sum(y, -1)
         return labels.report_targets(
             scored[..., None] & labels.bad_targets(y), y, task, self.owner

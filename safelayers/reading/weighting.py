@@ -72,7 +72,7 @@ def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
     """`y` in the shape of `like`, and the flag for sizes that turn out to differ at run time."""
     shape = tuple(ops.shape(like))
     if None not in (*y.shape, *like.shape):
-        return ops.reshape(y, shape), ops.zeros((), "bool")
+        return y if tuple(y.shape) == shape else ops.reshape(y, shape), False
     given, wanted = ops.size(y), ops.size(like)
 
     def describe(given: float, wanted: float) -> str:

@@ -34,9 +34,9 @@ def single_softmax_unit(subject: Subject) -> Iterator[Finding]:
 
 def double_activation(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.head.kind in SQUASHED and t.head.source in SQUASHED:
+        if t.head.kind in SQUASHED and t.head.source() in SQUASHED:
             yield error(
-                f"The {t.name} is a {t.head.kind.value} of a {t.head.source.value}. Squashed "
+                f"The {t.name} is a {t.head.kind.value} of a {t.head.source().value}. Squashed "
                 "twice, it can never be confident.",
                 "Remove the activation of the layer before it.",
             )
@@ -84,7 +84,7 @@ def wrong_head(subject: Subject) -> Iterator[Finding]:
 
 def _wrong_head(subject: Subject, t: Target) -> Iterator[Finding]:
     kind, binary = t.head.kind, t.family == "binary"
-    logits = kind if t.gives_logits else t.head.source
+    logits = kind if t.gives_logits else t.head.source()
     pooled = any("Pooling" in type(call.layer).__name__ for call in subject.typical.calls[-3:])
     if kind is Kind.DROPPED:
         yield error(

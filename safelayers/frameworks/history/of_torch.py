@@ -45,16 +45,21 @@ def _signed(axis: int) -> int:
     return axis - 2**64 if axis >= 2**63 else axis
 
 
+@functools.cache
+def _name(cls: type) -> str:
+    return re.sub(r"Backward\d*|\dD", "", cls.__name__)
+
+
 def _node(function: Any, index: int) -> Node:
     if function is None:
         return Node(Op.LEAF, None, (), literal=True)
-    name = re.sub(r"Backward\d*|\dD", "", type(function).__name__)
+    name = _name(type(function))
     edges = [*function.next_functions, *[(None, 0)] * (name == "Rsub")]  # its number has none
     node = Node(
         _OPS.get(name, Op.OPAQUE),
         key=(function, index),
         shape=tuple(function._input_metadata[index].shape),
-        inputs=functools.cache(lambda: [_node(*edge) for edge in edges]),
+        inputs=lambda: [_node(*edge) for edge in edges],
         counts=name in ("Mean", "Amax", "Amin", "Max", "Min"),
     )
     if node.op is Op.MULTIPLY:
