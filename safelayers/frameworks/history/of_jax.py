@@ -59,12 +59,44 @@ class _Value:
 
 
 def _traced(x: Any) -> _Value:
-    equation = getattr(x, "parent", None)
-    if equation is None:
-        literal = getattr(getattr(x, "val", None), "val", None)
-        return _Value(id(x), jax.typeof(x), tracer=x, number=_scalar(literal))
+    if hasattr(x, "recipe"):
+        return _by_recipe(x)
+    if not hasattr(x, "parent"):
+        return _by_frame(x)
+    if (equation := x.parent) is None:
+        return _Value(id(x), x.aval, tracer=x, number=_scalar(getattr(x.val, "val", None)))
     index = next(i for i, var in enumerate(equation.outvars) if var is x.val)
     return _Value(id(x), x.aval, equation, index, lambda: map(_traced, equation.in_tracers), x)
+
+
+def _by_recipe(x: Any) -> _Value:
+    """A tangent before JAX 0.7, which holds even the calls that are marked to be inlined."""
+    if not hasattr(recipe := x.recipe, "in_tracers"):
+        return _Value(id(x), x.aval, tracer=x)
+    index = next(i for i, output in enumerate(recipe.out_tracer_refs) if output() is x)
+    value = _Value(id(x), x.aval, recipe, index, lambda: map(_traced, recipe.in_tracers), x)
+    while value.equation is not None and value.equation.params.get("inline"):
+        value = _inside(value, value.equation.params["jaxpr"].jaxpr)
+    return dataclasses.replace(value, tracer=x)
+
+
+def _by_frame(x: Any) -> _Value:
+    """A value from when only the trace as a whole knew the equations."""
+    if not hasattr(frame := getattr(getattr(x, "_trace", None), "frame", None), "tracer_to_var"):
+        return _Value(id(x), jax.core.get_aval(x), tracer=x)
+    makers = {id(var): (e, i) for e in frame.eqns for i, var in enumerate(e.outvars)}
+    tracers = {id(frame.tracer_to_var[id(tracer)]): tracer for tracer in frame.tracers}
+
+    def value(var: Any) -> _Value:
+        if id(var) in makers:
+            equation, index = makers[id(var)]
+            inputs = functools.partial(map, value, equation.invars)
+            return _Value(id(var), var.aval, equation, index, inputs, tracers.get(id(var)))
+        literal = var.val if hasattr(var, "val") else frame.constvar_to_val.get(var)
+        number = None if isinstance(literal, jax.core.Tracer) else _scalar(literal)
+        return _Value(id(var), var.aval, tracer=tracers.get(id(var), literal), number=number)
+
+    return value(frame.tracer_to_var[id(x)])
 
 
 def _scalar(literal: Any) -> Any:
@@ -147,6 +179,9 @@ def _node(value: _Value, tangents: _Tangents) -> Node:
             x = type(outer)(outer._trace, x, tangent.tracer)
         return x
 
+    cast = _operand(value, "convert_element_type")
+    if cast is not None and cast.number is not None:  # as of the 1 in `x + 1`
+        value = dataclasses.replace(value, equation=None, number=cast.number)
     op = Op.ZERO if value.number == 0 else Op.LEAF
     node = Node(op, value.key, value.aval.shape, tensor=tensor, literal=value.number is not None)
     if value.equation is None:
