@@ -59,10 +59,9 @@ class Framework(abc.ABC):
 
     def peaks(self, tensors: Tensors) -> Tensor:
         """The largest magnitude in each, which is not finite if any element is not."""
-        ops, peaks = self.ops, []
-        for x in tensors:  # on a CPU, XLA's maximum passes over NaN
-            peaks.append(ops.max(ops.where(ops.isnan(x), float("inf"), ops.abs(x)), initial=0.0))
-        return ops.stack(peaks)
+        ops = self.ops
+        sizes = (ops.where(ops.isnan(x), float("inf"), ops.abs(x)) for x in tensors)
+        return ops.stack([ops.max(x, initial=0.0) for x in sizes])
 
     @abc.abstractmethod
     def scan(

@@ -153,6 +153,9 @@ class Keras2(Keras3):
     def compute_loss(self, model: Any, *batch: Any, training: bool) -> Tensor:
         return model.compute_loss(*batch)
 
+    def takes_any_iterator(self, model: Any) -> bool:
+        return False
+
     def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
         variables = [variable for _, variable in pairs]

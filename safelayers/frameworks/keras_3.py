@@ -181,6 +181,10 @@ class Keras3:
         """`compute_loss`, with the flag if an override takes it."""
         return model._compute_loss(*batch, training)
 
+    def takes_any_iterator(self, model: Any) -> bool:
+        """On TensorFlow: whether `train_function` is as quick on a Python iterator."""
+        return model.steps_per_execution == 1
+
     # Optimizers
 
     def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:

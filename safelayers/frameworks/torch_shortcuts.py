@@ -39,11 +39,18 @@ def _alike(a: Any, b: Any) -> bool:
     return _plain(a) and a.dtype in _DTYPES and _plain(b, a.dtype)
 
 
-def _reduction(name: str, dtype: Any) -> Callable[..., Tensor | None]:
+def _reduction(name: str, *dtypes: Any) -> Callable[..., Tensor | None]:
     def reduce(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor | None:
-        if not _plain(x, dtype) or axis in ((), []) or (axis is None and keepdims):
+        if (
+            not _plain(x)
+            or x.dtype not in dtypes
+            or axis in ((), [])
+            or (axis is None and keepdims)
+        ):
             return None
-        return getattr(x, name)() if axis is None else getattr(x, name)(axis, keepdims)
+        return (getattr(x, name)() if axis is None else getattr(x, name)(axis, keepdims)).to(
+            x.dtype
+        )
 
     return reduce
 
@@ -57,12 +64,19 @@ def _cast(x: Any, dtype: Any) -> Tensor | None:
 
 
 def _convert(x: Any, dtype: Any = None, sparse: Any = None) -> Tensor | None:
+    if isinstance(x, keras3.Variable):
+        x = x.value
+        return x if dtype is None and x.dtype is torch.float32 else None
     return x if dtype is None and not sparse and _plain(x) and x.dtype in _DTYPES else None
 
 
 def _where(condition: Any, a: Any = None, b: Any = None) -> Tensor | None:
     fit = _plain(condition, torch.bool) and (_alike(a, b) or _alike(b, a))
     return torch.where(condition, a, b) if fit else None
+
+
+def _full_like(x: Any, value: Any, dtype: Any = None) -> Tensor | None:
+    return torch.full_like(x, value) if type(value) is float and _float(x) and not dtype else None
 
 
 def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
@@ -76,7 +90,8 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
 _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "all": _reduction("all", torch.bool),
     "any": _reduction("any", torch.bool),
-    "sum": _reduction("sum", torch.float32),
+    "sum": _reduction("sum", torch.float32, torch.int32),
+    "argmax": lambda x, axis=None, **rest: x.argmax(axis).int() if _float(x) and not rest else None,
     "cast": _cast,
     "convert_to_tensor": _convert,
     "equal": lambda a, b: a == b if _alike(a, b) else None,
@@ -86,6 +101,7 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "isfinite": lambda x: x.abs() < torch.inf if _float(x) else None,  # torch's takes four steps
     "stop_gradient": lambda x: x.detach() if _plain(x) else None,
     "where": _where,
+    "full_like": _full_like,
     "ones_like": _like(torch.ones_like),
     "zeros_like": _like(torch.zeros_like),
 }

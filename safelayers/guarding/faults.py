@@ -115,18 +115,15 @@ def poison(value: Tensor, found: Tensor) -> Tensor:
 
 def first_index(bad: Tensor) -> Tensor:
     """The flat index of the first true element, or the size of `bad` if there is none."""
-    flat = ops.reshape(bad, (-1,))
-    size = ops.cast(ops.shape(flat)[0], "int32")
-    indices = ops.where(flat, ops.arange(ops.shape(flat)[0], dtype="int32"), size)
-    return ops.min(ops.concatenate([indices, size[None]]))
+    flags = ops.pad(ops.cast(ops.reshape(bad, (-1,)), "int32"), [[0, 1]], constant_values=1)
+    return ops.cast(ops.argmax(flags), "int32")
 
 
 def first(bad: Tensor, values: Tensor) -> Tensor:
     """The first of `values` where `bad`, of the same shape, is true; else 0."""
-    # Not by indexing: TensorFlow's XLA would take the data for a constant, and compile every step.
-    flat = ops.reshape(values, (-1,))
-    chosen = ops.equal(ops.arange(ops.shape(flat)[0], dtype="int32"), first_index(bad))
-    return ops.sum(ops.where(chosen, flat, ops.zeros_like(flat)))
+    # Not by slicing: TensorFlow's XLA would take the data for a constant, and compile every step.
+    flat = ops.pad(ops.reshape(values, (-1,)), [[0, 1]])
+    return native.take(flat, first_index(bad)[None])[0]
 
 
 def number(value: float) -> str:

@@ -16,6 +16,7 @@ from safelayers.frameworks import (
     tree,
 )
 from safelayers.guarding import faults, replicas
+from safelayers.guarding.screening import screen
 
 EMPTY = (
     "The batch is empty, so it has no loss. Look for a filter, a slice or a split that leaves "
@@ -37,14 +38,6 @@ def report_empty(size: Tensor) -> None:
     faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: EMPTY)
 
 
-def peaks(tensors: Tensors) -> Tensor:
-    """The largest magnitude in each, which is not finite if any element is not."""
-    floats = list(map(to_float, tensors))
-    if len({x.dtype for x in floats}) > 1:
-        floats = [ops.cast(x, "float64") for x in floats]
-    return native.peaks(floats)
-
-
 def _is_dense_float(x: Any) -> bool:
     return is_dense(x) and "float" in str(x.dtype)
 
@@ -63,8 +56,9 @@ def _first_bad_row(row_sums: Tensors) -> list[Tensor]:
     row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
     for sums in reversed(row_sums):
         bad = ~ops.isfinite(sums)
-        row = ops.where(ops.any(bad), ops.cast(faults.first_index(bad), "float32"), row)
-        value = ops.where(ops.any(bad), ops.cast(faults.first(bad, sums), "float32"), value)
+        first = faults.first(bad, sums)
+        row = ops.where(ops.isfinite(first), row, ops.cast(faults.first_index(bad), "float32"))
+        value = ops.where(ops.isfinite(first), value, ops.cast(first, "float32"))
     return [row, value]
 
 
@@ -114,7 +108,7 @@ class Checks:
 
     def inputs(self) -> None:
         if sums := self._sums[0]:
-            self._report(peaks(sums), str, _first_not_finite)
+            self._report(screen(sums), str, _first_not_finite)
 
     def loss(self, loss: Tensor, name: str = "The loss") -> None:
         def symptom(value: float) -> str:
@@ -127,8 +121,8 @@ class Checks:
         total = ops.stop_gradient(to_float(ops.convert_to_tensor(loss)))
         self._report(ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
 
-    def gradients(self, largest: Tensor, variables: Sequence[Any], scale: Tensor | None) -> Tensor:
-        """Takes their `peaks`. Gives whether any is not finite, as may be routine under a scale."""
+    def gradients(self, screened: Tensor, variables: Sequence[Any], scale: Tensor | None) -> Tensor:
+        """Gives whether any is not finite, as may be routine under a loss scale."""
         advice = (
             "Look for a root, norm, log or division at 0, also in a branch that `where` drops."
             if scale is None
@@ -141,7 +135,9 @@ class Checks:
             return f"The gradient of {name} is not finite, though the loss is. {advice}"
 
         routine = None if scale is None else scale > 1
-        return self._report(largest, symptom, _first_not_finite, routine)
+        return self._report(
+            ops.where(ops.isnan(screened), screened, 0.0), symptom, _first_not_finite, routine
+        )
 
     def statistics(self, before: Tensors, after: Tensors) -> None:
         message = (
@@ -149,13 +145,17 @@ class Checks:
             "or use mixed_bfloat16."
         )
         if changed := _changed(before, after):
-            self._report(_new_peaks(before, after, changed), lambda _: message, _first_not_finite)
+            self._report(
+                _screen_changes(before, after, changed), lambda _: message, _first_not_finite
+            )
 
 
 def check_update(variables: Sequence[Any], before: Tensors, after: Tensors, rate: Tensor) -> None:
     """Check what an optimizer has made of the weights and of its own slots."""
     if changed := _changed(before, after):
-        report_update(_new_peaks(before, after, changed), [variables[i] for i in changed], rate)
+        report_update(
+            _screen_changes(before, after, changed), [variables[i] for i in changed], rate
+        )
 
 
 def report_update(terms: Tensor, variables: Sequence[Any], rate: Tensor | None) -> None:
@@ -188,12 +188,13 @@ def _changed(before: Tensors, after: Tensors) -> list[int]:
     return [i for i, (old, new) in pairs if new is not old and _is_dense_float(new)]
 
 
-def _new_peaks(before: Tensors, after: Tensors, changed: list[int]) -> Tensor:
+def _screen_changes(before: Tensors, after: Tensors, changed: list[int]) -> Tensor:
     """Not finite where a tensor has come to hold NaN or inf. A mask's -inf was there before."""
     old, new = ([values[i] for i in changed] for values in (before, after))
     if native.current_trace() is None:  # with nothing to fuse it, a choice takes long
-        return ops.where(ops.isfinite(peaks(old)), peaks(new), 0.0)
-    return peaks([ops.where(ops.equal(a, b), 0.0, b) for a, b in zip(old, new, strict=True)])
+        return ops.where(ops.isfinite(screen(old)), screen(new), 0.0)
+    pairs = zip(old, new, strict=True)
+    return screen([ops.where(ops.equal(a, b), 0.0, b) for a, b in pairs])
 
 
 def may_mend_inputs(layer: Any) -> bool:

@@ -90,6 +90,19 @@ class GraphKeeper(Keeper):
         for copy in self._copies():
             copy.assign([0.0] * records.SIZE)
 
+    def make_function(self, task: Task, make: Method, *args: Any, **kwargs: Any) -> Any:
+        model, name = self.model, f"{task.value}_function"
+        earlier, result = getattr(model, name), make(*args, **kwargs)
+        function = getattr(model, name)
+        if (
+            function is not earlier
+            and task is not Task.PREDICT
+            and internals.takes_any_iterator(model)
+        ):
+            # Keras would fetch each batch in three operations, which outweigh all of the guard.
+            setattr(model, name, lambda batches: function(iter([next(batches)])))
+        return result
+
     def run(self, task: Task, scope: Scope, method: Method, data: Any) -> Any:
         method = native.with_autograph(method)
         if native.current_trace() is None:

@@ -6,7 +6,16 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from safelayers.frameworks import Tensor, internals, inventory, keras, native, ops, shadowed
+from safelayers.frameworks import (
+    Tensor,
+    Tensors,
+    internals,
+    inventory,
+    keras,
+    native,
+    ops,
+    shadowed,
+)
 
 _WRITES = {"assign": lambda _, new: new, "assign_add": operator.add, "assign_sub": operator.sub}
 
@@ -38,7 +47,7 @@ def is_plain_sgd(optimizer: Any) -> bool:
 
 
 def is_foreseeable(optimizer: Any, variables: Sequence[Any]) -> bool:
-    """Whether `largest_terms` holds: for the usual optimizers, with their usual options."""
+    """Whether the gradients tell if an update will be finite: with the usual options they do."""
     unusual = "centered", "loss_scale_factor", "gradient_accumulation_steps"
     decays = [getattr(optimizer, name, 0.0) for name in ("beta_1", "beta_2", "rho")]
     return (
@@ -50,20 +59,23 @@ def is_foreseeable(optimizer: Any, variables: Sequence[Any]) -> bool:
     )
 
 
-def largest_terms(
-    optimizer: Any, gradients: Sequence[Tensor], peaks: Tensor, rate: Tensor
-) -> Tensor:
-    """For each gradient, a number that is finite if all of its update will be.
+def overflow_factor(optimizer: Any, rate: Tensor) -> Tensor:
+    """A foreseeable update overflows just if the square of a gradient times this does.
 
-    That spares working out the update twice: once to check it, and once to make it.
+    Knowing that spares working out the update twice: once to check it, and once to make it.
     """
+    if optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm:
+        return 0.0
+    if _stock_name(optimizer) != "SGD":
+        return 1.0
+    return ops.where(ops.isfinite(rate), rate, 0.0) * 2.0**-63
+
+
+def largest_terms(optimizer: Any, gradients: Tensors, screened: Tensor, rate: Tensor) -> Tensor:
+    """For each gradient, `screened` by that factor, a number that is finite if its update is."""
     if optimizer.global_clipnorm and not optimizer.clipnorm:
-        terms = ops.cumsum(ops.stack([ops.sum(ops.square(x)) for x in gradients]))
-    elif optimizer.clipnorm or optimizer.clipvalue:
-        terms = ops.zeros_like(peaks)
-    else:
-        terms = 2 * peaks * rate if _stock_name(optimizer) == "SGD" else peaks * peaks
-    return terms + rate * rate
+        screened = ops.cumsum(ops.stack([ops.sum(ops.square(x)) for x in gradients]))
+    return screened + rate * rate
 
 
 @contextlib.contextmanager

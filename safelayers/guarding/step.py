@@ -21,6 +21,7 @@ from safelayers.frameworks import (
     traces,
 )
 from safelayers.guarding import faults, finite, lookups, optimizers, replicas
+from safelayers.guarding.screening import screen
 
 # What a kind of model does around each of its steps.
 Scope = Callable[["Step"], contextlib.AbstractContextManager[Any]]
@@ -132,25 +133,31 @@ class Step(faults.Ledger):
         """Check an optimizer's update, and make it with `run(gradients)`."""
         pairs = [(g, w) for g, w in zip(gradients, weights, strict=True) if g is not None]
         values, owners = [optimizers.dense_values(g) for g, _ in pairs], [w for _, w in pairs]
-        if pairs:
-            peaks, scale = finite.peaks(values), internals.loss_scale(optimizer)
-            overflow = self.checks.gradients(peaks, owners, scale)
-            if scale is not None and native.adds_up_gradients and replicas.count() > 1:
-                gradients = _overflowing_together(gradients, overflow)
         internals.build_optimizer(optimizer, weights)  # its slots must exist, to be kept
         state, rate = internals.optimizer_state(optimizer), optimizers.rate(optimizer)
+        foreseen = pairs and rate is not None and optimizers.is_foreseeable(optimizer, owners)
+        if pairs:
+            screened = screen(
+                values, optimizers.overflow_factor(optimizer, rate) if foreseen else 0.0
+            )
+            scale = internals.loss_scale(optimizer)
+            overflow = self.checks.gradients(screened, owners, scale)
+            if scale is not None and native.adds_up_gradients and replicas.count() > 1:
+                gradients = _overflowing_together(gradients, overflow)
         is_first = not any(id(native.own_copy(v)) in self.kept for v in state)
         slots, touched = [v for v in state if len(v.shape)], weights
         if optimizers.is_plain_sgd(optimizer) and not self.by_hand:
             touched = list(map(native.touched, weights, gradients))
         before = self.keep([*touched, *slots, *state])[: len(touched) + len(slots)]
 
-        if not pairs or rate is None or not optimizers.is_foreseeable(optimizer, owners):
+        if not foreseen:
             result = run(gradients)
             after = list(map(native.read, [*touched, *slots]))
             finite.check_update([*weights, *slots], before, after, rate)
             return result
-        finite.report_update(optimizers.largest_terms(optimizer, values, peaks, rate), owners, rate)
+        finite.report_update(
+            optimizers.largest_terms(optimizer, values, screened, rate), owners, rate
+        )
         if not (native.in_xla() and is_first and not self.by_hand and replicas.count() == 1):
             return run(gradients)
         self._voided = set(), len(self.entries)

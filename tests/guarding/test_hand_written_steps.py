@@ -71,7 +71,7 @@ def test_a_variable_outside_the_model(base, jit):
     class Scaled(base):
         def train_step(self, x):
             weights = [*self.trainable_weights, outside]
-            return {"loss": descend(self.optimizer, lambda: ops.sum(self(x) * outside), weights)}
+            return {"loss": descend(self.optimizer, lambda: ops.sum(self(x) + outside), weights)}
 
     inputs = keras.Input((1,))
     model = Scaled(inputs, unit()(inputs))

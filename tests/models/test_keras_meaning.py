@@ -1,5 +1,7 @@
 """What a subclass overrides or reads, and what a program does with a model, is as in Keras."""
 
+import functools
+import inspect
 import pickle
 
 import numpy as np
@@ -170,3 +172,45 @@ def test_an_optimizer_with_no_learning_rate():
     model.compile(Fixed(), "mse")
     model.train_on_batch(ONE, 0 * ONE)
     close(model.get_weights()[0], [[0.8]])
+
+
+def test_a_safe_model_sets_no_method_on_itself_or_its_optimizer():
+    class Own(Stack):
+        def compute_loss(self, *batch, **options):
+            return 2 * super().compute_loss(*batch, **options)
+
+    model = compiled(Own(unit()), "mse")
+    close(model.fit(ONE, 0 * ONE, verbose=0).history["loss"], [2])
+    assert type(model) is Own
+    for owner in model, model.optimizer:
+        methods = {
+            name for name in vars(owner) if inspect.isfunction(getattr(type(owner), name, 0))
+        }
+        assert methods <= {"build"}  # which Keras wraps
+
+
+def test_a_step_that_a_mixin_or_a_decorator_brings_is_guarded():
+    class Mixin:
+        def test_step(self, *batch):
+            return super().test_step(*batch)
+
+    def decorated(step):
+        return functools.wraps(step)(lambda self, *batch: step(self, *batch))
+
+    class Own(Mixin, Stack):
+        train_step = decorated(Stack.train_step)
+
+    model = compiled(Own(layers.Dense(2)), AutoCrossentropy())
+    for method in model.evaluate, model.fit:
+        with pytest.raises(SafeLayersError, match=r"(?s)label 5.*step 1"):
+            method(ONE, np.array([5]), verbose=0)
+
+
+def test_an_error_is_a_plain_exception():
+    model = compiled(keras.Sequential([keras.Input((1,)), layers.Dense(1, "softmax")]), "mse")
+    model.compile("sgd", AutoCrossentropy())
+    with pytest.raises(SafeLayersError, match="softmax over one unit") as caught:
+        model.fit(ONE, ONE, verbose=0)
+    assert type(caught.value) is SafeLayersError
+    assert not any(map(callable, vars(SafeLayersError).values()))
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
