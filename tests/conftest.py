@@ -4,6 +4,7 @@ import sys
 import zlib
 from collections import Counter
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if "--gpu" in sys.argv or "SAFELAYERS_TEST_GPU" in os.environ:
@@ -29,6 +30,13 @@ from tests.support import CONFIGURATION, is_on_gpu, keras, ops
 
 COMPILING = "jax", "tensorflow", "tf_keras"
 EVERYWHERE = "SAFELAYERS_EVERYWHERE" in os.environ or "SAFELAYERS_TEST_GPU" in os.environ
+TURN = int(os.environ.get("SAFELAYERS_TURN", 0))  # 0, 1 and 2 together run every case everywhere
+
+if CONFIGURATION == "jax":  # many tests compile the same small programs, and so does the next run
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache/jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=15, database=None
@@ -56,7 +64,7 @@ def pytest_collection_modifyitems(config, items):
         if compiling and item.get_closest_marker("spread") and not EVERYWHERE:
             # By the test's name and the case's number, which are the same in every configuration.
             test = item.nodeid.partition("[")[0]
-            turn = zlib.crc32(test.encode()) + turns[test]
+            turn = zlib.crc32(test.encode()) + turns[test] + TURN
             turns[test] += 1
             wanted &= {"torch", compiling[turn % len(compiling)]}
         return CONFIGURATION in wanted

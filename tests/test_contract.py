@@ -10,7 +10,9 @@ import pytest
 import safelayers as sl
 from safelayers.frameworks import LEGACY, tree
 from tests.parts import DATA, MODELS
-from tests.support import close, keras, to_numpy
+from tests.support import close, keras, spread, to_numpy
+
+pytestmark = spread
 
 SAVED = Path(__file__).parent / "saved" / ("tf_keras" if LEGACY else "keras3")
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import safelayers
-from tests.support import keras, ops
+from tests.support import keras, ops, spread
+
+pytestmark = spread
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

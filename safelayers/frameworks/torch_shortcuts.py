@@ -81,7 +81,7 @@ def _full_like(x: Any, value: Any, dtype: Any = None) -> Tensor | None:
 
 def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
     def made(x: Any, dtype: Any = None) -> Tensor | None:
-        known = _plain(x) and (dtype is None or dtype in _DTYPES)
+        known = _plain(x) and x.dtype in _DTYPES and (dtype is None or dtype in _DTYPES)
         return make(x, dtype=_DTYPES.get(dtype)) if known else None
 
     return made

@@ -12,7 +12,9 @@ from safelayers import (
     SafeModel,
 )
 from tests.models.test_safe_model import compiled
-from tests.support import close, keras
+from tests.support import close, keras, spread
+
+pytestmark = spread
 
 layers = keras.layers
 

@@ -6,6 +6,9 @@ import pytest
 
 from safelayers.frameworks import to_tensor, tree
 from tests.parts import DATA, MODELS
+from tests.support import spread
+
+pytestmark = spread
 
 
 @pytest.mark.only("jax")

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from tests.references import softmax, sparse_terms
-from tests.support import close
+from tests.support import close, spread
+
+pytestmark = spread
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,7 +6,9 @@ import pytest
 from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss, Guard, SafeLayersError, SafeModel
 from tests.models.test_safe_model import ONE, Stack, compiled, stepping, unit
 from tests.references import ids, normal
-from tests.support import XLA, close, keras, ops, to_numpy
+from tests.support import XLA, close, keras, ops, spread, to_numpy
+
+pytestmark = spread
 
 layers = keras.layers
 BAD_LABEL = (

@@ -16,7 +16,9 @@ from safelayers import (
 from tests.guarding.test_faults import message_of, state
 from tests.models.test_safe_model import ONE, Stack, compiled, unit
 from tests.references import normal
-from tests.support import XLA, close, jit, keras, ops, to_numpy
+from tests.support import XLA, close, jit, keras, ops, spread, to_numpy
+
+pytestmark = spread
 
 layers = keras.layers
 

@@ -7,7 +7,9 @@ import pytest
 
 from safelayers import Guard, SafeLayersError, SafeModel
 from tests.models.test_safe_model import ONE, Stack, compiled, unit
-from tests.support import CONFIGURATION, XLA, close, keras, ops
+from tests.support import CONFIGURATION, XLA, close, keras, ops, spread
+
+pytestmark = spread
 
 STATEFUL = pytest.mark.only("tensorflow", "tf_keras", "torch")
 

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from safelayers import AutoAccuracy, AutoCrossentropy, SafeLayersError
 from safelayers.frameworks import set_mask, to_tensor
 from tests.references import binary_terms, ids, normal, sigmoid, softmax, sparse_terms
-from tests.support import CONFIGURATION, close, jit, keras, ops, to_numpy, value_and_grad
+from tests.support import CONFIGURATION, close, jit, keras, ops, spread, to_numpy, value_and_grad
+
+pytestmark = spread
 
 
 def masked(x, mask):

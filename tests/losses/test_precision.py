@@ -8,7 +8,19 @@ import pytest
 import safelayers as sl
 from tests.guarding.test_distribution import output_of, python
 from tests.references import binary_terms, ids, log_softmax, normal, sigmoid, softmax, sparse_terms
-from tests.support import XLA, close, is_on_gpu, jit, keras, once_a_framework, ops, value_and_grad
+from tests.support import (
+    XLA,
+    close,
+    is_on_gpu,
+    jit,
+    keras,
+    once_a_framework,
+    ops,
+    spread,
+    value_and_grad,
+)
+
+pytestmark = spread
 
 TOLERANCES = {"float32": 1e-5, "mixed_float16": 4e-3, "mixed_bfloat16": 3e-2}
 

@@ -5,7 +5,9 @@ import pytest
 
 from safelayers import SafeLayersError, SafeModel
 from tests.models.test_safe_model import ONE, Stack, compiled, stepping, unit
-from tests.support import CONFIGURATION, afresh, close, keras, ops, to_numpy
+from tests.support import CONFIGURATION, afresh, close, keras, ops, spread, to_numpy
+
+pytestmark = spread
 
 layers = keras.layers
 

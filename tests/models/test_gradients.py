@@ -15,7 +15,9 @@ from safelayers import (
 )
 from tests.models.test_safe_model import ONE, compiled, stepping, unit
 from tests.references import ids, normal, sigmoid, softmax
-from tests.support import XLA, afresh, close, jit, keras, ops, to_numpy
+from tests.support import XLA, afresh, close, jit, keras, ops, spread, to_numpy
+
+pytestmark = spread
 
 layers = keras.layers
 EITHER_WAY = pytest.mark.parametrize("run", [lambda f: f, jit], ids=["eager", "compiled"])

@@ -10,7 +10,9 @@ import pytest
 from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss, SafeLayersError, SafeModel
 from tests.models.test_safe_model import ONE, Doubled, Stack, compiled, unit
 from tests.references import normal, sparse_terms
-from tests.support import CONFIGURATION, close, keras, ops, to_numpy
+from tests.support import CONFIGURATION, close, keras, ops, spread, to_numpy
+
+pytestmark = spread
 
 layers = keras.layers
 

@@ -6,7 +6,9 @@ import pytest
 from safelayers import AutoAccuracy, AutoCrossentropy, KeepMask, SafeLayersError, SafeModel
 from tests.models.test_safe_model import Stack, compiled
 from tests.references import ids, normal, sparse_terms
-from tests.support import close, keras, ops, to_numpy
+from tests.support import close, keras, ops, spread, to_numpy
+
+pytestmark = spread
 
 layers = keras.layers
 TOKENS = np.array([[1, 2, 0, 0], [2, 1, 1, 0]], "int32")

@@ -5,7 +5,9 @@ import pytest
 
 from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss, SafeLayersError, SafeModel
 from tests.references import ids, normal
-from tests.support import XLA, close, keras, ops
+from tests.support import XLA, close, keras, ops, spread
+
+pytestmark = spread
 
 layers = keras.layers
 ONE = np.ones((1, 1), "float32")

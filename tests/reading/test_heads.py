@@ -5,7 +5,9 @@ import pytest
 
 from safelayers import AutoAccuracy, AutoCrossentropy, Guard, SafeLayersError
 from tests.references import binary_terms, ids, normal, sigmoid, softmax, sparse_terms
-from tests.support import XLA, close, keras, ops
+from tests.support import XLA, close, keras, ops, spread
+
+pytestmark = spread
 
 layers = keras.layers
 
