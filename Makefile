@@ -8,11 +8,12 @@ tf_keras := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=1
 jax := KERAS_BACKEND=jax TF_USE_LEGACY_KERAS=0
 torch := KERAS_BACKEND=torch TF_USE_LEGACY_KERAS=0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+CORE := $(addprefix tests/,frameworks guarding reading models losses metrics ctc differential test_contract.py)
 
 # A GPU machine has its own builds of the frameworks, so these two targets install nothing.
 GPU_BACKEND ?= jax
 
-.PHONY: setup demo test soak lint test-gpu bench bench-gpu
+.PHONY: setup demo test quick soak lint test-gpu bench bench-gpu
 
 setup: .venv/installed
 
@@ -24,12 +25,15 @@ setup: .venv/installed
 demo: setup
 	$(tensorflow) $(BIN)/python examples/quickstart.py
 
-# The longest come first, and three at a time keep both of two cores busy to the end.
-test: setup
-	$(MAKE) --jobs=3 --keep-going --output-sync --no-print-directory $(CONFIGURATIONS:%=test-%)
+# The longest come first, so that both of two cores stay busy to the end.
+test: $(if $(PYTEST),,setup)
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(CONFIGURATIONS:%=test-%)
 
-$(CONFIGURATIONS:%=test-%): test-%: setup
-	$($*) $(BIN)/python -m pytest -q -p no:cacheprovider
+$(CONFIGURATIONS:%=test-%): test-%: $(if $(PYTEST),,setup)
+	$($*) $(or $(PYTEST),$(BIN)/python -m pytest) -q -p no:cacheprovider $(TESTS)
+
+quick: setup
+	$(torch) $(BIN)/python -m pytest -q -x -m "not needs_tensorflow and not slow" $(or $(TESTS),$(CORE))
 
 # For example: make soak SOAK="--count 500 --first 10000 --only jax --applications"
 soak: setup

@@ -23,10 +23,27 @@ def convnet():
     return inputs, layers.Dense(10, "softmax")(layers.Dropout(0.2)(layers.Flatten()(x)))
 
 
+def residual():
+    x = inputs = keras.Input((8,))
+    for _ in range(150):
+        x = x + layers.Dense(
+            8, "tanh", kernel_initializer=keras.initializers.RandomNormal(0, 0.01)
+        )(x)
+    return inputs, layers.Dense(10, "softmax")(x)
+
+
+NETWORKS = [("784-256-10", dense, 100), ("convnet", convnet, 8), ("150 blocks", residual, 30)]
+
+
 def main(jit_compile, copies=3):
     """Two copies of one model can differ by a tenth in every turn, so there are several."""
     rows = []
-    for name, network, steps in ("784-256-10", dense, 100), ("convnet", convnet, 8):
+    for name, network, steps in NETWORKS:
+        steps = (
+            max(steps // 8, 2)
+            if keras.backend.backend() == "torch" and network is residual
+            else steps
+        )
         rng = np.random.default_rng(0)
         x = rng.random((128 * steps, *network()[0].shape[1:]), "float32")
         y = rng.integers(10, size=len(x)).astype("int32")

@@ -101,7 +101,7 @@ class Watch:
                 return result
         except SafeLayersError:
             if task is not Task.PREDICT:
-                self.model.reset_metrics()  # before 3.13, Keras carries the NaN into the next call
+                self.model.reset_metrics()  # older Keras would carry the NaN into the next call
             raise
 
     @contextlib.contextmanager

@@ -116,6 +116,7 @@ def compiled_graphs():
         yield graphs
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # dynamo's, on Keras's code
 @pytest.mark.parametrize("cls", [SafeModel, keras.Model])
 def test_jit_compile_is_honoured_and_guarded(cls, compiled_graphs):
@@ -132,6 +133,7 @@ def test_jit_compile_is_honoured_and_guarded(cls, compiled_graphs):
     np.testing.assert_equal(state(model), before)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_flags_hold_under_torch_compile(compiled_graphs):
     class Mixed(Stack):

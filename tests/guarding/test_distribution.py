@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from tests.references import softmax, sparse_terms
-from tests.support import close, spread
+from tests.support import close, keras, spread
 
-pytestmark = spread
+pytestmark = [spread, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,6 +62,7 @@ def test_two_processes():
 
 
 @pytest.mark.only("torch")
+@pytest.mark.skipif(not hasattr(keras.Model, "_initialize_ddp"), reason="new in Keras 3.16")
 def test_two_torch_processes(tmp_path):
     program = "tests/programs/torch_processes.py"
     processes = [python(program, rank, tmp_path / "meeting") for rank in range(2)]
