@@ -86,3 +86,13 @@ def seeded_float32():
     keras.utils.set_random_seed(0)
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ValueError as error:
+        if "`steps_per_execution` must be 1 with the PyTorch backend" in str(error):
+            pytest.skip("this Keras has no steps_per_execution on torch")
+        raise

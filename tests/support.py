@@ -1,5 +1,6 @@
 """The few things that a test needs to run unchanged in all four configurations."""
 
+import keras as keras3
 import numpy as np
 import pytest
 
@@ -12,6 +13,8 @@ once_a_framework = pytest.mark.only("tensorflow", "jax", "torch")
 # Each case runs on torch, which compiles nothing, and in one other configuration, in turn.
 spread = pytest.mark.spread
 
+KERAS = tuple(map(int, keras3.__version__.split(".")[:2]))
+
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
 elif FRAMEWORK == "jax":
@@ -19,6 +22,7 @@ elif FRAMEWORK == "jax":
 
 __all__ = [
     "CONFIGURATION",
+    "KERAS",
     "XLA",
     "afresh",
     "close",

@@ -67,7 +67,6 @@ class Watch:
             self.keeper.leave_loop()
         return SafeLayersError(f"{message}\n{place} That step changed no weight.")
 
-    @native.uncompiled
     def run_step(self, task: Task, scope: Scope, method: Callable[..., T], *args: Any) -> T:
         """Encloses `train_step` and its like."""
         running = faults.running.get()

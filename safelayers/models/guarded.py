@@ -63,6 +63,7 @@ def _enclose(cls: Any, name: str, around: Method) -> None:
         return
 
     @functools.wraps(getattr(cls, name), updated=())
+    @native.uncompiled
     def enclosure(self: Any, *args: Any, **kwargs: Any) -> Any:
         bound = getattr(super(cls, self), name) if inherited else method.__get__(self, type(self))
         return around(self, bound, *args, **kwargs)
@@ -111,6 +112,7 @@ def guard(model: Any) -> None:
     Watch.of(model).forget_traces()
 
 
+@native.uncompiled
 def _foreign_step(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
     return Watch.of(model).run_step(task, _built_first, method, *_by_position(method, args, kwargs))
 

@@ -11,7 +11,7 @@ from tests.differential.configurations import command
 from tests.differential.generator import generate
 from tests.differential.objectives import OBJECTIVES
 from tests.differential.overrides import OVERRIDES
-from tests.support import CONFIGURATION, keras
+from tests.support import CONFIGURATION, KERAS, keras
 
 # Compiling takes nearly all the time, and torch compiles nothing.
 SEEDS = range(80 if CONFIGURATION == "torch" else 3)
@@ -35,6 +35,8 @@ def first_seed(wanted):
 
 def check(seed):
     program = generate(seed)
+    if CONFIGURATION != "tf_keras" and KERAS < (3, 12) and any(x.padded for x in program.outputs):
+        pytest.skip("this Keras misweighs a mask in its own losses and metrics")
     try:
         runner.check(program)
     except Exception as error:

@@ -40,7 +40,7 @@ def reads_listed():
         yield reads
 
 
-def reads_in_a_step(model, *data, **options):
+def reads_in_a_step(model, *data, guard=True, **options):
     """Of a step in the middle of `fit`, between two looks at the record."""
     steps, function = [], None
 
@@ -55,7 +55,7 @@ def reads_in_a_step(model, *data, **options):
             nonlocal function
             function, self.model.train_function = self.model.train_function, listed
 
-    model.fit(*data, batch_size=2, verbose=0, callbacks=[Guard(), Listing()], **options)
+    model.fit(*data, batch_size=2, verbose=0, callbacks=[Guard()] * guard + [Listing()], **options)
     return steps[-1]
 
 
@@ -83,7 +83,10 @@ def test_an_ordinary_step_reads_no_more_from_the_device_than_stock_keras(cls, we
         (ids(5, 6, 3), ids(3, 6, 3)),
         {"sample_weight": np.ones(6) if weighted else None},
     )
-    assert reads_in_a_step(tagger(cls), *data, **options) == []
+    stock = tagger(keras.Model)
+    stock.compile("adam", "sparse_categorical_crossentropy")
+    allowed = reads_in_a_step(stock, *data, guard=False, **options)  # none, but in old releases
+    assert reads_in_a_step(tagger(cls), *data, **options) == allowed
 
 
 @pytest.mark.parametrize("size", [2, 70])  # on either side of what is copied, and how

@@ -101,7 +101,7 @@ def test_a_hand_written_train_step_gives_the_flag_to_the_models_own_pass_alone(p
             passes = {"bare": self.run(state, x), "teacher": self.stack[1](0 * x)}
             if passes_its_own:
                 passes |= {"asked": self.run(state, x, training=True), "later": self.run(state, x)}
-            logs = {name: ops.sum(digits) for name, digits in passes.items()}
+            logs = {name: ops.stop_gradient(ops.sum(digits)) for name, digits in passes.items()}
             return (logs, *state) if state else logs
 
     norm = layers.BatchNormalization(momentum=0.5, gamma_initializer="zeros")

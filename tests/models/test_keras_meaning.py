@@ -24,7 +24,7 @@ class Penalty(layers.Layer):
 
 
 def error(y, y_pred):
-    return ops.mean((y_pred - y) ** 2)
+    return ops.mean(ops.subtract(y_pred, y) ** 2)
 
 
 def train(**methods):
@@ -188,7 +188,7 @@ def test_a_safe_model_sets_no_method_on_itself_or_its_optimizer():
         methods = {
             name for name in vars(owner) if inspect.isfunction(getattr(type(owner), name, 0))
         }
-        assert methods <= {"build"}  # which Keras wraps
+        assert methods <= {"build", "quantize"}  # which Keras wraps
 
 
 def test_a_step_that_a_mixin_or_a_decorator_brings_is_guarded():
