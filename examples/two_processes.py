@@ -16,6 +16,7 @@ options = parser.parse_args()
 
 # Before Keras touches a device.
 address = f"127.0.0.1:{options.port}"
+jax.config.update("jax_cpu_collectives_implementation", "gloo")  # the default only in later JAX
 jax.distributed.initialize(address, 2, options.process, coordinator_bind_address=address)
 
 import keras  # noqa: E402

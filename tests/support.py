@@ -33,6 +33,7 @@ __all__ = [
     "ops",
     "spread",
     "to_numpy",
+    "to_tensor",
     "value_and_grad",
 ]
 

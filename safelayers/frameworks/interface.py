@@ -167,9 +167,43 @@ class Framework(abc.ABC):
     def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
         """Zeros to add to `like`. A gradient with respect to `anchor` hands theirs to `hear`."""
 
+    @abc.abstractmethod
+    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Of `loss, rest = objective()`, with None where nothing connects; and `rest`.
+
+        Whatever `objective` assigns to variables stays assigned.
+        """
+
+    def without_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        """What is computed in here is a constant to `gradients`, on every framework alike."""
+        return contextlib.nullcontext()
+
+    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+        """The gradients are those of a loss that the optimizer has `scaled`."""
+        optimizer.apply(gradients, weights)
+
+    def scaled(self, optimizer: Any, loss: Tensor) -> Tensor:
+        return optimizer.scale_loss(loss)
+
     def descend(self, model: Any, objective: Objective) -> Any:
-        """One update of the model's weights on `loss, rest = objective()`. Gives `rest`."""
-        raise NotImplementedError("Where steps are functions, Keras's own makes the update.")
+        """One update of all the model's weights on `loss, rest = objective()`. Gives `rest`."""
+
+        def scaled() -> tuple[Tensor, Any]:
+            loss, rest = objective()
+            return self.scaled(model.optimizer, loss), rest
+
+        weights = model.trainable_weights
+        gradients, rest = self.gradients(scaled, weights)
+        self.apply(model.optimizer, gradients, weights)
+        return rest
+
+    def writable(self, variables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        """A backward pass sees these as they were read in here, though they are assigned since."""
+        return contextlib.nullcontext()
+
+    def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """`function(*args)` on each replica, compiled as the model's steps are."""
+        return [function(*args)]
 
     # Variables
 

@@ -26,7 +26,15 @@ class UnderKeras2(on_tensorflow.Native):
         return autograph.tf_convert(function, autograph.control_status_ctx())
 
     def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
-        tf.function(function).get_concrete_function(*on_tensors(tf.type_spec_from_value, data))
+        tf.function(function).get_concrete_function(*on_tensors(on_tensorflow.spec_of, data))
+
+    def scaled(self, optimizer: Any, loss: Tensor) -> Tensor:
+        return optimizer.get_scaled_loss(loss) if hasattr(optimizer, "get_scaled_loss") else loss
+
+    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+        if hasattr(optimizer, "get_unscaled_gradients"):
+            gradients = optimizer.get_unscaled_gradients(gradients)
+        optimizer.apply_gradients(list(zip(gradients, weights, strict=True)))
 
     def descend(self, model: Any, objective: Objective) -> Any:
         with tf.GradientTape() as tape:
@@ -47,6 +55,8 @@ class Keras2(Keras3):
     registered_names = _GLOBAL_CUSTOM_NAMES
     optimizer_classes = keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer
     apply = "apply_gradients"
+    optimizer_arguments: Any = {}  # noqa: RUF012
+    takes_python_iterators = False
     divides_mean_losses = True
 
     def current_flag(self) -> bool | None:
@@ -94,6 +104,16 @@ class Keras2(Keras3):
         finally:
             layer._thread_local._eager_losses = losses
 
+    def added_losses(self, layer: Any) -> list[Tensor]:
+        return list(layer._eager_losses)
+
+    def regularisers(self, model: Any, weights: list[Any]) -> list[Tensor]:
+        makers = (make for layer in model._flatten_layers() for make in layer._callable_losses)
+        return [term for make in makers if (term := make()) is not None]
+
+    def assigned(self, model: Any) -> list[Any]:
+        return list(model.variables)
+
     def keep_losses_apart(self, layer: Any) -> None:
         """Here each thread has its own."""
 
@@ -121,6 +141,10 @@ class Keras2(Keras3):
 
     def metric_container(self, model: Any) -> Any:
         return model.compiled_metrics
+
+    def metrics_variables(self, model: Any) -> list[Any]:
+        terms: Any = getattr(model, "_safe_term_trackers", list)()
+        return [v for metric in (*model.metrics, *terms) for v in metric.variables]
 
     def output_trackers(self, model: Any) -> list[Any]:
         return []
@@ -153,9 +177,6 @@ class Keras2(Keras3):
     def compute_loss(self, model: Any, *batch: Any, training: bool) -> Tensor:
         return model.compute_loss(*batch)
 
-    def takes_any_iterator(self, model: Any) -> bool:
-        return False
-
     def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
         variables = [variable for _, variable in pairs]
@@ -178,6 +199,12 @@ class Keras2(Keras3):
                 optimizer.build(variables)
             else:
                 getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
+
+    def optimized(self, optimizer: Any) -> list[Any]:
+        return []
+
+    def is_built(self, optimizer: Any) -> bool:
+        return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_built", False)
 
     def loss_scale(self, optimizer: Any) -> Tensor | None:
         scales = isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)

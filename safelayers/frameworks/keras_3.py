@@ -27,6 +27,8 @@ class Keras3:
     registered_names: dict[Any, str] = GLOBAL_CUSTOM_NAMES
     optimizer_classes: tuple[type, ...] = (keras.optimizers.Optimizer,)
     apply = "apply"  # the optimizer's method that every update of variables passes through
+    optimizer_arguments: Any = {"learning_rate": 0.0}  # noqa: RUF012 (what the base class demands)
+    takes_python_iterators = True  # in `train_function` on TensorFlow
     divides_mean_losses = False  # among the replicas, after the loss has returned
 
     # The training flag
@@ -102,6 +104,18 @@ class Keras3:
         """Another call of a layer would clear the `add_loss` terms that a step has yet to add."""
         return shadowed(layer, _losses=[], _loss_ids=set())
 
+    def added_losses(self, layer: Any) -> list[Tensor]:
+        """The layer's own `add_loss` terms and activity losses."""
+        return layer._get_own_losses()
+
+    def regularisers(self, model: Any, weights: list[Any]) -> list[Tensor]:
+        """The penalties on these weights. Those on others may be among them."""
+        return [w.regularizer(w.value) for w in weights if w.regularizer is not None]
+
+    def assigned(self, model: Any) -> list[Any]:
+        """At the end of a rehearsal: the model's variables that it may have assigned to."""
+        return [v for v in model.variables if id(v) in get_stateless_scope().state_mapping]
+
     def keep_losses_apart(self, layer: Any) -> None:
         """Replicas are threads that take turns at each sum, and they share `add_loss`."""
         if not isinstance(layer._losses, _PerThread):
@@ -154,6 +168,9 @@ class Keras3:
         given = [getattr(self.metric_container(model), name, None) for name in names]
         return any(metric is not None for metric in tree.flatten(given))
 
+    def metrics_variables(self, model: Any) -> list[Any]:
+        return model.metrics_variables
+
     def output_trackers(self, model: Any) -> list[Any]:
         """The means in which each output's loss is logged."""
         return model._compile_loss.metrics if model._compile_loss else []
@@ -181,10 +198,6 @@ class Keras3:
         """`compute_loss`, with the flag if an override takes it."""
         return model._compute_loss(*batch, training)
 
-    def takes_any_iterator(self, model: Any) -> bool:
-        """On TensorFlow: whether `train_function` is as quick on a Python iterator."""
-        return model.steps_per_execution == 1
-
     # Optimizers
 
     def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
@@ -206,6 +219,9 @@ class Keras3:
     def optimizer_state(self, optimizer: Any) -> list[Any]:
         """Every variable that an update may change, but for the weights."""
         return list(optimizer.variables)
+
+    def is_built(self, optimizer: Any) -> bool:
+        return optimizer.built
 
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
         if not optimizer.built:

@@ -2,17 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras as keras3
+import numpy as np
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from safelayers.frameworks.config import Tensor, Tensors
 from safelayers.frameworks.history import of_jax
-from safelayers.frameworks.interface import Framework, Pullback, on_tensors
+from safelayers.frameworks.interface import Framework, Objective, Pullback, on_tensors
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds"}
 if "wrap_negative_indices" in inspect.signature(jnp.take_along_axis).parameters:
@@ -70,21 +73,15 @@ class Native(Framework):
     def vjp(self, function: Any, inputs: Tensors) -> tuple[list[Tensor], Any, Pullback]:
         reached: set[int] = set()
 
-        def marked(index: int, x: Tensor) -> Tensor:
-            """`x`, noting whether a gradient reaches it. JAX would give zeros and say nothing."""
+        def backward(_: None, cotangents: Any) -> tuple[Any]:
+            zero = jax.custom_derivatives.SymbolicZero
+            reached.update(i for i, x in enumerate(cotangents) if not isinstance(x, zero))
+            return (cotangents,)
 
-            def backward(_: None, cotangent: Any) -> tuple[Any]:
-                if not isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
-                    reached.add(index)
-                return (cotangent,)
-
-            mark = jax.custom_vjp(lambda x: x)
-            mark.defvjp(lambda x: (x.value, None), backward, symbolic_zeros=True)
-            return mark(x)
-
-        outputs, pull, rest = jax.vjp(
-            lambda xs: function([marked(*p) for p in enumerate(xs)]), list(inputs), has_aux=True
-        )
+        # It notes which inputs a gradient reaches. JAX would give zeros and say nothing.
+        marked = jax.custom_vjp(lambda xs: xs)
+        marked.defvjp(lambda xs: ([x.value for x in xs], None), backward, symbolic_zeros=True)
+        outputs, pull, rest = jax.vjp(lambda xs: function(marked(xs)), list(inputs), has_aux=True)
 
         def pullback(cotangents: Tensors) -> list[Tensor | None]:
             (gradients,) = pull(list(cotangents))
@@ -126,6 +123,39 @@ class Native(Framework):
         function.defvjp(lambda _: (zeros(), None), pull)
         return function(anchor)
 
+    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+        outer = get_stateless_scope()
+
+        def run(values: list[Tensor]) -> tuple[list[Tensor], Any]:
+            scope = keras3.StatelessScope(collect_losses=True)
+            given = outer.state_mapping | dict(zip(map(id, weights), values, strict=True))
+            scope.state_mapping = dict(given)
+            with scope:
+                loss, rest = objective()
+            assigned = {k: x for k, x in scope.state_mapping.items() if x is not given.get(k)}
+            return [loss], (rest, assigned)
+
+        (loss,), (rest, assigned), pull = self.vjp(run, [w.value for w in weights])
+        outer.state_mapping.update(assigned)
+        return pull([jnp.ones_like(loss)]), rest
+
+    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+        """Under loss scaling, only the stateless update can be traced."""
+        known, given = (
+            optimizer._trainable_variables,
+            dict(zip(map(id, weights), gradients, strict=True)),
+        )
+        values = ([v.value for v in group] for group in (optimizer.variables, known))
+        new = optimizer.stateless_apply(
+            next(values), [given.get(id(w)) for w in known], next(values)
+        )
+        for variable, value in zip([*known, *optimizer.variables], [*new[0], *new[1]], strict=True):
+            variable.assign(value)
+
+    def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+        compiles = model.jit_compile and not model.run_eagerly
+        return [(jax.jit(function) if compiles else function)(*args)]
+
     # Keras's loops, which take the values out of the variables and pass them from step to step.
 
     copy_state = staticmethod(jax.jit(lambda state: jax.tree.map(jnp.copy, state)))
@@ -139,8 +169,22 @@ class Native(Framework):
         mesh = distribution.device_mesh.backend_mesh
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
 
-    def new_array(self, size: int) -> Tensor:
-        return jnp.zeros(size, "float32", device=self.on_every_device())
+    def new_array(self, values: list[float]) -> Tensor:
+        """The same on every device, also those of other processes."""
+        return jnp.zeros(len(values), "float32", device=self.on_every_device()) + np.array(
+            values, "float32"
+        )
+
+    def unstacked(self, batches: Any, model: Any) -> list[Any]:
+        """The batches in one element of a loop's iterator, or functions that cut them out."""
+        if model.steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
+            return [batches]
+        if not self.runs_in_one_call(batches):
+            return list(batches)
+        count = len(jax.tree.leaves(batches)[0])
+        return [
+            functools.partial(jax.tree.map, operator.itemgetter(i), batches) for i in range(count)
+        ]
 
     @staticmethod
     def runs_in_one_call(batches: Any) -> bool:

@@ -8,6 +8,7 @@ import keras as keras3
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
+from safelayers.frameworks.batch_tap import Tap
 from safelayers.frameworks.config import Tensor, Tensors
 from safelayers.frameworks.history import of_tensorflow
 from safelayers.frameworks.interface import (
@@ -101,7 +102,7 @@ class Native(Framework):
         return found if self.in_xla() else tf.cond(found, fail, lambda: found)
 
     def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
-        specs = on_tensors(tf.type_spec_from_value, data)
+        specs = on_tensors(spec_of, data)
         with keras3.StatelessScope():
             tf.function(function, autograph=False).get_concrete_function(*specs)
 
@@ -147,7 +148,25 @@ class Native(Framework):
 
         return tf.custom_gradient(lambda _: (tf.identity(zeros), backward))(anchor)
 
+    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+        watched = [w._value if isinstance(w, keras3.Variable) else w for w in weights]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(watched)
+            loss, rest = objective()
+        return tape.gradient(loss, watched), rest
+
+    def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+        strategy = model.distribute_strategy
+        if model.jit_compile and not model.run_eagerly:
+            function = tf.function(function, jit_compile=True)
+
+        def on_each(*args: Any) -> Any:
+            return strategy.experimental_local_results(strategy.run(function, args))
+
+        return list((on_each if model.run_eagerly else tf.function(on_each))(*args))
+
     def descend(self, model: Any, objective: Objective) -> Any:
+        """The step may make the weights, so the tape watches all that it meets."""
         with tf.GradientTape() as tape:
             loss, rest = objective()
             loss = model.optimizer.scale_loss(loss)
@@ -195,6 +214,12 @@ class Native(Framework):
     def replica_sum(self, x: Tensor, model: Any) -> Tensor:
         return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
 
+    new_tap = Tap
+
+    @staticmethod
+    def is_iterator(x: Any) -> bool:
+        return isinstance(x, tf.data.Iterator | tf.distribute.DistributedIterator)
+
     @staticmethod
     def replica_index() -> Tensor:
         return tf.distribute.get_replica_context().replica_id_in_sync_group
@@ -204,6 +229,10 @@ class Native(Framework):
         """Zeros on each of a model's replicas, which Keras knows nothing of."""
         with tf.init_scope(), model.distribute_strategy.scope():
             return tf.Variable(tf.zeros(size), trainable=False)
+
+
+def spec_of(x: Any) -> Any:
+    return x if isinstance(x, tf.TypeSpec) else tf.type_spec_from_value(x)
 
 
 class _Rows:

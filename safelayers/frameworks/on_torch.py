@@ -101,6 +101,29 @@ class Native(Framework):
     def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
         return _Listener.apply(anchor, like.detach(), hear)
 
+    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+        with torch.enable_grad():
+            loss, rest = objective()
+        if not loss.requires_grad:
+            return [None] * len(weights), rest
+        return list(torch.autograd.grad(loss, [w.value for w in weights], allow_unused=True)), rest
+
+    def without_gradients(self) -> Any:
+        return torch.no_grad()
+
+    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+        with torch.no_grad():
+            optimizer.apply(gradients, weights)
+
+    def writable(self, variables: Sequence[Any]) -> Any:
+        places = {v.value.untyped_storage().data_ptr() for v in variables}
+
+        def saved(x: Tensor) -> Tensor:
+            shared = not x.is_sparse and x.untyped_storage().data_ptr() in places
+            return self.snapshot(x) if shared else x.detach()
+
+        return torch.autograd.graph.saved_tensors_hooks(saved, lambda x: x)
+
     def descend(self, model: Any, objective: Objective) -> Any:
         if (ddp := _ddp(model)) is None:
             loss, rest = objective()
@@ -113,8 +136,7 @@ class Native(Framework):
                 # Each process has its part of the loss, and DDP will average their gradients.
                 whole = loss if ddp is None else loss * self.replicas(model)
                 model.optimizer.scale_loss(whole).backward()
-            with torch.no_grad():
-                model.optimizer.apply([w.value.grad for w in weights], weights)
+            self.apply(model.optimizer, [w.value.grad for w in weights], weights)
         return rest
 
     def read(self, variable: Any) -> Tensor:

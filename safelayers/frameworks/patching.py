@@ -35,11 +35,12 @@ def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def intercepted(
-    owners: Iterable[Any], around: Callable[..., Any], method: str = "call"
+    owners: Iterable[Any], around: Callable[..., Any], method: str = "call", any_call: bool = False
 ) -> Iterator[None]:
     """Have `around(owner, method, *args, **kwargs)` run in place of each owner's method.
 
     This is the only way to see into objects that the user made: their layers and optimizers.
+    A `call` of the instance's own may be traced already, and is left alone unless `any_call`.
     """
 
     def replacement(owner: Any, name: str, earlier: list[Any]) -> Callable[..., Any]:
@@ -58,7 +59,7 @@ def intercepted(
             name = "quantized_call" if quantised else method
             own = vars(owner).get(name)
             earlier = getattr(own, "arounds", [])
-            # A `call` of the instance's own may be traced already. Replicas share their layers.
-            if around not in earlier and (own is None or earlier or method != "call"):
+            is_open = own is None or earlier or method != "call" or any_call
+            if is_open and around not in earlier:  # else another replica's thread has it
                 undo.enter_context(shadowed(owner, **{name: replacement(owner, name, earlier)}))
         yield

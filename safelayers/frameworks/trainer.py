@@ -14,6 +14,7 @@ class Trainer(keras.Model):
     _safe_is_prepared: Callable[[], bool]
     _safe_prepare: Callable[[Callable[[], Any]], None]
     _safe_track_term: Callable[[str, Tensor, Tensor, bool], None]
+    _safe_may_minimize: Callable[[], bool]
     _safe_term_trackers: Callable[[], list[Any]]
 
     def _get_unbuilt_components(self) -> tuple[bool, ...]:
@@ -38,7 +39,7 @@ class Trainer(keras.Model):
     def _safe_track_loss(self, loss: Tensor, size: Tensor, training: bool) -> None:
         if LEGACY:
             self._safe_track_term("loss", loss, size, training)
-        elif FRAMEWORK != "jax":  # where Keras's own step does
+        else:
             self._loss_tracker.update_state(loss, sample_weight=size)
 
     def _safe_penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
@@ -67,6 +68,9 @@ class Trainer(keras.Model):
             """Keras's averages the replicas' batches, and fails if they differ in size."""
             strategy = self._distribute_strategy
             if strategy is None:
+                # A callback may restore the optimizers, which must then know their weights.
+                if iterator is not None and self._safe_may_minimize():
+                    self._symbolic_build(data_batch=iterator._distributed_dataset.element_spec)
                 return
             if iterator is not None and not self._safe_is_prepared():
                 data_batch = strategy.experimental_local_results(next(next(iter(iterator))[-1]))[0]

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy, traces
@@ -24,14 +24,25 @@ Describe = Callable[..., str]
 Evidence = Callable[..., Sequence[Tensor]]
 
 
+class Fault(NamedTuple):
+    message: str
+    # Of a number that is not finite: "loss", "gradient" or "update". Only these may be skipped.
+    stage: str | None = None
+
+
+class Unexplained(str):
+    """A message that tells what is not finite, but not why. `origins.py` can search for that."""
+
+
 @dataclasses.dataclass
 class Entry:
     found: Tensor
     describe: Describe
     evidence: Evidence
+    stage: str | None = None
 
-    def message(self) -> str:
-        return self.describe(*(float(to_numpy(value)) for value in self.evidence()))
+    def fault(self) -> Fault:
+        return Fault(self.describe(*(float(to_numpy(x)) for x in self.evidence())), self.stage)
 
 
 class Ledger:
@@ -42,13 +53,14 @@ class Ledger:
         # Whether an eager step runs to its end, with no word from the device.
         self.patient = patient
         self.entries: list[Entry] = []
-        # The message of a fault that raised on the spot, before Keras added to it.
-        self.raised: str | None = None
+        # The fault that raised on the spot, before Keras added to its message.
+        self.raised: Fault | None = None
 
 
-def first_fault(entries: list[Entry]) -> tuple[int, str] | None:
-    """Of a patient step: the number of the first check that failed, and its message."""
-    return next(((n, x.message()) for n, x in enumerate(entries) if to_numpy(x.found)), None)
+def first_fault(entries: list[Entry], skipping: bool = False) -> tuple[int, Fault] | None:
+    """Of a patient step: the number of the first check that stops it, and the fault."""
+    stopping = ((n, x) for n, x in enumerate(entries) if not (skipping and x.stage))
+    return next(((n, x.fault()) for n, x in stopping if to_numpy(x.found)), None)
 
 
 # The guarded step that is running, which is a ledger.
@@ -57,7 +69,12 @@ running: ContextVar[Any] = ContextVar("running", default=None)
 
 @native.uncompiled
 def report(
-    found: Tensor, describe: Describe, evidence: Evidence = tuple, *of: Any, assertion: bool = True
+    found: Tensor,
+    describe: Describe,
+    evidence: Evidence = tuple,
+    *of: Any,
+    assertion: bool = True,
+    stage: str | None = None,
 ) -> Tensor:
     """Report a fault where the scalar `found` is true, and return `found` for `poison`.
 
@@ -69,15 +86,15 @@ def report(
         return ops.zeros((), "bool")
     ledger: Ledger | None = running.get()
     found = native.primal(ops.convert_to_tensor(found))
-    entry = Entry(found, describe, functools.partial(evidence, *of))
+    entry = Entry(found, describe, functools.partial(evidence, *of), stage)
     if is_concrete(found) and not (ledger is not None and ledger.patient):
         if not to_numpy(found):
             return found
         if ledger is None or ledger.trace is None:
-            message = entry.message()
+            fault = entry.fault()
             if ledger is not None:
-                ledger.raised = message
-            raise SafeLayersError(message)
+                ledger.raised = fault
+            raise SafeLayersError(str(fault.message))
     if ledger is None or not can_report(found):
         return native.assert_in_graph(found, describe, entry.evidence) if assertion else found
     if ledger.patient and all(math.prod(x.shape) <= _SMALL for x in of):

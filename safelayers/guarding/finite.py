@@ -84,12 +84,14 @@ class Checks:
             self._rows = trace, [x for sums in self._sums for x in _first_bad_row(sums)]
         return self._rows[1]
 
-    def _report(self, values: Tensor, symptom: Any, detail: Any, unless: Tensor = None) -> Tensor:
+    def _report(
+        self, stage: str, values: Tensor, symptom: Any, detail: Any, unless: Tensor = None
+    ) -> Tensor:
         """Report `values` that are not finite, as `symptom(detail(values))`, and give that flag."""
 
         def describe(row: float, value: float, other: float, other_value: float, at: float) -> str:
             if row < 0 and other < 0:
-                return symptom(at)
+                return faults.Unexplained(symptom(at))
             what, row, value = (
                 ("inputs", row, value)
                 if row >= 0
@@ -103,50 +105,47 @@ class Checks:
 
         bad = _any_not_finite(values)
         found = bad if unless is None else bad & ~unless
-        faults.report(found, describe, lambda x: [*self._bad_rows(), detail(x)], values)
+        faults.report(
+            found, describe, lambda x: [*self._bad_rows(), detail(x)], values, stage=stage
+        )
         return bad
 
     def inputs(self) -> None:
         if sums := self._sums[0]:
-            self._report(screen(sums), str, _first_not_finite)
+            self._report("loss", screen(sums), str, _first_not_finite)
 
     def loss(self, loss: Tensor, name: str = "The loss") -> None:
         def symptom(value: float) -> str:
-            return (
-                f"{name} is not finite: it is {value}, though the data is finite. Lower the "
-                "learning rate, scale the inputs, or look for a log, root or division that can "
-                "meet 0."
-            )
+            return f"{name} is not finite: it is {value}, though the data is finite."
 
         total = ops.stop_gradient(to_float(ops.convert_to_tensor(loss)))
-        self._report(ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
+        self._report("loss", ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
 
     def gradients(self, screened: Tensor, variables: Sequence[Any], scale: Tensor | None) -> Tensor:
         """Gives whether any is not finite, as may be routine under a loss scale."""
-        advice = (
-            "Look for a root, norm, log or division at 0, also in a branch that `where` drops."
-            if scale is None
-            else "The loss scale has fallen to 1, so scaling cannot help. Use mixed_bfloat16, "
-            "scale the inputs, or look for a root, norm or log at 0."
-        )
+        scaling = " The loss scale has fallen to 1, so scaling cannot help." * (scale is not None)
 
         def symptom(index: float) -> str:
             name = internals.variable_name(variables[int(index)])
-            return f"The gradient of {name} is not finite, though the loss is. {advice}"
+            return f"The gradient of {name} is not finite, though the loss is.{scaling}"
 
         routine = None if scale is None else scale > 1
         return self._report(
-            ops.where(ops.isnan(screened), screened, 0.0), symptom, _first_not_finite, routine
+            "gradient",
+            ops.where(ops.isnan(screened), screened, 0.0),
+            symptom,
+            _first_not_finite,
+            routine,
         )
 
     def statistics(self, before: Tensors, after: Tensors) -> None:
-        message = (
-            "A layer's statistics are not finite: the forward pass overflowed. Scale the inputs, "
-            "or use mixed_bfloat16."
-        )
+        message = "A layer's statistics are not finite."
         if changed := _changed(before, after):
             self._report(
-                _screen_changes(before, after, changed), lambda _: message, _first_not_finite
+                "loss",
+                _screen_changes(before, after, changed),
+                lambda _: message,
+                _first_not_finite,
             )
 
 
@@ -179,7 +178,12 @@ def report_update(terms: Tensor, variables: Sequence[Any], rate: Tensor | None) 
         return [_first_not_finite(terms), *rates]
 
     faults.report(
-        _any_not_finite(terms), describe, evidence, terms, *([] if rate is None else [rate])
+        _any_not_finite(terms),
+        describe,
+        evidence,
+        terms,
+        *([] if rate is None else [rate]),
+        stage="update",
     )
 
 

@@ -16,6 +16,7 @@ from safelayers.frameworks import (
     ops,
     shadowed,
 )
+from safelayers.guarding.several import Several
 
 _WRITES = {"assign": lambda _, new: new, "assign_add": operator.add, "assign_sub": operator.sub}
 
@@ -23,7 +24,9 @@ _WRITES = {"assign": lambda _, new: new, "assign_add": operator.add, "assign_sub
 def of(model: Any) -> list[Any]:
     """The model's optimizer, and any that a hand-written step keeps beside it."""
     kinds = internals.optimizer_classes
-    return list({id(x): x for x in vars(model).values() if isinstance(x, kinds)}.values())
+    held = (x for x in vars(model).values() if isinstance(x, kinds))
+    members = (x for each in held for x in (each.values() if isinstance(each, Several) else [each]))
+    return list({id(x): x for x in members}.values())
 
 
 def inner(optimizer: Any) -> Any:

@@ -46,6 +46,11 @@ def total(x: Tensor) -> Tensor:
     return native.replica_sum(x, model)
 
 
+def part(mean: Tensor, share: Tensor | None) -> Tensor:
+    """This replica's part of the global mean. One with no rows has a mean of NaN."""
+    return mean if share is None else ops.where(share > 0, mean, 0.0) * ops.cast(share, mean.dtype)
+
+
 def global_loss(part: Tensor, reduction: str | None) -> Tensor:
     """What a Keras loss must return, given this replica's part of the global loss.
 

@@ -47,14 +47,24 @@ def unpacked(data: Any) -> tuple[Any, Any, Any]:
 
 
 class Step(faults.Ledger):
-    """`stopped` says whether an earlier step has failed, which makes this one void too."""
+    """`stopped` says whether an earlier step has failed, which makes this one void too.
+
+    `skips` is how many steps may still be passed over, or None if there never were any.
+    """
 
     def __init__(
-        self, model: Any, task: Task, data: Any, stopped: Tensor = False, patient: bool = False
+        self,
+        model: Any,
+        task: Task,
+        data: Any,
+        stopped: Tensor = False,
+        skips: Tensor = None,
+        patient: bool = False,
     ) -> None:
         super().__init__(patient)
         self.model, self.data, self.stopped = model, data, stopped
         self.training, self.predicting = task is Task.TRAIN, task is Task.PREDICT
+        self.skips = skips if self.training else None
         self.by_hand = inventory.overrides(model, f"{task.value}_step")
         # The variables that it may have changed, with the values that they had before.
         self.kept: dict[int, tuple[Any, Tensor]] = {}
@@ -65,6 +75,8 @@ class Step(faults.Ledger):
         self.lends_flag, self.has_lent_flag = self.by_hand, False
         self.passes: list[tuple[Any, Any, Any, bool]] = []
         self.readings: list[Any] = []
+        self.probe: Any = None  # in a search, see `origins.py`
+        self.may_change: list[Any] = []  # besides statistics, and what the optimizers change
 
     @contextlib.contextmanager
     def running(self, scope: Scope) -> Iterator[None]:
@@ -87,8 +99,11 @@ class Step(faults.Ledger):
         """Run a step that writes to variables, having kept those that it may change."""
         moving = _statistics(self._layers)
         before = self.keep(moving)
+        self.keep(self.may_change)
         if self.training and self.by_hand:
             self.keep(_trained_state(self.model))
+        if self.skips is not None or (self.training and self.by_hand):
+            self.keep(internals.metrics_variables(self.model))
         try:
             logs = method()
         except StartAgain:
@@ -112,7 +127,7 @@ class Step(faults.Ledger):
         if not isinstance(size, int) or replicas.count() > 1:
             finite.report_empty(size)
         elif size == 0:  # many layers would fail on it, so it cannot wait
-            self.raised = finite.EMPTY
+            self.raised = faults.Fault(finite.EMPTY)
             raise SafeLayersError(finite.EMPTY)
         self.checks = finite.Checks(x, rest)
         scaler = keras.mixed_precision.LossScaleOptimizer
@@ -141,6 +156,8 @@ class Step(faults.Ledger):
                 values, optimizers.overflow_factor(optimizer, rate) if foreseen else 0.0
             )
             scale = internals.loss_scale(optimizer)
+            if self.probe is not None:
+                self.probe.before_update(owners, screened)
             overflow = self.checks.gradients(screened, owners, scale)
             if scale is not None and native.adds_up_gradients and replicas.count() > 1:
                 gradients = _overflowing_together(gradients, overflow)
@@ -168,6 +185,12 @@ class Step(faults.Ledger):
         """Whether this step is void, by the checks so far on this replica."""
         return faults.either(self.stopped, *(entry.found for entry in self.entries))
 
+    def stops(self, entry: faults.Entry) -> Tensor:
+        """Whether this check ends the run, and not only the step."""
+        return (
+            entry.found if self.skips is None or not entry.stage else entry.found & (self.skips < 1)
+        )
+
     def keep(self, variables: Sequence[Any]) -> list[Tensor]:
         """The values that these variables had before the step."""
         own = list(map(native.own_copy, variables))
@@ -190,15 +213,16 @@ class Step(faults.Ledger):
         for variable, value in self.kept.values():
             variable.assign(value)
 
-    def take_back(self, stop: Tensor, logs: Any) -> Any:
-        """`put_back` where only the device knows whether to. Gives the logs, `marked`."""
+    def take_back(self, void: Tensor) -> None:
+        """`put_back` where only the device knows whether to."""
         settled = {id(native.own_copy(variable)) for variable in self.settled()}
         pairs = [pair for key, pair in self.kept.items() if key not in settled]
-        native.take_back(stop, [variable for variable, _ in pairs], [value for _, value in pairs])
-        return self.marked(logs, stop)
+        native.take_back(void, [variable for variable, _ in pairs], [value for _, value in pairs])
 
     def marked(self, logs: Any, stop: Tensor) -> Any:
-        """A void step logs a loss of NaN, for a caller that never reads the record."""
+        """Once taken back: a stopped step logs a loss of NaN, and a skipped one what was before."""
+        if self.skips is not None and isinstance(logs, dict):
+            logs = logs | {k: x for k, x in self.model.get_metrics_result().items() if k in logs}
         if self.predicting or not ops.is_tensor(_loss_in(logs)):
             return logs
         return {**logs, "loss": faults.poison(logs["loss"], stop)}
@@ -233,8 +257,7 @@ def _statistics(layers: list[Any]) -> list[Any]:
 def _trained_state(model: Any) -> list[Any]:
     """All that a hand-written step may change without an optimizer's knowing."""
     slots = (v for optimizer in optimizers.of(model) for v in internals.optimizer_state(optimizer))
-    totals = (v for metric in model.metrics for v in metric.variables)
-    return [*model.trainable_variables, *slots, *totals]
+    return [*model.trainable_variables, *slots]
 
 
 def _note_pass(model: Any, call: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 """The host's side of a guarded model: where each step stands, and when to look for its fault."""
 
 import contextlib
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -9,11 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import intercepted, native, traces
-from safelayers.guarding import faults, keepers, optimizers
+from safelayers.frameworks import native, traces
+from safelayers.guarding import faults, origins
+from safelayers.guarding.graph_keeper import GraphKeeper
+from safelayers.guarding.keeper import OnTheSpot
+from safelayers.guarding.queue_keeper import QueueKeeper
+from safelayers.guarding.state_keeper import StateKeeper
 from safelayers.guarding.step import Scope, Task
 
 T = TypeVar("T")
+_KEEPERS: Any = {"graph": GraphKeeper, "queue": QueueKeeper, "function": StateKeeper}
 _LOOK_EVERY = 32
 _ATTRIBUTE = "_safelayers_watch"
 # Not on the watch, which must stay fit to be copied.
@@ -24,9 +28,10 @@ class Watch:
     """One model's watch. It stays with that instance, and is never saved."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.keeper = model, keepers.ACTIVE(model)
+        self.model, self.keeper = model, _KEEPERS[native.steps](model)
         self.place: str | None = None  # while a loop runs
         self.passes_own_flag = False  # see `models/flags.py`
+        self.max_skips = self.skips_left = 0
         self._predicting = self._faulted = False
         self._steps = self._earlier_steps = self._glances = 0
         self._single_batches: Counter[str] = Counter()
@@ -37,10 +42,18 @@ class Watch:
             vars(model)[_ATTRIBUTE] = cls(model)
         return vars(model)[_ATTRIBUTE]
 
+    def allow_skips(self, count: int) -> None:
+        """For the `fit` that is beginning. Only a step that was traced for them pays for skips."""
+        self.max_skips = self.skips_left = count
+        if self.keeper.skipping != bool(count):
+            self.keeper.skipping = bool(count)
+            self.forget_traces()
+            self.model.make_train_function()
+
     def begin(self, place: str, predicting: bool = False) -> None:
         """Count steps from 1 again. `place` says where a step is, with `{}` for its number."""
         self.place, self._predicting, self._steps, self._earlier_steps = place, predicting, 0, 0
-        self.keeper.reset()
+        self.keeper.reset(self.skips_left)
 
     def end(self) -> None:
         self.place, self._predicting = None, False
@@ -53,18 +66,26 @@ class Watch:
 
     def look(self) -> int:
         """Raise the fault of a step that could not, if any. Gives the number of such steps."""
-        steps, message = self.keeper.read()
-        if message is not None:
-            raise self._error(message, self._earlier_steps + steps)
+        steps, fault, skips_left = self.keeper.read()
+        if skips_left is not None:
+            self.skips_left = min(self.skips_left, skips_left)
+        if fault is not None:
+            raise self._error(fault, self._earlier_steps + steps, self.keeper.batch_of(steps))
+        self.keeper.recent.forget(steps)
         return self._earlier_steps + steps
 
-    def _error(self, message: str, step: int) -> SafeLayersError:
-        place = (self.place or "The model stopped at step {}.").format(step)
+    def _error(self, fault: faults.Fault, step: int, args: Any) -> SafeLayersError:
+        """`args` are those of the step that failed, if they are still at hand."""
+        place, message = (self.place or "The model stopped at step {}.").format(step), fault.message
         self._faulted = True
         self.end()
         if native.current_trace() is None:
-            self.keeper.reset()
             self.keeper.leave_loop()
+            if isinstance(message, faults.Unexplained):
+                message = f"{message} {origins.explain(self.keeper, fault.stage, args)}"
+            self.keeper.reset(0)
+        if fault.stage and self.max_skips and not self.skips_left:
+            message += f" Guard has already skipped max_skips={self.max_skips} steps."
         return SafeLayersError(f"{message}\n{place} That step changed no weight.")
 
     def run_step(self, task: Task, scope: Scope, method: Callable[..., T], *args: Any) -> T:
@@ -75,13 +96,17 @@ class Watch:
         if nested or (task is Task.PREDICT and not self._predicting) or traces.rehearsing():
             return method(*args)
         self._steps += native.current_trace() is None
+        self.keeper.methods[task] = scope, method
         try:
             logs = self.keeper.run(task, scope, method, *args)
-        except keepers.OnTheSpot as fault:
-            step = self._steps + (native.current_trace() is not None)
+        except OnTheSpot as raised:
+            (fault,), step = raised.args, self._steps + (native.current_trace() is not None)
             if native.steps == "queue" and native.replicas(self.model) == 1:
                 self.look()  # an earlier step's comes first
-            raise self._error(fault.args[0], step) from None
+            if fault.stage and task is Task.TRAIN and self.skips_left:
+                self.skips_left -= 1
+                return self.keeper.skipped(*args)
+            raise self._error(fault, step, (task, *args)) from None
         if self.place is None and native.steps == "queue":  # nobody else will
             self.look()
         return logs
@@ -109,17 +134,9 @@ class Watch:
         # A server's threads take turns, or one would get another's fault from the record.
         turn = _turns.setdefault(self, threading.RLock()) if task is Task.PREDICT else None
         with turn or contextlib.nullcontext(), self._outer_loop_paused() as outermost:
-            self._faulted, handled = False, sys.exception()
-
-            def finalise(_: Any, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-                """On JAX, `fit` puts the weights' moving average in their place, come what may."""
-                if sys.exception() is handled or not isinstance(sys.exception(), Exception):
-                    method(*args, **kwargs)
-
-            averaging = [x for x in optimizers.of(self.model) if native.steps == "function"]
+            self._faulted = False
             try:
-                with intercepted(averaging, finalise, "finalize_variable_values"):
-                    yield
+                yield
             except BaseException:
                 self.keeper.leave_loop()
                 if outermost and not self._faulted:
@@ -135,9 +152,12 @@ class Watch:
         """A callback may call `predict` in the middle of an epoch, which has its own record."""
         place, steps, predicting = self.place, self._steps, self._predicting
         done = 0 if place is None else self.look()
+        skips = (0, 0) if place is None else (self.max_skips, self.skips_left)
+        self.max_skips = self.skips_left = 0
         try:
             yield place is None
         finally:
+            self.max_skips, self.skips_left = skips
             if place is None:
                 self.end()
             else:

@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from safelayers.frameworks import keras, native, traces
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import internals, inventory, keras, native, traces
 from safelayers.frameworks.trainer import Trainer
 from safelayers.guarding.step import Step, Task, checked_loss, unpacked
 from safelayers.guarding.watch import Watch
@@ -73,7 +74,23 @@ def _enclose(cls: Any, name: str, around: Method) -> None:
 
 
 def _make_function(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
+    if task is Task.TRAIN and native.steps == "function":
+        _require_same_weights(model)
     return Watch.of(model).keeper.make_function(task, method, *args, **kwargs)
+
+
+def _require_same_weights(model: Any) -> None:
+    known, trained = (
+        list(map(id, x)) for x in (internals.optimized(model.optimizer), model.trainable_variables)
+    )
+    # An optimizer of another model, or one that the step gives a part, is the step's affair.
+    own = inventory.overrides(model, "train_step") or getattr(model, "_safe_minimizes", bool)()
+    if known != trained and not own and {*known} & {*map(id, model.variables)}:
+        raise SafeLayersError(
+            f"The optimizer was made for {len(known)} weights, but layers have been frozen or "
+            f"unfrozen since, and the model now trains {len(trained)} others. After a change to "
+            "`trainable`, compile again with a new optimizer."
+        )
 
 
 def _own_step(task: Task, model: Any, method: Method, *args: Any, **kwargs: Any) -> Any:

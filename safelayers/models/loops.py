@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Callback, keras, shadowed, tree
+from safelayers.frameworks import Callback, intercepted, keras, shadowed, tree
 from safelayers.frameworks.dataset_errors import dataset_message
 from safelayers.guarding.step import Task
 from safelayers.guarding.watch import Watch
@@ -23,13 +24,18 @@ _ON_TEXT = re.compile(r"Invalid dtype: (object|str)|[Dd]type '?(object|<U\d+)'? 
 class Lookout(Callback):
     """Tells a model's watch where the loop stands, and has it look for a fault."""
 
+    max_skips = 0
+
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         self._watch = Watch.of(model)
         self._epoch: int | None = None
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._watch.allow_skips(self.max_skips)
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch + 1
+        self._epoch, self._skips_left = epoch + 1, self._watch.skips_left
         self._watch.begin(f"fit stopped at step {{}} of epoch {self._epoch}.")
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -55,6 +61,8 @@ class Lookout(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._watch.look()
+        if self.max_skips and logs is not None:
+            logs["skipped_steps"] = self._skips_left - self._watch.skips_left
 
     def on_train_end(self, logs: Any = None) -> None:
         self._watch.look()
@@ -72,7 +80,7 @@ def run(model: Any, task: Task, method: Callable[..., Any], /, *args: Any, **kwa
         args = (*args[:position], _with_lookout(model, args[position]), *args[position + 1 :])
     else:
         kwargs["callbacks"] = _with_lookout(model, kwargs.get("callbacks"))
-    with _named_errors(model), Watch.of(model).loop(task):
+    with _looping(model, task):
         return method(*args, **kwargs)
 
 
@@ -95,18 +103,35 @@ def run_override(model: Any, task: Task, method: Any, /, *args: Any, **kwargs: A
         reset_metrics()
 
     hook = {"reset_metrics": begin_epoch} if task is Task.TRAIN else {}
-    with _named_errors(model), watch.loop(task), shadowed(model, **hook):
+    with _looping(model, task), shadowed(model, **hook):
         watch.begin(places[0], predicting=task is Task.PREDICT)
         result = method(*args, **kwargs)
         watch.look()
         return result
 
 
+@contextlib.contextmanager
+def _looping(model: Any, task: Task) -> Iterator[None]:
+    handled = sys.exception()
+
+    def finalise(optimizer: Any, method: Callable[[Any], None], weights: Any) -> None:
+        """On JAX, `fit` puts the weights' moving average in their place even after an error."""
+        if sys.exception() is handled or not isinstance(sys.exception(), Exception):
+            own = getattr(model, "_safe_finalise", lambda *_: method(weights))
+            own(optimizer, method, weights)
+
+    name, optimizer = "finalize_variable_values", getattr(model, "optimizer", None)
+    averaging = [optimizer] if task is Task.TRAIN and hasattr(optimizer, name) else []
+    with _named_errors(model), Watch.of(model).loop(task), intercepted(averaging, finalise, name):
+        yield
+
+
 def _with_lookout(model: Any, callbacks: Any) -> Any:
     """It comes first, so that no other callback acts on an epoch that has failed."""
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         given = tree.flatten(callbacks or [])
-        lookout = next((x for x in given if isinstance(x, Lookout)), None) or Lookout()
+        lookouts = [x for x in given if isinstance(x, Lookout)]
+        lookout = max(lookouts or [Lookout()], key=lambda x: x.max_skips)
         return [lookout, *(x for x in given if not isinstance(x, Lookout))]
     if not any(isinstance(callback, Lookout) for callback in callbacks.callbacks):
         callbacks.callbacks.insert(0, Lookout())

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -19,8 +21,10 @@ from safelayers.frameworks import (
     shadowed,
     to_numpy,
     traces,
+    tree,
 )
 from safelayers.guarding import faults, finite, replicas
+from safelayers.guarding.several import Several
 from safelayers.models import flags, trials
 from safelayers.models.steps import Stepper
 from safelayers.models.suspects import Suspect, floats, trail
@@ -29,16 +33,22 @@ from safelayers.reading.proofs import Head
 
 
 @dataclasses.dataclass
-class _Stepping:
+class Stepping:
     """One run of `compute_step`, and who adds the penalties: regularisers and `add_loss`."""
 
     model: Any
+    x: Any
+    sample_weight: Any
+    training: bool
+    minimizes: bool  # whether the step leaves all updates to `minimize`
     claimed: bool  # the step has read them, or left them to `compute_loss`, so the base adds none
     scoring: bool = False  # `compute_loss` is running
     hidden: bool = False  # and is to leave them out
+    minimizing: bool = False  # the loss of a `minimize` is running
+    used: set[str | None] = dataclasses.field(default_factory=set)  # the keys of its optimizers
 
 
-_stepping: ContextVar[_Stepping | None] = ContextVar("stepping", default=None)
+_stepping: ContextVar[Stepping | None] = ContextVar("stepping", default=None)
 
 
 @dataclasses.dataclass
@@ -48,6 +58,7 @@ class Plan:
     heads: list[Head] = dataclasses.field(default_factory=list)  # for steps that run eagerly
     suspects: list[Suspect] = dataclasses.field(default_factory=list)
     failed: bool = False
+    assigned: list[Any] | None = None  # the variables that `compute_step` writes to, if known
 
 
 @dataclasses.dataclass
@@ -57,6 +68,8 @@ class _Compiled:
     token: Any
     plans: dict[bool, Plan] = dataclasses.field(default_factory=dict)
     trackers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # For the key of each optimizer that `minimize` has been given, its weights.
+    updated: dict[str | None, list[Any]] = dataclasses.field(default_factory=dict)
     names: dict[bool, set[str]] = dataclasses.field(default_factory=dict)
 
 
@@ -95,7 +108,7 @@ class Objective(Stepper):
                 return super().losses or [ops.zeros(())]
         return super().losses
 
-    def _safe_own_stepping(self) -> _Stepping | None:
+    def _safe_own_stepping(self) -> Stepping | None:
         stepping = _stepping.get()
         return stepping if stepping is not None and stepping.model is self else None
 
@@ -150,7 +163,13 @@ class Objective(Stepper):
             )
 
     def _safe_total_loss(
-        self, x: Any, y: Any, sample_weight: Any, training: bool, anchor: Tensor | None = None
+        self,
+        x: Any,
+        y: Any,
+        sample_weight: Any,
+        training: bool,
+        anchor: Tensor | None = None,
+        tracked: bool = True,
     ) -> tuple[Tensor, Any]:
         """`compute_step`'s terms and the penalties, as this replica's part of one scalar.
 
@@ -165,7 +184,8 @@ class Objective(Stepper):
         if training and step is not None and flags.hand_written_step(self):
             flags.own_flag_passed(step)
         internals.clear_losses(self)
-        stepping = _Stepping(self, claimed=self._safe_runs_our("compute_step"))
+        minimizes, claimed = self._safe_minimizes(), self._safe_runs_our("compute_step")
+        stepping = Stepping(self, x, sample_weight, training, minimizes, claimed)
         with (
             self._safe_trying_padding(training, None if anchor is None else [anchor]),
             flags.phase(training),
@@ -174,7 +194,10 @@ class Objective(Stepper):
         ):
             result = native.with_autograph(self.compute_step)(x, y, sample_weight, training)
         terms, y_pred = scalar_terms(result, x, sample_weight)
-        penalties = [] if stepping.claimed else self.losses
+        y_pred = tree.map_structure(native.primal, y_pred) if minimizes else y_pred
+        if training and isinstance(self.optimizer, Several):
+            _require_all_used(self.optimizer.keys(), stepping.used)
+        penalties = [] if stepping.claimed or minimizes or stepping.used else self.losses
         extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in penalties]
         if y_pred is None and internals.has_compiled_metrics(self):
             raise SafeLayersError(
@@ -182,26 +205,34 @@ class Objective(Stepper):
                 "metrics. Return what they should score, or compile without them."
             )
 
-        def part(loss: Tensor) -> Tensor:
-            # A replica with no rows has a mean of NaN.
-            return (
-                loss
-                if share is None
-                else ops.where(share > 0, loss, 0.0) * ops.cast(share, loss.dtype)
-            )
-
-        for name, term in terms.items():
+        parts = {name: replicas.part(term, share) for name, term in terms.items()}
+        for name, part in parts.items():
             if name is not None:
-                self._safe_track_term(
-                    name, replicas.total(ops.stop_gradient(part(term))), size, training
-                )
+                self._safe_track_term(name, replicas.total(ops.stop_gradient(part)), size, training)
                 if step is not None:
-                    step.check_loss(part(term), f"The loss term {name!r}")
-        loss = part(sum([*terms.values(), *extras][1:], next(iter(terms.values()))))
+                    step.check_loss(part, f"The loss term {name!r}")
+        extras = [replicas.part(extra, share) for extra in extras]
+        loss = functools.reduce(operator.add, [*parts.values(), *extras])
         if step is not None:
             step.check_loss(loss)
-        self._safe_track_loss(replicas.total(ops.stop_gradient(loss)), size, training)
+            if step.probe is not None:
+                loss = step.probe.objective(parts, extras, loss)
+        if tracked:
+            self._safe_track_loss(replicas.total(ops.stop_gradient(loss)), size, training)
         return loss, y_pred
+
+    def _safe_minimizes(self) -> bool:
+        return bool(self._safe_compiled().updated)
+
+    def _safe_may_minimize(self) -> bool:
+        return not self._safe_runs_our("compute_step")
+
+    def _safe_assigned(self, training: bool) -> list[Any]:
+        """The variables that a `compute_step` of the user's may write to."""
+        plan = self._safe_compiled().plans.get(training)
+        if self._safe_runs_our("compute_step"):
+            return []
+        return list(self.variables) if plan is None or plan.assigned is None else plan.assigned
 
     def _safe_runs_our(self, *methods: str) -> bool:
         return not inventory.overrides(self, *methods)
@@ -270,6 +301,14 @@ class Objective(Stepper):
                 "Rename one of them."
             )
         return logs | {name: m.result() for name, m in state.trackers.items() if name in names}
+
+
+def _require_all_used(keys: list[str], used: set[str | None]) -> None:
+    if unused := [key for key in keys if key not in used]:
+        raise SafeLayersError(
+            f"The model was compiled with the optimizer {unused[0]!r}, but its step never uses it. "
+            f"In compute_step, call self.minimize(loss, weights, {unused[0]!r}); or leave it out."
+        )
 
 
 def _by_rows(_: Any, update: Callable[..., Any], value: Tensor, sample_weight: Any = None) -> Any:

@@ -21,13 +21,14 @@ from safelayers.frameworks.parts import refuse_other_generation
 from safelayers.guarding import faults, lookups
 from safelayers.guarding.step import Step
 from safelayers.models import batches, building, flags, suspects
-from safelayers.models.objective import Objective, Plan
+from safelayers.models.minimizing import Minimizing
+from safelayers.models.objective import Plan
 from safelayers.reading import outputs
 from safelayers.reading.proofs import Kind
 
 
 @register
-class SafeModel(Objective):
+class SafeModel(Minimizing):
     """A `keras.Model` to subclass, or to call as `SafeModel(inputs, outputs)`.
 
     With nothing overridden it trains as a correct `keras.Model` does. Its layers get the phase's
@@ -122,8 +123,8 @@ class SafeModel(Objective):
                 self._safe_prepare_step(data, True, retry=True)
         # After a first step that failed, it is too early for the optimizer.
         has_weights = self.built or all(layer.built for layer in inventory.sublayers(self))
-        if has_weights and self.optimizer is not None:
-            internals.build_optimizer(self.optimizer, self.trainable_variables)
+        if has_weights:
+            self._safe_build_optimizers()
 
     def _safe_prepare_step(self, data: Any, training: bool, retry: bool = False) -> Plan:
         """Rehearse one phase's step, once: it builds layers, metrics and the terms' trackers."""
@@ -144,6 +145,7 @@ class SafeModel(Objective):
                 finally:  # a hand-written step needs them, though ours may not suit the model
                     plan.suspects = trail.suspects()
                 self.compute_metrics(x, y, y_pred, sample_weight)
+            plan.assigned = internals.assigned(self)
 
         try:
             batches.check_batch(self._safe_declared_inputs(), data)
@@ -153,7 +155,7 @@ class SafeModel(Objective):
                 traces.rehearse(step, data)
             # Building called some layers once more, and ran on stand-ins for the new weights.
             unread = any(head.kind is Kind.UNKNOWN for head in plan.heads)
-            if not was_built and (plan.suspects or unread):
+            if not was_built and (plan.suspects or unread or self._safe_may_minimize()):
                 traces.rehearse(step, data)
         except Exception as error:
             if isinstance(error, SafeLayersError) and self._safe_runs_our("train_step"):
@@ -167,12 +169,13 @@ class SafeModel(Objective):
         return plan
 
     def _safe_needs_rehearsal(self) -> bool:
-        """TensorFlow's `fit` makes none. One builds the statistics, and finds lost masks."""
+        """TensorFlow's `fit` makes none. One builds the statistics, finds lost masks, and shows
+        what a `compute_step` updates."""
         unbuilt = not all(layer.built for layer in inventory.layers_in(self))
         masks = self.check_masks and any(
             map(suspects.may_make_mask, inventory.visible_layers(self))
         )
-        return native.steps == "graph" and (unbuilt or masks)
+        return native.steps == "graph" and (unbuilt or masks or self._safe_may_minimize())
 
     @contextlib.contextmanager
     def _safe_step_scope(self, step: Step) -> Iterator[None]:
@@ -186,6 +189,9 @@ class SafeModel(Objective):
             batches.check_batch(self._safe_declared_inputs(), step.data)
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(self._safe_own_parts_seen())
+            if assigned := self._safe_assigned(step.training):
+                step.may_change += assigned
+                scopes.enter_context(native.writable(assigned))
             if not step.by_hand:
                 scopes.enter_context(setting(outputs.script, iter(heads)))
             if any(head.loose for head in heads):

@@ -29,7 +29,7 @@ def scalar_terms(result: Any, x: Any, sample_weight: Any) -> tuple[dict[str | No
         )
     loss, y_pred = result
     if not isinstance(loss, dict):
-        return {None: _scalar(loss, "a loss", x, sample_weight)}, y_pred
+        return {None: as_scalar(loss, "a loss", x, sample_weight)}, y_pred
     if list(loss) == ["loss"]:
         return scalar_terms((loss["loss"], y_pred), x, sample_weight)
     if not loss or "loss" in loss or not all(isinstance(name, str) for name in loss):
@@ -38,12 +38,12 @@ def scalar_terms(result: Any, x: Any, sample_weight: Any) -> tuple[dict[str | No
             'other than "loss", under which their sum is logged.'
         )
     terms: dict[str | None, Tensor] = {
-        name: _scalar(term, f"the term {name!r}", x, sample_weight) for name, term in loss.items()
+        name: as_scalar(term, f"the term {name!r}", x, sample_weight) for name, term in loss.items()
     }
     return terms, y_pred
 
 
-def _scalar(term: Any, what: str, x: Any, sample_weight: Any) -> Tensor:
+def as_scalar(term: Any, what: str, x: Any, sample_weight: Any) -> Tensor:
     if term is None or tree.is_nested(term):
         raise SafeLayersError(
             f"compute_step returned {what} that is a {type(term).__name__}. Return a scalar, a "

@@ -45,6 +45,12 @@ def tried(model: Any, suspects: list[Suspect], anchor: Tensor) -> Iterator[None]
         yield
 
 
+def anchored(anchor: Tensor) -> contextlib.AbstractContextManager[None]:
+    """For a part of that pass, whose gradient is with respect to another anchor."""
+    trial = _trial.get()
+    return contextlib.nullcontext() if trial is None else shadowed(trial, anchor=anchor)
+
+
 def _around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     trial = _trial.get()
     return call(*args, **kwargs) if trial is None else trial.run(layer, call, args, kwargs)

@@ -15,6 +15,7 @@ pytestmark = spread
 @pytest.mark.parametrize("name", MODELS)
 def test_the_step_exports_for_cuda(name):
     import jax
+    import jax.export
 
     model, batch = MODELS[name](), tree.map_structure(to_tensor, DATA[name])
     model.test_on_batch(*batch)

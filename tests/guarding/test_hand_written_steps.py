@@ -6,29 +6,13 @@ import numpy as np
 import pytest
 
 from safelayers import Guard, SafeLayersError, SafeModel
+from tests.by_hand import descend
 from tests.models.test_safe_model import ONE, Stack, compiled, unit
 from tests.support import CONFIGURATION, XLA, close, keras, ops, spread
 
 pytestmark = spread
 
 STATEFUL = pytest.mark.only("tensorflow", "tf_keras", "torch")
-
-
-def descend(optimizer, loss_of, weights):
-    if CONFIGURATION == "torch":
-        import torch
-
-        loss = loss_of()
-        gradients = torch.autograd.grad(loss, [w.value for w in weights])
-        with torch.no_grad():
-            optimizer.apply(gradients, weights)
-        return loss.detach()
-    import tensorflow as tf
-
-    with tf.GradientTape() as tape:
-        loss = loss_of()
-    optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
-    return loss
 
 
 @STATEFUL

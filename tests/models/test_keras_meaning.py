@@ -146,7 +146,7 @@ def test_a_subclass_may_use_any_name_that_keras_leaves_free():
     for model in stock, ours:
         model.fit(ONE, ONE, verbose=0)
     added = {name for name in {*dir(ours)} - {*dir(stock)} if not name.startswith("_safe")}
-    assert {name for name in added if name[0] != "_"} == {"compute_step", "check_masks"}
+    assert {name for name in added if name[0] != "_"} == {"compute_step", "check_masks", "minimize"}
 
 
 def test_a_layer_that_only_looks_at_the_penalties_takes_none_away():

@@ -10,6 +10,7 @@ import pytest
 import torch.distributed
 
 import safelayers as sl
+from tests.programs.pair import Pair, pair
 from tests.references import ids, normal
 from tests.support import keras, ops
 
@@ -43,12 +44,29 @@ def fit(model, x, y, **options):
 
 
 alone = {cls: fit(tagger(cls), X, TAGS) for cls in (sl.SafeModel, Penalised)}
+ROWS = np.abs(normal(16, 4))
+ROWS[7, 0] = 0  # on the second process
+
+
+def two_updates(x):
+    model = Pair()
+    model.compile(pair())
+    return model, fit(model, x, x, callbacks=[sl.Guard(1)])
+
+
+_, paired = two_updates(ROWS)
 torch.distributed.init_process_group("gloo", f"file://{MEETING_FILE}", rank=RANK, world_size=2)
 for cls, expected in alone.items():
     together = fit(tagger(cls), X[OWN_ROWS], TAGS[OWN_ROWS])
     assert together.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_allclose(together[name], value, 1e-5, 1e-6, err_msg=str(name))
+
+model, together = two_updates(ROWS[OWN_ROWS])
+for name, value in paired.items():
+    np.testing.assert_allclose(together[name], value, 1e-5, 1e-6, err_msg=str(name))
+with pytest.raises(sl.SafeLayersError, match="born in layer 'log'"):
+    fit(model, ROWS[OWN_ROWS], ROWS[OWN_ROWS])
 
 for cls in sl.SafeModel, keras.Model:
     model = tagger(cls)

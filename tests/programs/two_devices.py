@@ -22,6 +22,7 @@ if CONFIGURATION != "jax":
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import safelayers as sl
+from tests.programs.pair import Pair, pair
 from tests.references import ids, normal
 
 layers = keras.layers
@@ -93,5 +94,21 @@ def a_fault_on_one_replica_stops_all(log_dir):
     assert any("seen" in tag for tag in events["images"] + events["tensors"])
 
 
+def several_updates_a_skip_and_an_origin():
+    x, results = np.abs(normal(12, 4)), []
+    x[7, 0] = 0  # on the second replica
+    for scope in contextlib.nullcontext, two_devices:
+        with scope():
+            model = Pair()
+            model.compile(pair())
+            logs = model.fit(x, None, 4, 1, 0, [sl.Guard(1)], shuffle=False).history
+            results.append([*logs.values(), *model.get_weights()])
+            with pytest.raises(sl.SafeLayersError, match="born in layer 'log'"):
+                model.fit(x, batch_size=4, verbose=0)
+    for alone, together in zip(*results, strict=True):
+        close(together, alone)
+
+
 same_weights_and_logs()
+several_updates_a_skip_and_an_origin()
 a_fault_on_one_replica_stops_all(sys.argv[1])

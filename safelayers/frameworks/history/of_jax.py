@@ -82,7 +82,8 @@ def _by_recipe(x: Any) -> _Value:
 
 def _by_frame(x: Any) -> _Value:
     """A value from when only the trace as a whole knew the equations."""
-    if not hasattr(frame := getattr(getattr(x, "_trace", None), "frame", None), "tracer_to_var"):
+    frame: Any = getattr(getattr(x, "_trace", None), "frame", None)
+    if not hasattr(frame, "tracer_to_var"):
         return _Value(id(x), jax.core.get_aval(x), tracer=x)
     makers = {id(var): (e, i) for e in frame.eqns for i, var in enumerate(e.outvars)}
     tracers = {id(frame.tracer_to_var[id(tracer)]): tracer for tracer in frame.tracers}

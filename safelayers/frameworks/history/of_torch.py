@@ -46,14 +46,14 @@ def _signed(axis: int) -> int:
 
 
 @functools.cache
-def _name(cls: type) -> str:
-    return re.sub(r"Backward\d*|\dD", "", cls.__name__)
+def _name(of_class: str) -> str:
+    return re.sub(r"Backward\d*|\dD", "", of_class)
 
 
 def _node(function: Any, index: int) -> Node:
     if function is None:
         return Node(Op.LEAF, None, (), literal=True)
-    name = _name(type(function))
+    name = _name(type(function).__name__)
     edges = [*function.next_functions, *[(None, 0)] * (name == "Rsub")]  # its number has none
     node = Node(
         _OPS.get(name, Op.OPAQUE),

@@ -1,0 +1,88 @@
+"""TensorFlow's guarded step, whose record is a variable."""
+
+from typing import Any
+
+from safelayers.frameworks import internals, native
+from safelayers.guarding import records
+from safelayers.guarding.keeper import Keeper, Method
+from safelayers.guarding.step import Scope, Step, Task
+
+tensorflow: Any = native  # for what only this framework has
+
+
+class GraphKeeper(Keeper):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._records: dict[bool, Any] = {}
+        self._taps: dict[Any, Any] = {}
+        self._tapped: tuple[Task, Any] | None = None
+
+    @property
+    def _record(self) -> Any:
+        if self.skipping not in self._records:
+            size = len(records.fresh(0 if self.skipping else None))
+            self._records[self.skipping] = tensorflow.new_variable(self.model, size)
+        return self._records[self.skipping]
+
+    def _copies(self) -> Any:
+        return self.model.distribute_strategy.experimental_local_results(self._record)
+
+    def read(self) -> records.Outcome:
+        # In `predict` the replicas do not confer, so only one may know of a fault.
+        return self.sites.read(max(copy.numpy().tolist() for copy in self._copies()))
+
+    def reset(self, skips: int) -> None:
+        for copy in self._copies():
+            copy.assign(records.fresh(skips if self.skipping else None))
+        self.recent.forget(0)
+        self._tapped = None
+
+    def batch_of(self, step: int) -> Any:
+        if self._tapped is None:
+            return super().batch_of(step)
+        task, tap = self._tapped
+        return task, tap.last()
+
+    def make_function(self, task: Task, make: Method, *args: Any, **kwargs: Any) -> Any:
+        model, name = self.model, f"{task.value}_function"
+        earlier, result = getattr(model, name), make(*args, **kwargs)
+        function = getattr(model, name)
+        if function is earlier or task is Task.PREDICT:
+            return result
+
+        def on_host(batches: Any) -> Any:
+            """Also quicker: Keras would fetch the batch in three operations."""
+            batch = next(batches)
+            logs = function(iter([batch]))
+            self.recent.add(task, [batch], batch, logs)
+            return logs
+
+        def in_graph(batches: Any) -> Any:
+            if not tensorflow.is_iterator(batches):  # from `train_on_batch`
+                return on_host(batches) if internals.takes_python_iterators else function(batches)
+            key = self.skipping, repr(batches.element_spec)
+            if key not in self._taps:
+                self._taps[key] = tensorflow.new_tap(batches.element_spec, self._record)
+            self._tapped = task, self._taps[key]
+            return function(self._taps[key].on(batches))
+
+        fetches = internals.takes_python_iterators and model.steps_per_execution == 1
+        setattr(model, name, on_host if fetches else in_graph)
+        return result and getattr(model, name)
+
+    def attempt(self, step: Step, method: Method, *args: Any) -> Any:
+        return super().attempt(step, native.with_autograph(method), *args)
+
+    def run(self, task: Task, scope: Scope, method: Method, *args: Any) -> Any:
+        if native.current_trace() is None:
+            return super().run(task, scope, method, *args)
+        before = native.read(self._record)
+        step = Step(
+            self.model, task, args[-1], records.has_stopped(before), records.skips_left(before)
+        )
+        with self.raising(step), step.running(scope):
+            logs = self.attempt(step, method, *args)
+            after, void = self.sites.advance(before, step)
+            native.own_copy(self._record).assign(after)
+            step.take_back(void)
+            return step.marked(logs, records.has_stopped(after))
