@@ -59,6 +59,10 @@ class Keeper(abc.ABC):
     def attempt(self, step: Step, method: Method, *args: Any) -> Any:
         return step.attempt(lambda: method(*args))
 
+    def failed(self, task: Task, *args: Any) -> Any:
+        """`batch_of` a step that has raised on the spot."""
+        return task, *args
+
     def skipped(self, *args: Any) -> Any:
         """What a step gives that has raised on the spot, and is passed over."""
         return self._last_logs

@@ -16,6 +16,7 @@ class StateKeeper(Keeper):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._made_for: dict[Task, list[int]] = {}
+        self._before: Any = None  # the state that the running step began with, if that is eager
         self.reset(0)
 
     def read(self) -> records.Outcome:
@@ -64,7 +65,7 @@ class StateKeeper(Keeper):
     def _carry(self, task: Task, function: Method, state: Any, batches: Iterator[Any]) -> Any:
         if self._record is None:
             self._record = jax.new_array(records.fresh(self._skips if self.skipping else None))
-        spare, taken = state, []
+        spare, taken, self._before = state, [], None
         try:
             taken.append(next(batches))
             if self.model.steps_per_execution > 1 and not jax.runs_in_one_call(taken[0]):
@@ -74,11 +75,11 @@ class StateKeeper(Keeper):
             logs, state = function(given, itertools.chain(taken[:1], noted))
         except StopIteration:
             raise
-        except Exception:
-            frames.restore_jax_state(self.model, spare)  # a failed trace has consumed nothing
+        except Exception:  # a trace that fails has consumed nothing
+            frames.restore_jax_state(self.model, self._before or spare)
             self._record = None
             raise
-        self._record = state[-1][-1]
+        self._record, self._before = state[-1][-1], None
         self.recent.add(
             task, [x for each in taken for x in jax.unstacked(each, self.model)], taken, logs
         )
@@ -94,6 +95,12 @@ class StateKeeper(Keeper):
         step.finish(logs, before[1], lambda: after[1])
         return logs, after
 
+    def failed(self, task: Task, *args: Any) -> Any:
+        if self._before is None:  # it was being traced
+            return None
+        frames.restore_jax_state(self.model, self._before)
+        return task, self._before, args[-1]
+
     def skipped(self, *args: Any) -> Any:
         return self._last_logs, args[0]
 
@@ -103,6 +110,7 @@ class StateKeeper(Keeper):
         before, carried = (*state[:-1], state[-1][:count]), state[-1][count:]
         record = carried[0] if carried else ops.zeros((records.SIZE,), "float32")
         step = Step(model, task, data, records.has_stopped(record), records.skips_left(record))
+        self._before = before if step.trace is None else None
         with self.raising(step), step.running(scope):
             logs, after = self.attempt(step, method, before, data)
             if step.trace is None:

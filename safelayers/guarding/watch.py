@@ -106,7 +106,7 @@ class Watch:
             if fault.stage and task is Task.TRAIN and self.skips_left:
                 self.skips_left -= 1
                 return self.keeper.skipped(*args)
-            raise self._error(fault, step, (task, *args)) from None
+            raise self._error(fault, step, self.keeper.failed(task, *args)) from None
         if self.place is None and native.steps == "queue":  # nobody else will
             self.look()
         return logs
