@@ -1,70 +1,63 @@
-"""Only `safelayers/backend/` knows which framework runs, or touches a framework's private names."""
+"""The layout: who may import whom, and where private names and frames may be touched."""
 
 import ast
+import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import safelayers
+from tests.support import keras
+
+pytestmark = pytest.mark.only("torch")  # it only reads the source
 
 PACKAGE = Path(safelayers.__file__).parent
-FILES = [
-    path
-    for path in PACKAGE.rglob("*.py")
-    if path.parent.name != "backend" and path.parent.parent.name != "backend"
+# Each may import only those after it.
+ORDER = [
+    {"__init__"},
+    {"checks"},
+    {"callbacks"},
+    {"data"},
+    {"layers", "metrics"},
+    {"losses"},
+    {"models"},
+    {"images"},
+    {"ctc"},
+    {"reading"},
+    {"guarding"},
+    {"frameworks"},
+    {"errors"},
 ]
-PRIVATE_MODULE = re.compile(r"(keras|tf_keras)\.src|tensorflow\.python|\._")
+PRIVATE_PATH = re.compile(r"keras\.src|\.src\.|tensorflow\.python|\b(jax|torch|numpy)[\w.]*\._")
+PRIVATE_ATTRIBUTES = {"src", "__internal__"}
+WHICH_FRAMEWORK = {"FRAMEWORK", "LEGACY"}
+PYTHONS_OWN = {"_fields", "_make", "_replace", "_asdict", "_abc_impl"}
+FRAMES = re.compile(
+    r"_getframe|_current_frames|currentframe|get(outer|inner)frames|(walk|extract|format)_stack"
+    r"|f_(back|locals|globals|code)|(tb|gi|cr|ag)_frame|get(generator|coroutine)locals"
+)
+
+
+@pytest.fixture(scope="module")
+def modules():
+    """The syntax of each file, by its dotted path, such as "layers.__init__"."""
+    found = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+        for path in PACKAGE.rglob("*.py")
+    }
+    assert len(found) > 20
+    return found
 
 
 def is_private(name):
-    return (
-        name.startswith("_")
-        and not name.endswith("__")
-        and not name.startswith("_safe")  # SafeModel's own
-        and name not in ("_fields", "_make", "_replace", "_asdict")
-    )
+    ours = name.startswith("_safe")  # SafeModel's, which several files share
+    return re.fullmatch(r"_[a-zA-Z]\w*", name) and not ours and name not in PYTHONS_OWN
 
 
-def trespasses(source):
-    tree = ast.parse(source)
-    nodes = list(ast.walk(tree))
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    own |= {
-        node.attr
-        for node in nodes
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    }
-    own -= KERAS_PRIVATE
-    for node in nodes:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            for alias in node.names:
-                path = f"{getattr(node, 'module', None) or ''}.{alias.name}".lstrip(".")
-                if PRIVATE_MODULE.search(path) or alias.name in ("FRAMEWORK", "LEGACY"):
-                    yield path
-        elif isinstance(node, ast.Attribute):
-            if (is_private(node.attr) and node.attr not in own) or node.attr in (
-                "src",
-                "__internal__",
-                "FRAMEWORK",
-                "LEGACY",
-            ):
-                yield node.attr
-            elif ast.unparse(node).endswith(("backend.backend", "config.backend")):
-                yield "backend()"
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in (
-            "getattr",
-            "hasattr",
-            "setattr",
-        ):
-            name = node.args[1]
-            if isinstance(name, ast.Constant) and is_private(name.value):
-                yield name.value
-
-
-def private_names_of_keras():
-    from tests.support import keras
-
+@pytest.fixture(scope="module")
+def private_in_keras():
     parts = (
         keras.Sequential([keras.layers.Dense(1)]),
         keras.callbacks.Callback(),
@@ -73,7 +66,81 @@ def private_names_of_keras():
     return {name for part in parts for name in dir(part) if is_private(name)}
 
 
-KERAS_PRIVATE = private_names_of_keras()
+def imports(tree):
+    """The full name of all that is imported, at the top or in a function."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "Import by the full name."
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def names(tree):
+    """Attributes, methods, keywords and strings: every way to name a part of an object."""
+    methods = (x for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for x in node.body)
+    yield from (x.name for x in methods if isinstance(x, ast.FunctionDef))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.keyword) and node.arg:
+            yield node.arg
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def own_names(tree):
+    """What a file defines, or sets on `self`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            if isinstance(node, ast.Name):
+                yield node.id
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+                yield node.attr
+
+
+def trespasses(tree, private_in_keras):
+    own = set(own_names(tree)) - private_in_keras
+    for path in imports(tree):
+        if PRIVATE_PATH.search(path) or "._" in path or path.split(".")[-1] in WHICH_FRAMEWORK:
+            yield path
+    for name in names(tree):
+        if (is_private(name) and name not in own) or PRIVATE_PATH.search(name):
+            yield name
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and (
+            node.attr in PRIVATE_ATTRIBUTES | WHICH_FRAMEWORK
+            or ast.unparse(node).endswith(("backend.backend", "config.backend"))
+        ):
+            yield ast.unparse(node)
+
+
+def frame_uses(tree):
+    yield from filter(FRAMES.fullmatch, [*names(tree), *(x.split(".")[-1] for x in imports(tree))])
+    attributes = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    yield from {"inspect.stack", "inspect.trace"} & {*attributes, *imports(tree)}
+
+
+def offenders(modules, rule, exempt):
+    found = {name: set(rule(tree)) for name, tree in modules.items() if not name.startswith(exempt)}
+    return {name: sorted(uses) for name, uses in found.items() if uses}
+
+
+@pytest.fixture(scope="module")
+def graph(modules):
+    """The files of ours from which each one imports."""
+
+    def file_of(path):
+        parts = path.split(".")[1:]
+        stems = (parts[:count] for count in range(len(parts), -1, -1))
+        options = (".".join(stem + end) for stem in stems for end in ([], ["__init__"]))
+        return next(option for option in options if option in modules)
+
+    return {
+        name: {file_of(path) for path in imports(tree) if path.split(".")[0] == "safelayers"}
+        for name, tree in modules.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -83,25 +150,54 @@ KERAS_PRIVATE = private_names_of_keras()
         "import jax._src.core",
         "from safelayers.frameworks import FRAMEWORK",
         "x._keras_mask",
+        "x._keras_mask = None",
         "getattr(x, '_keras_history')",
+        "vars(x)['_keras_history']",
+        "shadowed(x, _seed=None)",
+        "sys.modules['tensorflow.python.eager.context']",
+        "tf.__internal__.autograph",
         "self._trainable = True; self._trainable",
+        "class Mine(Layer):\n def _clear_losses(self): pass",
         "keras.backend.backend()",
     ],
 )
-def test_the_rule_sees_a_trespass(source):
-    assert list(trespasses(source))
+def test_the_rule_sees_a_trespass(source, private_in_keras):
+    assert list(trespasses(ast.parse(source), private_in_keras))
 
 
-def test_nothing_outside_the_backend_trespasses():
-    assert len(FILES) > 20
-    found = {
-        str(path.relative_to(PACKAGE)): sorted(set(trespasses(path.read_text()))) for path in FILES
-    }
-    assert {path: names for path, names in found.items() if names} == {}
+@pytest.mark.parametrize(
+    "source", ["sys._getframe()", "from inspect import currentframe", "inspect.stack()", "x.f_back"]
+)
+def test_the_rule_sees_a_frame(source):
+    assert list(frame_uses(ast.parse(source)))
 
 
-def test_the_backend_imports_nothing_above_it():
-    for path in (PACKAGE / "backend").rglob("*.py"):
-        assert not re.search(
-            r"^\s*(from|import) safelayers(?!\.backend)", path.read_text(), re.M
-        ), path
+def test_only_frameworks_touches_private_names_or_asks_which_framework_runs(
+    modules, private_in_keras
+):
+    assert offenders(modules, lambda x: trespasses(x, private_in_keras), "frameworks.") == {}
+
+
+def test_frames_are_read_in_one_file(modules):
+    assert offenders(modules, frame_uses, "frameworks.frames") == {}
+
+
+def test_packages_import_in_one_direction(graph):
+    level = {package: index for index, packages in enumerate(ORDER) for package in packages}
+    package = {name: name.split(".")[0] for name in graph}
+    upwards = [
+        (name, other)
+        for name, others in graph.items()
+        for other in others
+        if package[name] != package[other] and level[package[name]] >= level[package[other]]
+    ]
+    assert upwards == []
+
+
+def test_no_modules_import_each_other_in_a_circle(graph):
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_two_files_share_a_name(modules):
+    counts = Counter(name.split(".")[-1] for name in modules)
+    assert [name for name, count in counts.items() if count > 1] == ["__init__"]

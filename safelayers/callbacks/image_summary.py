@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.callbacks.preview import Preview
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Callback
 from safelayers.frameworks.inventory import layers_in
 from safelayers.images.formats import checked_range
 from safelayers.images.pictures import Exposure
+from safelayers.images.preview import Preview
 from safelayers.layers.image_tap import ImageTap
 from safelayers.reading.structures import is_count
 

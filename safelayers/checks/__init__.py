@@ -7,14 +7,13 @@ import time
 import warnings
 from typing import Any
 
-from safelayers.checks import feeds, probes
+from safelayers.checks import feeds, isolation
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
 from safelayers.checks.subject import Subject, gist
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras
+from safelayers.frameworks import keras, probing
 from safelayers.frameworks.parts import refuse_other_generation
-from safelayers.guarding import snapshots
 from safelayers.reading import outputs, streams
 
 __all__ = ["Finding", "Report", "check"]
@@ -51,7 +50,7 @@ def check(
         raise SafeLayersError(
             "check got a dataset and also y or sample_weight. As for fit, the dataset holds those."
         )
-    if not probes.is_compiled(model):
+    if not probing.is_compiled(model):
         finding = Finding(
             "not_compiled", "error", f"Model '{model.name}' is not compiled.", "Call model.compile."
         )
@@ -68,8 +67,8 @@ def check(
     passed, not_run = [], {}
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
-        scopes.enter_context(snapshots.own_randomness())
-        scopes.enter_context(snapshots.model_kept(model, outputs.carrying))
+        scopes.enter_context(isolation.own_randomness())
+        scopes.enter_context(isolation.model_kept(model, outputs.carrying))
         if feeds.is_stream(x):
             scopes.enter_context(streams.kept(*streams.python_code(x)))
         for stage, rules in STAGES.items():

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import dataset_graphs, keras, to_numpy, tree
-from safelayers.frameworks.dataset_kinds import is_dataset
-from safelayers.reading import streams
+from safelayers.frameworks import keras, to_numpy, tree
+from safelayers.frameworks.dataset_steps import is_dataset
+from safelayers.reading import dataset_kinds, streams
 
 BATCHES = 4  # that the model is run on
 _READ_BATCHES, _READ_VALUES, _READ_SECONDS = 200, 2**25, 1.5
@@ -184,10 +184,10 @@ def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _read_dataset(dataset: Any, batch_size: int | None) -> Sample:
-    from safelayers.frameworks.datasets import detached  # which imports TensorFlow
+    from safelayers.reading.copies import detached  # which imports TensorFlow
 
     disturbed = False
-    if dataset_graphs.remembers_its_passes(dataset):
+    if dataset_kinds.remembers_its_passes(dataset):
         try:
             dataset = detached(dataset)
         except SafeLayersError:

@@ -1,18 +1,17 @@
 """A forward pass that changes nothing and tells what each layer took and gave."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras as keras3
 import numpy as np
 
+from safelayers.checks import isolation
 from safelayers.frameworks import (
-    FRAMEWORK,
-    LEGACY,
     Tensor,
     dtype_of,
+    generators,
     get_mask,
     intercepted,
     internals,
@@ -20,6 +19,7 @@ from safelayers.frameworks import (
     is_dense,
     native,
     ops,
+    probing,
     set_mask,
     to_numpy,
     to_tensor,
@@ -29,16 +29,6 @@ from safelayers.frameworks import (
 from safelayers.guarding import snapshots
 from safelayers.reading import outputs
 from safelayers.reading.proofs import Head
-
-if FRAMEWORK == "tensorflow":
-    import tensorflow as tf
-elif FRAMEWORK == "jax":
-    import jax
-else:
-    import torch
-
-# These run once or twice, so compiling them fast matters more than running them fast.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 @dataclasses.dataclass
@@ -67,16 +57,10 @@ class Pass:
         return tree.flatten(self.structure)
 
 
-def count_regularisers(model: Any) -> int:
-    if LEGACY:
-        return sum(len(layer._callable_losses) for layer in inventory.layers_in(model))
-    return sum(weight.regularizer is not None for weight in model.trainable_weights)
-
-
 def tensors(data: Any) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, np.ndarray) and x.dtype.kind in "OSU":
-            return tf.constant(x) if FRAMEWORK == "tensorflow" else x
+            return probing.text_tensor(x)
         return to_tensor(x) if isinstance(x, np.ndarray) else x
 
     return tree.map_structure(convert, data)
@@ -100,7 +84,7 @@ def _dense(x: Any) -> list[Tensor]:
 
 
 def build(model: Any, x: Any) -> None:
-    if FRAMEWORK == "jax":
+    if native.steps == "function":  # there each operation by itself would be compiled
         traces.rehearse(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
     else:
         internals.call_as_keras_does(model, tensors(x), False)
@@ -111,24 +95,11 @@ def heads(model: Any, x: Any) -> list[Head]:
     return outputs.model_heads(model, tensors(x), True)
 
 
-@contextlib.contextmanager
-def _stateless(variables: list[Any], values: list[Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if LEGACY:
-            stack.callback(snapshots.keep_values(variables))
-        else:
-            mapping = list(zip(variables, values, strict=True))
-            stack.enter_context(keras3.StatelessScope(mapping, collect_losses=True))
-        if FRAMEWORK == "torch":
-            stack.enter_context(torch.no_grad())
-        yield
-
-
 class Forward:
     """Runs one built model as `predict` or `fit` would call it, on its current weights."""
 
     def __init__(self, model: Any, record: bool = True, eager: bool = False) -> None:
-        self.model, self.eager = model, eager or FRAMEWORK != "jax" or model.run_eagerly
+        self.model, self.eager = model, eager or model.run_eagerly
         self.layers = inventory.visible_layers(model) if record else []
         self._programs: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}
 
@@ -146,14 +117,14 @@ class Forward:
         if key not in self._programs:
             facts: list[Any] = []
 
+            trained = set(map(id, self.model.trainable_weights))
+            changing = [v for v in isolation.training_state(self.model) if id(v) not in trained]
+
             def run(values: Any, x: Any, nudges: Any) -> Any:
-                with _stateless(variables, values):
+                with snapshots.stateless(changing, list(zip(variables, values, strict=True))):
                     return self._record(x, training, nudges, facts)
 
-            self._programs[key] = (
-                run if self.eager else jax.jit(run, compiler_options=_QUICK),
-                facts,
-            )
+            self._programs[key] = probing.for_few_calls(run, self.eager), facts
         program, facts = self._programs[key]
         structure, masks, records = tree.map_structure(_array, program(values, x, nudges))
         *callers, has_added_losses = facts
@@ -161,14 +132,13 @@ class Forward:
         return Pass(structure, masks, made, has_added_losses)
 
     def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
-        if LEGACY:
-            state = snapshots.training_state(self.model)
-            trained = set(map(id, self.model.trainable_weights))
-            return [v for v in state if id(v) not in trained], []
-        seeds = {id(v): v for v in snapshots.seed_variables(self.model)}
-        variables = list((seeds | {id(v): v for v in self.model.variables}).values())
+        """Keras 3's variables, and the values that they have in this pass."""
+        own = [v for v in self.model.variables if isinstance(v, keras3.Variable)]
+        variables = list({id(v): v for v in [*generators.shared_states(), *own]}.values())
         return variables, [
-            snapshots.read(v) + np.uint8(101) if reseed and id(v) in seeds else v.value
+            snapshots.read(v) + np.uint8(101)
+            if reseed and v.name == "seed_generator_state"
+            else v.value
             for v in variables
         ]
 
@@ -195,6 +165,6 @@ class Forward:
 
         with intercepted(self.layers, around):
             result = internals.call_as_keras_does(self.model, x, training)
-        facts.append(len(self.model.losses) > count_regularisers(self.model))
+        facts.append(len(self.model.losses) > probing.count_regularisers(self.model))
         masks = [get_mask(y) for y in tree.flatten(result)]
         return result, masks, [[x, y, mask, get_mask(y)] for x, y, mask in seen]

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import passes
+from safelayers.checks import isolation, passes
 from safelayers.frameworks import (
-    FRAMEWORK,
-    LEGACY,
     Tensor,
     intercepted,
     internals,
+    inventory,
     keras,
     native,
     ops,
+    probing,
     setting,
     shadowed,
     to_numpy,
@@ -27,34 +27,23 @@ from safelayers.guarding import optimizers, snapshots
 from safelayers.reading import outputs
 from safelayers.reading.proofs import Head
 
-if FRAMEWORK == "tensorflow":
-    import tensorflow as tf
-elif FRAMEWORK == "jax":
-    import jax
-
 _STEP_METHODS = ("train_step", "compute_step", "compute_loss", "compute_loss_and_updates")
-
-
-def is_compiled(model: Any) -> bool:
-    return bool(model._is_compiled if LEGACY else model.compiled)
 
 
 def has_own_objective(model: Any) -> bool:
     """Whether the user wrote the step or its loss."""
-    stock = ("keras.src.", "tf_keras.src.", "safelayers.")
-    methods = (getattr(type(model), name, None) for name in _STEP_METHODS)
-    return not all(method is None or method.__module__.startswith(stock) for method in methods)
+    return inventory.overrides(model, *_STEP_METHODS)
 
 
 def compiles_each_shape(model: Any) -> bool:
-    return bool(model.jit_compile) and FRAMEWORK != "torch"
+    return bool(model.jit_compile) and native.steps != "queue"
 
 
 def build_optimizer(model: Any) -> None:
     if model.optimizer is None or not model.trainable_variables:
         return
-    on_tensorflow = FRAMEWORK == "tensorflow"
-    with model.distribute_strategy.scope() if on_tensorflow else contextlib.nullcontext():
+    strategy = getattr(model, "distribute_strategy", None)
+    with contextlib.nullcontext() if strategy is None else strategy.scope():
         internals.build_optimizer(model.optimizer, model.trainable_variables)
 
 
@@ -67,9 +56,7 @@ class GradientTap:
         self.places = {id(v): i for i, v in enumerate(self.variables)}
         self.offered: set[int] = set()  # the places of those that went to an optimizer
         self.connected: set[int] = set()  # and of those whose gradient was not None
-        self.peaks = np.zeros(len(self.variables), "float32")
-        if FRAMEWORK == "tensorflow":
-            self.store = tf.Variable(self.peaks, trainable=False)
+        self.peaks = probing.Outlet(len(self.variables))
 
     def _tapped(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         gradients, variables, run = internals.read_update(optimizer, apply, *args, **kwargs)
@@ -94,23 +81,12 @@ class GradientTap:
         self.offered |= known.keys()
         self.connected |= peaks.keys()
         if peaks:
-            self._write(list(peaks), ops.stack(list(peaks.values())))
+            self.peaks.write(list(peaks), ops.stack(list(peaks.values())))
 
     @staticmethod
     def _peak(gradient: Any) -> Tensor:
         sizes = ops.abs(ops.cast(optimizers.dense_values(gradient), "float32"))
         return ops.max(ops.where(ops.isnan(sizes), np.inf, sizes))
-
-    def _write(self, places: list[int], peaks: Tensor) -> None:
-        def put(values: Any) -> None:
-            self.peaks[places] = to_numpy(values)
-
-        if FRAMEWORK == "tensorflow":
-            self.store.scatter_nd_update([[place] for place in places], peaks)
-        elif FRAMEWORK == "jax":
-            jax.debug.callback(put, peaks)
-        else:
-            put(peaks)
 
     @property
     def scales_loss(self) -> bool:
@@ -118,10 +94,8 @@ class GradientTap:
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> tuple[dict[str, Any], np.ndarray]:
         """Train on one batch. Gives the logs, and a peak for each of `variables`."""
-        scale = (
-            1.0 if LEGACY or not self.scales_loss else internals.loss_scale(self.model.optimizer)
-        )
-        divisor = float(to_numpy(scale))
+        scaled = self.scales_loss and probing.APPLIES_SCALED_GRADIENTS
+        divisor = float(to_numpy(internals.loss_scale(self.model.optimizer))) if scaled else 1.0
         self.model.reset_metrics()
         stateless = native.steps == "function"
         tap = (
@@ -131,9 +105,7 @@ class GradientTap:
         )
         with intercepted(optimizers.of(self.model), *tap):
             logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
-        if FRAMEWORK == "jax":
-            jax.effects_barrier()
-        return logs, (self.store.numpy() if FRAMEWORK == "tensorflow" else self.peaks) / divisor
+        return logs, self.peaks.read() / divisor
 
 
 @contextlib.contextmanager
@@ -160,7 +132,7 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
     if container is None or not has_own_objective(model):
         yield seen
         return
-    name = "_conform_to_outputs" if LEGACY else "call"
+    name = probing.SCORING_METHOD
     train_step, score = native.with_autograph(model.train_step), getattr(container, name)
 
     def step(*args: Any) -> Any:
@@ -190,7 +162,7 @@ def build_by_step(model: Any, batch: Any) -> None:
     if hasattr(model, "_safe_prepare_step"):
         model._safe_prepare_step(passes.tensors(tuple(batch)), False)
         return
-    restore = snapshots.keep_values(snapshots.training_state(model))
+    restore = snapshots.keep_values(isolation.training_state(model))
     try:
         model.train_on_batch(*batch)
     finally:
@@ -199,19 +171,14 @@ def build_by_step(model: Any, batch: Any) -> None:
 
 
 def trace_open_batch(model: Any, x: Any, y: Any) -> None:
-    """Trace the step as TensorFlow does when the last batch is short: its size is None."""
-    if FRAMEWORK != "tensorflow" or model.run_eagerly:
-        return
-
-    def spec(leaf: Any) -> Any:
-        return tf.TensorSpec((None, *leaf.shape[1:]), leaf.dtype)
+    """Run the model and its loss on a batch of unknown size, where `fit` would."""
 
     def run(x: Any, y: Any) -> None:
         internals.compiled_loss(model, y, internals.call_as_keras_does(model, x, False))
 
-    with traces.unobserved():
-        specs = tree.map_structure(spec, passes.tensors((x, y)))
-        tf.function(run).get_concrete_function(*specs)
+    if native.steps == "graph" and not model.run_eagerly:
+        with traces.unobserved():
+            probing.trace_with_open_batch(run, *passes.tensors((x, y)))
 
 
 def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[Any, ...]]:
@@ -232,23 +199,13 @@ def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[
 
 
 def weighs_every_output(model: Any, result: passes.Pass, scored: int) -> bool:
-    container = internals.loss_container(model)
-    weights = tree.flatten(getattr(container, "_user_loss_weights", None))
+    weights = probing.loss_weights(model)
     return scored >= len(result.outputs) and not any(weight == 0 for weight in weights)
 
 
 def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool]]:
     """The compiled metrics of one output, and whether each is weighted. A step must have run."""
-    container = model.compiled_metrics if LEGACY else model._compile_metrics
-    if container is None or not container.built:
-        return []
-    if LEGACY:
-        groups = container._metrics[index], container._weighted_metrics[index]
-    else:
-        order = [id(output) for output in container._flatten_y(result.structure)]
-        place = order.index(id(result.outputs[index]))
-        lists = container._flat_metrics[place], container._flat_weighted_metrics[place]
-        groups = tuple(getattr(each, "metrics", []) for each in lists)  # type: ignore[assignment]
+    groups = probing.metrics_of(model, result.structure, index)
     return [
         (m, weighted)
         for group, weighted in zip(groups, (False, True), strict=True)
@@ -260,11 +217,8 @@ def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool
 def score(part: Any, y: Any, y_pred: Tensor, weights: Any, head: Head) -> np.ndarray:
     """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
     y, weights = passes.tensors((y, weights))
-    if LEGACY:
-        mask = getattr(y_pred, "_keras_mask", None)
-        y, y_pred, weights = keras.src.engine.compile_utils.match_dtype_and_rank(y, y_pred, weights)
-        if mask is not None and not type(part).__module__.startswith("safelayers."):
-            weights = tf.cast(mask, y_pred.dtype) if weights is None else weights
+    ours = type(part).__module__.startswith("safelayers.")
+    y, y_pred, weights = probing.as_handed_over(y, y_pred, weights, reads_mask=ours)
     with setting(outputs.script, iter([head])):
         if not isinstance(part, keras.metrics.Metric):
             return to_numpy(part(y, y_pred, weights))

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from safelayers.checks import feeds, passes, probes
+from safelayers.checks import feeds, isolation, passes, probes
 from safelayers.checks.feeds import Batch, Sample
 from safelayers.checks.passes import Pass
 from safelayers.checks.report import Finding, NotRun
@@ -148,7 +148,7 @@ class Subject:
         trainers = optimizers.of(self.model)
         if len(trainers) == 1:
             probes.build_optimizer(self.model)
-        state = snapshots.training_state(self.model, trainers)
+        state = isolation.training_state(self.model, trainers)
         rates = map(optimizers.rate_variable, trainers)
         return snapshots.keep_values([*state, *(rate for rate in rates if rate is not None)])
 

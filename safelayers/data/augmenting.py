@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from safelayers.data.chains import variables_of_map
+from safelayers.data.draws import fresh_draws
 from safelayers.data.loading import traced
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import datasets, keras, setting
+from safelayers.frameworks import keras, setting
 from safelayers.images import image_layers, pixel_range
 from safelayers.images.targets import as_keys
 from safelayers.layers.augment import Augment, flattened
@@ -63,6 +65,13 @@ def _no_draws_in_python(function: Any) -> Iterator[None]:
         )
 
 
+def _maps_twin_generators(dataset: Any) -> bool:
+    """Whether a map's function draws from two generators in one state, meant to stay in step."""
+    variables = variables_of_map(dataset)
+    states = [tuple(v.numpy()) for v in variables if v.dtype.is_integer and v.shape.rank == 1]
+    return len(set(states)) < len(states)
+
+
 class Augmenter:
     """Augments samples, each under a seed from `numbers`."""
 
@@ -79,7 +88,7 @@ class Augmenter:
             options["seed"] = pair
         seeds = (pair + tf.constant([0, call]) for call in itertools.count(1))
         with (
-            datasets.fresh_draws(pair),
+            fresh_draws(pair),
             setting(image_layers.sample_seeds, seeds),
             setting(pixel_range.survey, self._survey),
             _no_draws_in_python(function),
@@ -93,7 +102,7 @@ class Augmenter:
         if self._survey.matters and others is not None and self._are_dark(others()):
             parallel = seeded.map(self.augment, calls)
         # Twin layers, one for the image and one for its mask, agree only one sample at a time.
-        return seeded.map(self.augment) if datasets.maps_twin_generators(parallel) else parallel
+        return seeded.map(self.augment) if _maps_twin_generators(parallel) else parallel
 
     @property
     def reads_ranges(self) -> bool:

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from safelayers.data.records import Layout, Records
+from safelayers.data.sample_files import Layout, Records
 from safelayers.errors import SafeLayersError
 
 MAGIC = b"safelayers cache 1\n"

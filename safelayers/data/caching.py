@@ -18,10 +18,10 @@ from safelayers.data.cache_files import Entry, Folder
 from safelayers.data.digests import Description, Unknowable, reporting_files, stand_in
 from safelayers.data.elements import each, first
 from safelayers.data.fingerprints import fingerprint
-from safelayers.data.records import Layout, Records, checksum
+from safelayers.data.sample_files import Layout, Records, checksum
 from safelayers.data.sources import Source, Stored
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import datasets
+from safelayers.guarding import assertions
 
 _CHUNK = 16  # samples that go to Python at a time
 _log = logging.getLogger("safelayers")
@@ -73,7 +73,7 @@ def _write(samples: Any, records: Records) -> bytes:
     """Store all the samples, and give their checksums."""
     checksums = array.array("I")
     chunks = records.layout.encoded(samples, _CHUNK)
-    with datasets.our_errors():
+    with assertions.our_errors():
         for chunk in chunks.prefetch(1).as_numpy_iterator():
             records.write(chunk)
             checksums.extend(checksum(chunk, row) for row in range(len(chunk[0])))

@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.util import structure
+
+from safelayers.frameworks.dataset_steps import argument, data_inputs, functions, inputs, kind
+from safelayers.frameworks.datasets import as_traced
 
 _LONGEST_RANGE = 10**7
-_MAPS = ("_MapDataset", "_ParallelMapDataset")
+_MAPS = ("Map", "ParallelMap")
 # Steps whose elements are those of their input, all of them.
-_PLAIN = ("WithOurErrors", "_AssertCardinalityDataset", "_PrefetchDataset", "_ShuffleDataset")
-
-
-def _kind(step: Any) -> str:
-    return type(step).__name__
+_PLAIN = ("WithOurErrors", "AssertCardinality", "Prefetch", "Shuffle")
 
 
 def _holds_tensors(step: Any) -> bool:
@@ -26,7 +24,7 @@ def _holds_tensors(step: Any) -> bool:
 def _regroups(step: Any) -> bool:
     """Whether an element after this step need not be what it was before."""
     words = ("Unbatch", "FlatMap", "Interleave", "Window")
-    return "Directed" not in _kind(step) and any(word in _kind(step) for word in words)
+    return "Directed" not in kind(step) and any(word in kind(step) for word in words)
 
 
 @dataclasses.dataclass
@@ -40,59 +38,56 @@ class Step:
     options: Any = None
 
 
-def _as_traced(wrapper: Any, spec: Any) -> Callable[[Any], Any]:
-    """The graph itself: to trace the function again would see later values of its closure."""
-
-    def call(element: Any) -> Any:
-        flat = wrapper.function(*structure.to_tensor_list(spec, element))
-        return structure.from_compatible_tensor_list(wrapper.output_structure, flat)
-
-    return call
-
-
 def peeled(dataset: Any) -> tuple[Any, list[Step]]:
     """An earlier dataset, and the steps that make this one's elements of it, in any order."""
     steps = []
-    while len(inputs := dataset._inputs()) == 1 and _holds_tensors(inputs[0]):
-        kind, spec = _kind(dataset), inputs[0].element_spec
-        if kind in _MAPS:
-            calls = int(dataset._num_parallel_calls) if kind == "_ParallelMapDataset" else None
-            steps.append(Step(_as_traced(dataset._map_func, spec), calls))
-        elif kind == "_FilterDataset":
-            steps.append(Step(keep=_as_traced(dataset._predicate, spec)))
-        elif kind == "_RepeatDataset":
-            steps.append(Step(repeats=int(dataset._count)))
-        elif kind == "_OptionsDataset":
+    while len(sources := inputs(dataset)) == 1 and _holds_tensors(sources[0]):
+        name = kind(dataset)
+        if name in _MAPS:
+            calls = int(argument(dataset)) if name == "ParallelMap" else None
+            steps.append(Step(as_traced(dataset), calls))
+        elif name == "Filter":
+            steps.append(Step(keep=as_traced(dataset)))
+        elif name == "Repeat":
+            steps.append(Step(repeats=int(argument(dataset))))
+        elif name == "Options":
             steps.append(Step(options=dataset.options()))
-        elif kind not in _PLAIN:
+        elif name not in _PLAIN:
             break
-        dataset = inputs[0]
+        dataset = sources[0]
     return dataset, steps[::-1]
+
+
+def sliced_tensors(dataset: Any) -> Any:
+    """The dense tensors of a dataset that comes straight from `from_tensor_slices`, else None."""
+    dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
+    if not dense or kind(dataset) != "TensorSlice":
+        return None
+    return tf.nest.pack_sequence_as(dataset.element_spec, argument(dataset))
+
+
+def variables_of_map(dataset: Any) -> list[Any]:
+    return [variable for function in functions(dataset) for variable in function.variables]
 
 
 def is_in_memory(dataset: Any) -> bool:
     """Whether its elements are numbers of a range, or lie in a cache that a shuffle can share."""
-    if _kind(dataset) == "CacheDataset":
-        return not dataset._filename.numpy() and not is_endless(dataset)
-    return _kind(dataset) == "_RangeDataset" and int(dataset.cardinality()) <= _LONGEST_RANGE
-
-
-def _data_inputs(dataset: Any) -> list[Any]:
-    """Without the stream that only chooses among the others."""
-    return getattr(dataset, "_data_inputs", None) or dataset._inputs()
+    if kind(dataset) == "Cache":
+        return not argument(dataset).numpy() and not is_endless(dataset)
+    return kind(dataset) == "Range" and int(dataset.cardinality()) <= _LONGEST_RANGE
 
 
 def is_endless(dataset: Any) -> bool:
     """Whether it is known to have no end. TensorFlow forgets that at a filter or a flat_map."""
-    count, inputs = int(dataset.cardinality()), _data_inputs(dataset)
-    if count != tf.data.UNKNOWN_CARDINALITY or not inputs or "Take" in _kind(dataset):
+    count, sources = int(dataset.cardinality()), data_inputs(dataset)
+    if count != tf.data.UNKNOWN_CARDINALITY or not sources or "Take" in kind(dataset):
         return count == tf.data.INFINITE_CARDINALITY
-    if _kind(dataset) == "_RepeatDataset" and int(dataset._count) < 0:
+    if kind(dataset) == "Repeat" and int(argument(dataset)) < 0:
         return True
-    stops_early = _kind(dataset) == "_ZipDataset" or getattr(
-        dataset, "_stop_on_empty_dataset", False
+    stops_early = kind(dataset) == "Zip" or (
+        kind(dataset) == "DirectedInterleave" and argument(dataset)
     )
-    return (all if stops_early else any)(map(is_endless, inputs))
+    return (all if stops_early else any)(map(is_endless, sources))
 
 
 def finite_parts(dataset: Any) -> Iterator[Any]:
@@ -102,17 +97,17 @@ def finite_parts(dataset: Any) -> Iterator[Any]:
     elif _regroups(dataset):
         yield None
     else:
-        for part in _data_inputs(dataset):
+        for part in data_inputs(dataset):
             yield from finite_parts(part)
 
 
 def is_shuffled_whole(dataset: Any) -> bool:
-    while _kind(dataset) in (*_MAPS, *_PLAIN, "_FilterDataset", "_OptionsDataset"):
-        if _kind(dataset) == "_ShuffleDataset":
-            size, count = int(dataset._buffer_size), int(dataset.cardinality())
+    while kind(dataset) in (*_MAPS, *_PLAIN, "Filter", "Options"):
+        if kind(dataset) == "Shuffle":
+            size, count = int(argument(dataset)), int(dataset.cardinality())
             if size == tf.data.UNKNOWN_CARDINALITY or 0 <= count <= size:
                 return True
-        dataset = dataset._inputs()[0]
+        dataset = inputs(dataset)[0]
     return False
 
 
@@ -124,11 +119,11 @@ def is_batched(dataset: Any) -> bool:
     specs = tf.nest.flatten(dataset.element_spec)
     if not _holds_tensors(dataset) or any(spec.shape.rank == 0 for spec in specs):
         return False
-    kind = _kind(dataset)
-    if kind == "_GroupByWindowDataset":
-        ops = dataset._reduce_func.function.graph.get_operations()
+    name = kind(dataset)
+    if name == "GroupByWindow":
+        ops = (op for function in functions(dataset) for op in function.graph.get_operations())
         return any("BatchDataset" in op.type for op in ops)
-    if "Batch" in kind or "Rebatch" in kind:
+    if "Batch" in name or "Rebatch" in name:
         return len(specs) > 1 or not specs[0].shape[:1].is_fully_defined()
-    inputs = [] if _regroups(dataset) else _data_inputs(dataset)
-    return bool(inputs) and (any if "Concatenate" in kind else all)(map(is_batched, inputs))
+    sources = [] if _regroups(dataset) else data_inputs(dataset)
+    return bool(sources) and (any if "Concatenate" in name else all)(map(is_batched, sources))

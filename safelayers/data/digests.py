@@ -1,18 +1,14 @@
 """What a dataset computes, read from its graph. Importing this imports TensorFlow."""
 
 import hashlib
-import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core.function_wrappers import FunctionScope
-from tensorflow.python.data.ops import dataset_ops
-from tensorflow.python.framework import op_def_registry
-from tensorflow.python.ops.script_ops import EagerFunc, _py_funcs
 
-from safelayers.frameworks.datasets import from_graph, graph_of
+from safelayers.frameworks import datasets
+from safelayers.reading.copies import from_graph, graph_of
 
 # The input in which each of these operations gets the names of its files.
 _READERS = {
@@ -63,32 +59,8 @@ def _graph(dataset: Any) -> Any:
 
 def stand_in(spec: Any) -> Any:
     """A dataset of this type that holds nothing, to trace a function on."""
-    return dataset_ops._VariantDataset(tf.data.Dataset.range(0)._variant_tensor, spec)
-
-
-def is_autographs(x: Any) -> bool:
-    """Whether `x` is scaffolding that autograph puts in the closure of a converted function."""
-    return isinstance(x, FunctionScope) or (
-        inspect.ismodule(x) and vars(x).get("FunctionScope") is FunctionScope
-    )
-
-
-def _held_by_tensorflow(function: Any, name: str, default: Any) -> Any:
-    """What one of TensorFlow's own wrappers has in its closure under this name."""
-    if inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(
-        "tensorflow."
-    ):
-        return inspect.getclosurevars(function).nonlocals.get(name, default)
-    return default
-
-
-def _users_function(token: str) -> Any:
-    """The user's own function or generator behind a Python operation."""
-    function = _py_funcs._funcs[token]
-    function = function._func if isinstance(function, EagerFunc) else function
-    function = _held_by_tensorflow(function, "func", function)
-    state = _held_by_tensorflow(function, "generator_state", getattr(function, "__self__", None))
-    return state._generator if isinstance(state, tf.data.Dataset._GeneratorState) else function
+    empty = tf.data.experimental.to_variant(tf.data.Dataset.range(0))
+    return tf.data.experimental.from_variant(empty, spec)
 
 
 class Description:
@@ -155,15 +127,15 @@ class Description:
         return digest.digest()
 
     def _operation(self, node: Any, outermost: bool) -> bytes:
-        op, known = _op(node), op_def_registry.get(node.op)
+        op = _op(node)
         if node.op in self._library:
             return self._of_function(node.op)
         if "PyFunc" in op:
-            self.functions.append(_users_function(node.attr["token"].s.decode()))
+            self.functions.append(datasets.users_function(node.attr["token"].s.decode()))
         elif op in _READERS:
             self.reads_files = True
         elif not (_SETTLED.fullmatch(op) or (outermost and op in _SETTLED_OUTERMOST)) and (
-            known is None or known.is_stateful or _OUTSIDE.match(op)
+            not datasets.is_stateless(node.op) or _OUTSIDE.match(op)
         ):
             raise Unknowable(f"the operation {node.op} depends on state outside the graph")
         return node.op.encode()
@@ -187,7 +159,7 @@ def reporting_files(dataset: Any, report: Callable[[bytes], None]) -> Any:
             report(name)
 
     graph = _graph(dataset)
-    token = _py_funcs.insert(tap).encode()
+    token = datasets.token_for(tap)
     for body in _bodies(graph):
         for node in [node for node in body if _op(node) in _READERS]:
             names = node.input[_READERS[_op(node)]]

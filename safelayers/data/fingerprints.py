@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.data.digests import Unknowable, is_autographs
+from safelayers.data.digests import Unknowable
 from safelayers.frameworks import keras
+from safelayers.frameworks.datasets import is_autographs
 
 # Libraries that compute from their arguments, and open files only through Python.
 _LIBRARIES = (

@@ -12,15 +12,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from safelayers.data.draws import fresh_draws
 from safelayers.data.elements import each, whole
 from safelayers.data.sources import Source
 from safelayers.data.storage import describe
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import datasets
-from safelayers.frameworks.dataset_graphs import OUR_OWN
 from safelayers.frameworks.inventory import layers_in
+from safelayers.guarding import assertions
 from safelayers.images import image_layers, randomness
 from safelayers.reading import streams, structures
+from safelayers.reading.dataset_kinds import OUR_OWN
 
 _WINDOW = 1024
 _FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
@@ -92,7 +94,7 @@ def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any)
     except Exception as error:
         given = structures.mapped(lambda _, x: f"{x.dtype.name} {x.shape}", sample)
         raise SafeLayersError(
-            f"`{role}` failed on a symbolic sample: {datasets.cause(error)}\nLike a function for "
+            f"`{role}` failed on a symbolic sample: {assertions.cause(error)}\nLike a function for "
             f"Dataset.map, it gets tensors, here {given}, with a tuple unpacked. For NumPy, PIL "
             "or OpenCV code, use safelayers.data.py_map."
         ) from error
@@ -102,7 +104,7 @@ def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any)
 
 
 def loaded_sample(load: Callable[..., Any], sample: Any) -> Any:
-    with datasets.fresh_draws(None):
+    with fresh_draws(None):
         return traced(load, "load", sample)
 
 
@@ -156,7 +158,7 @@ def loaded(
                 retry(key)
             except tf.errors.OpError as error:
                 sample = f"sample {int(source.row(own(key)))} ({describe(source.sample(own(key)))})"
-                cause = datasets.cause(error)
+                cause = assertions.cause(error)
                 return f"`{role}` failed on {sample}: {cause} Mend it, or leave it out."
         return ""
 
@@ -164,7 +166,7 @@ def loaded(
         return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string, OUR_OWN), ())
 
     def raises(message: Any) -> bool:
-        datasets.require_empty(message)
+        assertions.require_empty(message)
         return False
 
     def load_window(parts: Any) -> Any:

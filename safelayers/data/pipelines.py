@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from safelayers.data import batching, caching, columns, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
+from safelayers.data.chains import variables_of_map
+from safelayers.data.draws import seeded_by_argument
 from safelayers.data.elements import each
 from safelayers.data.loading import loaded, loaded_sample
 from safelayers.data.padding import Padding
@@ -18,7 +20,7 @@ from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras
-from safelayers.frameworks.datasets import WithOurErrors, seeded_by_argument, variables_of_map
+from safelayers.guarding.assertions import WithOurErrors
 from safelayers.layers.augment import Augment
 from safelayers.reading.streams import reachable
 from safelayers.reading.structures import is_count

@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from safelayers.data import chains, columns, shuffling, storage
 from safelayers.data.elements import each, first, size_of, whole
-from safelayers.data.records import Records
+from safelayers.data.sample_files import Records
 from safelayers.data.shuffling import Shuffler
-from safelayers.frameworks.dataset_graphs import OUR_OWN
-from safelayers.frameworks.datasets import WithOurErrors, sliced_tensors
+from safelayers.guarding.assertions import WithOurErrors
 from safelayers.reading import structures
+from safelayers.reading.dataset_kinds import OUR_OWN
 
 CORES = os.cpu_count() or 1
 
@@ -117,7 +117,7 @@ class Elements(Source):
         if shuffler is None:
             return self._dataset.enumerate(), []
         root, steps = chains.peeled(self._dataset)
-        if (tensors := sliced_tensors(root)) is not None:
+        if (tensors := chains.sliced_tensors(root)) is not None:
             rows = Arrays(tensors)
             return rows.keys(shuffler).map(lambda row: (row, rows.sample(row))), steps
         if chains.is_in_memory(root):
@@ -244,5 +244,5 @@ def source_of(source: Any) -> Source:
         return source.source
     if not isinstance(source, tf.data.Dataset):
         return Arrays(source)
-    tensors = sliced_tensors(source)
+    tensors = chains.sliced_tensors(source)
     return Elements(source) if tensors is None else Arrays(tensors)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data import columns, strata
+from safelayers.data import chains, columns, strata
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import datasets
+from safelayers.guarding import assertions
 
 
 def split(
@@ -87,7 +87,7 @@ def _split_dataset(
         return tf.strings.to_hash_bucket_strong(tf.strings.join(list(parts)), 2**62, [seed, 1])
 
     def digests() -> np.ndarray:
-        with datasets.our_errors():
+        with assertions.our_errors():
             chunks = list(dataset.map(digest, tf.data.AUTOTUNE).batch(4096))
         if not chunks:
             raise SafeLayersError(columns.EMPTY)
@@ -116,14 +116,16 @@ def _split_dataset(
 
     def side(inside: bool, size: int) -> Any:
         kept = dataset.filter(lambda *element: (digest(*element) <= values[cut]) == inside)
-        return datasets.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(size)))
+        return assertions.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(size)))
 
     return side(False, len(found) - sizes[cut]), side(True, sizes[cut])
 
 
 def _at_rows(dataset: Any, flags: np.ndarray) -> Any:
-    if (tensors := datasets.sliced_tensors(dataset)) is not None:
+    if (tensors := chains.sliced_tensors(dataset)) is not None:
         return tf.data.Dataset.from_tensor_slices(columns.select(tensors, np.flatnonzero(flags)))
     flagged = tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices(flags), dataset)
     kept = flagged.filter(lambda flag, _: flag).map(lambda _, element: element)
-    return datasets.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(flags.sum())))
+    return assertions.WithOurErrors(
+        kept.apply(tf.data.experimental.assert_cardinality(flags.sum()))
+    )

@@ -1,99 +1,57 @@
 """What we need of `tf.data` and it does not offer in public. Importing this imports TensorFlow."""
 
 import contextlib
-import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core.function_wrappers import FunctionScope
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.data.ops import dataset_ops, from_tensor_slices_op, iterator_ops
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.data.ops import dataset_ops, iterator_ops
+from tensorflow.python.data.util import structure
+from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.ops.script_ops import EagerFunc, _py_funcs
 
-from safelayers.errors import SafeLayersError
-from safelayers.frameworks.config import Tensor, exempt_from_autograph
-from safelayers.frameworks.dataset_errors import DATASET_MARK, dataset_message
-from safelayers.frameworks.patching import shadowed
+from safelayers.frameworks.config import exempt_from_autograph
 
 exempt_from_autograph()  # tf.data runs it, whatever the Keras backend is
 
 
-def require(condition: Tensor, pieces: Sequence[Any]) -> None:
-    """Stop the dataset unless `condition` holds. The message joins strings and small tensors."""
+class Surrounded(dataset_ops.UnaryUnchangedStructureDataset):
+    """The same dataset, of which Python gets each element inside the scope that `around` makes.
 
-    def text(piece: Any) -> Tensor:
-        plain = isinstance(piece, str) or piece.dtype == tf.string
-        return piece if plain else tf.strings.format("{}", piece)
-
-    message = tf.strings.join([DATASET_MARK, *map(text, pieces)])
-    tf.raw_ops.Assert(condition=condition, data=[message])
-
-
-def require_empty(message: Tensor) -> None:
-    """Stop the dataset with a message that a Python function gave, unless it is empty."""
-    message.set_shape(())
-    require(tf.equal(message, ""), [message])
-
-
-def cause(error: Exception) -> str:
-    """What an exception says, without TensorFlow's node names and tracebacks."""
-    text = str(getattr(error, "message", error))
-    if ours := dataset_message(text):
-        return ours
-    if isinstance(error, tf.errors.OpError):
-        lines = text.partition("\n\t [[")[0].rpartition("\n\n")[2].partition("\nTraceback")
-        return re.sub(r"\{\{.*?\}\} ?|\[Op:.*", "", lines[0]).strip()
-    if "in user code" in text:
-        return text.strip().rpartition("\n\n")[2].strip()
-    return f"{type(error).__name__}: {text}"
-
-
-@contextlib.contextmanager
-def our_errors() -> Iterator[None]:
-    """Turn TensorFlow's error for a failed `require` back into ours."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        if ours := dataset_message(error.message):
-            raise SafeLayersError(ours) from None
-        raise
-
-
-class _Iterator(iterator_ops.OwnedIterator):
-    def _next_internal(self) -> Any:
-        with our_errors():
-            return super()._next_internal()
-
-
-class WithOurErrors(dataset_ops.UnaryUnchangedStructureDataset):
-    """The same dataset. Iterating over it in Python raises a SafeLayersError for a `require`.
-
-    `miniature` makes a dataset like it from a few of its samples, which is cheap to copy.
-    `shuffles` says that it is a pipeline for training.
+    A generator would not do, as Keras hands the iterator to a graph.
     """
 
-    def __init__(
-        self, dataset: Any, miniature: Callable[[], Any] | None = None, shuffles: bool = False
-    ) -> None:
-        self.miniature, self.shuffles = miniature, shuffles
-        self._input_dataset = dataset
+    def __init__(self, dataset: Any, around: Callable[[], Any]) -> None:
+        self._input_dataset, self._around = dataset, around
         super().__init__(dataset, dataset._variant_tensor)
 
     def __iter__(self) -> Any:
         if not tf.executing_eagerly():
             return super().__iter__()
         with tf.device(self._variant_tensor.device):
-            return _Iterator(self)
+            iterator = _Iterator(self)
+        iterator.around = self._around
+        return iterator
 
 
-def sliced_tensors(dataset: Any) -> Any:
-    """The dense tensors of a dataset that comes straight from `from_tensor_slices`, else None."""
-    dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
-    if not dense or not isinstance(dataset, from_tensor_slices_op._TensorSliceDataset):
-        return None
-    return tf.nest.pack_sequence_as(dataset.element_spec, dataset._tensors)
+class _Iterator(iterator_ops.OwnedIterator):
+    def _next_internal(self) -> Any:
+        with self.around():
+            return super()._next_internal()
+
+
+def as_traced(step: Any) -> Callable[[Any], Any]:
+    """The graph of a map or a filter. To trace it again would see later values of its closure."""
+    (wrapper,), spec = step._functions(), step._inputs()[0].element_spec
+
+    def call(element: Any) -> Any:
+        flat = wrapper.function(*structure.to_tensor_list(spec, element))
+        return structure.from_compatible_tensor_list(wrapper.output_structure, flat)
+
+    return call
 
 
 def converted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,98 +59,52 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.convert(recursive=True, user_requested=False)(function)
 
 
-def variables_of_map(dataset: Any) -> list[Any]:
-    return [v for mapper in dataset._functions() for v in mapper.function.variables]
-
-
-def maps_twin_generators(dataset: Any) -> bool:
-    """Whether a map's function draws from two generators in one state, meant to stay in step."""
-    variables = variables_of_map(dataset)
-    states = [tuple(v.numpy()) for v in variables if v.dtype.is_integer and v.shape.rank == 1]
-    return len(set(states)) < len(states)
-
-
-def graph_of(dataset: Any) -> Any:
-    """The dataset's graph, with the values of its variables. Beyond 2 GB it comes back empty."""
-    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
-    serialized = dataset._as_serialized_graph(external_state_policy=ignore).numpy()
-    return tf.compat.v1.GraphDef.FromString(serialized)
-
-
-def from_graph(graph: Any, original: Any, *functions: Any) -> Any:
-    """The dataset of an edited graph. TensorFlow holds Python functions only weakly."""
-    with tf.device("CPU"):
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-    copy = dataset_ops._VariantDataset(variant, original.element_spec)
-    copy._kept_alive = original, functions
-    return WithOurErrors(copy)
-
-
-def detached(dataset: Any) -> Any:
-    """A copy with random state of its own: reading it changes no epoch of the original.
-
-    Going through a graph copies every variable, but would share the shuffles' generators.
-    """
-    if isinstance(dataset, WithOurErrors) and dataset.miniature is not None:
-        dataset = dataset.miniature()
-    graph = graph_of(dataset)
-    if not graph.node:
-        raise SafeLayersError(
-            "ImageSummary cannot copy this dataset, which holds over 2 GB of arrays, and reading "
-            "it would change the order of training. Pass some of the arrays: data=images[:8]."
-        )
-    shufflers = {
-        node.input[-1] for node in graph.node if node.op in ("ShuffleDatasetV3", "RandomDatasetV2")
-    }
-    constants = {node.name: node.attr["value"].tensor for node in graph.node if node.op == "Const"}
-    for node in graph.node:
-        if node.name in shufflers:
-            node.op = "DummySeedGenerator"
-            node.ClearField("attr")
-        elif node.op.startswith("CacheDataset") and any(constants[node.input[1]].string_val):
-            node.op = "Identity"  # a cache in a file allows only one reader while it fills
-            del node.input[1:]
-            node.ClearField("attr")
-            node.attr["T"].type = tf.variant.as_datatype_enum
-    return from_graph(graph, dataset)
-
-
-def seeded_by_argument(seed: int | None) -> contextlib.AbstractContextManager[None]:
-    """TensorFlow mixes its global seed into a dataset's own. With one given, it is hidden."""
-    return contextlib.nullcontext() if seed is None else shadowed(context.context(), _seed=None)
-
-
-_STATELESS = {
-    "RandomUniform": "StatelessRandomUniform",
-    "RandomUniformInt": "StatelessRandomUniformInt",
-    "RandomStandardNormal": "StatelessRandomNormal",
-    "TruncatedNormal": "StatelessTruncatedNormal",
-}
+def is_autographs(x: Any) -> bool:
+    """Whether `x` is scaffolding that autograph puts in the closure of a converted function."""
+    return isinstance(x, FunctionScope) or (
+        inspect.ismodule(x) and vars(x).get("FunctionScope") is FunctionScope
+    )
 
 
 @contextlib.contextmanager
-def fresh_draws(seed: Tensor | None) -> Iterator[None]:
-    """While tracing a map's function, make `tf.random` differ from epoch to epoch.
+def replacing_operations(replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Have `replace(operation)` give other outputs, or None, for each one of the current graph."""
+    graph = tf.compat.v1.get_default_graph()
 
-    A seeded kernel starts anew with each iterator. So the global seed is hidden, and given the
-    sample's `seed`, draws are made from that. Two draws with one explicit seed then still agree.
-    """
-    graph, unseeded = tf.compat.v1.get_default_graph(), itertools.count()
-    graph.seed = None
+    def callback(_: str, inputs: Any, attrs: Any, outputs: Any, *name: Any, **where: Any) -> Any:
+        return replace(outputs[0].op) if where.get("graph") is graph and outputs else None
 
-    def replace(kind: str, inputs: Any, _: Any, outputs: Any, *name: Any, **where: Any) -> Any:
-        if kind not in _STATELESS or where.get("graph") is not graph:
-            return None
-        op, dtype = outputs[0].op, outputs[0].dtype
-        own = op.get_attr("seed2") if op.get_attr("seed") else -1 - next(unseeded)
-        options = {"minval": inputs[1], "maxval": inputs[2]} if inputs[1:] else {"dtype": dtype}
-        key = seed + tf.constant([(own * 2654435761) % 2**30 + 1, 0])
-        return [getattr(tf.raw_ops, _STATELESS[kind])(shape=inputs[0], seed=key, **options)]
-
-    if seed is not None:
-        op_callbacks.add_op_callback(replace)
+    op_callbacks.add_op_callback(callback)
     try:
         yield
     finally:
-        if seed is not None:
-            op_callbacks.remove_op_callback(replace)
+        op_callbacks.remove_op_callback(callback)
+
+
+def is_stateless(operation: str) -> bool:
+    """A serialized graph does not say which of its operations have state."""
+    known = op_def_registry.get(operation)
+    return known is not None and not known.is_stateful
+
+
+def token_for(function: Callable[..., Any]) -> bytes:
+    """What a PyFunc in a serialized graph calls this function by. It is held only weakly."""
+    return _py_funcs.insert(function).encode()
+
+
+def users_function(token: str) -> Any:
+    """The user's own function or generator behind a Python operation."""
+    function = _py_funcs._funcs[token]
+    function = function._func if isinstance(function, EagerFunc) else function
+    function = _held_by_tensorflow(function, "func", function)
+    state = _held_by_tensorflow(function, "generator_state", getattr(function, "__self__", None))
+    return state._generator if isinstance(state, tf.data.Dataset._GeneratorState) else function
+
+
+def _held_by_tensorflow(function: Any, name: str, default: Any) -> Any:
+    """What one of TensorFlow's own wrappers has in its closure under this name."""
+    if inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(
+        "tensorflow."
+    ):
+        return inspect.getclosurevars(function).nonlocals.get(name, default)
+    return default

@@ -4,7 +4,6 @@ Not only values are put back but attributes too, so what was unbuilt or untraced
 """
 
 import contextlib
-import inspect
 import random
 import sys
 import threading
@@ -12,38 +11,19 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras as keras3
 import numpy as np
-from keras.src.backend.common import global_state
 
-from safelayers.frameworks import FRAMEWORK, LEGACY, internals, inventory, native, tree
-
-if FRAMEWORK == "tensorflow":
-    import tensorflow as tf
-    from tensorflow.python.eager import context as eager
-if LEGACY:
-    from tf_keras.src import backend as legacy_backend
+from safelayers.frameworks import generators, native, probing
 
 Undo = Callable[[], Any]
 
-# Objects whose attributes are state of a model or a data source. Others may be shared with
-# threads or files, and are left alone.
-_STATEFUL_MODULES = (
-    "keras.",
-    "tf_keras.",
-    "safelayers.",
-    "torch.nn.",
-    "torch.optim.",
-    "torch.utils.data.",
-    "tensorflow.python.trackable.data_structures",
-    "tensorflow.python.module.",
-    "_weakrefset",
-)
 _MAX_ITEMS = 100_000  # a longer container holds data, not objects with state
-_SEED = 7
 
 
-def _named(x: Any, *names: str) -> bool:
-    return any(f"{cls.__module__}.{cls.__name__}" in names for cls in type(x).__mro__)
+def _is(x: Any, module: str, name: str) -> bool:
+    """Whether `x` is of this class of a library that need not be installed. It reads nothing."""
+    return issubclass(type(x), getattr(sys.modules.get(module), name, ()))
 
 
 def read(variable: Any) -> np.ndarray:
@@ -64,7 +44,7 @@ def keep_generator(x: Any) -> Undo | None:
     if issubclass(type(x), random.Random):
         python_state = x.getstate()
         return lambda: x.setstate(python_state)
-    if _named(x, "numpy.random.mtrand.RandomState", "torch._C.Generator"):
+    if _is(x, "numpy.random", "RandomState") or _is(x, "torch", "Generator"):
         other_state = x.get_state()
         return lambda: x.set_state(other_state)
     return None
@@ -73,7 +53,7 @@ def keep_generator(x: Any) -> Undo | None:
 def _keep_items(x: Any, kind: Any) -> Undo:
     """For a list, dict or set. It goes round the methods of Keras's tracked subclasses."""
     saved = list(kind.items(x)) if kind is dict else list(kind.__iter__(x))
-    if _named(x, "collections.OrderedDict"):
+    if _is(x, "collections", "OrderedDict"):
         kind = type(x)
 
     def undo() -> None:
@@ -84,7 +64,7 @@ def _keep_items(x: Any, kind: Any) -> Undo:
 
 
 def _keep_torch_tensor(x: Any) -> Undo:
-    if _named(x, "torch.nn.parameter.Parameter"):  # its Keras variable has the value
+    if _is(x, "torch.nn", "Parameter"):  # its Keras variable has the value
         gradient = x.grad
         x.grad = None
         return lambda: setattr(x, "grad", gradient)
@@ -106,9 +86,9 @@ def _keep(roots: list[Any], tensors: bool) -> list[Undo]:
             undos.append(keep_values([x]))
         elif undo := keep_generator(x):
             undos.append(undo)
-        elif _named(x, "torch.Tensor"):
+        elif _is(x, "torch", "Tensor"):
             undos += [_keep_torch_tensor(x)] if tensors else []
-        elif cls.__name__ == "_DictWrapper":
+        elif probing.is_dict_proxy(x):
             pending.append(x.__wrapped__)
         else:
             kind = next((k for k in (list, dict, set, tuple) if issubclass(cls, k)), None)
@@ -122,8 +102,9 @@ def _keep(roots: list[Any], tensors: bool) -> list[Undo]:
 
 
 def _has_state(cls: type) -> bool:
+    """Other objects may be shared with threads or files, and are left alone."""
     return issubclass(cls, threading.local | types.SimpleNamespace) or any(
-        base.__module__.startswith(_STATEFUL_MODULES) for base in cls.__mro__
+        base.__module__.startswith(probing.STATEFUL_MODULES) for base in cls.__mro__
     )
 
 
@@ -136,74 +117,27 @@ def _undone(undos: list[Undo]) -> Iterator[None]:
             undo()
 
 
-def source_kept(*roots: Any) -> contextlib.AbstractContextManager[None]:
-    """Undo what reading does to these objects' counters, lists and random generators."""
-    return _undone(_keep(list(roots), tensors=False))
+def kept(*roots: Any, tensors: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Undo what happens to these objects' attributes, variables, lists and random generators."""
+    return _undone(_keep(list(roots), tensors))
 
 
 @contextlib.contextmanager
-def model_kept(model: Any, *others: Any) -> Iterator[None]:
-    """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
-    with _undone(_keep([model, *others], tensors=True)):
-        model.train_function = None
-        if FRAMEWORK == "torch":
-            model.jit_compile = False  # `torch.compile` alone would outlast the whole check
-        if LEGACY:
-            model.steps_per_execution = 1  # `train_on_batch` would look for more batches
-        if FRAMEWORK == "tensorflow":
-            _bypass_cached_traces(model)
-        yield
-
-
-def _bypass_cached_traces(model: Any) -> None:
-    """A method's `tf.function` would go on using variables that are about to be dropped."""
-    for layer in inventory.layers_in(model):
-        for name in {name for cls in type(layer).__mro__ for name in vars(cls)}:
-            method = inspect.getattr_static(type(layer), name)
-            if isinstance(method, tf.types.experimental.PolymorphicFunction):
-                vars(layer)[name] = types.MethodType(method.python_function, layer)
+def global_generators_kept() -> Iterator[None]:
+    """Undo whatever is drawn from the generators of Python, NumPy, torch and TensorFlow."""
+    torch = sys.modules.get("torch")
+    with kept(torch and torch.default_generator, generators.operation_seeds()):
+        python, numpy = random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 @contextlib.contextmanager
-def own_randomness() -> Iterator[None]:
-    """Draw from a fixed seed, and leave every global generator and name counter as it was."""
-    roots: list[Any] = [random._inst, np.random.mtrand._rand]
-    if LEGACY:
-        roots += [legacy_backend._SEED_GENERATOR, legacy_backend.OBSERVED_NAMES]
-    with contextlib.ExitStack() as stack:
-        for name in "global_seed_generator", "object_name_uids":
-            roots.append(global_state.get_global_attribute(name))
-            stack.callback(global_state.set_global_attribute, name, roots[-1])
-        stack.enter_context(source_kept(*roots))
-        random.seed(_SEED)
-        np.random.seed(_SEED)
-        if torch := sys.modules.get("torch"):
-            stack.enter_context(torch.random.fork_rng())
-            torch.manual_seed(_SEED)
-        if FRAMEWORK == "tensorflow":
-            # A seeded kernel counts its calls. Under another seed, ours are other kernels.
-            context = eager.context()
-            for name, value in ("_seed", 2**30 + _SEED), ("_rng", random.Random(_SEED)):
-                stack.callback(setattr, context, name, getattr(context, name, None))
-                setattr(context, name, value)
+def stateless(variables: Iterable[Any], mapping: Any = None) -> Iterator[None]:
+    """A `StatelessScope`. That has no hold on tf_keras's `variables`, so those are put back."""
+    undo = keep_values(v for v in variables if not isinstance(v, keras3.Variable))
+    with _undone([undo]), keras3.StatelessScope(mapping, collect_losses=True):
         yield
-
-
-def seed_variables(model: Any) -> list[Any]:
-    """The states of the Keras 3 seed generators that a model may draw from."""
-    shared = global_state.get_global_attribute("global_seed_generator")
-    own = [v for v in model.variables if v.name == "seed_generator_state"]
-    return own + ([] if shared is None or FRAMEWORK == "jax" else [shared.state])
-
-
-def training_state(model: Any, trainers: Iterable[Any] = ()) -> list[Any]:
-    """Every variable that a training step with these optimizers reads."""
-    variables = [
-        *model.variables,
-        *(v for each in trainers for v in internals.optimizer_state(each)),
-    ]
-    # Keras 3 does not count these among a model's variables.
-    states = [getattr(x, "states", None) for x in inventory.layers_in(model) if hasattr(x, "cell")]
-    return list(
-        {id(v): v for v in [*variables, *tree.flatten(states)] if native.is_variable(v)}.values()
-    )

@@ -6,7 +6,7 @@ from typing import Any
 import keras as keras3
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import LEGACY, Tensor
+from safelayers.frameworks import Tensor
 from safelayers.images import image_layers, randomness
 from safelayers.images.image_layers import is_a
 
@@ -20,7 +20,8 @@ def check_layer(layer: Any) -> None:
         raise SafeLayersError(
             f"Augment cannot move boxes with {name}, which bends them. Leave it out."
         )
-    if LEGACY and not is_a(layer, f"CenterCrop RandomCrop RandomFlip {_SHIFTING}"):
+    ours = is_a(layer, f"CenterCrop RandomCrop RandomFlip {_SHIFTING}")
+    if not ours and not hasattr(layer, "transform_bounding_boxes"):
         raise SafeLayersError(
             f"Augment cannot move boxes with tf_keras's {name}, which knows nothing of them. Use "
             "Keras 3, or only flips, crops and padding."

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of
+from safelayers.frameworks import Tensor, dtype_of, preprocessing
 from safelayers.images import image_layers, randomness
 
 
@@ -84,9 +84,11 @@ class Frame:
         """`layer` in training, with draws that depend on `seed` alone."""
         if image_layers.is_a(layer, "CenterCrop RandomCrop"):
             return self._native(self._crop(images, layer, seed))
-        if image_layers.in_tf_data(images) and image_layers.is_a(layer, "Cropping2D ZeroPadding2D"):
+        if preprocessing.in_tf_data(images) and image_layers.is_a(
+            layer, "Cropping2D ZeroPadding2D"
+        ):
             return self._native(self._reframed(self._last(images), layer))
-        if image_layers.in_tf_data(images) and not image_layers.runs_in_tf_data(layer):
+        if preprocessing.in_tf_data(images) and not preprocessing.runs_in_tf_data(layer):
             raise SafeLayersError(
                 f"{type(layer).__name__} cannot run in tf.data on this backend, since it does not "
                 "use TensorFlow's operations there. Put it in the model instead."
@@ -141,9 +143,9 @@ class Frame:
 
     def _checked_size(self, mask: Tensor, images: Tensor, key: str) -> Tensor:
         """In `tf.data`, sizes may be known only when a sample arrives."""
-        if not image_layers.in_tf_data(mask):
+        if not preprocessing.in_tf_data(mask):
             return mask
-        from safelayers.frameworks.datasets import require
+        from safelayers.guarding.assertions import require
 
         xp = self.xp
         sizes = [xp.shape(x)[1:3] for x in (mask, self._last(images))]

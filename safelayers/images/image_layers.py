@@ -8,12 +8,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import keras as keras3
-from keras.src.backend.common import global_state
-from keras.src.utils.backend_utils import DynamicBackend
 
-from safelayers.frameworks import FRAMEWORK, LEGACY, Layer, Tensor, frames, keras
+from safelayers.frameworks import Layer, Tensor, generators, internals, keras, preprocessing
 from safelayers.frameworks.inventory import layers_in
-from safelayers.images.randomness import overridden, seeded
+from safelayers.frameworks.preprocessing import comes_from, in_tf_data
+from safelayers.images.randomness import all_overridden, overridden, seeded
 
 # Seeds of the sample for which `pipeline` is tracing `augment`, one for each call of an Augment.
 sample_seeds: ContextVar[Iterator[Tensor] | None] = ContextVar("sample_seeds", default=None)
@@ -30,11 +29,6 @@ def is_a(layer: Any, names: str) -> bool:
     return isinstance(layer, tuple(getattr(keras.layers, name, ()) for name in names.split()))
 
 
-def _comes_from(layer: Any, *packages: str) -> bool:
-    modules = [cls.__module__.partition(".src.layers.")[2] for cls in type(layer).__mro__]
-    return any(module.startswith(packages) for module in modules)
-
-
 def moves_pixels(layer: Any) -> bool:
     return is_a(layer, f"{_GEOMETRIC} RandAugment")
 
@@ -48,7 +42,7 @@ def reaches_outside(layer: Any) -> bool:
 
 
 def changes_colours_only(layer: Any) -> bool:
-    known = _comes_from(layer, "preprocessing.image_preprocessing", "regularization")
+    known = comes_from(layer, "preprocessing.image_preprocessing", "regularization")
     return known and not moves_pixels(layer) and not is_a(layer, "AugMix")
 
 
@@ -99,59 +93,43 @@ def run(layer: Any, images: Tensor) -> Tensor:
 
 
 def is_stock_image_layer(layer: Any) -> bool:
-    return _comes_from(layer, "preprocessing.image_preprocessing")
+    return comes_from(layer, "preprocessing.image_preprocessing")
 
 
 def is_random_image_layer(layer: Any) -> bool:
-    draws = hasattr(layer, "generator") or hasattr(layer, "_random_generator")
     named = type(layer).__name__.startswith("Random")  # as users' own layers tend to be
-    return named or (draws and is_stock_image_layer(layer))
+    return named or (generators.has_own(layer) and is_stock_image_layer(layer))
 
 
 def value_range_of(layer: Any) -> tuple[float, float] | None:
-    found = getattr(layer, "value_range", None) or getattr(layer, "_value_range", None)
+    found = preprocessing.stated_range(layer)
     return None if found is None else (found[0], found[1])
 
 
 def clips_to_bytes(layer: Any) -> bool:
     """Whether the layer clips to 0..255, with no argument to say otherwise."""
-    return LEGACY and is_a(layer, "RandomContrast")
+    return is_a(layer, "RandomContrast") and value_range_of(layer) is None
 
 
 def compiles(layer: Any) -> bool:
-    """Whether XLA can run the layer. TensorFlow's has no kernel for affine transforms."""
+    """Whether XLA can run the layer."""
     if is_a(layer, "RandomElasticTransform"):  # the size of its kernel is drawn at random
         return False
-    if is_a(layer, "RandomCrop") or (FRAMEWORK == "jax" and moves_pixels(layer)):
+    if is_a(layer, "RandomCrop") or (preprocessing.WARPS_COMPILE and moves_pixels(layer)):
         return True
     return all(getattr(part, "supports_jit", True) for part in layers_in(layer))
 
 
-def runs_in_tf_data(layer: Any) -> bool:
-    """Whether the layer can switch to TensorFlow's operations, as Keras's image layers do."""
-    return FRAMEWORK == "tensorflow" or isinstance(getattr(layer, "backend", None), DynamicBackend)
-
-
-def in_tf_data(x: Any) -> bool:
-    """Whether `x` is a tensor in a function that `tf.data` is tracing."""
-    tf = sys.modules.get("tensorflow")
-    if tf is None or not tf.is_symbolic_tensor(x):
-        return False
-    return FRAMEWORK != "tensorflow" or frames.in_dataset_function()
-
-
-def inside_a_layer() -> bool:
-    """Whether some layer's or model's `call` is running."""
-    if LEGACY:
-        return keras.src.engine.base_layer_utils.call_context().in_call
-    return global_state.get_global_attribute("current_call_ctx") is not None
+def in_a_model() -> bool:
+    """Whether a layer's `call` is running, or a step that gives its layers their flag."""
+    return internals.inside_layer() or internals.current_flag() is not None
 
 
 class Operations:
     """Keras's operations for the framework that owns `x`: in `tf.data`, always TensorFlow."""
 
     def __init__(self, x: Tensor) -> None:
-        self._backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
+        self._backend = preprocessing.backend_for(x)
 
     def gather(self, rows: Tensor, index: Tensor) -> Tensor:
         """`take` along the first axis, of indices in range, which TensorFlow's would wrap first."""
@@ -166,26 +144,17 @@ class Operations:
         return getattr(self._backend.core if in_core else self._backend.numpy, name)
 
 
-@contextlib.contextmanager
-def on_backend_of(layer: Any, x: Tensor) -> Iterator[None]:
+def on_backend_of(layer: Any, x: Tensor) -> contextlib.AbstractContextManager[None]:
     """For calling a layer's methods: only its `__call__` switches to `tf.data`'s tensors."""
-    with contextlib.ExitStack() as stack:
-        for part in layers_in(layer):
-            backend = DynamicBackend("tensorflow" if in_tf_data(x) else FRAMEWORK)
-            stack.enter_context(overridden(part, backend=backend))
-        yield
+    return all_overridden(
+        (part, {"backend": preprocessing.backend_for(x)}) for part in layers_in(layer)
+    )
 
 
-@contextlib.contextmanager
-def in_float32(layer: Any) -> Iterator[None]:
+def in_float32(layer: Any) -> contextlib.AbstractContextManager[None]:
     """Half precision holds neither a pixel's coordinates nor an exact angle."""
-    settings = {"_dtype_policy": keras.mixed_precision.Policy("float32")}
-    if LEGACY:
-        settings["_compute_dtype_object"] = sys.modules["tensorflow"].float32
-    with contextlib.ExitStack() as stack:
-        for part in layers_in(layer):
-            stack.enter_context(overridden(part, **settings))
-        yield
+    attributes = preprocessing.float32_attributes()
+    return all_overridden((part, attributes) for part in layers_in(layer))
 
 
 @contextlib.contextmanager
@@ -206,27 +175,20 @@ def one_draw(layer: Any) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def geometry_only(layer: Any) -> Iterator[None]:
+def geometry_only(layer: Any) -> contextlib.AbstractContextManager[None]:
     """Make a layer move whole pixels, fill with 0 and change no value."""
-    plain = {
-        "interpolation": "nearest",
-        "_interpolation_method": "nearest",
-        "antialias": False,
-        "fill_value": 0.0,
-        "value_range": (0.0, 2.0**24),
-    }
-    with contextlib.ExitStack() as stack:
-        for part in layers_in(layer):
-            if moves_pixels(part):
-                changes = {name: value for name, value in plain.items() if name in vars(part)}
-            else:
-                changes = {"transform_images": lambda images, *args, **kwargs: images}
-            stack.enter_context(overridden(part, **changes))
-        yield
+    plain = {"antialias": False, "fill_value": 0.0, "value_range": (0.0, 2.0**24)}
+    settings = plain | preprocessing.NEAREST
+
+    def changes(part: Any) -> dict[str, Any]:
+        if moves_pixels(part):
+            return {name: value for name, value in settings.items() if name in vars(part)}
+        return {"transform_images": lambda images, *args, **kwargs: images}
+
+    return all_overridden((part, changes(part)) for part in layers_in(layer))
 
 
-class SeededLayer(Layer):
+class AugmentBase(Layer):
     """A layer with a stream of seeds, in a model and in `tf.data`. It never casts its inputs."""
 
     autograph_info__ = None  # spares it autograph in a map, also where TensorFlow is no backend
@@ -234,17 +196,16 @@ class SeededLayer(Layer):
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self._first_seed = random.randrange(10**9) if seed is None else seed % 10**9
-        if LEGACY:
-            self._seeds = keras.__internal__.layers.BaseRandomLayer(self._first_seed, True)
-            self._seeds.build(None)
-        else:
-            self._seeds = keras3.random.SeedGenerator(self._first_seed)
+        self._seeds = generators.new(self._first_seed)
+
+    @property
+    def masks(self) -> list[str]:
+        """The keys of the masks."""
+        raise NotImplementedError
 
     def next_seed(self, images: Tensor) -> Tensor:
         if not in_tf_data(images):
-            if LEGACY:
-                return self._seeds._random_generator.make_seed_for_stateless_op()
-            return self._seeds.next()
+            return generators.next_seed(self._seeds)
         tf = sys.modules["tensorflow"]
         if (seeds := sample_seeds.get()) is not None:
             return next(seeds)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of
+from safelayers.frameworks import Tensor, dtype_of, preprocessing
 from safelayers.guarding import faults
 from safelayers.images import image_layers, tallies
 
@@ -91,8 +91,8 @@ class PixelRange:
             ". Give Augment and each colour layer the range that the images have, such as "
             "value_range=(0, 1) or (0, 255), or rescale the images.",
         )
-        if image_layers.in_tf_data(images):
-            from safelayers.frameworks.datasets import require
+        if preprocessing.in_tf_data(images):
+            from safelayers.guarding.assertions import require
 
             require(~bad, [words[0], least, words[1], most, words[2]])
             return None

@@ -2,17 +2,16 @@
 
 import contextlib
 import itertools
-import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras as keras3
-import numpy as np
 
-from safelayers.frameworks import FRAMEWORK, LEGACY, Tensor, keras, ops, shadowed, traces
+from safelayers.frameworks import Tensor, generators, keras, shadowed, traces
 from safelayers.frameworks.inventory import layers_in
+from safelayers.guarding import snapshots
 
 # Overrides sit on the user's own layers, which several threads may be running.
 _lock = threading.RLock()
@@ -25,11 +24,17 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def all_overridden(changes: Iterable[tuple[Any, dict[str, Any]]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for target, attributes in changes:
+            stack.enter_context(overridden(target, **attributes))
+        yield
+
+
 def fold(seed: Tensor, index: int) -> Tensor:
     """Another seed of shape `(2,)` for each index. The stride is long as torch sums the pair."""
-    if FRAMEWORK == "jax" and ops.is_tensor(seed):
-        seed = ops.cast(seed, "uint32")
-    return seed + index * 1_000_003
+    return generators.as_seed(seed) + index * 1_000_003
 
 
 @contextlib.contextmanager
@@ -40,47 +45,20 @@ def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
     def next_seed(ordered: bool = True) -> Tensor:
         return seed + next(draws) * 7919
 
+    parts, torch = layers_in(layer), sys.modules.get("torch")
     with contextlib.ExitStack() as stack:
-        for part in layers_in(layer):
-            elastic = isinstance(part, keras3.layers.RandomElasticTransform)
-            if elastic and FRAMEWORK == "torch" and ops.is_tensor(seed):  # it ignores its seed
-                torch = sys.modules["torch"]
-                stack.enter_context(torch.random.fork_rng())
-                torch.manual_seed(int(seed.sum()))
-            for generator in getattr(part, "_seed_generators", ()):
-                stack.enter_context(overridden(generator, next=next_seed))
-            if hasattr(part, "_get_seed_generator") and hasattr(part, "generator"):
-                own = part.generator  # in tf.data the layer would make a second one
-                stack.enter_context(overridden(part, _get_seed_generator=lambda _=None, g=own: g))
-            if hasattr(part, "_random_generator"):
-                stateless = {"_rng_type": "stateless", "make_seed_for_stateless_op": next_seed}
-                stack.enter_context(overridden(part._random_generator, _built=True, **stateless))
-        yield
-
-
-@contextlib.contextmanager
-def global_generators_kept() -> Iterator[None]:
-    """Undo whatever is drawn from the generators of Python, NumPy, torch and TensorFlow."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if eager := sys.modules.get("tensorflow.python.eager.context"):
-            op_seeds = getattr(eager.context(), "_rng", None)
-            if op_seeds is not None:
-                stack.callback(op_seeds.setstate, op_seeds.getstate())
+        elastic = any(isinstance(part, keras3.layers.RandomElasticTransform) for part in parts)
+        if elastic and torch and torch.is_tensor(seed):  # there it ignores its seed
+            stack.enter_context(torch.random.fork_rng())
+            torch.manual_seed(int(seed.sum()))
+        for part in parts:
+            stack.enter_context(all_overridden(generators.drawing_from(part, next_seed)))
         yield
 
 
 @contextlib.contextmanager
 def variables_kept(layer: Any) -> Iterator[None]:
     """Run `layer` for show: its statistics, seeds and taps stay as they are."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(traces.unobserved())
-        if not LEGACY:
-            stack.enter_context(keras3.StatelessScope())
-        elif isinstance(layer, keras.layers.Layer):
-            for weight in layer.non_trainable_weights:
-                stack.callback(weight.assign, weight.read_value())
+    weights = layer.non_trainable_weights if isinstance(layer, keras.layers.Layer) else []
+    with traces.unobserved(), snapshots.stateless(weights):
         yield

@@ -7,35 +7,23 @@ that no weights file holds.
 import sys
 from typing import Any
 
-import keras as keras3
-
-from safelayers.frameworks import LEGACY, Tensor, keras, ops
-from safelayers.images.image_layers import in_tf_data
+from safelayers.frameworks import Tensor, generators, ops
+from safelayers.frameworks.preprocessing import in_tf_data
 
 FULL = 2**20  # a count stops here
 
 
-def make() -> Any:
-    """A new count, to be set as an attribute of its layer."""
-    if not LEGACY:
-        return keras3.random.SeedGenerator(0)
-    holder = keras.__internal__.layers.BaseRandomLayer(0, True)
-    holder.build(None)
-    return holder
-
-
 def add(tally: Any, amount: Tensor) -> Tensor:
-    """Add an int32 of at most `FULL`, and give the count."""
-    if not LEGACY and not in_tf_data(amount):
+    """Add an int32 of at most `FULL` to a generator that began at seed 0, and give the count."""
+    generator = generators.tensorflows(tally)
+    if generator is None and not in_tf_data(amount):
         count = ops.minimum(ops.cast(tally.state.value, "int32")[1] + amount, FULL)
         tally.state.assign(ops.cast(ops.stack([ops.zeros_like(count), count]), tally.state.dtype))
         return count
     tf = sys.modules["tensorflow"]
-    if not in_tf_data(amount):
-        generator = tally._random_generator._generator
-    elif (generator := vars(tally).get("_in_tf_data")) is None:
+    if in_tf_data(amount) and (generator := vars(tally).get("in_tf_data")) is None:
         with tf.init_scope():  # unlike Keras's generator, it is safe in a parallel map
-            generator = vars(tally)["_in_tf_data"] = tf.random.Generator.from_state(
+            generator = vars(tally)["in_tf_data"] = tf.random.Generator.from_state(
                 [0, 0, 1], "philox"
             )
     before = generator.skip(tf.cast(amount, tf.uint64))[0] // 256  # it skips 256 numbers for each

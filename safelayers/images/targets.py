@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import dtype_of, is_concrete, is_symbolic, to_numpy
+from safelayers.frameworks import dtype_of, is_concrete, is_symbolic, preprocessing, to_numpy
 from safelayers.images import image_layers
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
@@ -78,8 +78,8 @@ class Roles:
                 f"{_shape(part)}, behind. {cure}. If it is meant to stay, say so: "
                 f"Augment(layers, keep={key!r})."
             )
-            if image_layers.in_tf_data(flagged):
-                from safelayers.frameworks.datasets import require
+            if preprocessing.in_tf_data(flagged):
+                from safelayers.guarding.assertions import require
 
                 require(~flagged, [message])
             elif flagged:
@@ -93,7 +93,7 @@ def _is_no_row_of_classes(part: Any) -> Any:
     """
     if not dtype_of(part).startswith(("int", "uint", "float")):
         return False
-    if image_layers.in_tf_data(part):
+    if preprocessing.in_tf_data(part):
         xp: Any = image_layers.Operations(part)
         rows = xp.cast(part, "float32")
     elif is_concrete(part) and not is_symbolic(part):

@@ -10,13 +10,15 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     Tensor,
     dtype_of,
+    generators,
     is_symbolic,
     keras,
+    preprocessing,
     register,
     setting,
     to_tensor,
 )
-from safelayers.images import box_layers, geometry, image_layers, randomness, tallies, targets
+from safelayers.images import box_layers, geometry, image_layers, randomness, targets
 from safelayers.images.boxes import Boxes, agreed_format, dense
 from safelayers.images.formats import CHANNELS, checked_range
 from safelayers.images.image_layers import is_a
@@ -37,7 +39,7 @@ class _Untracked:
 
 
 @register
-class Augment(image_layers.SeededLayer):
+class Augment(image_layers.AugmentBase):
     """Applies Keras's random layers to an image, its masks and its boxes, with one draw a sample.
 
     Masks move by nearest neighbour and gain no new class; colour changes reach the image alone.
@@ -112,7 +114,7 @@ class Augment(image_layers.SeededLayer):
             self.bounding_box_format is not None,
         )
         self._range = PixelRange(steps, self.value_range)
-        self._dark_frames = tallies.make() if self._range.fears_darkness else None
+        self._dark_frames = generators.new(0) if self._range.fears_darkness else None
         formats = [step.data_format for step in steps if hasattr(step, "data_format")]
         self._channels_first = "channels_first" in formats
         self.supports_jit = all(map(image_layers.compiles, steps))
@@ -131,7 +133,7 @@ class Augment(image_layers.SeededLayer):
         paths = self._roles.locate(inputs)
         parts = {key: structures.at(inputs, path) for key, path in paths.items()}
         images = parts[str(self.image)]
-        in_model = is_symbolic(images) or image_layers.inside_a_layer()
+        in_model = is_symbolic(images) or image_layers.in_a_model()
         if training is None and not in_model:
             training = True
         if not in_model and not training:
@@ -142,7 +144,7 @@ class Augment(image_layers.SeededLayer):
             if isinstance(boxes, Mapping):  # its other entries are none of Keras's business
                 boxes = {key: boxes[key] for key in ("boxes", "labels") if key in boxes}
             parts[self._box_key] = boxes
-        in_tf_data = image_layers.in_tf_data(images)
+        in_tf_data = preprocessing.in_tf_data(images)
         if not in_tf_data:
             parts = {key: _as_tensors(value) for key, value in parts.items()}
         grids = [part for key, part in parts.items() if key != self._box_key]

@@ -6,8 +6,20 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Layer, Tensor, dtype_of, keras, ops, register, to_float
-from safelayers.images import store
+from safelayers.frameworks import (
+    Layer,
+    Tensor,
+    dtype_of,
+    frames,
+    is_concrete,
+    keras,
+    native,
+    ops,
+    register,
+    stores,
+    to_float,
+    traces,
+)
 from safelayers.images.formats import channel_axis, is_image_batch
 
 _HEADER = 4  # the shape of the images, stored before their pixels
@@ -49,11 +61,11 @@ class ImageTap(Layer):
             self._room = math.prod(shape[1:])
         else:  # the shape of one batch, and later ones may be larger
             self._room = max(4 * math.prod(shape[1:]), 64 * 64 * channels)
-        self._store = store.Store()
+        self._store = stores.Store()
         self._allocate()
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        if store.is_training(training):
+        if _is_training(training):
             self._keep(inputs)
         return inputs
 
@@ -127,6 +139,18 @@ class ImageTap(Layer):
         images = _thinned(ops.cast(images, "float32"), self._room)
         header = ops.stack([ops.cast(size, "float32") for size in ops.shape(images)])
         self._store.put(ops.concatenate([header, ops.reshape(images, (-1,))]))
+
+
+def _is_training(training: Any) -> bool:
+    """Whether this call trains, in code that will not be exported.
+
+    The flag alone does not tell: Keras 3 may not pass it, and a SavedModel traces it as True.
+    """
+    if traces.rehearsing():
+        return False
+    if frames.stepping_model("train_step") is not None:
+        return True
+    return native.current_trace() is None and is_concrete(training) and bool(training)
 
 
 def _thinned(images: Tensor, room: int) -> Tensor:

@@ -17,7 +17,7 @@ from safelayers.frameworks import (
     tree,
 )
 from safelayers.layers.masking_base import MaskingLayer, placeholder
-from safelayers.layers.shapes import Shape
+from safelayers.layers.reshaping import Shape
 from safelayers.reading import sequences
 from safelayers.reading.normalising import NORMALISERS, normalise
 

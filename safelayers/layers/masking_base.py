@@ -5,11 +5,9 @@ from typing import Any
 import keras as keras3
 
 from safelayers.frameworks import (
-    LEGACY,
     Layer,
     Tensor,
     get_mask,
-    is_symbolic,
     register,
     set_mask,
     tree,
@@ -51,7 +49,7 @@ class MaskingLayer(Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = super().__call__(*args, **kwargs)
         for output in tree.flatten(outputs):
-            if not LEGACY and is_symbolic(output) and (mask := get_mask(output)) is not None:
+            if isinstance(output, keras3.KerasTensor) and (mask := get_mask(output)) is not None:
                 set_mask(output, None)
                 set_mask(output, MaskOf(len(mask.shape))(output))
         return outputs

@@ -6,7 +6,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, get_mask, ops, register, set_mask, to_tensor
 from safelayers.guarding import faults
 from safelayers.layers.masking_base import MaskingLayer, placeholder
-from safelayers.layers.shapes import Shape
+from safelayers.layers.reshaping import Shape
 from safelayers.reading import sequences
 from safelayers.reading.weighting import fits, known_shape
 

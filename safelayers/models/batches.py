@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import dataset_kinds, inventory, keras, tree
+from safelayers.frameworks import inventory, keras, tree
+from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.images import image_layers
+from safelayers.reading import dataset_kinds
 from safelayers.reading.weighting import NUMBER_THEM, fits, holds_text
 
 _BATCH_IT = (
@@ -25,7 +27,7 @@ def _shapes(structure: Any) -> list[Any]:
 
 def check_source(declared: Any, source: Any) -> None:
     """Check what was passed to `fit` or `evaluate`, for a model with the `declared` inputs."""
-    if not dataset_kinds.is_dataset(source):
+    if not is_dataset(source):
         if any(len(shape) and shape[0] == 0 for shape in _shapes(source)):
             raise SafeLayersError(
                 "The data is empty: it has 0 rows. Look for a filter, a slice or a split that "
@@ -78,7 +80,7 @@ def check_batch(declared: Any, batch: Any) -> None:
 @contextlib.contextmanager
 def predicting(declared: Any, source: Any) -> Iterator[None]:
     """Around `predict`: its rows must be the source's, in order, and must join into one array."""
-    if dataset_kinds.is_dataset(source):
+    if is_dataset(source):
         if dataset_kinds.shuffles(source):
             raise SafeLayersError(
                 "predict got a pipeline with training=True, which shuffles, so no prediction could "
@@ -134,7 +136,7 @@ def explain_labels(y: Any) -> SafeLayersError | None:
 
 def explain(error: Exception, source: Any) -> SafeLayersError | None:
     """The likely cause of a failure on a dataset to which no batching was ever applied."""
-    if not dataset_kinds.is_dataset(source) or not dataset_kinds.is_never_batched(source):
+    if not is_dataset(source) or not dataset_kinds.is_never_batched(source):
         return None
     if not re.search("shape|dim|rank|axis", str(error).partition("Arguments received")[0]):
         return None

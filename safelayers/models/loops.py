@@ -9,7 +9,7 @@ from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Callback, intercepted, keras, shadowed, tree
-from safelayers.frameworks.dataset_errors import dataset_message
+from safelayers.guarding.dataset_errors import dataset_message
 from safelayers.guarding.step import Task
 from safelayers.guarding.watch import Watch
 from safelayers.models import ragged_labels

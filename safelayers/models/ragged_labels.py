@@ -3,7 +3,8 @@
 from typing import Any
 
 from safelayers.ctc.transcripts import PAD
-from safelayers.frameworks import Loss, dataset_kinds, tree
+from safelayers.frameworks import Loss, tree
+from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import structures
 from safelayers.reading.ragged import fill_rows, has_gaps, loses_its_lengths
 
@@ -42,7 +43,7 @@ def _filled(y: Any, paths: list[structures.Path]) -> Any:
 
 def padded(loss: Any, x: Any, y: Any) -> tuple[Any, Any]:
     """The `x` and `y` of `fit` or `evaluate`, for a model compiled with `loss`."""
-    if not dataset_kinds.is_dataset(x):
+    if not is_dataset(x):
         return x, _filled(y, _at_risk(loss, y))
     spec = x.element_spec
     paths = _at_risk(loss, spec[1]) if isinstance(spec, tuple) and len(spec) in (2, 3) else []

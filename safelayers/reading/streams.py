@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import dataset_graphs
-from safelayers.frameworks.dataset_kinds import is_dataset
+from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.guarding import snapshots
+from safelayers.reading import dataset_kinds
 
 _MAX_OBJECTS, _MAX_ORDER = 20_000, 2**24
 
@@ -75,13 +75,13 @@ def _keep_order(x: Any) -> snapshots.Undo | None:
 
 def python_code(stream: Any) -> list[Any]:
     """What runs in Python when a stream is read. Nothing does for most of `tf.data`."""
-    return dataset_graphs.python_functions(stream) if is_dataset(stream) else [stream]
+    return dataset_kinds.python_functions(stream) if is_dataset(stream) else [stream]
 
 
 @contextlib.contextmanager
 def kept(*roots: Any) -> Iterator[None]:
     """Undo what running these functions, or reading these objects, does to their own state."""
-    with snapshots.source_kept(*roots), contextlib.ExitStack() as stack:
+    with snapshots.kept(*roots), contextlib.ExitStack() as stack:
         for x in reachable(*roots):
             if undo := snapshots.keep_generator(x) or _keep_order(x):
                 stack.callback(undo)

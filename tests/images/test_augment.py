@@ -205,7 +205,7 @@ def in_a_model(augment, images):
 def in_a_map(augment, images):
     import tensorflow as tf
 
-    from safelayers.frameworks.datasets import WithOurErrors
+    from safelayers.guarding.assertions import WithOurErrors
 
     list(WithOurErrors(tf.data.Dataset.from_tensor_slices(images).map(augment, 2)))
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds, passes, probes
+from safelayers.checks import feeds, probes
 from safelayers.checks.feeds import Batch
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
 from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Step, Subject, cause_and_fix, describe, gist
 from safelayers.errors import SafeLayersError
+from safelayers.frameworks import probing
 from safelayers.guarding import optimizers
 from safelayers.models import batches
 
@@ -108,7 +109,7 @@ def first_loss(subject: Subject) -> Iterator[Finding]:
 
 
 def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
-    if probes.has_own_objective(subject.model) or not passes.count_regularisers(subject.model):
+    if probes.has_own_objective(subject.model) or not probing.count_regularisers(subject.model):
         return
     total, fit = subject.survey[0].loss, sum(t.score(t.values) for t in subject.targets)
     if (

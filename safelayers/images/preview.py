@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.callbacks import samples
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import inventory, keras, to_tensor
-from safelayers.images import pictures, randomness
-from safelayers.images.image_layers import is_random_image_layer
-from safelayers.layers.augment import Augment
+from safelayers.guarding import snapshots
+from safelayers.images import pictures, randomness, samples
+from safelayers.images.image_layers import AugmentBase, is_random_image_layer
 from safelayers.reading import structures
 from safelayers.reading.structures import Path
 
@@ -38,15 +37,17 @@ class Preview:
             lambda: pictures.Exposure(value_range)
         )
         # Bad arguments should show now, not after an epoch.
-        with randomness.global_generators_kept():
+        with snapshots.global_generators_kept():
             self._read = samples.reader(data, count)
         self.pictures(None, 0)
 
     def pictures(self, model: Any, step: int) -> dict[str, np.ndarray]:
         """The pictures by tag. The draws are a function of `step`."""
         layers = self._augment or ([] if model is None else _augmentations(model))
-        mask_keys = [key for layer in layers if isinstance(layer, Augment) for key in layer.masks]
-        with randomness.global_generators_kept():
+        mask_keys = [
+            key for layer in layers if isinstance(layer, AugmentBase) for key in layer.masks
+        ]
+        with snapshots.global_generators_kept():
             batch = self._read()
             images, masks = samples.find(batch, mask_keys)
             parts = dict(structures.leaves(batch))
@@ -104,7 +105,7 @@ def _run_layers(layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arr
     for index, layer in enumerate(layers):
         draw = randomness.fold(seed, index)
         with randomness.variables_kept(layer):
-            if isinstance(layer, Augment):
+            if isinstance(layer, AugmentBase):
                 batch = layer(batch, training=True, seed=draw, batched=True)
             elif isinstance(layer, keras.layers.Layer):
                 with randomness.seeded(layer, draw):
@@ -128,7 +129,7 @@ def _augmentations(model: Any) -> list[Any]:
     found = [
         layer
         for layer in inventory.sublayers(model)
-        if isinstance(layer, Augment) or is_random_image_layer(layer)
+        if isinstance(layer, AugmentBase) or is_random_image_layer(layer)
     ]
     inner = {id(part) for layer in found for part in inventory.sublayers(layer)}
     return [layer for layer in found if id(layer) not in inner]

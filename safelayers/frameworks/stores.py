@@ -10,33 +10,15 @@ from typing import Any
 import keras as keras3
 import numpy as np
 
-from safelayers.frameworks import (
-    FRAMEWORK,
-    Tensor,
-    frames,
-    is_concrete,
-    native,
-    ops,
-    to_numpy,
-    traces,
-)
+from safelayers.frameworks import frames
+from safelayers.frameworks.active import ops
+from safelayers.frameworks.config import FRAMEWORK, Tensor
+from safelayers.frameworks.tensors import is_concrete, to_numpy
 
 if FRAMEWORK == "tensorflow":
     import tensorflow as tf
 elif FRAMEWORK == "jax":
     import jax
-
-
-def is_training(training: Any) -> bool:
-    """Whether this call trains, in code that will not be exported.
-
-    The flag alone does not tell: Keras 3 may not pass it, and a SavedModel traces it as True.
-    """
-    if traces.rehearsing():
-        return False
-    if frames.stepping_model("train_step") is not None:
-        return True
-    return native.current_trace() is None and is_concrete(training) and bool(training)
 
 
 class _TensorFlowStore:

@@ -9,7 +9,7 @@ import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, to_numpy
-from safelayers.frameworks.dataset_kinds import is_dataset
+from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.images.formats import CHANNELS, is_image_batch
 from safelayers.images.pictures import channels_last
 from safelayers.reading import streams, structures
@@ -112,7 +112,7 @@ def reader(data: Any, count: int) -> Callable[[], Any]:
     else:
         code, read = streams.python_code(data), _from_loader
         if is_dataset(data):
-            from safelayers.frameworks.datasets import detached
+            from safelayers.reading.copies import detached
 
             data, read = detached(data), _from_dataset
             if not code:

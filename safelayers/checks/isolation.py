@@ -1,0 +1,51 @@
+"""What `check` puts back when it is done: the model, and all that is global and random."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from safelayers.frameworks import generators, internals, inventory, native, probing, tree
+from safelayers.guarding import snapshots
+
+_SEED = 7
+
+
+@contextlib.contextmanager
+def model_kept(model: Any, *others: Any) -> Iterator[None]:
+    """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
+    with snapshots.kept(model, *others, tensors=True):
+        probing.step_afresh(model)
+        yield
+
+
+@contextlib.contextmanager
+def own_randomness() -> Iterator[None]:
+    """Draw from a fixed seed, and leave every global generator and name counter as it was."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(snapshots.global_generators_kept())
+        stack.enter_context(snapshots.kept(*stack.enter_context(generators.keras_globals())))
+        # A seeded kernel counts its calls. Under another seed, ours are other kernels.
+        stack.enter_context(generators.tensorflow_seed(2**30 + _SEED))
+        random.seed(_SEED)
+        np.random.seed(_SEED)
+        if torch := sys.modules.get("torch"):
+            stack.enter_context(torch.random.fork_rng())  # those of the GPUs too
+            torch.manual_seed(_SEED)
+        yield
+
+
+def training_state(model: Any, trainers: Iterable[Any] = ()) -> list[Any]:
+    """Every variable that a training step with these optimizers reads."""
+    variables = [
+        *model.variables,
+        *(v for each in trainers for v in internals.optimizer_state(each)),
+    ]
+    # Keras 3 does not count these among a model's variables.
+    states = [getattr(x, "states", None) for x in inventory.layers_in(model) if hasattr(x, "cell")]
+    return list(
+        {id(v): v for v in [*variables, *tree.flatten(states)] if native.is_variable(v)}.values()
+    )
