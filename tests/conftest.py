@@ -26,10 +26,9 @@ else:
 import hypothesis
 import pytest
 
-from tests.support import CONFIGURATION, is_on_gpu, keras, ops
+from tests.support import CONFIGURATION, EVERYWHERE, is_on_gpu, keras, ops
 
 COMPILING = "jax", "tensorflow", "tf_keras"
-EVERYWHERE = "SAFELAYERS_EVERYWHERE" in os.environ or "SAFELAYERS_TEST_GPU" in os.environ
 TURN = int(os.environ.get("SAFELAYERS_TURN", 0))  # 0, 1 and 2 together run every case everywhere
 
 if CONFIGURATION == "jax":  # many tests compile the same small programs, and so does the next run

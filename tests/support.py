@@ -1,5 +1,7 @@
 """The few things that a test needs to run unchanged in all four configurations."""
 
+import os
+
 import keras as keras3
 import numpy as np
 import pytest
@@ -8,10 +10,13 @@ from safelayers.frameworks import FRAMEWORK, LEGACY, keras, ops, to_numpy, to_te
 
 CONFIGURATION = "tf_keras" if LEGACY else FRAMEWORK
 XLA = FRAMEWORK != "torch"
+EVERYWHERE = "SAFELAYERS_EVERYWHERE" in os.environ or "SAFELAYERS_TEST_GPU" in os.environ
 # For a slow test of tensors alone, which under tf_keras would run the very same code again.
 once_a_framework = pytest.mark.only("tensorflow", "jax", "torch")
 # Each case runs on torch, which compiles nothing, and in one other configuration, in turn.
 spread = pytest.mark.spread
+# For what no backend has a part in. torch is the quickest.
+once = pytest.mark.only("torch")
 
 KERAS = tuple(map(int, keras3.__version__.split(".")[:2]))
 

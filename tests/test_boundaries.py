@@ -124,7 +124,7 @@ def frame_uses(tree):
 
 def offenders(modules, rule, exempt):
     found = {name: set(rule(tree)) for name, tree in modules.items() if not name.startswith(exempt)}
-    return {name: sorted(uses) for name, uses in found.items() if uses}
+    return "\n".join(f"{name}: {sorted(uses)}" for name, uses in found.items() if uses)
 
 
 @pytest.fixture(scope="module")
@@ -175,11 +175,13 @@ def test_the_rule_sees_a_frame(source):
 def test_only_frameworks_touches_private_names_or_asks_which_framework_runs(
     modules, private_in_keras
 ):
-    assert offenders(modules, lambda x: trespasses(x, private_in_keras), "frameworks.") == {}
+    found = offenders(modules, lambda tree: trespasses(tree, private_in_keras), "frameworks.")
+    assert not found, found
 
 
 def test_frames_are_read_in_one_file(modules):
-    assert offenders(modules, frame_uses, "frameworks.frames") == {}
+    found = offenders(modules, frame_uses, "frameworks.frames")
+    assert not found, found
 
 
 def test_packages_import_in_one_direction(graph):

@@ -77,16 +77,12 @@ class GradientTap:
     def _read(self, gradients: list[Any], variables: list[Any]) -> None:
         pairs = zip(gradients, variables, strict=False)
         known = {self.places[id(v)]: g for g, v in pairs if id(v) in self.places}
-        peaks = {place: self._peak(g) for place, g in known.items() if g is not None}
+        given = {place: optimizers.dense_values(g) for place, g in known.items() if g is not None}
         self.offered |= known.keys()
-        self.connected |= peaks.keys()
-        if peaks:
-            self.peaks.write(list(peaks), ops.stack(list(peaks.values())))
-
-    @staticmethod
-    def _peak(gradient: Any) -> Tensor:
-        sizes = ops.abs(ops.cast(optimizers.dense_values(gradient), "float32"))
-        return ops.max(ops.where(ops.isnan(sizes), np.inf, sizes))
+        self.connected |= given.keys()
+        if given:
+            peaks = native.peaks([ops.cast(g, "float32") for g in given.values()])
+            self.peaks.write(list(given), peaks)
 
     @property
     def scales_loss(self) -> bool:
@@ -105,7 +101,8 @@ class GradientTap:
         )
         with intercepted(optimizers.of(self.model), *tap):
             logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
-        return logs, self.peaks.read() / divisor
+        peaks = self.peaks.read()
+        return logs, np.where(np.isnan(peaks), np.inf, peaks) / divisor
 
 
 @contextlib.contextmanager

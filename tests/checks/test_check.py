@@ -11,9 +11,8 @@ from safelayers.checks import Finding, Report
 from safelayers.checks.rules import STAGES
 from tests.programs import parts, twins
 from tests.programs.parts import compiled, layers, mlp, table
-from tests.support import keras
+from tests.support import keras, once, spread
 
-ONLY_TORCH = pytest.mark.only("torch")  # the fastest, for what no backend has a part in
 CODES = [rule.__name__ for rules in STAGES.values() for rule in rules]
 
 
@@ -93,9 +92,9 @@ def traced_methods():
     [
         unbuilt_with_arrays,
         half_trained_with_a_sequence,
-        safe_model_with_a_generator,
-        pytest.param(shuffled_dataset, marks=pytest.mark.needs_tensorflow),
-        pytest.param(dataset_from_a_generator, marks=[pytest.mark.needs_tensorflow, ONLY_TORCH]),
+        pytest.param(safe_model_with_a_generator, marks=spread),
+        pytest.param(shuffled_dataset, marks=[pytest.mark.needs_tensorflow, spread]),
+        pytest.param(dataset_from_a_generator, marks=[pytest.mark.needs_tensorflow, once]),
         pytest.param(several_steps_an_execution, marks=pytest.mark.only("tf_keras", "torch")),
         pytest.param(traced_methods, marks=pytest.mark.only("tensorflow", "tf_keras")),
     ],
@@ -116,6 +115,7 @@ def test_training_afterwards_reaches_exactly_the_same_weights(program):
     np.testing.assert_equal(train(checked=True), train(checked=False))
 
 
+@once
 def test_a_generator_that_has_begun_is_refused_and_not_advanced():
     x, y = table()
     batches = ((x[i : i + 32], y[i : i + 32]) for i in (0, 32, 64))
@@ -135,7 +135,7 @@ def test_a_crash_is_a_finding_and_what_could_not_run_has_not_passed(capsys):
     assert "training a few steps" in capsys.readouterr().err
 
 
-@ONLY_TORCH
+@once
 @pytest.mark.parametrize(
     ("spoil", "code", "words"),
     [
@@ -159,6 +159,7 @@ def test_a_model_that_is_not_compiled():
     assert not report.passed
 
 
+@once
 def test_the_report_reads_as_text_and_as_html():
     finding = Finding("dead_units", "warning", "Layer '<b>' is dead.", "Use x < 1.")
     report = Report([finding], ["crash"], {"reload": "it is large"})
@@ -175,6 +176,7 @@ def test_the_report_reads_as_text_and_as_html():
     assert "Layer &#x27;&lt;b&gt;&#x27; is dead." in report._repr_html_()
 
 
+@once
 def test_every_code_is_in_the_manual():
     page = (pathlib.Path(__file__).parents[2] / "docs" / "check.md").read_text()
     assert [code for code in CODES if f"| `{code}` |" not in page] == []

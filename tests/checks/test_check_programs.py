@@ -1,6 +1,7 @@
 """Faulty programs, their mended twins, and correct ones.
 
-All of them run on torch, which compiles nothing. Each other configuration takes its own share.
+The rules work on NumPy, so they run on torch, which compiles nothing. The other configurations
+take the programs that reach code of their own.
 """
 
 import inspect
@@ -10,9 +11,25 @@ import pytest
 from safelayers import check
 from safelayers.checks.rules import STAGES
 from tests.programs import correct, twins
+from tests.support import EVERYWHERE
 
-SHARERS = ["jax", "tensorflow", "tf_keras"]
-ONE_IN = 6
+RULES = [rule for rules in STAGES.values() for rule in rules]
+COMPILED = {
+    "jax": (
+        "batch_size__constant lost_mask__convolution mixed_precision no_gradient__stopped "
+        "off_in_training__own_step random_inference__dropout "
+        "wrong_metric__regression distiller"
+    ),
+    "tensorflow": (
+        "bag_of_large_ids batch_size__constant guarded logits_mismatch__own_step "
+        "stateful weighted_tf_data"
+    ),
+    "tf_keras": (
+        "batch_size__constant first_loss__regulariser logits_mismatch__own_step mixed_precision "
+        "random_inference__dropout several_inputs_and_outputs tagger_with_ignored_padding "
+        "wrong_metric__regression"
+    ),
+}
 
 
 def programs(module):
@@ -21,10 +38,11 @@ def programs(module):
 
 
 def shared_out(module):
-    for index, program in enumerate(programs(module)):
+    for program in programs(module):
         name = program.__name__
-        runners = ["torch", *SHARERS[index % ONE_IN :][:1]]
-        marks = [pytest.mark.only(*(SHARERS[:2] if name.endswith("xla") else runners))]
+        others = [x for x, names in COMPILED.items() if EVERYWHERE or name in names.split()]
+        xla = name.endswith("xla")
+        marks = [pytest.mark.only(*(["jax", "tensorflow"] if xla else ["torch", *others]))]
         marks += [pytest.mark.needs_tensorflow] * name.endswith("tf_data")
         yield pytest.param(program, id=name, marks=marks)
 
@@ -35,9 +53,14 @@ def assert_clean(report):
 
 
 @pytest.mark.parametrize("program", list(shared_out(twins)))
-def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program):
-    report = check(*program(bug=True), verbose=False)
-    assert [f.code for f in report.findings[:1]] == [program.__name__.partition("__")[0]], report
+def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program, monkeypatch):
+    code = program.__name__.partition("__")[0]
+    with monkeypatch.context() as patch:
+        if not EVERYWHERE:  # later rules can only add later findings
+            rules = RULES[: [rule.__name__ for rule in RULES].index(code) + 1]
+            patch.setattr("safelayers.checks.STAGES", {"up to the fault": rules})
+        report = check(*program(bug=True), verbose=False)
+    assert [f.code for f in report.findings[:1]] == [code], report
     assert_clean(check(*program(bug=False), verbose=False))
 
 
@@ -47,5 +70,10 @@ def test_a_correct_program_has_no_finding(program):
 
 
 def test_every_rule_has_a_faulty_program():
-    codes = {rule.__name__ for rules in STAGES.values() for rule in rules}
+    codes = {rule.__name__ for rule in RULES}
     assert codes == {program.__name__.partition("__")[0] for program in programs(twins)}
+
+
+def test_each_name_that_is_shared_out_is_a_program():
+    known = {program.__name__ for module in (twins, correct) for program in programs(module)}
+    assert set(" ".join(COMPILED.values()).split()) <= known

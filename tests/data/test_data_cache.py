@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -325,5 +326,5 @@ def test_two_processes_share_a_folder_and_a_third_reuses_it():
     assert [process.wait() for process in [start(), start()]] == [0, 0]
     assert len(inodes()) == 1
     Path("calls").unlink()
-    assert start().wait() == 0
+    runpy.run_path("program.py", run_name="__main__")  # this process is the third
     assert len(Path("calls").read_text()) <= 2  # py_map's first look, and the cache's

@@ -11,12 +11,13 @@ from safelayers import (
     ctc_loss,
 )
 from tests.events import read_images
-from tests.support import CONFIGURATION, XLA, close, keras, to_numpy
+from tests.support import CONFIGURATION, XLA, close, keras, once, spread, to_numpy
 
 pytestmark = pytest.mark.needs_tensorflow
 rng = np.random.default_rng(0)
 
 
+@spread
 def test_bucketed_batches_suit_ctc_as_they_are_and_compile_a_few_times():
     from safelayers.data import pipeline
 
@@ -34,6 +35,7 @@ def test_bucketed_batches_suit_ctc_as_they_are_and_compile_a_few_times():
     close(history.history["loss"], [alone.mean()] * 2, 1e-4)
 
 
+@spread
 @pytest.mark.parametrize("masked", [False, True])
 def test_padding_leaves_the_crossentropy_under_a_mask_or_ignore_class(masked):
     from safelayers.data import pipeline
@@ -66,6 +68,7 @@ def test_a_failure_inside_the_pipeline_reaches_fit_with_its_cause(guarded):
         model.fit(dataset, verbose=0, shuffle=False)
 
 
+@spread
 def test_showing_the_training_pipeline_leaves_training_as_it_is(tmp_path):
     from safelayers.data import pipeline
 
@@ -99,6 +102,7 @@ def tagger(loss, units=3):
     return model, table
 
 
+@spread
 def test_one_hot_rows_of_padding_are_left_out_with_no_ignore_class():
     from safelayers.data import pipeline
 
@@ -108,6 +112,7 @@ def test_one_hot_rows_of_padding_are_left_out_with_no_ignore_class():
     close(model.evaluate(dataset, verbose=0), expected.mean())
 
 
+@spread
 @pytest.mark.parametrize("smoothing", [0.0, 0.3])
 def test_padding_of_one_hot_rows_adds_nothing_to_a_stock_loss(smoothing):
     from safelayers.data import pipeline
@@ -119,6 +124,7 @@ def test_padding_of_one_hot_rows_adds_nothing_to_a_stock_loss(smoothing):
     close(model.evaluate(dataset, verbose=0), expected.sum())
 
 
+@spread
 @pytest.mark.parametrize("form", ["arrays", "dataset", "validation"])
 def test_ragged_labels_are_not_padded_with_class_0(form):
     import tensorflow as tf
@@ -152,6 +158,7 @@ def test_predict_keeps_the_source_s_order_or_says_why_it_cannot():
         model.predict(pipeline(rows, 2, True, buckets=1), verbose=0)
 
 
+@spread
 def test_predict_on_two_inputs_and_no_labels():
     from safelayers.data import pipeline
 
@@ -163,6 +170,7 @@ def test_predict_on_two_inputs_and_no_labels():
     close(model.predict(pipeline((source,), 2, False), verbose=0), [[2, 4], [3, 0]])
 
 
+@spread
 @pytest.mark.only("tensorflow", "tf_keras")  # elsewhere Keras builds no layer in tf.data
 @pytest.mark.parametrize("use", ["load", "in load", "in augment", "cached"])
 def test_a_layer_may_be_built_by_its_first_sample(use, tmp_path):
@@ -179,6 +187,7 @@ def test_a_layer_may_be_built_by_its_first_sample(use, tmp_path):
     close(batch.numpy(), [[[2, 0.75]]] * 3)
 
 
+@once
 def test_plain_layers_name_a_cure_that_works_for_four_targets():
     from safelayers.data import pipeline
 

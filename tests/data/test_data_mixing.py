@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from safelayers import Augment, AutoCrossentropy, SafeLayersError, SafeModel
-from tests.support import XLA, keras
+from tests.support import XLA, keras, once, spread
 
 pytestmark = [pytest.mark.needs_tensorflow, pytest.mark.only("tensorflow", "jax", "torch")]
 layers = keras.layers
@@ -18,6 +18,7 @@ def _imports():
     from safelayers.data import pipeline
 
 
+@spread
 @pytest.mark.parametrize(
     ("make", "labels"),
     [
@@ -42,6 +43,7 @@ def test_labels_are_mixed_as_their_images_are(make, labels):
     np.testing.assert_array_equal(images, IMAGES)
 
 
+@once
 def test_weights_bytes_and_one_unit():
     weights = np.float32([1, 2, 5])
     source = (IMAGES * 255).astype("uint8"), IDS, weights[IDS]
@@ -56,6 +58,7 @@ def test_weights_bytes_and_one_unit():
     np.testing.assert_allclose(share, images.mean(axis=(1, 2)), atol=1e-5)
 
 
+@spread
 def test_a_model_trains_on_them_and_refuses_the_layer_inside_it():
     def model(*steps):
         inputs = keras.Input((6, 8, 3))
@@ -75,6 +78,7 @@ def test_a_model_trains_on_them_and_refuses_the_layer_inside_it():
         model(layers.MixUp()).fit(IMAGES, IDS, verbose=0)
 
 
+@once
 def test_mistakes_are_named():
     mix = layers.MixUp()
     for source, options, message in [

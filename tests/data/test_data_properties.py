@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from safelayers import AutoAccuracy, AutoCrossentropy, SafeModel
-from tests.support import XLA, close, keras
+from tests.support import XLA, close, keras, spread
 
 pytestmark = pytest.mark.needs_tensorflow
 FORMS = ["int32", "int64", "uint8", "float32", "float64", "bool", "one-hot", "bool one-hot"]
@@ -90,6 +90,7 @@ def test_each_epoch_has_every_sample_once_with_its_own_labels(seed, tmp_path):
         assert (sorted(order) if training else order) == list(range(len(case.x)))
 
 
+@spread
 @pytest.mark.filterwarnings("ignore:Your input ran out")  # Keras 3.12, on any generator
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_evaluate_gives_the_mean_over_the_samples_taken_alone(seed, tmp_path):

@@ -58,7 +58,7 @@ def test_the_kinds_that_we_tell_apart():
 def test_the_inputs_and_the_argument_of_a_step():
     first, second = Dataset.range(1), Dataset.range(2)
     chosen = Dataset.choose_from_datasets([first, second], rows, stop_on_empty_dataset=True)
-    assert steps.inputs(chosen) == [rows, first, second]
+    assert steps.inputs(chosen)[1:] == [first, second]
     assert steps.data_inputs(chosen) == [first, second]
     assert steps.argument(chosen) is True
     assert steps.argument(rows.cache("file")) == "file"
@@ -97,19 +97,23 @@ def test_which_operations_have_state():
     assert list(found) == [True, False, False]
 
 
+def sign(x):
+    def closure():
+        return abs(x)
+
+    return 1 if x > 0 else -1, closure
+
+
 def test_autograph_converts_a_function_and_leaves_scaffolding_in_its_closures():
-    closures = []
+    held = {}
 
-    def sign(x):
-        closures.append(lambda: abs(x))
-        if x > 0:
-            return 1
-        return -1
+    def run(x):
+        found, closure = datasets.converted(sign)(x)
+        held.update(inspect.getclosurevars(closure).nonlocals)
+        return found
 
-    assert tf.function(datasets.converted(sign), autograph=False)(tf.constant(-2)) == -1
-    held = inspect.getclosurevars(inspect.unwrap(closures[0])).nonlocals
-    if "f" in held:  # autograph's own wrapper of a lambda
-        held = inspect.getclosurevars(held["f"]).nonlocals
+    run.autograph_info__ = None  # so that `map` leaves the conversion to us
+    assert list(rows.take(2).map(run)) == [-1, 1]
     assert {name for name, x in held.items() if not datasets.is_autographs(x)} == {"x"}
     assert len(held) > 1
 

@@ -3,7 +3,7 @@ import pytest
 
 from safelayers import Augment, SafeLayersError, SafeModel
 from safelayers.frameworks import to_tensor
-from tests.support import CONFIGURATION, XLA, jit, keras, ops, to_numpy
+from tests.support import CONFIGURATION, XLA, jit, keras, once, ops, spread, to_numpy
 
 layers = keras.layers
 KERAS_3 = ("tensorflow", "jax", "torch")
@@ -57,6 +57,7 @@ GEOMETRIC = [
 ]
 
 
+@spread
 @pytest.mark.parametrize("make", GEOMETRIC)
 def test_masks_move_with_their_images_and_gain_no_class(make):
     run = on_seed(Augment(make(), mask="mask", mask_fill=3))
@@ -76,6 +77,7 @@ def test_the_colour_changes_of_rand_augment_leave_the_mask_alone():
     assert len(np.unique(to_numpy(out["image"]))) > len(CLASSES)
 
 
+@spread
 def test_each_sample_gets_its_own_crop_and_every_offset_occurs():
     images = np.broadcast_to(np.arange(12.0).reshape(3, 4, 1), (200, 3, 4, 1))
     corners = to_numpy(Augment([layers.RandomCrop(2, 2)])(images))[:, 0, 0, 0]
@@ -96,6 +98,7 @@ def test_colour_reaches_the_image_alone_and_all_else_is_untouched():
     assert not np.array_equal(to_numpy(out["image"]), batch["image"])
 
 
+@spread
 @pytest.mark.parametrize(
     ("encode", "decode"),
     [
@@ -114,6 +117,7 @@ def test_a_mask_keeps_its_dtype_and_exact_values_under_mixed_precision(encode, d
     assert_in_step({"image": image, "mask": decode(to_numpy(moved))})
 
 
+@spread
 def test_single_grey_and_uint8_images_and_several_masks():
     mask = blocks(1)["mask"][0]
     augment = Augment([layers.RandomRotation(0.3)], mask=["a", "b"])
@@ -123,6 +127,7 @@ def test_single_grey_and_uint8_images_and_several_masks():
     assert np.mean(to_numpy(x["image"]) == to_numpy(y["a"])) > 0.8
 
 
+@spread
 @pytest.mark.only(*KERAS_3)
 def test_channels_first():
     first = {"data_format": "channels_first"}
@@ -132,6 +137,7 @@ def test_channels_first():
     assert_in_step({**out, "image": ops.transpose(out["image"], (0, 2, 3, 1))})
 
 
+@spread
 def test_pixels_from_outside_the_frame_get_mask_fill():
     shift = layers.RandomTranslation((0.25, 0.25), 0, fill_mode="constant")
     mask = to_numpy(Augment([shift], mask="mask", mask_fill=-1)(blocks())["mask"])
@@ -139,6 +145,7 @@ def test_pixels_from_outside_the_frame_get_mask_fill():
     np.testing.assert_array_equal(mask[:, 6:], blocks()["mask"][:, :-6])
 
 
+@spread
 def test_in_a_model_it_acts_in_training_only_and_reloads(tmp_path):
     inputs = {
         "image": keras.Input((24, 32, 1), name="image"),
@@ -178,6 +185,7 @@ def test_the_stated_range_is_kept():
     assert 0.1 < np.abs(out - images).max() < 0.3
 
 
+@spread
 @pytest.mark.parametrize(
     ("value_range", "images"),
     [((0, 255), [0.1, 0.9]), ((0, 255), [-2.0, 2.5]), ((0, 1), [0, 255]), ((0, 1), [-1.0, 1.0])],
@@ -239,6 +247,7 @@ def test_dark_images_in_a_stated_range_are_accepted():
     np.testing.assert_allclose(to_numpy(augment(np.full((2, 2, 1), 0.5))), 51.5, rtol=1e-6)
 
 
+@once
 @pytest.mark.parametrize(
     ("run", "message"),
     [
@@ -260,6 +269,7 @@ def test_mistakes_are_named(run, message):
         run()
 
 
+@spread
 @pytest.mark.needs_tensorflow
 @pytest.mark.parametrize("in_pipeline", [False, True])
 def test_image_and_mask_stay_in_step_under_a_parallel_map(in_pipeline):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from safelayers import Augment, SafeLayersError
-from tests.support import CONFIGURATION, XLA, keras, to_numpy
+from tests.support import CONFIGURATION, XLA, keras, once, spread, to_numpy
 
 layers = keras.layers
 keras_3 = pytest.mark.only("tensorflow", "jax", "torch")
@@ -35,33 +35,44 @@ MOVES = [
     lambda: [layers.CenterCrop(100, 80)],
     lambda: [layers.RandomCrop(30, 50), layers.ZeroPadding2D((1, 3))],
     lambda: [layers.Cropping2D(((2, 1), (30, 4))), layers.RandomCrop(80, 60)],
-    *(
-        pytest.param(make, marks=keras_3)
-        for make in [
-            lambda: [layers.RandomRotation(0.1, **BLACK), layers.RandomBrightness(0.1)],
-            lambda: [
-                layers.RandomTranslation(0.2, 0.2, **BLACK),
-                layers.RandomZoom(0.3, 0.3, **BLACK),
-            ],
-            lambda: [layers.RandomShear(0.3, 0.3, **BLACK)],
-            lambda: [layers.Resizing(50, 40)],
-            lambda: [layers.Resizing(50, 50, crop_to_aspect_ratio=True)],
-            lambda: [layers.Resizing(50, 50, pad_to_aspect_ratio=True)],
-        ]
-    ),
+]
+WARPS = [
+    lambda: [layers.RandomRotation(0.1, **BLACK), layers.RandomBrightness(0.1)],
+    lambda: [
+        layers.RandomTranslation(0.2, 0.2, **BLACK),
+        layers.RandomZoom(0.3, 0.3, **BLACK),
+    ],
+    lambda: [layers.RandomShear(0.3, 0.3, **BLACK)],
+    lambda: [layers.Resizing(50, 40)],
+    lambda: [layers.Resizing(50, 50, crop_to_aspect_ratio=True)],
+    lambda: [layers.Resizing(50, 50, pad_to_aspect_ratio=True)],
 ]
 
 
+@spread
 @pytest.mark.parametrize(
-    "make", [*MOVES, pytest.param(lambda: [layers.RandomPerspective(scale=0.3)], marks=keras_3)]
+    "make",
+    [
+        *MOVES,
+        *(
+            pytest.param(make, marks=keras_3)
+            for make in [*WARPS, lambda: [layers.RandomPerspective(scale=0.3)]]
+        ),
+    ],
 )
 def test_boxes_move_with_their_images(make):
     assert_framed(*Augment(make(), image=0, boxes=1, bounding_box_format="xyxy")(scene()))
 
 
 @pytest.mark.needs_tensorflow
-@pytest.mark.only("torch", "tf_keras")
-@pytest.mark.parametrize("make", MOVES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(MOVES[0], marks=pytest.mark.only("torch", "tf_keras")),
+        *(pytest.param(make, marks=pytest.mark.only("tf_keras")) for make in MOVES[1:3]),
+        *(pytest.param(make, marks=once) for make in MOVES[3:] + WARPS),
+    ],
+)
 def test_they_do_so_in_a_pipeline_whose_images_differ_in_size(make):
     from safelayers.data import pipeline
 
@@ -107,6 +118,7 @@ FORMATS = {
 }
 
 
+@spread
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats_and_one_box_for_one_image(name):
     steps = [layers.RandomFlip(), layers.RandomCrop(40, 50)]
@@ -117,6 +129,7 @@ def test_formats_and_one_box_for_one_image(name):
     )
 
 
+@spread
 def test_a_box_that_leaves_the_frame_becomes_padding_and_lists_may_be_uneven():
     augment = Augment([layers.Cropping2D((0, (20, 0)))], boxes="b", bounding_box_format="xyxy")
     boxes = {"boxes": [[BOX, [1, 1, 9, 9]], []], "labels": [[4, 5], []], "names": "kept"}
@@ -125,6 +138,7 @@ def test_a_box_that_leaves_the_frame_becomes_padding_and_lists_may_be_uneven():
     assert (to_numpy(out["labels"]).tolist(), out["names"]) == ([[4, -1], [-1, -1]], "kept")
 
 
+@spread
 @keras_3
 @pytest.mark.needs_tensorflow
 def test_a_layer_that_states_a_format_finds_the_boxes_as_in_keras():
@@ -143,6 +157,7 @@ def test_a_layer_that_states_a_format_finds_the_boxes_as_in_keras():
     np.testing.assert_array_equal(out["images"], out["segmentation_masks"])
 
 
+@spread
 def test_boxes_move_in_a_compiled_step_of_a_reloaded_model(tmp_path):
     inputs = {"image": keras.Input((60, 90, 1), name="image"), "b": keras.Input((2, 4), name="b")}
     steps = [layers.RandomFlip(), layers.RandomCrop(50, 80)]
@@ -158,6 +173,7 @@ def test_boxes_move_in_a_compiled_step_of_a_reloaded_model(tmp_path):
     assert len(set(history.history["loss"])) == 2
 
 
+@once
 @pytest.mark.parametrize(
     ("part", "message"),
     [
@@ -176,6 +192,7 @@ def test_what_would_be_left_behind_is_refused_unless_it_is_meant_to_stay(part, m
     assert Augment([layers.RandomBrightness(0.1)])(batch)["other"] is part
 
 
+@once
 @pytest.mark.needs_tensorflow
 def test_a_pipeline_tells_one_box_from_a_row_of_four_classes():
     from safelayers.data import pipeline

@@ -3,7 +3,7 @@ import pytest
 
 from safelayers import Augment, ImageSummary, ImageTap, SafeLayersError
 from tests.events import read_images
-from tests.support import CONFIGURATION, XLA, keras, ops
+from tests.support import CONFIGURATION, XLA, keras, once, ops, spread
 
 layers = keras.layers
 rng = np.random.default_rng(0)
@@ -83,6 +83,7 @@ def test_every_usual_encoding_looks_the_same(tmp_path, encode):
     np.testing.assert_array_equal(shown(tmp_path, encode(PIXELS))["samples"], PIXELS[:8])
 
 
+@once
 @pytest.mark.parametrize(
     ("values", "value_range", "expected"),
     [
@@ -99,6 +100,7 @@ def test_pixels_are_stored_as_given(tmp_path, values, value_range, expected):
     assert shown(tmp_path, data, value_range=value_range)["samples"].ravel().tolist() == expected
 
 
+@spread
 @pytest.mark.parametrize(
     "make", [lambda flip: flip, lambda flip: [flip], lambda flip: Augment([flip])]
 )
@@ -109,6 +111,7 @@ def test_samples_stand_beside_their_augmented_versions(tmp_path, make):
     flips(pairs)
 
 
+@once
 def test_a_function_may_augment_and_a_change_of_brightness_shows(tmp_path):
     data = (PIXELS - PIXELS.mean()) / PIXELS.std()
     pairs = shown(tmp_path, (data, np.arange(16)), augment=lambda x: x[:, :4] + 1)["samples"]
@@ -117,6 +120,7 @@ def test_a_function_may_augment_and_a_change_of_brightness_shows(tmp_path):
     np.testing.assert_allclose(brighter, 255 / (255 / PIXELS.std() + 1), atol=1.5)
 
 
+@spread
 @pytest.mark.parametrize("mask", [LABELS, LABELS[..., None].astype("uint8"), np.eye(3)[LABELS]])
 def test_masks_are_laid_over_their_images_and_move_with_them(tmp_path, mask):
     augment = Augment([layers.RandomFlip("horizontal")], mask="truth")
@@ -129,6 +133,7 @@ def test_masks_are_laid_over_their_images_and_move_with_them(tmp_path, mask):
     np.testing.assert_allclose(tinted[LABELS == 1], (PIXELS[LABELS == 1] + [255, 0, 0]) / 2, atol=1)
 
 
+@once
 def test_a_target_is_a_mask_if_it_holds_classes_and_else_an_image(tmp_path):
     grey = PIXELS[..., 0]
     assert shown(tmp_path / "a", (grey, LABELS))["samples/1"].shape == (8, 6, 5, 3)
@@ -177,6 +182,7 @@ def test_training_reaches_exactly_the_same_weights(tmp_path):
     assert not np.array_equal(written["samples"][3], written["samples"][6])
 
 
+@spread
 @pytest.mark.needs_tensorflow
 def test_showing_the_training_dataset_changes_none_of_its_epochs(tmp_path):
     import tensorflow as tf
@@ -197,6 +203,7 @@ def test_showing_the_training_dataset_changes_none_of_its_epochs(tmp_path):
     np.testing.assert_array_equal(epochs(watch=True), epochs(watch=False))
 
 
+@once
 @pytest.mark.needs_tensorflow
 def test_a_file_cache_that_training_is_filling_is_left_alone(tmp_path):
     import tensorflow as tf
@@ -208,6 +215,7 @@ def test_a_file_cache_that_training_is_filling_is_left_alone(tmp_path):
     np.testing.assert_array_equal(list(training), [PIXELS[8:]])
 
 
+@once
 @pytest.mark.needs_tensorflow
 def test_an_unbatched_dataset_is_read_sample_by_sample(tmp_path):
     import tensorflow as tf
@@ -228,11 +236,13 @@ def test_a_source_that_draws_in_python_is_left_as_it_was(tmp_path, wrapped):
     np.testing.assert_array_equal(source[0][0], Noisy()[0][0])
 
 
+@once
 def test_one_image_is_not_taken_for_a_batch_of_strips(tmp_path):
     image = np.tile(PIXELS[0], (3, 4, 1))
     np.testing.assert_array_equal(shown(tmp_path, image)["samples"], [image])
 
 
+@spread
 def test_two_callbacks_see_the_same_tap(tmp_path):
     model = keras.Sequential([keras.Input((6, 5, 3)), ImageTap("seen"), layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -250,6 +260,7 @@ def test_with_nothing_to_show_fit_stops_before_its_first_update(tmp_path):
     assert int(model.optimizer.iterations.numpy()) == 0
 
 
+@once
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -270,6 +281,7 @@ def test_bad_arguments_raise_at_once(tmp_path, options, message):
         ImageSummary(tmp_path, **options)
 
 
+@spread
 @pytest.mark.parametrize("every", ["epoch", 3])
 def test_steps_carry_on_after_a_new_compile(tmp_path, every):
     model = keras.Sequential([keras.Input((4, 4, 1)), ImageTap(name="seen"), layers.Dense(1)])

@@ -5,7 +5,7 @@ import pytest
 
 from safelayers import ImageSummary, ImageTap, SafeLayersError
 from tests.events import read_images
-from tests.support import XLA, keras, ops, to_numpy
+from tests.support import XLA, keras, ops, spread, to_numpy
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (21, 6, 5, 3)).astype("uint8")
 SECRET = np.float32(0.123456)
@@ -73,6 +73,7 @@ class Subclassed(keras.Model):
         return self.dense(ops.mean(self.tap(x), axis=(1, 2)))
 
 
+@spread
 @pytest.mark.parametrize("shape", [(6, 5), (3, 6, 5), (6, 5, 4)])
 def test_grey_channels_first_and_rgba_in_a_subclassed_model_under_mixed_precision(tmp_path, shape):
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
@@ -165,6 +166,7 @@ def test_an_export_is_free_of_the_images_with_no_callback(tmp_path):
     assert not holds_secret(tmp_path)
 
 
+@spread
 def test_taps_that_share_a_name_are_both_written(tmp_path):
     def branch(name, scale):
         return keras.Sequential([keras.layers.Rescaling(scale), ImageTap("seen")], name=name)

@@ -8,7 +8,18 @@ from hypothesis import strategies as st
 from safelayers import KeepMask, SafeLayersError, SafeReshape, SequenceMask
 from safelayers.frameworks import get_mask, to_tensor, tree
 from tests.references import normal
-from tests.support import XLA, close, jit, keras, ops, to_numpy, value_and_grad
+from tests.support import (
+    CONFIGURATION,
+    XLA,
+    close,
+    jit,
+    keras,
+    once,
+    ops,
+    spread,
+    to_numpy,
+    value_and_grad,
+)
 
 layers = keras.layers
 
@@ -54,9 +65,10 @@ WINDOWS = {
 }
 
 
-@settings(max_examples=20)
+@spread
+@pytest.mark.parametrize("kind", WINDOWS)
+@settings(max_examples=3 if CONFIGURATION == "jax" else 20)  # JAX compiles each new shape
 @given(
-    kind=st.sampled_from(list(WINDOWS)),
     size=st.integers(1, 5),
     step=st.sampled_from([(1, 1), (2, 1), (3, 1), (4, 1), (1, 2)]),
     padding=st.sampled_from(["same", "valid", "causal"]),
@@ -68,6 +80,7 @@ def test_values_do_not_depend_on_the_padding(kind, size, step, padding):
     assert_as_alone(WINDOWS[kind](size, stride, dilation, padding), batch(3), shortest=shortest)
 
 
+@spread
 @pytest.mark.parametrize(
     ("make", "features"),
     [
@@ -88,6 +101,7 @@ def test_other_layers(make, features):
     assert_as_alone(make(), batch(*features))
 
 
+@spread
 @pytest.mark.parametrize(
     "make",
     [
@@ -103,18 +117,21 @@ def test_recurrent_layers(make):
     assert_as_alone(make(), batch(3, mask=mask), mask)
 
 
+@spread
 @pytest.mark.filterwarnings("error:.*was passed an input with a mask")
 def test_a_convolutional_rnn():
     mask = MASK[[2, 4]]
     assert_as_alone(layers.ConvLSTM1D(2, 2, return_sequences=True), batch(3, 1, mask=mask), mask)
 
 
+@spread
 def test_a_layer_that_keeps_the_length_keeps_the_steps_in_place():
     for layer in (layers.Conv1D(2, 3, padding="same"), layers.Conv1D(2, 1)):
         (y,) = assert_as_alone(layer, batch(3))
         close(get_mask(y), MASK)
 
 
+@spread
 def test_initial_state_and_training_reach_the_layer():
     x, state = keras.Input((None, 3)), keras.Input((2,))
     gru = layers.GRU(2, dropout=0.5)
@@ -135,6 +152,7 @@ def reader():
     return keras.Model([images, lengths], layers.GlobalAveragePooling1D()(layers.Dense(1)(x)))
 
 
+@spread
 def test_a_reloaded_model_is_blind_to_padding_and_trains_past_nan(tmp_path):
     lengths = np.array([11, 6, 5], "int32")
     x = batch(4, 1, mask=np.arange(11) < lengths[:, None])
@@ -150,6 +168,7 @@ def test_a_reloaded_model_is_blind_to_padding_and_trains_past_nan(tmp_path):
     assert not np.allclose(model.get_weights()[0], before[0])
 
 
+@spread
 @pytest.mark.only("tensorflow", "tf_keras")
 @pytest.mark.parametrize("xla", [False, True])
 def test_an_unknown_number_of_steps(xla):
@@ -177,6 +196,7 @@ def test_an_unknown_number_of_steps(xla):
     close(traced[1], to_numpy(gradient))
 
 
+@spread
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_gradients_are_those_of_the_sample_alone(kind):
     layer = WINDOWS[kind](3, 2, 1, "same")
@@ -189,6 +209,7 @@ def test_gradients_are_those_of_the_sample_alone(kind):
     assert not gradient[~MASK].any()
 
 
+@spread
 def test_a_per_step_accuracy_leaves_the_padding_out():
     head = layers.Dense(2, "softmax", kernel_initializer="zeros", bias_initializer="ones")
     lstm = KeepMask(layers.LSTM(2, return_sequences=True))
@@ -199,12 +220,14 @@ def test_a_per_step_accuracy_leaves_the_padding_out():
     close(model.evaluate(x, y, verbose=0)[1], 0.5)
 
 
+@spread
 def test_a_mask_of_pixels_counts_for_its_whole_step():
     x = np.nan_to_num(batch(4, 1))
     x[:, :, 0] = 0
     close(get_mask(KeepMask(layers.Conv2D(1, 1))(layers.Masking()(x))), MASK)
 
 
+@spread
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_half_precision_rounds_no_length(policy):
     keras.mixed_precision.set_global_policy(policy)
@@ -215,6 +238,7 @@ def test_half_precision_rounds_no_length(policy):
     close(ops.cast(y, "float32"), [[1.0]], 1e-2)
 
 
+@once
 @pytest.mark.parametrize(
     ("make", "text"),
     [
@@ -228,6 +252,7 @@ def test_keep_mask_refuses_what_it_cannot_follow(make, text):
         KeepMask(make())
 
 
+@spread
 @pytest.mark.parametrize("lengths", [[2, 2], np.uint8([[2], [2]]), 2, np.float64([2, 2])])
 def test_lengths_in_any_form(lengths):
     for x in (to_tensor(np.ones((2, 3), "int32")), to_tensor(np.ones((2, 3, 2, 1), "float32"))):
@@ -251,6 +276,7 @@ def test_an_impossible_length_is_a_fault(length):
         close(jit(SequenceMask())(x, lengths), [x[0], np.nan * x[1]])
 
 
+@once
 def test_lengths_of_the_wrong_shape_raise():
     with pytest.raises(SafeLayersError, match=r"lengths of shape \(3,\)"):
         SequenceMask()(np.ones((2, 3, 1)), [1, 2, 3])
@@ -269,6 +295,7 @@ if hasattr(layers, "RMSNormalization"):
     NORMALISERS["root mean square"] = lambda: layers.RMSNormalization([1, 2])
 
 
+@spread
 @pytest.mark.parametrize("name", NORMALISERS)
 def test_a_normalisation_over_the_steps_leaves_the_padding_out(name):
     sample, alone, wrapped = normal(1, 7, 4), NORMALISERS[name](), KeepMask(NORMALISERS[name]())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from safelayers import SafeLayersError, SafeReshape, align, flatten, reshape
 from safelayers.frameworks import get_mask
-from tests.support import XLA, close, jit, keras, ops, to_numpy
+from tests.support import XLA, close, jit, keras, once, ops, spread, to_numpy
 
 layers = keras.layers
 
@@ -23,6 +23,7 @@ def padded(lengths, *shape):
     return x
 
 
+@once
 @given(st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=3), min_size=1, max_size=3))
 def test_merging_and_splitting_are_always_accepted(groups):
     fine = tuple(size for group in groups for size in group)
@@ -31,6 +32,7 @@ def test_merging_and_splitting_are_always_accepted(groups):
     close(reshape(counting(2, *coarse), fine), counting(2, *fine))
 
 
+@spread
 @pytest.mark.parametrize(
     ("shape", "target", "expected"),
     [
@@ -47,6 +49,7 @@ def test_reshape_accepts(shape, target, expected):
     close(reshape(counting(*shape), target), counting(*expected))
 
 
+@once
 @pytest.mark.parametrize(
     ("shape", "target", "text"),
     [
@@ -113,6 +116,7 @@ def test_unknown_sizes_in_a_graph(xla):
         aligned(counting(2, 1), counting(2, 3))
 
 
+@spread
 def test_a_loss_that_flattens_trains_on_a_short_last_batch():
     def loss(y_true, y_pred):
         return ops.mean((flatten(y_true) - flatten(y_pred)) ** 2, axis=-1)
@@ -132,6 +136,7 @@ def test_reshaped_steps_are_averaged_without_their_padding(tmp_path):
     close(jit(model)(np.float32([[[2], [4], [0], [0]]])), [[3.0]])
 
 
+@spread
 @pytest.mark.parametrize(
     ("features", "target", "expected"),
     [
@@ -163,6 +168,7 @@ def test_align_matches_a_column_with_a_vector():
     close(get_mask(y_pred), [[1, 1, 1, 0]])
 
 
+@once
 @pytest.mark.parametrize(
     ("a", "b"), [((3,), (3, 3)), ((3, 1), (3, 4)), ((1,), (3,)), ((), (3,)), ((3,), (3, 1, 1))]
 )
