@@ -78,30 +78,34 @@ def imports(tree):
 def names(tree):
     """Attributes, methods, keywords and strings: every way to name a part of an object."""
     methods = (x for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for x in node.body)
+    pieces = {x for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for x in node.values}
     yield from (x.name for x in methods if isinstance(x, ast.FunctionDef))
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             yield node.attr
         elif isinstance(node, ast.keyword) and node.arg:
             yield node.arg
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in pieces:
             yield node.value
 
 
-def own_names(tree):
-    """What a file defines, or sets on `self`."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            yield node.name
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            if isinstance(node, ast.Name):
-                yield node.id
-            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
-                yield node.attr
+def own_names(tree, private_in_keras):
+    """What a file defines, or sets on `self`. In a subclass, Keras's names stay Keras's."""
+    for part in tree.body:
+        inherited = private_in_keras if getattr(part, "bases", None) else set()
+        yield from set(map(defined, ast.walk(part))) - inherited
+
+
+def defined(node):
+    if isinstance(node, ast.FunctionDef):
+        return node.name
+    if isinstance(getattr(node, "ctx", None), ast.Store):
+        return ast.unparse(node).removeprefix("self.")
+    return None
 
 
 def trespasses(tree, private_in_keras):
-    own = set(own_names(tree)) - private_in_keras
+    own = set(own_names(tree, private_in_keras))
     for path in imports(tree):
         if PRIVATE_PATH.search(path) or "._" in path or path.split(".")[-1] in WHICH_FRAMEWORK:
             yield path
@@ -156,7 +160,7 @@ def graph(modules):
         "shadowed(x, _seed=None)",
         "sys.modules['tensorflow.python.eager.context']",
         "tf.__internal__.autograph",
-        "self._trainable = True; self._trainable",
+        "class Mine(Layer):\n def f(self): self._trainable = True",
         "class Mine(Layer):\n def _clear_losses(self): pass",
         "keras.backend.backend()",
     ],

@@ -87,13 +87,14 @@ def traced_methods():
     return compiled(Traced(layers.Dense(3, "softmax"))), *table()
 
 
+@spread
 @pytest.mark.parametrize(
     "program",
     [
         unbuilt_with_arrays,
         half_trained_with_a_sequence,
-        pytest.param(safe_model_with_a_generator, marks=spread),
-        pytest.param(shuffled_dataset, marks=[pytest.mark.needs_tensorflow, spread]),
+        safe_model_with_a_generator,
+        pytest.param(shuffled_dataset, marks=pytest.mark.needs_tensorflow),
         pytest.param(dataset_from_a_generator, marks=[pytest.mark.needs_tensorflow, once]),
         pytest.param(several_steps_an_execution, marks=pytest.mark.only("tf_keras", "torch")),
         pytest.param(traced_methods, marks=pytest.mark.only("tensorflow", "tf_keras")),
@@ -125,6 +126,7 @@ def test_a_generator_that_has_begun_is_refused_and_not_advanced():
     assert len(list(batches)) == 2
 
 
+@once
 def test_a_crash_is_a_finding_and_what_could_not_run_has_not_passed(capsys):
     report = check(*twins.crash__features(bug=True))
     assert not report.ok

@@ -318,7 +318,7 @@ def test_two_processes_share_a_folder_and_a_third_reuses_it():
         Image.new("L", (2, 2), i).save(f"{i}.png")
     Path("program.py").write_text(PROGRAM)
     root = str(Path(__file__).parents[2])
-    environment = {**os.environ, "PYTHONPATH": root}
+    environment = {**os.environ, "PYTHONPATH": root, "TF_USE_LEGACY_KERAS": "0"}
 
     def start():
         return subprocess.Popen([sys.executable, "program.py"], env=environment)

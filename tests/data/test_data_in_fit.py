@@ -52,7 +52,7 @@ def test_padding_leaves_the_crossentropy_under_a_mask_or_ignore_class(masked):
     close(model.evaluate(pipeline((tokens, tags), 3, False), verbose=0), expected.mean())
 
 
-@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("guarded", [pytest.param(False, marks=spread), True])
 def test_a_failure_inside_the_pipeline_reaches_fit_with_its_cause(guarded):
     from safelayers.data import pipeline
 

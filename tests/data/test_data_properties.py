@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from safelayers import AutoAccuracy, AutoCrossentropy, SafeModel
-from tests.support import XLA, close, keras, spread
+from tests.support import XLA, close, keras, once, spread
 
 pytestmark = pytest.mark.needs_tensorflow
 FORMS = ["int32", "int64", "uint8", "float32", "float64", "bool", "one-hot", "bool one-hot"]
@@ -92,7 +92,9 @@ def test_each_epoch_has_every_sample_once_with_its_own_labels(seed, tmp_path):
 
 @spread
 @pytest.mark.filterwarnings("ignore:Your input ran out")  # Keras 3.12, on any generator
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize(
+    "seed", [100, 101, 102, *(pytest.param(n, marks=once) for n in range(103, 108))]
+)
 def test_evaluate_gives_the_mean_over_the_samples_taken_alone(seed, tmp_path):
     """Keras weighs a batch's loss by its rows, so each row's steps are added up, not averaged."""
     from safelayers.data import pipeline

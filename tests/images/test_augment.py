@@ -231,7 +231,7 @@ def in_a_pipeline(augment, images):
         in_a_model,
         lambda augment, images: [*map(augment, images)],
         *(
-            pytest.param(run, marks=pytest.mark.needs_tensorflow)
+            pytest.param(run, marks=[pytest.mark.needs_tensorflow, spread])
             for run in (in_a_map, in_a_pipeline)
         ),
     ],

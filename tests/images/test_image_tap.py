@@ -44,7 +44,7 @@ def test_each_epoch_shows_its_last_training_batch_at_the_optimizers_step(tmp_pat
 @pytest.mark.parametrize(
     ("per_execution", "steps"),
     [
-        (1, [2, 4, 6]),
+        pytest.param(1, [2, 4, 6], marks=spread),
         pytest.param(3, [3, 6], marks=pytest.mark.only("tensorflow", "jax", "tf_keras")),
     ],
 )
@@ -57,6 +57,7 @@ def test_every_few_steps_counts_across_epochs(tmp_path, per_execution, steps):
         np.testing.assert_array_equal(images, PIXELS[(step - 1) % 3 * 7 :][:2])
 
 
+@spread
 def test_more_images_than_usual_after_an_earlier_fit_and_uint8_stays_dark(tmp_path):
     model, dark = tapped(dtype="uint8"), PIXELS // 128
     fit(model, dark, batch_size=21)
@@ -137,7 +138,7 @@ class Interrupts(keras.callbacks.Callback):
         raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("with_summary", [False, True])
+@pytest.mark.parametrize("with_summary", [pytest.param(False, marks=spread), True])
 def test_no_file_or_variable_holds_the_images_even_after_an_interrupt(tmp_path, with_summary):
     model, saved = tapped(), tmp_path / "saved"
     saved.mkdir()
