@@ -56,14 +56,21 @@ def is_private(name):
     return re.fullmatch(r"_[a-zA-Z]\w*", name) and not ours and name not in PYTHONS_OWN
 
 
+def family(cls):
+    return {cls.__name__}.union(*map(family, type.__subclasses__(cls)))
+
+
 @pytest.fixture(scope="module")
 def private_in_keras():
-    parts = (
-        keras.Sequential([keras.layers.Dense(1)]),
-        keras.callbacks.Callback(),
-        keras.metrics.Mean(),
-    )
-    return {name for part in parts for name in dir(part) if is_private(name)}
+    """The private names that a class inherits from Keras, by the name of its base."""
+    parts = {
+        keras.layers.Layer: keras.Sequential([keras.layers.Dense(1)]),
+        keras.callbacks.Callback: keras.callbacks.Callback(),
+        keras.metrics.Metric: keras.metrics.Mean(),
+        keras.losses.Loss: keras.losses.MeanSquaredError(),
+    }
+    private = {name for part in parts.values() for name in dir(part) if is_private(name)}
+    return {name: private for cls in parts for name in family(cls)}
 
 
 def imports(tree):
@@ -92,8 +99,9 @@ def names(tree):
 def own_names(tree, private_in_keras):
     """What a file defines, or sets on `self`. In a subclass, Keras's names stay Keras's."""
     for part in tree.body:
-        inherited = private_in_keras if getattr(part, "bases", None) else set()
-        yield from set(map(defined, ast.walk(part))) - inherited
+        bases = (ast.unparse(base).split(".")[-1] for base in getattr(part, "bases", ()))
+        inherited = (private_in_keras.get(base, ()) for base in bases)
+        yield from set(map(defined, ast.walk(part))).difference(*inherited)
 
 
 def defined(node):

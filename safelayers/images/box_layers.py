@@ -1,6 +1,6 @@
 """Bounding boxes through Keras's image layers, on the draw that moved the images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras as keras3
@@ -64,11 +64,10 @@ def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
     if is_a(layer, "RandomShear"):
         return _sheared(xp, draw["shear_factor"], corners)
     if is_a(layer, "RandAugment"):
-        for turn in range(layer.num_ops):
-            for index, (name, inner) in enumerate(draw["transforms"].items()):
-                if image_layers.moves_pixels(part := getattr(layer, name)):
-                    chosen = draw["layer_idxes"][turn] == index
-                    corners = xp.where(chosen, _by_draw(xp, part, inner, corners), corners)
+        for name, inner, chosen in _operations(draw):
+            if image_layers.moves_pixels(part := getattr(layer, name)):
+                after = _by_draw(xp, part, inner, corners)
+                corners = after if chosen is True else xp.where(chosen, after, corners)
         return corners
     if is_a(layer, "RandomZoom"):  # it takes sizes that vary for floats
         draw = {**draw, "input_shape": [xp.cast(n, "float32") for n in draw["input_shape"]]}
@@ -80,6 +79,16 @@ def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
         return xp.cast(
             layer.transform_bounding_boxes(boxes, draw, training=True)["boxes"], "float32"
         )
+
+
+def _operations(draw: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Those of a RandAugment, in order: a layer's name, its draw, and whether it is applied."""
+    if "transforms" not in draw:  # Keras 3.10 has chosen them in Python
+        yield from ((name, inner, True) for name, inner in draw.items())
+        return
+    for turn in range(draw["layer_idxes"].shape[0]):
+        for index, (name, inner) in enumerate(draw["transforms"].items()):
+            yield name, inner, draw["layer_idxes"][turn] == index
 
 
 def _sheared(xp: Any, factors: Tensor, corners: Tensor) -> Tensor:

@@ -9,7 +9,16 @@ from typing import Any
 
 import keras as keras3
 
-from safelayers.frameworks import Layer, Tensor, generators, internals, keras, preprocessing
+from safelayers.frameworks import (
+    Layer,
+    Tensor,
+    generators,
+    internals,
+    keras,
+    native,
+    ops,
+    preprocessing,
+)
 from safelayers.frameworks.inventory import layers_in
 from safelayers.frameworks.preprocessing import comes_from, in_tf_data
 from safelayers.images.randomness import all_overridden, overridden, seeded
@@ -157,6 +166,13 @@ def in_float32(layer: Any) -> contextlib.AbstractContextManager[None]:
     return all_overridden((part, attributes) for part in layers_in(layer))
 
 
+def _copied(draw: Any) -> Any:
+    """On torch, Keras 3.10 rearranges an affine transform in place."""
+    if isinstance(draw, dict):
+        return {name: _copied(part) for name, part in draw.items()}
+    return native.snapshot(draw) if ops.is_tensor(draw) else draw
+
+
 @contextlib.contextmanager
 def one_draw(layer: Any) -> Iterator[None]:
     """Spare a layer's later runs on one seed the work of making the same draw again."""
@@ -166,7 +182,7 @@ def one_draw(layer: Any) -> Iterator[None]:
     def first_draw(*args: Any, **kwargs: Any) -> Any:
         if not draws:
             draws.append(draw(*args, **kwargs))
-        return draws[0]
+        return _copied(draws[0])
 
     draws_later = is_a(layer, "RandomElasticTransform")
     with overridden(

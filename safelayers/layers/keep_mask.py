@@ -29,7 +29,6 @@ def _family(*patterns: str) -> Any:
 
 
 _MAXIMA = _family("MaxPooling{}D", "GlobalMaxPooling{}D")
-_AVERAGES = _family("AveragePooling{}D")
 
 
 class _Carrier:
@@ -131,15 +130,14 @@ class _Window(_Carrier):
         slots = sequences.positions(width) - start + ops.zeros_like(count)
         real = (slots >= 0) & (slots < count)
         packed = sequences.take(x, sequences.take(sequences.real_first(mask), slots))
-        neutral = -math.inf if isinstance(self.layer, _MAXIMA) else 0
-        y = self.layer(sequences.fill(packed, real, neutral), **arguments)
-        if isinstance(self.layer, _AVERAGES) and self.layer.padding == "same":
-            flags = ops.cast(real, "float32")[..., None]
-            share = ops.average_pool(flags, self.span, self.stride, "same", "channels_last")[..., 0]
-            y = _divide(y, ops.where(share > 0, share, 1.0))
+        y = self.windows(packed, real, **arguments)
         if self.keeps_length:  # back onto the steps they came from, where their labels are
             y = sequences.take(y, sequences.ranks(mask))
         return sequences.fill(y, self.output_mask(mask))
+
+    def windows(self, x: Tensor, real: Tensor, **arguments: Any) -> Tensor:
+        neutral = -math.inf if isinstance(self.layer, _MAXIMA) else 0
+        return self.layer(sequences.fill(x, real, neutral), **arguments)
 
     def output_mask(self, mask: Tensor) -> Tensor:
         if self.keeps_length:
@@ -148,6 +146,19 @@ class _Window(_Carrier):
         return (sequences.positions(self.length(ops.shape(mask)[1])) < self.length(count)) & (
             count > 0
         )
+
+
+class _Average(_Window):
+    def windows(self, x: Tensor, real: Tensor, **arguments: Any) -> Tensor:
+        if self.layer.padding != "same":
+            return super().windows(x, real, **arguments)
+        # Empty windows at both ends, since on torch an older Keras repeats the edge.
+        spare = -(-self.span // self.stride)
+        margins = [(0, 0), (spare * self.stride,) * 2] + [(0, 0)] * (len(x.shape) - 2)
+        y = self.layer(ops.pad(sequences.fill(x, real), margins), **arguments)
+        flags = ops.pad(ops.cast(real, "float32"), margins[:2])[..., None]
+        share = ops.average_pool(flags, self.span, self.stride, "same", "channels_last")[..., 0]
+        return _divide(y, ops.where(share > 0, share, 1.0))[:, spare:-spare]
 
 
 class _Transposed(_Window):
@@ -171,7 +182,7 @@ _CARRIERS: tuple[tuple[Any, type[_Carrier]], ...] = (
     (_family("GlobalMaxPooling{}D", "GlobalAveragePooling{}D"), _Global),
     (_family("Conv{}DTranspose"), _Transposed),
     (_family("Conv{}D", "SeparableConv{}D", "DepthwiseConv{}D", "MaxPooling{}D"), _Window),
-    (_AVERAGES, _Window),
+    (_family("AveragePooling{}D"), _Average),
 )
 
 

@@ -11,8 +11,9 @@ from safelayers.checks import Finding, Report
 from safelayers.checks.rules import STAGES
 from tests.programs import parts, twins
 from tests.programs.parts import compiled, layers, mlp, table
-from tests.support import keras, once, spread
+from tests.support import KERAS, keras, once, spread
 
+SEVERAL_STEPS = "tf_keras", "jax" if KERAS < (3, 12) else "torch"  # where torch cannot yet
 CODES = [rule.__name__ for rules in STAGES.values() for rule in rules]
 
 
@@ -96,7 +97,7 @@ def traced_methods():
         safe_model_with_a_generator,
         pytest.param(shuffled_dataset, marks=pytest.mark.needs_tensorflow),
         pytest.param(dataset_from_a_generator, marks=[pytest.mark.needs_tensorflow, once]),
-        pytest.param(several_steps_an_execution, marks=pytest.mark.only("tf_keras", "torch")),
+        pytest.param(several_steps_an_execution, marks=pytest.mark.only(*SEVERAL_STEPS)),
         pytest.param(traced_methods, marks=pytest.mark.only("tensorflow", "tf_keras")),
     ],
 )

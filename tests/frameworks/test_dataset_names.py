@@ -112,7 +112,6 @@ def test_autograph_converts_a_function_and_leaves_scaffolding_in_its_closures():
         held.update(inspect.getclosurevars(closure).nonlocals)
         return found
 
-    run.autograph_info__ = None  # so that `map` leaves the conversion to us
     assert list(rows.take(2).map(run)) == [-1, 1]
     assert {name for name, x in held.items() if not datasets.is_autographs(x)} == {"x"}
     assert len(held) > 1

@@ -10,6 +10,7 @@ from safelayers.frameworks import get_mask, to_tensor, tree
 from tests.references import normal
 from tests.support import (
     CONFIGURATION,
+    KERAS,
     XLA,
     close,
     jit,
@@ -43,12 +44,26 @@ def batch(*features, mask=MASK):
     return x
 
 
+def unmasked(layer, x):
+    """The stock layer, but for a padded average: there torch's of an older Keras is wrong."""
+    if not type(layer).__name__.startswith("AveragePooling") or layer.padding != "same":
+        return layer(x)
+    for axis, (size, stride) in enumerate(zip(layer.pool_size, layer.strides, strict=True), 1):
+        starts = np.arange(0, x.shape[axis], stride)
+        starts -= max(starts[-1] + size - x.shape[axis], 0) // 2
+        windows = (range(max(i, 0), min(i + size, x.shape[axis])) for i in starts)
+        x = np.stack([x.take(window, axis).mean(axis) for window in windows], axis)
+    return x
+
+
 def assert_as_alone(layer, x, mask=MASK, shortest=1):
     wrapper = KeepMask(layer)
     outputs = tree.flatten(wrapper(to_tensor(x), mask=to_tensor(mask)))
     assert all(np.isfinite(to_numpy(y)).all() for y in outputs)
     for row, real in enumerate(mask):
-        alone = tree.flatten(layer(x[None, row, real])) if real.sum() >= shortest else None
+        alone = (
+            tree.flatten(unmasked(layer, x[None, row, real])) if real.sum() >= shortest else None
+        )
         for i, y in enumerate(outputs):
             kept = ... if get_mask(y) is None else to_numpy(get_mask(y))[row]
             if alone is not None:
@@ -217,7 +232,8 @@ def test_a_per_step_accuracy_leaves_the_padding_out():
     model.compile("sgd", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
     x, y = np.zeros((1, 11, 1), "float32"), np.zeros((1, 11), "int32")
     x[0, :2], y[0, 1] = 1, 1
-    close(model.evaluate(x, y, verbose=0)[1], 0.5)
+    weights = np.ones((1, 11)) if KERAS < (3, 12) else None  # its metrics mask only the weights
+    close(model.evaluate(x, y, sample_weight=weights, verbose=0)[1], 0.5)
 
 
 @spread
