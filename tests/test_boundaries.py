@@ -139,18 +139,19 @@ def offenders(modules, rule, exempt):
     return "\n".join(f"{name}: {sorted(uses)}" for name, uses in found.items() if uses)
 
 
+def file_of(path, modules):
+    """The file of ours that an import leads to, or else the name of the library."""
+    library, *parts = path.split(".")
+    stems = (parts[:count] for count in range(len(parts), -1, -1))
+    options = (".".join(stem + end) for stem in stems for end in ([], ["__init__"]))
+    return next(filter(modules.__contains__, options)) if library == "safelayers" else library
+
+
 @pytest.fixture(scope="module")
 def graph(modules):
     """The files of ours from which each one imports."""
-
-    def file_of(path):
-        parts = path.split(".")[1:]
-        stems = (parts[:count] for count in range(len(parts), -1, -1))
-        options = (".".join(stem + end) for stem in stems for end in ([], ["__init__"]))
-        return next(option for option in options if option in modules)
-
     return {
-        name: {file_of(path) for path in imports(tree) if path.split(".")[0] == "safelayers"}
+        name: {file_of(path, modules) for path in imports(tree) if path.startswith("safelayers")}
         for name, tree in modules.items()
     }
 
@@ -210,6 +211,16 @@ def test_packages_import_in_one_direction(graph):
 
 def test_no_modules_import_each_other_in_a_circle(graph):
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_data_needs_tensorflow(modules):
+    """Elsewhere it is imported under a condition, or in a function."""
+    loaded = [name for name in modules if name.endswith("__init__") and name != "data.__init__"]
+    for name in loaded:
+        lines = [x for x in modules[name].body if isinstance(x, ast.Import | ast.ImportFrom)]
+        files = {file_of(path, modules) for line in lines for path in imports(line)}
+        assert "tensorflow" not in files, name
+        loaded += (files & modules.keys()) - set(loaded)
 
 
 def test_no_two_files_share_a_name(modules):

@@ -64,8 +64,8 @@ def metrics_of(model: Any, outputs: Any, index: int) -> list[list[Any]]:
     if LEGACY:
         return [container._metrics[index], container._weighted_metrics[index]]
     place = [*map(id, container._flatten_y(outputs))].index(id(tree.flatten(outputs)[index]))
-    groups = container._flat_metrics[place], container._flat_weighted_metrics[place]
-    return [[] if group is None else group.metrics for group in groups]
+    lists = container._flat_metrics, container._flat_weighted_metrics  # empty, if none were given
+    return [each[place].metrics if each and each[place] else [] for each in lists]
 
 
 def as_handed_over(y: Any, y_pred: Tensor, weights: Any, reads_mask: bool) -> tuple[Any, ...]:
