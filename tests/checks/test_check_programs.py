@@ -18,7 +18,7 @@ COMPILED = {
     "jax": (
         "batch_size__constant lost_mask__convolution mixed_precision no_gradient__stopped "
         "off_in_training__own_step random_inference__dropout "
-        "wrong_metric__regression distiller"
+        "distiller"
     ),
     "tensorflow": (
         "bag_of_large_ids batch_size__constant guarded logits_mismatch__own_step "

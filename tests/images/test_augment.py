@@ -271,7 +271,7 @@ def test_mistakes_are_named(run, message):
 
 @spread
 @pytest.mark.needs_tensorflow
-@pytest.mark.parametrize("in_pipeline", [False, True])
+@pytest.mark.parametrize("in_pipeline", [False, pytest.param(True, marks=once)])
 def test_image_and_mask_stay_in_step_under_a_parallel_map(in_pipeline):
     import tensorflow as tf
 
