@@ -1,12 +1,12 @@
 """Bounding boxes through Keras's image layers, on the draw that moved the images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras as keras3
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import LEGACY, Tensor
+from safelayers.frameworks import Tensor
 from safelayers.images import image_layers, randomness
 from safelayers.images.image_layers import is_a
 
@@ -20,7 +20,8 @@ def check_layer(layer: Any) -> None:
         raise SafeLayersError(
             f"Augment cannot move boxes with {name}, which bends them. Leave it out."
         )
-    if LEGACY and not is_a(layer, f"CenterCrop RandomCrop RandomFlip {_SHIFTING}"):
+    ours = is_a(layer, f"CenterCrop RandomCrop RandomFlip {_SHIFTING}")
+    if not ours and not hasattr(layer, "transform_bounding_boxes"):
         raise SafeLayersError(
             f"Augment cannot move boxes with tf_keras's {name}, which knows nothing of them. Use "
             "Keras 3, or only flips, crops and padding."
@@ -63,11 +64,10 @@ def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
     if is_a(layer, "RandomShear"):
         return _sheared(xp, draw["shear_factor"], corners)
     if is_a(layer, "RandAugment"):
-        for turn in range(layer.num_ops):
-            for index, (name, inner) in enumerate(draw["transforms"].items()):
-                if image_layers.moves_pixels(part := getattr(layer, name)):
-                    chosen = draw["layer_idxes"][turn] == index
-                    corners = xp.where(chosen, _by_draw(xp, part, inner, corners), corners)
+        for name, inner, chosen in _operations(draw):
+            if image_layers.moves_pixels(part := getattr(layer, name)):
+                after = _by_draw(xp, part, inner, corners)
+                corners = after if chosen is True else xp.where(chosen, after, corners)
         return corners
     if is_a(layer, "RandomZoom"):  # it takes sizes that vary for floats
         draw = {**draw, "input_shape": [xp.cast(n, "float32") for n in draw["input_shape"]]}
@@ -79,6 +79,16 @@ def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
         return xp.cast(
             layer.transform_bounding_boxes(boxes, draw, training=True)["boxes"], "float32"
         )
+
+
+def _operations(draw: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Those of a RandAugment, in order: a layer's name, its draw, and whether it is applied."""
+    if "transforms" not in draw:  # Keras 3.10 has chosen them in Python
+        yield from ((name, inner, True) for name, inner in draw.items())
+        return
+    for turn in range(draw["layer_idxes"].shape[0]):
+        for index, (name, inner) in enumerate(draw["transforms"].items()):
+            yield name, inner, draw["layer_idxes"][turn] == index
 
 
 def _sheared(xp: Any, factors: Tensor, corners: Tensor) -> Tensor:

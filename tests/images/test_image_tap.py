@@ -5,7 +5,7 @@ import pytest
 
 from safelayers import ImageSummary, ImageTap, SafeLayersError
 from tests.events import read_images
-from tests.support import XLA, keras, ops, to_numpy
+from tests.support import XLA, keras, ops, spread, to_numpy
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (21, 6, 5, 3)).astype("uint8")
 SECRET = np.float32(0.123456)
@@ -44,7 +44,7 @@ def test_each_epoch_shows_its_last_training_batch_at_the_optimizers_step(tmp_pat
 @pytest.mark.parametrize(
     ("per_execution", "steps"),
     [
-        (1, [2, 4, 6]),
+        pytest.param(1, [2, 4, 6], marks=spread),
         pytest.param(3, [3, 6], marks=pytest.mark.only("tensorflow", "jax", "tf_keras")),
     ],
 )
@@ -57,6 +57,7 @@ def test_every_few_steps_counts_across_epochs(tmp_path, per_execution, steps):
         np.testing.assert_array_equal(images, PIXELS[(step - 1) % 3 * 7 :][:2])
 
 
+@spread
 def test_more_images_than_usual_after_an_earlier_fit_and_uint8_stays_dark(tmp_path):
     model, dark = tapped(dtype="uint8"), PIXELS // 128
     fit(model, dark, batch_size=21)
@@ -73,6 +74,7 @@ class Subclassed(keras.Model):
         return self.dense(ops.mean(self.tap(x), axis=(1, 2)))
 
 
+@spread
 @pytest.mark.parametrize("shape", [(6, 5), (3, 6, 5), (6, 5, 4)])
 def test_grey_channels_first_and_rgba_in_a_subclassed_model_under_mixed_precision(tmp_path, shape):
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
@@ -136,7 +138,7 @@ class Interrupts(keras.callbacks.Callback):
         raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("with_summary", [False, True])
+@pytest.mark.parametrize("with_summary", [pytest.param(False, marks=spread), True])
 def test_no_file_or_variable_holds_the_images_even_after_an_interrupt(tmp_path, with_summary):
     model, saved = tapped(), tmp_path / "saved"
     saved.mkdir()
@@ -165,6 +167,7 @@ def test_an_export_is_free_of_the_images_with_no_callback(tmp_path):
     assert not holds_secret(tmp_path)
 
 
+@spread
 def test_taps_that_share_a_name_are_both_written(tmp_path):
     def branch(name, scale):
         return keras.Sequential([keras.layers.Rescaling(scale), ImageTap("seen")], name=name)
