@@ -31,6 +31,11 @@ from tests.support import CONFIGURATION, EVERYWHERE, is_on_gpu, keras, ops
 COMPILING = "jax", "tensorflow", "tf_keras"
 TURN = int(os.environ.get("SAFELAYERS_TURN", 0))  # 0, 1 and 2 together run every case everywhere
 
+if CONFIGURATION == "torch" and "SAFELAYERS_TEST_GPU" not in os.environ:
+    import torch
+
+    torch.compiler.set_stance(force_backend="eager")  # it traces, but needs no C++ compiler
+
 if CONFIGURATION == "jax":  # many tests compile the same small programs, and so does the next run
     import jax
 

@@ -193,7 +193,7 @@ def test_only_frameworks_touches_private_names_or_asks_which_framework_runs(
 
 
 def test_frames_are_read_in_one_file(modules):
-    found = offenders(modules, frame_uses, "frameworks.frames")
+    found = offenders(modules, frame_uses, "frameworks.stack")
     assert not found, found
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, to_numpy, tree
+from safelayers.frameworks import keras, stack, to_numpy, tree
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import dataset_kinds, streams
 
@@ -169,7 +169,7 @@ def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
     )
     if not inspect.isgenerator(generator) or inspect.getgeneratorstate(generator) != "GEN_CREATED":
         raise refusal
-    code, values = generator.gi_code, dict(inspect.getgeneratorlocals(generator))
+    code, (values, names) = generator.gi_code, stack.of_generator(generator)
     try:
         values = {k: copy.copy(v) if isinstance(v, Iterator) else v for k, v in values.items()}
     except TypeError:  # it draws on another generator
@@ -179,7 +179,7 @@ def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
     packed = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
     count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & packed).bit_count()
     plain = code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~packed)
-    function = types.FunctionType(plain, generator.gi_frame.f_globals, closure=cells)  # type: ignore[union-attr]
+    function = types.FunctionType(plain, names, closure=cells)
     return function, {name: values[name] for name in code.co_varnames[:count]}
 
 

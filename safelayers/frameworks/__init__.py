@@ -8,9 +8,9 @@ of Keras does not offer in public (`keras_3.py`).
 
 from safelayers.frameworks.active import internals, native, ops
 from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, Tensors, keras, tree
-from safelayers.frameworks.frames import keeping_weights
 from safelayers.frameworks.parts import Callback, Layer, Loss, Metric, register
 from safelayers.frameworks.patching import intercepted, setting, shadowed
+from safelayers.frameworks.stack import keeping_weights
 from safelayers.frameworks.tensors import (
     dtype_of,
     get_mask,

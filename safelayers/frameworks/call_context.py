@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from safelayers.frameworks import frames
+from safelayers.frameworks import stack
 
 # Called with a layer that is about to run, and the flag that it was passed.
 Observer = Callable[[Any, Any], None]
@@ -27,7 +27,7 @@ class ScopedContext:
 
     def current(self) -> dict[str, Any]:
         if self.calls:
-            running = frames.running()
+            running = stack.running()
             while self.calls and self.calls[-1][0] not in running:
                 self.calls.pop()
         return self.calls[-1][1] if self.calls else self.values
@@ -41,7 +41,7 @@ class ScopedContext:
 
     def _enter(self, flag: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values of the call that is beginning, and its keyword arguments."""
-        values, (layer, kwargs, call) = self.current(), frames.layer_call()
+        values, (layer, kwargs, call) = self.current(), stack.layer_call()
         if not self.calls or self.calls[-1][0] is not call:
             if self.outermost and not self.calls and not self.watchful:
                 layer._clear_losses()  # as Keras does for the call that opens a context

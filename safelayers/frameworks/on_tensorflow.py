@@ -156,14 +156,13 @@ class Native(Framework):
         return tape.gradient(loss, watched), rest
 
     def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+        if model.run_eagerly:  # this is then one replica's thread, which must not wait for others
+            return [function(*args)] if self.replicas() == 1 else []
         strategy = model.distribute_strategy
-        if model.jit_compile and not model.run_eagerly:
+        if model.jit_compile:
             function = tf.function(function, jit_compile=True)
-
-        def on_each(*args: Any) -> Any:
-            return strategy.experimental_local_results(strategy.run(function, args))
-
-        return list((on_each if model.run_eagerly else tf.function(on_each))(*args))
+        on_each = tf.function(lambda *args: strategy.run(function, args))
+        return list(strategy.experimental_local_results(on_each(*args)))
 
     def descend(self, model: Any, objective: Objective) -> Any:
         """The step may make the weights, so the tape watches all that it meets."""

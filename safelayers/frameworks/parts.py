@@ -4,7 +4,7 @@ import sys
 from typing import Any, TypeVar
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import frames
+from safelayers.frameworks import stack
 from safelayers.frameworks.config import LEGACY, keras, tree
 
 Class = TypeVar("Class", bound=type)
@@ -23,7 +23,7 @@ def refuse_other_generation(part: Any, *arguments: Any) -> None:
         return
     classes = (cls for argument in arguments for cls in type(argument).__mro__)
     foreign = any(cls.__module__.startswith(f"{_OTHER}.src.") for cls in classes)
-    if not foreign and frames.calling_generation() != _OTHER:
+    if not foreign and stack.calling_generation() != _OTHER:
         return
     ours, theirs = ("tf_keras", "Keras 3") if LEGACY else ("Keras 3", "tf_keras")
     fix = "Unset TF_USE_LEGACY_KERAS" if LEGACY else "Set TF_USE_LEGACY_KERAS=1"
@@ -41,7 +41,7 @@ class _Part:
 
 
 class Layer(_Part, keras.layers.Layer):
-    @frames.keeping_weights()
+    @stack.keeping_weights()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_other_generation(self, *tree.flatten(args))
         return super().__call__(*args, **kwargs)

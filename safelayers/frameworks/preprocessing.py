@@ -5,7 +5,7 @@ from typing import Any
 
 from keras.src.utils.backend_utils import DynamicBackend
 
-from safelayers.frameworks import frames
+from safelayers.frameworks import stack
 from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, keras
 
 # The layers' `supports_jit` speaks for TensorFlow, whose XLA has no kernel for affine transforms.
@@ -41,7 +41,7 @@ def in_tf_data(x: Any) -> bool:
     tf = sys.modules.get("tensorflow")
     if tf is None or not tf.is_symbolic_tensor(x):
         return False
-    return FRAMEWORK != "tensorflow" or frames.in_dataset_function()
+    return FRAMEWORK != "tensorflow" or stack.in_dataset_function()
 
 
 def backend_for(x: Tensor) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import keras as keras3
 import numpy as np
 
-from safelayers.frameworks import frames
+from safelayers.frameworks import stack
 from safelayers.frameworks.active import ops
 from safelayers.frameworks.config import FRAMEWORK, Tensor
 from safelayers.frameworks.tensors import is_concrete, to_numpy
@@ -79,7 +79,7 @@ class _Outbox(keras3.Variable):
         if value is None or not is_concrete(value):
             self._zeros = value
             return
-        if frames.loop().get("function", "fit") in ("fit", "train_on_batch"):
+        if stack.loop().get("function", "fit") in ("fit", "train_on_batch"):
             self.held = value
         with jax.ensure_compile_time_eval():
             self._zeros = jax.numpy.zeros_like(value)

@@ -112,7 +112,8 @@ class Operations:
         general, shortcut = getattr(keras3.ops, name), _SHORTCUTS.get(name)
 
         def operation(*args: Any, **kwargs: Any) -> Any:
-            elsewhere = get_global_attribute("torch_device") is not None  # under `keras.device`
+            # Not under `keras.device`, nor where a compiler has no Python to save.
+            elsewhere = torch.compiler.is_compiling() or get_global_attribute("torch_device")
             result = None if elsewhere else shortcut(*args, **kwargs)  # type: ignore[misc]
             return general(*args, **kwargs) if result is None else result
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from keras.src.backend.common.symbolic_scope import SymbolicScope, in_symbolic_scope
 
 from safelayers.frameworks.active import native
-from safelayers.frameworks.frames import hand_back_jax_state
 from safelayers.frameworks.patching import setting
+from safelayers.frameworks.stack import hand_back_jax_state
 
 T = TypeVar("T")
 _rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)

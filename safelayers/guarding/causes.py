@@ -81,6 +81,13 @@ def _bad(tensors: Iterable[Rows]) -> bool:
     return any(x.bad.any() for x in tensors)
 
 
+def weight_of_evidence(trace: Trace) -> int:
+    """Replicas share their gradients, so most of them see only the NaN of another."""
+    forward = any(_bad(call.outputs) for call in trace.calls)
+    backward = any(_bad(call.output_slopes + call.input_slopes) for call in trace.calls)
+    return trace.failed * (1 + backward + 2 * forward)
+
+
 def _birth(
     calls: list[Call], takes_bad: Callable[[Call], bool], gives_bad: Callable[[Call], bool]
 ) -> Call | None:
@@ -190,6 +197,13 @@ def in_backward_pass(trace: Trace, guilty_term: Callable[[], str | None]) -> str
     calls = sorted(trace.calls, key=lambda x: -x.order)
     heard = [x for x in calls if x.input_slopes or gives_bad(x)]
     call = _birth(heard, lambda x: _bad(x.output_slopes), gives_bad)
+    if call is not None and _bad(call.inputs):  # as an inf is, which a tanh has made 1
+        before = trace._replace(
+            calls=[x for x in trace.calls if x.order < call.order and not call.is_inside(x)]
+        )
+        if any(_bad(x.outputs) for x in before.calls):
+            birth = in_forward_pass(before)
+            return f"The gradient is lost in {call}, whose input is not finite. {birth}"
     after = (
         [] if call is None else [x for x in heard if x.order > call.order and not x.is_inside(call)]
     )
@@ -198,19 +212,19 @@ def in_backward_pass(trace: Trace, guilty_term: Callable[[], str | None]) -> str
         outputs = _in_row(call.outputs, row, call.output_slopes[0])
         owner = call.parent or guilty_term() or "the model's own code"
         return (
-            f"The forward pass is finite. The gradient is lost in {owner}, in an operation on the "
+            f"The gradient is lost in {owner}, in an operation on the "
             f"output of {call}, in row {row} of the batch{_range(outputs, 'that output')}. "
             f"At 0, {_AT_ZERO}"
         )
     if call is None or _bad(call.output_slopes):
         place = "" if call is None else f", in row {_first_row(call.output_slopes)} of the batch"
         return (
-            f"The forward pass is finite. The gradient is lost in {guilty_term() or 'the loss'}"
+            f"The gradient is lost in {guilty_term() or 'the loss'}"
             f"{place}. {_divergence(trace) or f'At 0, {_AT_ZERO}'}"
         )
     if not _bad(call.input_slopes) and _has_regulariser(call) and guilty_term() == PENALTIES:
         return f"The gradient is lost in a regulariser of {call}. At 0, {_AT_ZERO}"
-    text = f"The forward pass is finite. The gradient is lost in {call}"
+    text = f"The gradient is lost in {call}"
     if not call.output_slopes and not after:  # the loss has gone round its softmax or sigmoid
         text += f", or in {guilty_term() or 'the loss'} right after it"
     inputs = call.inputs

@@ -43,18 +43,21 @@ _UNFOUND = (
 
 def explain(keeper: Keeper, stage: str | None, args: Any) -> str:
     """`args` are the task and the arguments of the step that failed, or None if they are lost."""
-    if args is None:
-        return _UNFOUND
-    try:
-        seen = _replay(keeper, *args)
-        trace = next((x for x in seen if x.failed), None)
-        if trace is None:
-            return _UNFOUND
-        if stage != "gradient":
-            return causes.in_forward_pass(trace)
-        return causes.in_backward_pass(trace, lambda: _guilty_term(keeper, args, trace.terms))
-    except Exception:  # whatever a step does when it is run again, its own fault must come out
-        return _UNFOUND
+    processes = native.replicas(keeper.model) if native.steps == "queue" else 1
+    weight, text = 0, _UNFOUND
+    # Whatever the step does this time, and also if its batch is lost, its fault must come out.
+    with contextlib.suppress(Exception):
+        trace = max(_replay(keeper, *args), key=causes.weight_of_evidence)
+        # Processes that judge apart could not agree on whether to run it yet again.
+        terms = trace.terms if processes == 1 or len(trace.terms) == 1 else []
+        if trace.failed and stage == "gradient":
+            text = causes.in_backward_pass(trace, lambda: _guilty_term(keeper, args, terms))
+        elif trace.failed:
+            text = causes.in_forward_pass(trace)
+        weight = causes.weight_of_evidence(trace)
+    if processes > 1:
+        return max(native.from_all_processes((weight, text), keeper.model))[1]  # type: ignore[attr-defined]
+    return text
 
 
 def _guilty_term(keeper: Keeper, args: Any, terms: list[str]) -> str | None:

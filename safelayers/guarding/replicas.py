@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from safelayers.frameworks import Tensor, frames, internals, inventory, keras, native, ops
+from safelayers.frameworks import Tensor, internals, inventory, keras, native, ops, stack
 from safelayers.frameworks.traces import rehearsing
 from safelayers.guarding import faults
 
@@ -39,7 +39,7 @@ def total(x: Tensor) -> Tensor:
     """The sum of `x` over the replicas. With several of them, no gradient passes."""
     if count() == 1:
         return x
-    model = _model() or frames.stepping_model("train_step", "test_step")
+    model = _model() or stack.stepping_model("train_step", "test_step")
     if native.steps == "graph" and isinstance(model, keras.Model):
         for layer in inventory.layers_in(model):
             internals.keep_losses_apart(layer)

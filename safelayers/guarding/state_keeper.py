@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from safelayers.frameworks import Tensor, frames, keras, native, ops, shadowed, to_numpy, trainer
+from safelayers.frameworks import Tensor, keras, native, ops, shadowed, stack, to_numpy, trainer
 from safelayers.guarding import records
 from safelayers.guarding.keeper import Keeper, Method
 from safelayers.guarding.step import Scope, StartAgain, Step, Task
@@ -76,7 +76,7 @@ class StateKeeper(Keeper):
         except StopIteration:
             raise
         except Exception:  # a trace that fails has consumed nothing
-            frames.restore_jax_state(self.model, self._before or spare)
+            stack.restore_jax_state(self.model, self._before or spare)
             self._record = None
             raise
         self._record, self._before = state[-1][-1], None
@@ -98,7 +98,7 @@ class StateKeeper(Keeper):
     def failed(self, task: Task, *args: Any) -> Any:
         if self._before is None:  # it was being traced
             return None
-        frames.restore_jax_state(self.model, self._before)
+        stack.restore_jax_state(self.model, self._before)
         return task, self._before, args[-1]
 
     def skipped(self, *args: Any) -> Any:

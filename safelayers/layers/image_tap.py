@@ -10,12 +10,12 @@ from safelayers.frameworks import (
     Layer,
     Tensor,
     dtype_of,
-    frames,
     is_concrete,
     keras,
     native,
     ops,
     register,
+    stack,
     stores,
     to_float,
     traces,
@@ -148,7 +148,7 @@ def _is_training(training: Any) -> bool:
     """
     if traces.rehearsing():
         return False
-    if frames.stepping_model("train_step") is not None:
+    if stack.stepping_model("train_step") is not None:
         return True
     return native.current_trace() is None and is_concrete(training) and bool(training)
 

@@ -15,7 +15,6 @@ import numpy as np
 from safelayers.frameworks import (
     Tensor,
     dtype_of,
-    frames,
     get_mask,
     internals,
     inventory,
@@ -23,6 +22,7 @@ from safelayers.frameworks import (
     native,
     ops,
     setting,
+    stack,
     to_float,
     to_numpy,
     traces,
@@ -81,7 +81,7 @@ def made_by(
 
 
 def _head_of_model(y_pred: Tensor) -> Head | None:
-    step, names = faults.running.get(), frames.stock_step()
+    step, names = faults.running.get(), stack.stock_step()
     passes = [*_passes.get([]), *(step.passes if step else [])]
     if "x" in names:
         passes.append(
@@ -137,7 +137,7 @@ def carry_logits() -> contextlib.AbstractContextManager[Any]:
 def _have_logits_carried() -> None:
     """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
     mode: Any = native.carrying_logits()
-    names = {} if mode is None or script.get() is not None else frames.building()
+    names = {} if mode is None or script.get() is not None else stack.building()
     if "x" not in names or (model := names["self"]) in carrying:
         return
     if any(head.loose for head in model_heads(model, names["x"], False)):
@@ -151,7 +151,7 @@ def output_mask(y_pred: Any) -> Tensor | None:
     mask = get_mask(y_pred)
     if mask is not None or native.steps != "function" or script.get() is not None:
         return mask
-    names = frames.stock_step() if frames.scoring() else {}
+    names = stack.stock_step() if stack.scoring() else {}
     index = _index_in(names.get("y_pred"), y_pred)
     if index is None or names.get("function") != "train_step":
         return None
@@ -166,7 +166,7 @@ def beside(y_pred: Tensor) -> tuple[Any, Tensor | None]:
 
     That is its compiled loss, and the sample weights, which Keras keeps from unweighted metrics.
     """
-    if not (names := frames.scoring()):
+    if not (names := stack.scoring()):
         return None, None
     model, outputs, weights = names["self"], names["y_pred"], names["sample_weight"]
     weights = None if tree.is_nested(weights) else weights
@@ -179,4 +179,4 @@ def beside(y_pred: Tensor) -> tuple[Any, Tensor | None]:
 
 def weighted_by_class() -> bool:
     """Whether the running step's sample weights were made by Keras's `class_weight` argument."""
-    return bool(frames.loop().get("class_weight"))
+    return bool(stack.loop().get("class_weight"))

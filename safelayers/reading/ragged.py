@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import FRAMEWORK, Tensor, is_concrete, ops, to_numpy, to_tensor
+from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy, to_tensor
 
 
 def _is(x: Any, module: str, name: str) -> bool:
@@ -49,7 +49,7 @@ def has_gaps(x: Any) -> bool:
 def loses_its_lengths(x: Any) -> bool:
     """Whether Keras fills this ragged tensor, or those of this spec, with 0 before the step."""
     ragged = _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "RaggedTensorSpec")
-    return ragged and FRAMEWORK != "tensorflow"
+    return ragged and native.steps != "graph"
 
 
 def on_host(*tensors: Any) -> tuple[Any, list[Any]]:
@@ -72,7 +72,7 @@ def cast(x: Any, dtype: str) -> Any:
 def in_foreign_graph(x: Any) -> bool:
     """Whether `x` belongs to a TensorFlow graph, such as `tf.data`'s, on another backend."""
     tf = sys.modules.get("tensorflow")
-    return FRAMEWORK != "tensorflow" and tf is not None and tf.is_symbolic_tensor(x)
+    return native.steps != "graph" and tf is not None and tf.is_symbolic_tensor(x)
 
 
 def to_tensorflow(x: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tests.guarding.test_faults import message_of, state
 from tests.models.test_flags import Flag, Plain, seen
 from tests.models.test_safe_model import Stack, unit
 from tests.references import ids, normal
-from tests.support import close, keras, ops, to_numpy
+from tests.support import KERAS, close, keras, ops, to_numpy
 
 pytestmark = pytest.mark.only("torch")
 layers = keras.layers
@@ -85,8 +86,9 @@ def test_an_ordinary_step_reads_no_more_from_the_device_than_stock_keras(cls, we
     )
     stock = tagger(keras.Model)
     stock.compile("adam", "sparse_categorical_crossentropy")
-    allowed = reads_in_a_step(stock, *data, guard=False, **options)  # none, but in old releases
-    assert reads_in_a_step(tagger(cls), *data, **options) == allowed
+    # The optimizer of an old release reads its own rate.
+    old = [] if KERAS >= (3, 16) else reads_in_a_step(stock, *data, guard=False, **options)
+    assert Counter(reads_in_a_step(tagger(cls), *data, **options)) <= Counter(old)
 
 
 @pytest.mark.parametrize("size", [2, 70])  # on either side of what is copied, and how

@@ -141,6 +141,13 @@ def test_values_that_a_later_layer_mends_are_passed_over():
     assert "born in layer 'log'" in fit(model, *data([1, 2]))
 
 
+def test_an_inf_that_spoils_only_the_gradient():
+    model = Stack(Apply(ops.log, name="log"), layers.Dense(2, "tanh", name="next"))
+    text = fit(compiled(model, "mse"), *data([0, 3]))
+    assert "lost in layer 'next' (Dense), whose input is not finite" in text
+    assert "born in layer 'log' (Apply), whose output is -inf in row 2" in text
+
+
 def test_a_root_that_needs_no_gradient_is_not_blamed():
     model = Stack(Apply(ops.sqrt, name="first"), same(), Apply(ops.sqrt, name="second"))
     assert "lost in layer 'second'" in fit(compiled(model, "mse", 0.0), *data([0, 4]))

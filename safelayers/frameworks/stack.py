@@ -94,6 +94,11 @@ def running() -> set[Any]:
     return {frame for frame, _ in _frames()}
 
 
+def of_generator(generator: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its arguments and its globals, from which `check` makes a twin rather than use it up."""
+    return dict(generator.gi_frame.f_locals), generator.gi_frame.f_globals
+
+
 def hand_back_jax_state() -> None:
     """A loop on JAX empties the variables. An error in its trace would leave them so for good."""
     names = loop()
