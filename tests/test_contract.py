@@ -10,7 +10,7 @@ import pytest
 import safelayers as sl
 from safelayers.frameworks import LEGACY, tree
 from tests.parts import DATA, MODELS
-from tests.support import close, keras, spread, to_numpy
+from tests.support import XLA, close, keras, spread, to_numpy
 
 pytestmark = spread
 
@@ -68,7 +68,9 @@ def test_a_loss_called_on_placeholders(loss, expected, tmp_path):
 
 def saved(name):
     expected = json.loads((SAVED / f"{name}.json").read_text())
-    return keras.models.load_model(SAVED / f"{name}.keras"), expected
+    model = keras.models.load_model(SAVED / f"{name}.keras")
+    model.jit_compile = XLA  # as it was saved, but on torch, whose compiler takes long
+    return model, expected
 
 
 @pytest.mark.parametrize("name", MODELS)

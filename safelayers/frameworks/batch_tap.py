@@ -3,18 +3,23 @@
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
+
+
+def _components(structure: Any) -> list[Any]:
+    return [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
 
 
 class Tap:
     """Keeps each batch until `record[0]` is above 0. A variable shares its value's memory."""
 
-    def __init__(self, spec: Any, record: Any) -> None:
-        self.spec, self.record = spec, record
-        with tf.device("CPU"):  # made directly, so that no strategy mirrors them
+    def __init__(self, iterator: Any, record: Any) -> None:
+        self.spec, self.record = iterator.element_spec, record
+        # Where the batches are, and made directly, so that no strategy mirrors them.
+        with tf.device(iterator._iterator_resource.device):
             self.slots = [
-                ResourceVariable(tf.zeros((), x.dtype), False, shape=tf.TensorShape(None))
-                for x in tf.nest.flatten(spec, expand_composites=True)
+                UninitializedVariable(False, shape=tf.TensorShape(None), dtype=x.dtype)
+                for x in _components(self.spec)
             ]
 
     def on(self, iterator: Any) -> "_Tapped":
@@ -22,9 +27,7 @@ class Tap:
 
     def keep(self, batch: Any) -> None:
         def assign() -> None:
-            for slot, x in zip(
-                self.slots, tf.nest.flatten(batch, expand_composites=True), strict=True
-            ):
+            for slot, x in zip(self.slots, _components(batch), strict=True):
                 slot.assign(x, read_value=False)
 
         tf.cond(self.record[0] > 0, lambda: None, assign)
@@ -35,7 +38,7 @@ class Tap:
 
 
 class _Tapped(tf.distribute.DistributedIterator):
-    """It stands for either kind of iterator. To `tf.function` it is a nest that holds that one."""
+    """Keras takes it for an iterator. To `tf.function` it is a nest that holds the real one."""
 
     def __init__(self, tap: Tap, iterator: Any) -> None:
         self.tap, self.iterator = tap, iterator

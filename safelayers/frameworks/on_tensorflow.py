@@ -215,9 +215,7 @@ class Native(Framework):
 
     new_tap = Tap
 
-    @staticmethod
-    def is_iterator(x: Any) -> bool:
-        return isinstance(x, tf.data.Iterator | tf.distribute.DistributedIterator)
+    Iterator = tf.data.Iterator
 
     @staticmethod
     def replica_index() -> Tensor:

@@ -1,5 +1,6 @@
 """TensorFlow's guarded step, whose record is a variable."""
 
+from collections.abc import Generator
 from typing import Any
 
 from safelayers.frameworks import internals, native
@@ -50,19 +51,24 @@ class GraphKeeper(Keeper):
         if function is earlier or task is Task.PREDICT:
             return result
 
+        strategy = model.distribute_strategy
+        parts, spread = strategy.experimental_local_results, strategy.num_replicas_in_sync > 1
+
         def on_host(batches: Any) -> Any:
             """Also quicker: Keras would fetch the batch in three operations."""
             batch = next(batches)
             logs = function(iter([batch]))
-            self.recent.add(task, [batch], batch, logs)
+            self.recent.add(task, [batch], parts(batch) if spread else batch, logs)
             return logs
 
         def in_graph(batches: Any) -> Any:
-            if not tensorflow.is_iterator(batches):  # from `train_on_batch`
-                return on_host(batches) if internals.takes_python_iterators else function(batches)
+            if internals.takes_python_iterators and isinstance(batches, Generator):
+                return on_host(batches)  # from `train_on_batch`
+            if not isinstance(batches, tensorflow.Iterator):  # its batches lie on several devices
+                return function(batches)
             key = self.skipping, repr(batches.element_spec)
             if key not in self._taps:
-                self._taps[key] = tensorflow.new_tap(batches.element_spec, self._record)
+                self._taps[key] = tensorflow.new_tap(batches, self._record)
             self._tapped = task, self._taps[key]
             return function(self._taps[key].on(batches))
 

@@ -36,7 +36,7 @@ from safelayers.guarding.keeper import Keeper
 from safelayers.guarding.step import Step, Task
 
 _UNFOUND = (
-    "Running that step again did not show where it arose. Look for a log, root, norm or division "
+    "The step could not be repeated to find where it arose. Look for a log, root, norm or division "
     "that can meet 0, and for values that overflow."
 )
 

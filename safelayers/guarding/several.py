@@ -58,10 +58,18 @@ class Several(keras.optimizers.Optimizer):
     def finalize_variable_values(self, variables: Any) -> None:
         """Each member is finalised on its own weights, by the model."""
 
-    def save_own_variables(self, store: Any) -> None:
-        """The members are saved under their keys."""
+    def _unsaved(self) -> list[Any]:
+        """The members are saved under their keys, but tf_keras leaves out their loss scales."""
+        saved = {id(v) for x in self.values() if isinstance(x.variables, list) for v in x.variables}
+        return [v for v in self.variables if id(v) not in saved]
 
-    load_own_variables = save_own_variables
+    def save_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(self._unsaved()):
+            store[str(index)] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(self._unsaved()[: len(store.keys())]):
+            variable.assign(store[str(index)])
 
     def get_config(self) -> dict[str, Any]:
         return {key: keras.optimizers.serialize(member) for key, member in self.items()}

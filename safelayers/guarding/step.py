@@ -97,7 +97,7 @@ class Step(faults.Ledger):
 
     def attempt(self, method: Callable[[], Any]) -> Any:
         """Run a step that writes to variables, having kept those that it may change."""
-        moving = _statistics(self._layers)
+        moving = statistics(self._layers)
         before = self.keep(moving)
         self.keep(self.may_change)
         if self.training and self.by_hand:
@@ -248,7 +248,7 @@ def _loss_in(logs: Any) -> Any:
     return logs.get("loss") if isinstance(logs, dict) else None
 
 
-def _statistics(layers: list[Any]) -> list[Any]:
+def statistics(layers: list[Any]) -> list[Any]:
     """The variables that a forward pass may change: those of no frozen layer, and not trained."""
     moving = (x for x in layers if x.trainable or getattr(x, "stateful", False))
     return [v for x in moving for v in internals.own_variables(x) if not v.trainable]

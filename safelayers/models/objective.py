@@ -59,6 +59,7 @@ class Plan:
     suspects: list[Suspect] = dataclasses.field(default_factory=list)
     failed: bool = False
     assigned: list[Any] | None = None  # the variables that `compute_step` writes to, if known
+    overwritten: list[Any] = dataclasses.field(default_factory=list)  # those a gradient may need
 
 
 @dataclasses.dataclass
@@ -225,7 +226,7 @@ class Objective(Stepper):
         return bool(self._safe_compiled().updated)
 
     def _safe_may_minimize(self) -> bool:
-        return not self._safe_runs_our("compute_step")
+        return not self._safe_runs_our("compute_step") and self._safe_runs_our("train_step")
 
     def _safe_assigned(self, training: bool) -> list[Any]:
         """The variables that a `compute_step` of the user's may write to."""

@@ -19,7 +19,7 @@ from safelayers.frameworks import (
 )
 from safelayers.frameworks.parts import refuse_other_generation
 from safelayers.guarding import faults, lookups
-from safelayers.guarding.step import Step
+from safelayers.guarding.step import Step, statistics
 from safelayers.models import batches, building, flags, suspects
 from safelayers.models.minimizing import Minimizing
 from safelayers.models.objective import Plan
@@ -146,6 +146,9 @@ class SafeModel(Minimizing):
                     plan.suspects = trail.suspects()
                 self.compute_metrics(x, y, y_pred, sample_weight)
             plan.assigned = internals.assigned(self)
+            own = statistics(list(filter(inventory.is_built_in, inventory.layers_in(self))))
+            others = {id(v): v for v in plan.assigned if "float" in str(v.dtype)}
+            plan.overwritten = [others[key] for key in others.keys() - map(id, own)]
 
         try:
             batches.check_batch(self._safe_declared_inputs(), data)
@@ -180,18 +183,19 @@ class SafeModel(Minimizing):
     @contextlib.contextmanager
     def _safe_step_scope(self, step: Step) -> Iterator[None]:
         """Surrounds every step of training or testing, a hand-written one too."""
-        heads = []
+        plan, heads = None, []
         if step.trace is None:
-            heads = self._safe_prepare_step(step.data, step.training).heads
+            plan = self._safe_prepare_step(step.data, step.training)
+            heads = plan.heads
         elif self._safe_needs_rehearsal():
             self._safe_prepare_step(step.data, step.training, retry=True)
         if step.trace is not None:
             batches.check_batch(self._safe_declared_inputs(), step.data)
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(self._safe_own_parts_seen())
-            if assigned := self._safe_assigned(step.training):
-                step.may_change += assigned
-                scopes.enter_context(native.writable(assigned))
+            step.may_change += self._safe_assigned(step.training)
+            if step.training and plan is not None and plan.overwritten:
+                scopes.enter_context(native.writable(plan.overwritten))
             if not step.by_hand:
                 scopes.enter_context(setting(outputs.script, iter(heads)))
             if any(head.loose for head in heads):

@@ -96,6 +96,23 @@ def test_in_a_shuffled_run_however_it_is_executed(options):
     assert "from 0 to 7" in message_of(model.evaluate, x, y, batch_size=3, verbose=0)
 
 
+@pytest.mark.only("tensorflow", "tf_keras")
+def test_a_dataset_of_every_kind_of_element():
+    import tensorflow as tf
+
+    class Picky(Stack):
+        def call(self, parts):
+            return super().call(parts["x"])
+
+    x, y = data([0, 3])
+    others = {"text": tf.constant(["a"] * 12), "rows": tf.ragged.range(range(12))}
+    dataset = tf.data.Dataset.from_tensor_slices(({"x": x, **others}, y)).batch(4)
+    model = Picky(same(), Apply(ops.log))
+    compiled(model, "mse", 0.0, steps_per_execution=2, jit_compile=False)
+    text = message_of(model.fit, dataset.map(lambda x, y: (x, y, None)), verbose=0)
+    assert "-inf in row 2" in text
+
+
 @pytest.mark.only("tensorflow", "jax", "torch")
 def test_dropout_draws_the_same_again():
     def run(function):

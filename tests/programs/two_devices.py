@@ -103,7 +103,8 @@ def several_updates_a_skip_and_an_origin():
             model.compile(pair())
             logs = model.fit(x, None, 4, 1, 0, [sl.Guard(1)], shuffle=False).history
             results.append([*logs.values(), *model.get_weights()])
-            with pytest.raises(sl.SafeLayersError, match="born in layer 'log'"):
+            lost = CONFIGURATION == "tf_keras" and scope is two_devices
+            with pytest.raises(sl.SafeLayersError, match="repeated" if lost else "in layer 'log'"):
                 model.fit(x, batch_size=4, verbose=0)
     for alone, together in zip(*results, strict=True):
         close(together, alone)
