@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import internals, inventory, native, to_numpy
+from safelayers.frameworks import internals, inventory
 from safelayers.guarding.faults import number
 
 PENALTIES = "the regularisers and add_loss terms"
@@ -144,7 +144,7 @@ def _advice(
     trace: Trace, call: Call, row: int, value: float, inputs: list[Rows], output: Rows
 ) -> str:
     for weight in call.weights():
-        if not np.isfinite(to_numpy(native.read(weight)).astype("float64")).all():
+        if not np.isfinite(weight.numpy().astype("float64")).all():
             return (
                 f"Its weight {internals.variable_name(weight)} was not finite before this step. "
                 "Load sound weights, or mend what assigned it."
@@ -261,7 +261,7 @@ def _divergence(trace: Trace, values: Iterable[Rows] = ()) -> str | None:
 
 
 def _size(weight: Any) -> float:
-    values = np.abs(to_numpy(native.read(weight)).astype("float64"))
+    values = np.abs(weight.numpy().astype("float64"))
     return float(values[np.isfinite(values)].max(initial=0))
 
 

@@ -204,7 +204,7 @@ class Minimizing(Objective):
         elif isinstance(optimizer, Several):
             for key, own in updated.items():
                 with contextlib.suppress(AttributeError):  # tf_keras's older ones have none
-                    optimizer[key].finalize_variable_values(own)
+                    self._safe_optimizer_named(key)[1].finalize_variable_values(own)
         else:
             finalise(internals.optimized(optimizer) or updated[None])
 
