@@ -75,17 +75,18 @@ class Trace(NamedTuple):
     spoilt: set[int]  # the ids of the weights whose gradient is not finite
     terms: list[str]
     failed: bool
+    passed: int  # how many checks came before the first that failed
 
 
 def _bad(tensors: Iterable[Rows]) -> bool:
     return any(x.bad.any() for x in tensors)
 
 
-def weight_of_evidence(trace: Trace) -> int:
+def weight_of_evidence(trace: Trace) -> tuple[int, ...]:
     """Replicas share their gradients, so most of them see only the NaN of another."""
     forward = any(_bad(call.outputs) for call in trace.calls)
     backward = any(_bad(call.output_slopes + call.input_slopes) for call in trace.calls)
-    return trace.failed * (1 + backward + 2 * forward)
+    return trace.failed, -trace.passed, forward, backward
 
 
 def _birth(

@@ -44,7 +44,8 @@ _UNFOUND = (
 def explain(keeper: Keeper, stage: str | None, args: Any) -> str:
     """`args` are the task and the arguments of the step that failed, or None if they are lost."""
     processes = native.replicas(keeper.model) if native.steps == "queue" else 1
-    weight, text = 0, _UNFOUND
+    weight: tuple[int, ...] = ()
+    text = _UNFOUND
     # Whatever the step does this time, and also if its batch is lost, its fault must come out.
     with contextlib.suppress(Exception):
         trace = max(_replay(keeper, *args), key=causes.weight_of_evidence)
@@ -193,7 +194,7 @@ class Probe:
             if np.isnan(screened)
         }
         failed = any(found) or self.step.raised is not None
-        return Trace(self.step.model, calls, spoilt, self.terms, failed)
+        return Trace(self.step.model, calls, spoilt, self.terms, failed, first)
 
 
 def _around(part: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
