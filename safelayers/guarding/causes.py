@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import internals, inventory
+from safelayers.frameworks import internals, inventory, keras
 from safelayers.guarding.faults import number
 
 PENALTIES = "the regularisers and add_loss terms"
@@ -15,6 +15,8 @@ PENALTIES = "the regularisers and add_loss terms"
 _HUGE = 1e6
 # `exp` overflows beyond these.
 _EXP_LIMIT, _EXP_LIMIT_IN_FLOAT16 = 88.0, 11.0
+_LOOK = "Look there for a log, root or division that can meet 0, or for an overflow."
+_ALL_MASKED = "Leave out rows whose keys are all masked, or mask with -1e9 in place of -inf."
 _AT_ZERO = (
     "a root or a norm has a value but no gradient, and a log or a division has neither; also in a "
     "branch that `where` drops. Add a small epsilon there, as in sqrt(x + 1e-12)."
@@ -135,10 +137,14 @@ def in_forward_pass(trace: Trace) -> str:
     )
     if turning is not call and not call.is_inside(turning):
         text += f" It turns into NaN in {turning}."
+        if value == -math.inf and _is_softmax(turning.part):
+            return f"{text} That is a softmax over nothing but -inf. {_ALL_MASKED}"
     return f"{text} {_advice(trace, call, row, value, inputs, output)}"
 
 
-_LOOK = "Look there for a log, root or division that can meet 0, or for an overflow."
+def _is_softmax(part: Any) -> bool:
+    activation = getattr(part, "activation", None)
+    return isinstance(part, keras.layers.Softmax) or activation is keras.activations.softmax
 
 
 def _advice(
@@ -151,10 +157,7 @@ def _advice(
                 "Load sound weights, or mend what assigned it."
             )
     if any((x.low <= 0).any() for x in _in_row(call.masks, row, output)):
-        return (
-            "Its mask hides every step there, and a softmax or a mean over none is 0/0. Leave such "
-            "rows out, or mask with a large negative number in place of -inf."
-        )
+        return f"Its mask hides every step there, and a softmax of none is 0/0. {_ALL_MASKED}"
     if divergence := _divergence(trace, inputs):
         return divergence
     largest = _largest(inputs)
@@ -228,11 +231,17 @@ def in_backward_pass(trace: Trace, guilty_term: Callable[[], str | None]) -> str
     text = f"The gradient is lost in {call}"
     if not call.output_slopes and not after:  # the loss has gone round its softmax or sigmoid
         text += f", or in {guilty_term() or 'the loss'} right after it"
+    if not _bad(call.input_slopes) and _has_regulariser(call):
+        text += ", or in its regulariser"
     inputs = call.inputs
     if _bad(call.input_slopes):
         row = _first_row(call.input_slopes)
         inputs = _in_row(inputs, row, next(x for x in call.input_slopes if x.bad.any()))
         text += f", in row {row} of the batch"
+    elif zero := next((x for x in call.outputs if x.has_zero.any()), None):
+        row = int(zero.has_zero.argmax())  # its input has no gradient that could tell
+        inputs = _in_row(inputs, row, zero)
+        text += f", whose output holds 0 in row {row} of the batch"
     zeros = any(x.has_zero.any() for x in (*inputs, *call.outputs))
     advice = _divergence(trace, inputs) or (f"At 0, {_AT_ZERO}" if zeros else _LOOK)
     if call.in_float16 and not zeros:

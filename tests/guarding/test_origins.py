@@ -152,6 +152,21 @@ def test_attention_with_every_key_masked():
     assert "mask hides every step" in text
 
 
+def test_a_softmax_of_masked_scores():
+    masker = Apply(lambda x: ops.where(x > 0, x, -np.inf), name="masker")
+    x, y = data([0, 0])
+    x[4, 0] = 0  # which the softmax mends
+    text = fit(compiled(Stack(same(), masker, layers.Softmax(name="soft")), "mse", 0.0), x, y)
+    assert "layer 'masker' (Apply), whose output is -inf in row 2" in text
+    assert "NaN in layer 'soft' (Softmax). That is a softmax over nothing but -inf" in text
+
+
+def test_the_activation_of_a_first_layer():
+    model = Stack(layers.Dense(2, ops.sqrt, False, "identity", name="first"))
+    text = fit(compiled(model, "mse", 0.0), *data([0, 4]))
+    assert "lost in layer 'first' (Dense), whose output holds 0 in row 2" in text
+
+
 def test_values_that_a_later_layer_mends_are_passed_over():
     barred = Apply(lambda x: x + ops.convert_to_tensor([0.0, -np.inf]))
     model = compiled(Stack(same(), barred, layers.Softmax(), Apply(ops.log, name="log")), "mse")
