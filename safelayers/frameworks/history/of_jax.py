@@ -6,7 +6,7 @@ walked in step, so that the logits behind a softmax come back with their gradien
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -148,6 +148,20 @@ def _as_softmax(value: _Value) -> tuple[_Value, tuple[int, ...]] | None:
     return logits, tuple(total.equation.params["axes"])
 
 
+def _tangent_behind_softmax(tangent: _Value) -> _Value | None:
+    """From JAX 0.12 it is `p (dz - sum(p dz))`. Before, it follows each operation."""
+    if tangent.primitive == "mul":
+        return _operand(list(tangent.inputs())[1], "sub")
+    return _operand(tangent, "add_any", "div", "mul")
+
+
+def _tangent_behind_sigmoid(tangent: _Value) -> _Value | None:
+    """From JAX 0.12 a call of the library stays whole, and takes the tangent last."""
+    if tangent.primitive == "vjp_node[jit]" and tangent.equation.params.get("name") == "sigmoid":
+        return list(tangent.inputs())[-1]
+    return _operand(tangent, "mul")
+
+
 def _is_mean(total: _Value, divisor: _Value) -> bool:
     total = _operand(total, "broadcast_in_dim") or total
     summed = _operand(total, "reduce_sum")
@@ -192,20 +206,22 @@ def _node(value: _Value, tangents: _Tangents) -> Node:
 
     body = params.get("jaxpr", params.get("call_jaxpr"))
     if body is not None and name != "scan" and params.get("name") not in _FUNCTIONS:
-        inner = _node(_inside(value, getattr(body, "jaxpr", body)), lost)
+        result = _inside(value, getattr(body, "jaxpr", body))
+        is_softmax = name == "custom_jvp_call" and _as_softmax(result)  # as from JAX 0.12
+        inner = _node(result, tangents if is_softmax else lost)
         return dataclasses.replace(node, op=Op.SAME, inputs=lambda: [inner], redo=lambda x: x[0])
 
-    def behind(logits: _Value, *route: str) -> Sequence[Node]:
-        return [_node(logits, [(outer, _operand(t, *route)) for outer, t in tangents])]
+    def behind(logits: _Value, undo: Callable[[_Value], _Value | None]) -> Sequence[Node]:
+        return [_node(logits, [(outer, t and undo(t)) for outer, t in tangents])]
 
     if softmax := _as_softmax(value):
         node.op, node.axes = Op.SOFTMAX, softmax[1]
-        node.inputs = lambda: behind(softmax[0], "add_any", "div", "mul")
+        node.inputs = lambda: behind(softmax[0], _tangent_behind_softmax)
         return node
     operands = list(value.inputs())
     node.op = _OPS.get(name or "") or _FUNCTIONS.get(params.get("name", ""), Op.OPAQUE)
     if node.op is Op.SIGMOID:
-        node.inputs = lambda: behind(operands[0], "mul")
+        node.inputs = lambda: behind(operands[0], _tangent_behind_sigmoid)
         return node
     if name == "broadcast_in_dim" and operands[0].aval.size != value.aval.size:
         node.op = Op.POOL
