@@ -87,7 +87,7 @@ def test_an_ordinary_step_reads_no_more_from_the_device_than_stock_keras(cls, we
     stock = tagger(keras.Model)
     stock.compile("adam", "sparse_categorical_crossentropy")
     # The optimizer of an old release reads its own rate.
-    old = [] if KERAS >= (3, 16) else reads_in_a_step(stock, *data, guard=False, **options)
+    old = [] if KERAS >= (3, 16) else reads_in_a_step(stock, *data, guard=False)
     assert Counter(reads_in_a_step(tagger(cls), *data, **options)) <= Counter(old)
 
 

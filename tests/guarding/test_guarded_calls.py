@@ -16,7 +16,7 @@ from safelayers import (
 from tests.guarding.test_faults import message_of, state
 from tests.models.test_safe_model import ONE, Stack, compiled, unit
 from tests.references import normal
-from tests.support import XLA, close, jit, keras, ops, spread, to_numpy
+from tests.support import KERAS, XLA, close, jit, keras, ops, spread, to_numpy
 
 pytestmark = spread
 
@@ -147,6 +147,9 @@ def test_where_nothing_can_raise_only_the_bad_row_is_nan():
 
 @pytest.mark.parametrize("steps", [1, 4])
 def test_no_call_that_fails_costs_the_weights(steps):
+    if steps > 1 and not XLA and KERAS < (3, 12):
+        pytest.skip("this Keras has no steps_per_execution on torch")
+
     class Pairs(layers.Layer):
         def call(self, x):
             return ops.reshape(x, (2, 3))
