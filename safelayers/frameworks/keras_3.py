@@ -214,7 +214,8 @@ class Keras3:
 
     def optimized(self, optimizer: Any) -> list[Any]:
         """The weights that an optimizer was built for."""
-        return getattr(optimizer, "_trainable_variables", [])
+        inner = getattr(optimizer, "inner_optimizer", optimizer)  # 3.10's loss scaling keeps none
+        return getattr(inner, "_trainable_variables", [])
 
     def optimizer_state(self, optimizer: Any) -> list[Any]:
         """Every variable that an update may change, but for the weights."""

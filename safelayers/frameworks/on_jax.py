@@ -141,14 +141,10 @@ class Native(Framework):
 
     def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
         """Under loss scaling, only the stateless update can be traced."""
-        known, given = (
-            optimizer._trainable_variables,
-            dict(zip(map(id, weights), gradients, strict=True)),
-        )
-        values = ([v.value for v in group] for group in (optimizer.variables, known))
-        new = optimizer.stateless_apply(
-            next(values), [given.get(id(w)) for w in known], next(values)
-        )
+        known = getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables
+        given = dict(zip(map(id, weights), gradients, strict=True))
+        state, values = ([v.value for v in group] for group in (optimizer.variables, known))
+        new = optimizer.stateless_apply(state, [given.get(id(w)) for w in known], values)
         for variable, value in zip([*known, *optimizer.variables], [*new[0], *new[1]], strict=True):
             variable.assign(value)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.references import softmax, sparse_terms
-from tests.support import close, keras, spread
+from tests.support import KERAS, close, keras, spread
 
 pytestmark = [spread, pytest.mark.slow]
 
@@ -42,6 +42,7 @@ def test_two_devices(tmp_path):
 
 
 @pytest.mark.only("jax")
+@pytest.mark.skipif(KERAS < (3, 12), reason="this Keras takes only tf.data from several processes")
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
