@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safelayers.ctc.host import cast, on_host
 from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.guarding import faults
 from safelayers.reading.heads import class_logits
 from safelayers.reading.outputs import output_mask
-from safelayers.reading.ragged import cast, in_foreign_graph, on_host
+from safelayers.reading.ragged import in_foreign_graph
 from safelayers.reading.weighting import fits, sample_weights
 
 

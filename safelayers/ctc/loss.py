@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.ctc import lattice, torch_kernel
+from safelayers.ctc import lattice
 from safelayers.ctc.frames import Frames, read_frames
+from safelayers.ctc.host import on_host
 from safelayers.ctc.transcripts import PAD, read_labels, too_long
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, Tensors, keeping_weights, native, ops, to_tensor
 from safelayers.guarding import faults
-from safelayers.reading.ragged import on_host
 from safelayers.reading.shifting import below, largest_of, log_sum
 
 
@@ -87,8 +87,9 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
     logits, blank = frames.logits, frames.blank
     if 0 in tuple(logits.shape):
         return ops.sum(logits, axis=(1, 2))
-    if torch_kernel.AVAILABLE:
-        return torch_kernel.row_losses(logits, targets.real, targets.ids, blank, lattice.NEVER)
+    if native.ctc_kernel is not None:
+        halves = native.ctc_kernel(logits, blank)
+        return native.with_gradient(*halves, logits, targets.real, targets.ids)
     return native.with_gradient(
         functools.partial(_forward, blank=blank),
         functools.partial(_backward, blank=blank),

@@ -3,18 +3,13 @@
 from typing import Any, NamedTuple
 
 from safelayers.ctc.frames import class_id, frame_tensor, integer, real_frames
+from safelayers.ctc.host import cast, on_host
 from safelayers.ctc.reporting import report_first
 from safelayers.ctc.transcripts import PAD, as_rows, count, extent, read_labels, too_long
 from safelayers.frameworks import Tensor, ops
 from safelayers.guarding import faults
 from safelayers.reading.outputs import output_mask
-from safelayers.reading.ragged import (
-    call_from_graph,
-    cast,
-    in_foreign_graph,
-    on_host,
-    to_tensorflow,
-)
+from safelayers.reading.ragged import call_from_graph, in_foreign_graph, to_tensorflow
 
 
 class CTCInputs(NamedTuple):

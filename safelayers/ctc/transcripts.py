@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.ctc.frames import leading, one_a_row
+from safelayers.ctc.host import cast, on_host
 from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, ops, to_numpy
 from safelayers.guarding import faults
 from safelayers.reading.labels import EXACT_UP_TO
-from safelayers.reading.ragged import cast, fill_rows, in_foreign_graph, on_host
+from safelayers.reading.ragged import fill_rows, in_foreign_graph
 from safelayers.reading.weighting import fits
 
 PAD = -1
@@ -126,9 +127,8 @@ def extent(padding: Tensor, lengths: Any, owner: str) -> tuple[Tensor, Tensor]:
     xp, (padding,) = on_host(padding)
     batch, width = xp.shape(padding)
     if lengths is None:
-        positions = xp.arange(width, dtype="int32")
-        last = xp.max(xp.where(padding, -1, positions), axis=1, initial=-1)
-        return positions <= last[:, None], False
+        filled = cast(~padding, "int32")
+        return xp.cumsum(filled, axis=1) - filled < count(filled)[:, None], False
 
     def describe(row: float, length: float, width: float) -> str:
         return (

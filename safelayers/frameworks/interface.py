@@ -24,6 +24,7 @@ class Framework(abc.ABC):
     # operations that the host runs ahead of.
     steps: Literal["graph", "function", "queue"]
     adds_up_gradients = False  # of its replicas; or else it averages them
+    ctc_kernel: Any = None  # where no compiler makes the lattice's loop fast: see `torch_ctc.py`
 
     # Tensors
 

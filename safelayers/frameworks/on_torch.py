@@ -9,6 +9,7 @@ import torch
 import torch.distributed
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
+from safelayers.frameworks import torch_ctc
 from safelayers.frameworks.config import Tensor, Tensors
 from safelayers.frameworks.history import of_torch
 from safelayers.frameworks.interface import (
@@ -27,6 +28,7 @@ class Native(Framework):
     ops = Operations()
     steps = "queue"
     node_of = staticmethod(of_torch.node_of)
+    ctc_kernel = staticmethod(torch_ctc.halves)
     carrying_logits = of_torch.CarryLogits
 
     def has_values(self, x: Any) -> bool:

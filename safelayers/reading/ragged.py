@@ -1,4 +1,4 @@
-"""Rows of unequal length in the forms that the frameworks have, and checks run on the host."""
+"""Rows of unequal length in the forms that the frameworks have."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy, to_tensor
+from safelayers.frameworks import Tensor, native, ops, to_numpy
 
 
 def _is(x: Any, module: str, name: str) -> bool:
@@ -50,23 +50,6 @@ def loses_its_lengths(x: Any) -> bool:
     """Whether Keras fills this ragged tensor, or those of this spec, with 0 before the step."""
     ragged = _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "RaggedTensorSpec")
     return ragged and native.steps != "graph"
-
-
-def on_host(*tensors: Any) -> tuple[Any, list[Any]]:
-    """`numpy` and arrays if all the values are at hand, else `ops` and tensors. None stays None.
-
-    For checks of small tensors, where an eager framework spends all its time on dispatch.
-    """
-    if all(x is None or isinstance(x, np.ndarray) for x in tensors):
-        return np, list(tensors)
-    if all(is_concrete(x) for x in tensors):
-        return np, [x if x is None else to_numpy(x) for x in tensors]
-    return ops, [x if x is None else to_tensor(x) for x in tensors]
-
-
-def cast(x: Any, dtype: str) -> Any:
-    """A cast that leaves an array on the host."""
-    return x.astype(dtype) if isinstance(x, np.ndarray | np.generic) else ops.cast(x, dtype)
 
 
 def in_foreign_graph(x: Any) -> bool:

@@ -74,7 +74,7 @@ def test_equals_the_sum_over_all_paths(seed, scale, blank):
     close(value_and_grad(lambda x: summed(x, labels, real, blank=blank))(logits)[1], gradient, 1e-4)
 
 
-@pytest.mark.only("tensorflow", "jax")  # torch's own kernel is off by 1e-3
+@once_a_framework
 @pytest.mark.parametrize(
     "shape", [(32, 50, 37, 8), (4, 320, 80, 60), (3, 800, 32, 150), (2, 250, 1024, 50)]
 )
@@ -86,8 +86,8 @@ def test_long_sequences_are_exact(shape):
     assert np.abs(to_numpy(gradient) - expected).max() < 1e-4
 
 
-def extreme(kind):
-    labels, logits, real = random_batch(4, 20, 5, 6)
+def extreme(kind, batch=4):
+    labels, logits, real = random_batch(batch, 20, 5, 6)
     if kind == "huge":
         logits = (1000 * np.sign(logits) + np.roll(logits, 1)).astype("float32")
     elif kind == "empty labels":
@@ -107,6 +107,18 @@ def test_extreme_values(kind, padding):
     loss, gradient = loss_and_gradient(logits, labels, real)
     close(loss, losses.sum())
     close(gradient, expected, 1e-3 if kind == "huge" else 1e-5)
+
+
+@pytest.mark.only("torch")  # where a wide batch takes another way on a CPU
+@pytest.mark.parametrize("kind", ["huge", "empty labels", "ruled-out classes"])
+def test_extreme_values_and_gaps_in_a_wide_batch(kind):
+    labels, logits, real = extreme(kind, 64)
+    real[::2, [0, 7]] = False
+    losses, expected = batch_alpha_beta(labels, logits, real)
+    logits[~real] = logits[9, 1] = losses[9] = np.nan
+    close(ctc_loss(labels, masked(logits, real), from_logits=True), losses)
+    gradient = to_numpy(loss_and_gradient(logits, labels, real)[1])
+    close(np.delete(gradient, 9, 0), np.delete(expected, 9, 0), 1e-4)
 
 
 def test_nan_in_a_real_frame_shows_in_its_row_alone():
