@@ -7,9 +7,9 @@ from safelayers.callbacks import Guard, ImageSummary
 from safelayers.checks import check
 from safelayers.ctc import Alphabet, ctc_align, ctc_decode, ctc_inputs, ctc_loss, dense_to_sparse
 from safelayers.errors import SafeLayersError
-from safelayers.layers import Augment, ImageTap, KeepMask, SafeReshape, SequenceMask
+from safelayers.layers import Augment, CTCDecoder, ImageTap, KeepMask, SafeReshape, SequenceMask
 from safelayers.layers.shapes import align, flatten, reshape
-from safelayers.losses import AutoCrossentropy, CTCLoss
+from safelayers.losses import AutoCrossentropy, CTCLoss, linear_crossentropy
 from safelayers.metrics import AutoAccuracy, CharacterErrorRate, WordErrorRate
 from safelayers.models import SafeModel, fgsm, gradient, jacobian, laplacian, loss_gradient
 
@@ -18,6 +18,7 @@ __all__ = [
     "Augment",
     "AutoAccuracy",
     "AutoCrossentropy",
+    "CTCDecoder",
     "CTCLoss",
     "CharacterErrorRate",
     "Guard",
@@ -41,6 +42,7 @@ __all__ = [
     "gradient",
     "jacobian",
     "laplacian",
+    "linear_crossentropy",
     "loss_gradient",
     "reshape",
 ]

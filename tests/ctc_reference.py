@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from safelayers.frameworks import set_mask, to_tensor
+from safelayers.frameworks import set_mask, to_numpy, to_tensor
 
 
 def peak(path, classes):
@@ -16,6 +16,10 @@ def masked(logits, mask):
     logits = to_tensor(logits)
     set_mask(logits, to_tensor(mask))
     return logits
+
+
+def rows(labels):
+    return [tuple(row[row >= 0]) for row in to_numpy(labels)]
 
 
 def log_softmax(logits):

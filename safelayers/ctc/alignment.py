@@ -40,7 +40,7 @@ def ctc_align(
     >>> [ops.convert_to_numpy(x).tolist() for x in (aligned.path, aligned.first, aligned.last)]
     [[[0, 1, 1, 0, 2]], [[1, 4]], [[2, 4]]]
     """
-    frames = read_frames(logits, blank, input_length, from_logits, "ctc_align")
+    frames = read_frames(logits, blank, input_length, from_logits, "ctc_align", predicted=True)
     ids, real, fits, fault = read_targets(
         labels, frames, label_length, infeasible, None, "ctc_align"
     )

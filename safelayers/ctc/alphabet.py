@@ -1,6 +1,7 @@
 """Between text and class ids."""
 
 import collections
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +27,11 @@ class Alphabet:
     """
 
     def __init__(self, symbols: Iterable[str]) -> None:
+        if not isinstance(symbols, Iterable):
+            raise SafeLayersError(
+                f"Alphabet got {symbols!r}, but it needs the symbols themselves: a string, or a "
+                "list of strings."
+            )
         # A set's order changes from run to run, which would scramble a saved model's classes.
         self.symbols = tuple(sorted(symbols) if isinstance(symbols, set | frozenset) else symbols)
         if not self.symbols or not all(isinstance(s, str) and s for s in self.symbols):
@@ -33,6 +39,7 @@ class Alphabet:
                 f"Alphabet got the symbols {self.symbols[:10]}, but it needs one or more strings "
                 "that are not empty. Leave the blank out: it is added as class 0."
             )
+        self.symbols = tuple(map(str, self.symbols))  # NumPy's strings would not be saved as such
         symbol, count = collections.Counter(self.symbols).most_common(1)[0]
         if count > 1:
             raise SafeLayersError(
@@ -44,6 +51,12 @@ class Alphabet:
 
     def __repr__(self) -> str:
         return f"Alphabet({list(self.symbols)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Alphabet) and self.symbols == other.symbols
+
+    def __hash__(self) -> int:
+        return hash(self.symbols)
 
     @property
     def num_classes(self) -> int:
@@ -76,10 +89,15 @@ class Alphabet:
                 raise SafeLayersError(f"{error} It is in text {number}: {text!r:.80}") from None
         return dense_rows(rows, "Alphabet.encode").astype("int32")
 
-    def decode(self, labels: Any) -> list[str]:
-        """The text of each row of `(B, L)` labels, without -1 and blanks. Repeats are kept."""
+    def decode(self, labels: Any) -> list[Any]:
+        """The text of each row of `(B, L)` labels, without -1 and blanks. Repeats are kept.
+
+        The n best, `(B, n, L)`, give a list of n texts for each sample.
+        """
         if isinstance(labels, Decoded):
             labels = labels.labels
+        if _holds_n_best(labels):
+            return [self.decode(rows) for rows in to_numpy(labels)]
         rows = dense_rows(labels, "Alphabet.decode")
         if len(rows.shape) != 2:
             raise SafeLayersError(
@@ -110,3 +128,11 @@ class Alphabet:
             symbol = next((piece for piece in pieces if piece in self._ids), text[start])
             yield symbol
             start += len(symbol)
+
+
+def _holds_n_best(labels: Any) -> bool:
+    """Logits have three axes too, but are floats."""
+    if isinstance(labels, list | tuple):
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):  # rows of unequal length
+            labels = np.array(labels)
+    return len(getattr(labels, "shape", ())) == 3 and "int" in str(labels.dtype)

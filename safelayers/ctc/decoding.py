@@ -1,9 +1,11 @@
 """From logits to labels."""
 
+import math
 from typing import Any, NamedTuple
 
-from safelayers.ctc.beam import beam_search
-from safelayers.ctc.frames import integer, read_frames
+from safelayers.ctc.beam import AnySymbol, InLexicon, beam_search
+from safelayers.ctc.frames import Frames, class_id, integer, read_frames
+from safelayers.ctc.lexicon import Trie, read_lexicon
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, keeping_weights, native, ops
@@ -12,11 +14,56 @@ from safelayers.reading.shifting import log_sum, shifted
 
 # Each prefix is compared with every other, so a frame's work grows with the square of the width.
 MAX_BEAM_WIDTH = 4096
+# A prefix tries all the symbols that a lexicon lets follow it, up to this many or the beam's width.
+_MOST_EDGES = 48
 
 
 class Decoded(NamedTuple):
     labels: Tensor
     log_probability: Tensor
+
+
+class Search:
+    """The settings of a search, checked as far as they can be without the model."""
+
+    def __init__(self, owner: str, width: Any, results: Any, lexicon: Any, separator: Any) -> None:
+        self.owner, self.lexicon, self.separator = owner, lexicon, separator
+        self.width = integer(width, "beam_width", owner)
+        self.results = integer(results, "top_paths", owner)
+        if not 1 <= self.width <= MAX_BEAM_WIDTH:
+            raise SafeLayersError(
+                f"{owner} got beam_width={width}. Give 1 or more, and at most "
+                f"{MAX_BEAM_WIDTH}: time and memory grow with its square. 10 to 100 is usual."
+            )
+        if not 1 <= self.results <= self.width:
+            raise SafeLayersError(
+                f"{owner} got top_paths={results} and beam_width={width}, but the results are "
+                "taken from the beam. Give 1 or more, and a beam_width of at least as many."
+            )
+        if separator is not None and lexicon is None:
+            raise SafeLayersError(
+                f"{owner} got a separator but no lexicon, whose words it would part. Pass "
+                "lexicon too, or leave separator out."
+            )
+
+    def separator_among(self, classes: int, blank: int) -> int | None:
+        given = self.separator
+        return None if given is None else separator_id(given, classes, blank, self.owner)
+
+
+def separator_id(given: Any, classes: int, blank: int, owner: str) -> int:
+    if isinstance(given, str):
+        raise SafeLayersError(
+            f"{owner} got separator={given!r}, but it needs a class id. "
+            f"Pass alphabet.index({given!r})."
+        )
+    separator = class_id(given, "separator", classes, owner)
+    if separator == blank:
+        raise SafeLayersError(
+            f"{owner} got separator={given}, but that class is the blank, which no reading holds. "
+            "Pass the class of the space."
+        )
+    return separator
 
 
 @keeping_weights()
@@ -26,53 +73,82 @@ def ctc_decode(
     input_length: Any = None,
     beam_width: int = 1,
     from_logits: bool | None = None,
+    top_paths: int = 1,
+    lexicon: Any = None,
+    separator: int | None = None,
 ) -> Decoded:
     """Read labels from `(B, T, C)` logits or probabilities. It also runs inside a compiled step.
 
-    With `beam_width=1` it takes the likeliest class of each frame, and the log-probability is that
-    one path's. A wider beam is a prefix search, which adds up the paths of each labelling, and
-    finds the likeliest labelling once it is wide enough; the widest is 4096. The other arguments
-    are `ctc_loss`'s.
+    Args:
+        beam_width: 1 takes the likeliest class of each frame, and the log-probability is that one
+            path's. A wider beam, or any with a lexicon, is a prefix search, which adds up the paths
+            of each labelling, and is exact once it is wide enough. The widest is 4096.
+        top_paths: Above 1, the results gain an axis of so many after the batch's, best first.
+        lexicon: Rows of class ids, such as `alphabet.encode(words)`. A result is one of them.
+        separator: A class id. A result is then any number of words, with one of these between two.
+
+    The other arguments are `ctc_loss`'s.
 
     Returns:
-        `labels`, `(B, T)` int32 padded with -1, and `log_probability`, `(B,)`.
+        `labels`, `(B, T)` int32 padded with -1, and `log_probability`, `(B,)`. A result that does
+        not exist, as when no word fits the frames, has no labels and -inf.
 
     >>> logits = 5.0 * np.eye(3)[[[0, 0, 2, 0, 1]]]
     >>> labels, log_probability = ctc_decode(logits, blank=-1, beam_width=4)
     >>> ops.convert_to_numpy(labels).tolist()
     [[0, 0, 1, -1, -1]]
     """
-    if not 1 <= integer(beam_width, "beam_width", "ctc_decode") <= MAX_BEAM_WIDTH:
-        raise SafeLayersError(
-            f"ctc_decode got beam_width={beam_width}. Give 1 or more, and at most "
-            f"{MAX_BEAM_WIDTH}: time and memory grow with its square. 10 to 100 is usual."
-        )
-    logits, real, blank, fault = read_frames(logits, blank, input_length, from_logits, "ctc_decode")
-    logits = ops.stop_gradient(logits)
-    if 0 in tuple(logits.shape):
-        return Decoded(ops.full(ops.shape(real), PAD, "int32"), ops.sum(logits, axis=(1, 2)))
+    search = Search("ctc_decode", beam_width, top_paths, lexicon, separator)
+    frames = read_frames(logits, blank, input_length, from_logits, "ctc_decode", predicted=True)
+    return decode(frames, search)
+
+
+def decode(frames: Frames, search: Search) -> Decoded:
+    logits, real, blank, fault = frames
+    batch, length, classes = ops.shape(logits)
+    logits, tried = ops.stop_gradient(logits), 0
+    trie: tuple[Tensor, ...] = ()
+    if search.lexicon is not None:
+        separator, most = search.separator_among(classes, blank), max(_MOST_EDGES, search.width + 2)
+        trie, tried = read_lexicon(search.lexicon, separator, blank, classes, most, search.owner)
+    # A row and a frame that are skipped spare the search an empty axis.
+    spare = [(0, int(logits.shape[0] == 0)), (0, int(logits.shape[1] in (0, None)))]
+    if spare != [(0, 0), (0, 0)]:
+        logits, real = ops.pad(logits, [*spare, (0, 0)]), ops.pad(real, spare, "constant", False)
     labels, score = _decode(
         native.pad_for_reuse(logits, 1, 0),
         native.pad_for_reuse(real, 1, False),
+        *map(ops.convert_to_tensor, trie),
         blank=blank,
-        width=beam_width,
+        width=search.width,
+        results=search.results,
+        tried=tried,
     )
-    labels = ops.where(fault, PAD, labels[:, : ops.shape(real)[1]])
-    return Decoded(labels, faults.poison(score, fault))
+    labels, score = labels[:batch, :, :length], score[:batch]
+    if search.results == 1:
+        labels, score = labels[:, 0], score[:, 0]
+    return Decoded(
+        labels if fault is False else ops.where(fault, PAD, labels), faults.poison(score, fault)
+    )
 
 
 @native.compiled
-def _decode(logits: Tensor, real: Tensor, *, blank: int, width: int) -> tuple[Tensor, Tensor]:
+def _decode(
+    logits: Tensor, real: Tensor, *trie: Tensor, blank: int, width: int, results: int, tried: int
+) -> tuple[Tensor, Tensor]:
     logits = shifted(logits)
     norm = log_sum(logits)
-    best = ops.sum(ops.where(real, 0.0 - norm, 0.0), axis=1)
-    if width == 1:
-        labels, score = greedy(logits, real, blank), best
+    best = ops.sum(ops.where(real, 0.0 - norm, 0.0), axis=1, keepdims=True)
+    if width == 1 and not trie:
+        labels, score = greedy(logits, real, blank)[:, None], best
     else:
-        symbols, score = beam_search(logits - norm[..., None], real, blank, width)
-        labels = pack(symbols, symbols != PAD)
-    broken = ops.isnan(best)
-    return ops.where(broken[:, None], PAD, labels), ops.where(broken, best, score)
+        ways = InLexicon(Trie(*trie), tried) if trie else AnySymbol(width, logits.shape[-1])
+        symbols, score = beam_search(logits - norm[..., None], real, blank, width, results, ways)
+        batch, _, length = ops.shape(symbols)
+        symbols = ops.reshape(symbols, (batch * results, length))
+        labels = ops.reshape(pack(symbols, symbols != PAD), (batch, results, length))
+    score = ops.where(ops.isnan(best), best, score)
+    return ops.where((score > -math.inf)[..., None], labels, PAD), score
 
 
 def greedy(logits: Tensor, real: Tensor, blank: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safelayers.ctc import padding
 from safelayers.ctc.host import cast, on_host
 from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
@@ -30,14 +31,21 @@ def read_frames(
     from_logits: bool | None,
     owner: str,
     order_only: bool = False,
+    predicted: bool = False,
 ) -> Frames:
-    """Check a model's `outputs`, and take the real frames from `input_length`, else the mask."""
+    """Check a model's `outputs`, and take the real frames from `input_length`, else the mask.
+
+    With neither, an array, or a tensor that may have been `predicted`, can have its padding marked.
+    """
     tensor = frame_tensor(outputs, owner)
     blank = class_id(blank, "blank", tensor.shape[-1], owner)
-    real, bad_length = real_frames(tensor, output_mask(outputs), input_length, owner)
+    mask, is_array = output_mask(outputs), isinstance(outputs, np.ndarray)
+    if mask is None and input_length is None and (predicted or is_array):
+        mask = to_tensor(~padding.marked(outputs if is_array else tensor, blank))
+    real, bad_length = real_frames(tensor, mask, input_length, owner)
     real = to_tensor(real)
     logits, bad_values = class_logits(outputs, from_logits, owner, real, order_only)
-    return Frames(logits, real, blank, bad_length | bad_values)
+    return Frames(logits, real, blank, faults.either(bad_length, bad_values))
 
 
 def frame_tensor(outputs: Any, owner: str) -> Tensor:

@@ -154,6 +154,14 @@ class Framework(abc.ABC):
         can differentiate that again; the others raise, rather than take `saved` for a constant.
         """
 
+    @abc.abstractmethod
+    def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
+        """The scalar of `value, gradients = function(*inputs, *constants, wanted=flags)`.
+
+        It makes its gradients in the same pass: one for each input whose flag is set, in any float
+        type. They are cast only after the upstream gradient, and so a loss scale, is applied.
+        """
+
     def with_row_slopes(
         self, value: Callable[..., Tensor], slope: Any, x: Tensor, *constants: Tensor
     ) -> Tensor:
@@ -245,8 +253,8 @@ class Framework(abc.ABC):
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
     raise SafeLayersError(
-        f"The gradient of the CTC loss is being differentiated, which {FRAMEWORK} cannot do. "
-        "Put ops.stop_gradient round that gradient, or use KERAS_BACKEND=jax."
+        "The gradient of the CTC loss or of linear_crossentropy is being differentiated, which "
+        f"{FRAMEWORK} cannot do. Put ops.stop_gradient round it, or use KERAS_BACKEND=jax."
     )
 
 

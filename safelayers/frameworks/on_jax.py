@@ -103,6 +103,17 @@ class Native(Framework):
         function.defvjp(save, lambda saved, up: (backward(up, *saved), *[None] * len(constants)))
         return function(x, *constants)
 
+    def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
+        dtypes, count = [x.dtype for x in inputs], len(inputs)
+
+        def pull(gradients: Tensors, upstream: Tensor) -> tuple[Any, ...]:
+            pairs = zip(gradients, dtypes, strict=True)
+            return *((upstream * x).astype(dtype) for x, dtype in pairs), *[None] * len(constants)
+
+        run = jax.custom_vjp(lambda *x: function(*x, wanted=(False,) * count)[0])
+        run.defvjp(lambda *x: function(*x, wanted=(True,) * count), pull)  # XLA drops unused ones
+        return run(*inputs, *constants)
+
     def with_row_slopes(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
         def with_tangent(inputs: Tensors, tangents: Tensors) -> tuple[Tensor, Tensor]:
             rows = value(*inputs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras as keras3
 import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from safelayers.frameworks.batch_tap import Tap
@@ -132,6 +133,26 @@ class Native(Framework):
             return value, lambda upstream: slope(tf.convert_to_tensor(upstream), x)
 
         return run(x)
+
+    def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
+        taped = could_possibly_record()  # if not, a graph may yet be differentiated from outside
+
+        def evaluate(inputs: Tensors, wanted: bool) -> tuple[Tensor, Tensors]:
+            stopped = map(tf.stop_gradient, inputs)
+            return function(*stopped, *constants, wanted=(wanted,) * len(inputs))
+
+        @tf.custom_gradient
+        def run(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensors]]:
+            value, gradients = evaluate(inputs, taped)
+
+            @tf.custom_gradient
+            def slopes(upstream: Tensor, *inputs: Tensor) -> tuple[Tensors, Callable[..., Any]]:
+                pairs = zip(gradients or evaluate(inputs, True)[1], inputs, strict=True)
+                return [tf.cast(upstream * g, x.dtype) for g, x in pairs], refuse_second_derivative
+
+            return value, lambda upstream: slopes(upstream, *inputs)
+
+        return run(*inputs)
 
     def with_row_slopes(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
         def run(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -100,6 +100,10 @@ class Native(Framework):
     def with_gradient(self, forward: Any, backward: Any, x: Tensor, *constants: Tensor) -> Tensor:
         return _WithGradient.apply(forward, backward, x, *constants)
 
+    def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
+        wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in inputs)
+        return _WithGradients.apply(lambda: function(*inputs, *constants, wanted=wanted), *inputs)
+
     def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
         return _Listener.apply(anchor, like.detach(), hear)
 
@@ -199,6 +203,23 @@ class _WithGradient(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
         gradient = _Slope.apply(context.rule, upstream, *context.saved_tensors)
         return None, None, gradient, *[None] * (len(context.needs_input_grad) - 3)
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, evaluate: Any, *inputs: Tensor) -> Tensor:
+        value, gradients = evaluate()
+        context.save_for_backward(*gradients, *(x for x in inputs if x.requires_grad))
+        return value
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
+        saved = context.saved_tensors
+        slopes = (
+            _Slope.apply(lambda up, g, x: (up * g).to(x.dtype), upstream, *pair)
+            for pair in zip(saved, saved[len(saved) // 2 :], strict=False)
+        )
+        return tuple(next(slopes) if wanted else None for wanted in context.needs_input_grad)
 
 
 class _Slope(torch.autograd.Function):

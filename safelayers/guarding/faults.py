@@ -65,6 +65,8 @@ def first_fault(entries: list[Entry], skipping: bool = False) -> tuple[int, Faul
 
 # The guarded step that is running, which is a ledger.
 running: ContextVar[Any] = ContextVar("running", default=None)
+# False while a layer runs code that it shares with a loss: see `assertion` in `report`.
+asserting: ContextVar[bool] = ContextVar("asserting", default=True)
 
 
 @native.uncompiled
@@ -96,6 +98,7 @@ def report(
                 ledger.raised = fault
             raise SafeLayersError(str(fault.message))
     if ledger is None or not can_report(found):
+        assertion &= asserting.get()
         return native.assert_in_graph(found, describe, entry.evidence) if assertion else found
     if ledger.patient and all(math.prod(x.shape) <= _SMALL for x in of):
         entry.evidence = functools.partial(evidence, *map(native.snapshot, of))

@@ -1,6 +1,7 @@
 """The crossentropies of logits, as plain functions. Classes lie along the last axis."""
 
 import math
+from typing import Any
 
 from safelayers.frameworks import Tensor, native, ops
 from safelayers.reading.shifting import below, largest_of, shifted
@@ -30,6 +31,24 @@ def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
         return finite * scale[..., None] - ops.where(is_label, *shares)
 
     return native.with_row_slopes(value, slope, logits, ids)
+
+
+def sparse_with_slope(logits: Tensor, ids: Tensor, smoothing: float) -> tuple[Tensor, Any]:
+    """`sparse`, and its gradient as a function of the upstream one, for a caller that does both."""
+    largest = largest_of(logits)
+    powers, classes = ops.exp(below(logits, largest)), logits.shape[-1]
+    total = ops.sum(powers, -1)
+    chosen = native.take(logits, ids[..., None])
+    if smoothing:
+        chosen = (1 - smoothing) * chosen + smoothing * ops.mean(logits, -1, keepdims=True)
+
+    def slope(upstream: Tensor) -> Tensor:
+        is_label = ops.equal(ops.arange(classes, dtype="int32"), ids[..., None])
+        shares = (upstream[..., None] * (own + smoothing / classes) for own in (1 - smoothing, 0))
+        finite = ops.where(powers < math.inf, powers, 0.0)  # not inf, whose scale is 0
+        return finite * (upstream / total)[..., None] - ops.where(is_label, *shares)
+
+    return ops.log(total) - below(chosen, largest)[..., 0], slope
 
 
 def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from safelayers.ctc.decoding import separator_id
 from safelayers.ctc.edits import greedy_edits
-from safelayers.ctc.frames import class_id, integer, read_frames, row_weights
+from safelayers.ctc.frames import integer, read_frames, row_weights
 from safelayers.ctc.transcripts import PAD, read_labels
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keeping_weights, native, ops, register, to_tensor
@@ -114,13 +115,7 @@ class WordErrorRate(_ErrorRate):
         self.separator = integer(separator, "separator", "WordErrorRate")
 
     def separator_among(self, classes: int, blank: int) -> int:
-        separator = class_id(self.separator, "separator", classes, "WordErrorRate")
-        if separator == blank:
-            raise SafeLayersError(
-                f"WordErrorRate got separator={self.separator}, but that class is the blank, "
-                "which no reading holds. Pass the class of the space."
-            )
-        return separator
+        return separator_id(self.separator, classes, blank, "WordErrorRate")
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "separator": self.separator}

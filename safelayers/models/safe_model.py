@@ -21,6 +21,7 @@ from safelayers.frameworks.parts import refuse_other_generation
 from safelayers.guarding import faults, lookups
 from safelayers.guarding.step import Step, statistics
 from safelayers.models import batches, building, flags, suspects
+from safelayers.models.blanks import CertainBlanks
 from safelayers.models.minimizing import Minimizing
 from safelayers.models.objective import Plan
 from safelayers.reading import outputs
@@ -28,7 +29,7 @@ from safelayers.reading.proofs import Kind
 
 
 @register
-class SafeModel(Minimizing):
+class SafeModel(CertainBlanks, Minimizing):
     """A `keras.Model` to subclass, or to call as `SafeModel(inputs, outputs)`.
 
     With nothing overridden it trains as a correct `keras.Model` does. Its layers get the phase's

@@ -6,12 +6,17 @@ import numpy as np
 import pytest
 
 from safelayers import Alphabet, SafeLayersError, ctc_align, ctc_decode
-from tests.ctc_reference import all_paths, collapse, log_softmax, masked, peak, random_batch, total
+from tests.ctc_reference import (
+    all_paths,
+    collapse,
+    log_softmax,
+    masked,
+    peak,
+    random_batch,
+    rows,
+    total,
+)
 from tests.support import close, jit, keras, once_a_framework, ops, to_numpy
-
-
-def rows(labels):
-    return [tuple(row[row >= 0]) for row in to_numpy(labels)]
 
 
 def small_batch(seed):

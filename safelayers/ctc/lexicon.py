@@ -1,0 +1,191 @@
+"""A lexicon as a trie in flat tables, which a beam search can walk inside XLA."""
+
+import functools
+import itertools
+import marshal
+import reprlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safelayers.ctc.transcripts import PAD
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, is_concrete, ops, to_numpy
+from safelayers.guarding import faults
+from safelayers.reading.ragged import fill_rows
+
+_FAR = 2**29  # more frames than any input has
+
+
+class Trie(NamedTuple):
+    """Node 0 is the start, and edge 0 leads nowhere. A node's edges are adjacent, quickest first.
+
+    A need is the least number of frames in which a prefix can still come to the end of a word.
+    """
+
+    # A row for each node: its first edge, how many it has, where its row of `hubs` starts (or 0),
+    # its need after a blank, and its need while its last symbol is running.
+    nodes: Tensor
+    symbols: Tensor  # of each edge
+    targets: Tensor
+    needs: Tensor  # of the target, with the symbol running
+    hubs: Tensor  # for each node with more edges than are tried, the edge of each class
+
+
+class _Given:
+    """A lexicon that equals another if its contents do, so a list that was edited is read again."""
+
+    def __init__(self, lexicon: Any, owner: str) -> None:
+        self.owner, self.words = owner, _listed(lexicon, owner)
+        if isinstance(self.words, np.ndarray):
+            self.key: Any = self.words.dtype, self.words.shape, self.words.tobytes()
+            return
+        try:  # ten times as fast as reading the lists, which can take longer than the search
+            self.key = getattr(self.words[0], "dtype", None), marshal.dumps(self.words, 2)
+        except ValueError:
+            self.key = object()
+
+    def __hash__(self) -> int:
+        return len(self.words)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.key == other.key
+
+
+def read_lexicon(
+    lexicon: Any, separator: int | None, blank: int, classes: int, tried: int, owner: str
+) -> tuple[Trie, int]:
+    """The trie, in arrays, and how many edges of a node to try: at most `tried`."""
+    return _cached(_Given(lexicon, owner), separator, blank, classes, tried)
+
+
+@functools.lru_cache(maxsize=2)
+def _cached(
+    given: _Given, separator: int | None, blank: int, classes: int, tried: int
+) -> tuple[Trie, int]:
+    words = checked_words(given.words, separator, blank, classes, given.owner)
+    return _tables(*_graph(words, separator, classes), blank, classes, tried)
+
+
+def _listed(lexicon: Any, owner: str) -> Any:
+    lexicon = fill_rows(lexicon, PAD)
+    if ops.is_tensor(lexicon):
+        if not is_concrete(lexicon):
+            raise SafeLayersError(
+                f"{owner} got a lexicon that is traced, but its trie is built before the search "
+                "is compiled. Pass a list or a NumPy array from outside the compiled function."
+            )
+        lexicon = to_numpy(lexicon)
+    if isinstance(lexicon, str | bytes) or not isinstance(lexicon, Iterable):
+        raise _not_words(lexicon, owner)
+    numeric = isinstance(lexicon, np.ndarray) and lexicon.dtype.kind in "iuf"
+    if numeric and lexicon.ndim != 2:
+        raise _not_words(lexicon, owner)
+    words = lexicon if numeric else list(lexicon)
+    if not len(words):
+        raise SafeLayersError(
+            f"{owner} got an empty lexicon, in which nothing can be read. Give it words, or pass "
+            "lexicon=None."
+        )
+    return words
+
+
+def _not_words(lexicon: Any, owner: str) -> SafeLayersError:
+    return SafeLayersError(
+        f"{owner} got {reprlib.repr(lexicon)} as its lexicon, but it needs a row of class ids for "
+        "each word, as in [[1, 2], [3]]. alphabet.encode(words) makes them."
+    )
+
+
+def checked_words(
+    lexicon: Any, separator: int | None, blank: int, classes: int, owner: str
+) -> np.ndarray:
+    """The words as rows of int32, padded with -1, with at least one -1 each."""
+    words = _dense(_listed(lexicon, owner), owner)
+    padding = (words == PAD) | (words == blank)
+    inside = np.logical_or.accumulate(~padding[:, ::-1], axis=1)[:, ::-1]
+    valid = ~padding & (words >= 0) & (words < classes) & (words == np.floor(words))
+    for bad, complaint in (
+        (~valid, f"but symbols are whole numbers from 0 to {classes - 1}, and only the end of a "
+         f"word may be padded, with -1 or the blank, {blank}. Use the model's own alphabet."),
+        (words == separator, "which is the separator. List each word on its own, or leave out "
+         "separator to read one whole entry."),
+    ):  # fmt: skip
+        if (bad & inside).any():
+            row, place = np.argwhere(bad & inside)[0]
+            label = faults.number(float(words[row, place]))
+            raise SafeLayersError(
+                f"{owner} got the label {label} in word {row} of its lexicon, {complaint}"
+            )
+    return np.pad(
+        np.where(inside, words, PAD).astype("int32"), [(0, 0), (0, 1)], constant_values=PAD
+    )
+
+
+def _dense(words: Any, owner: str) -> np.ndarray:
+    if isinstance(words, np.ndarray):
+        return words.astype("float64")
+    try:
+        if any(isinstance(word, str | bytes) for word in words):
+            raise TypeError("digits would pass for numbers")
+        words = [to_numpy(word) if hasattr(word, "shape") else word for word in words]
+        lengths = np.fromiter(map(len, words), "int64")
+        flat = np.array(list(itertools.chain.from_iterable(words)))
+        if flat.dtype.kind not in "iuf" or flat.ndim != 1:
+            raise TypeError("not numbers")
+    except (TypeError, ValueError) as error:
+        raise _not_words(words, owner) from error
+    dense = np.full((len(words), lengths.max()), PAD, "float64")
+    dense[np.arange(dense.shape[1]) < lengths[:, None]] = flat
+    return dense
+
+
+def _graph(
+    words: np.ndarray, separator: int | None, classes: int
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Edges as rows of (source, symbol, target), and which nodes end a result.
+
+    They come in levels, and a node's need depends only on those of later levels, if on any.
+    """
+    levels, count = [], 1
+    at, rows = np.zeros(len(words), "int64"), np.arange(len(words))
+    for column in words.T:
+        rows = rows[column[rows] != PAD]
+        keys, number = np.unique(at[rows] * classes + column[rows], return_inverse=True)
+        levels.append(np.stack([*np.divmod(keys, classes), count + np.arange(len(keys))], 1))
+        at[rows], count = count + number, count + len(keys)
+    ends = np.isin(np.arange(count + 1), at)
+    if separator is not None:
+        # The last node follows a separator. It has the start's edges, but ends no result.
+        whole = np.flatnonzero(ends[1:]) + 1
+        onward = np.stack(np.broadcast_arrays(whole, separator, count), 1)
+        levels = [onward, np.where([True, False, False], count, levels[0]), *levels]
+        ends[0] = True
+    return levels, ends
+
+
+def _tables(
+    levels: list[np.ndarray], ends: np.ndarray, blank: int, classes: int, tried: int
+) -> tuple[Trie, int]:
+    edges = np.concatenate(levels)
+    last = np.full(len(ends), PAD)
+    last[edges[:, 2]] = edges[:, 1]
+    closed, running = np.where([ends, ends], 0, _FAR)
+    for sources, symbols, targets in (level.T for level in reversed(levels)):
+        np.minimum.at(closed, sources, 1 + running[targets])
+        np.minimum.at(running, sources, 1 + running[targets] + (symbols == last[sources]))
+
+    sources, symbols, targets = edges.T
+    order = np.lexsort([symbols == last[sources], running[targets], sources])
+    sources, symbols, targets = edges[order].T
+    degree = np.bincount(sources, minlength=len(ends))
+    tried = int(np.clip(degree.max(), 1, tried))
+    is_hub = degree > tried
+    hub = np.cumsum(is_hub) * is_hub * classes
+    hubs = np.zeros(hub.max() + classes if is_hub.any() else 1, "int32")
+    (wide,) = np.nonzero(is_hub[sources])
+    hubs[hub[sources[wide]] + symbols[wide]] = wide + 1
+    nodes = np.stack([np.cumsum(degree) - degree + 1, degree, hub, closed, running], 1)
+    tables = nodes, np.r_[blank, symbols], np.r_[0, targets], np.r_[_FAR, running[targets]], hubs
+    return Trie(*(table.astype("int32") for table in tables)), tried

@@ -1,0 +1,192 @@
+"""An output layer and its crossentropy in one, which never holds all the logits.
+
+The rows go through in chunks. A chunk's gradient, `softmax - target`, is multiplied out while its
+logits are at hand, so no logit is stored or computed twice.
+"""
+
+import functools
+import numbers
+from typing import Any
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import (
+    Tensor,
+    Tensors,
+    dtype_of,
+    get_mask,
+    is_symbolic,
+    keeping_weights,
+    native,
+    ops,
+    to_tensor,
+)
+from safelayers.guarding import faults, replicas
+from safelayers.losses import kernels
+from safelayers.reading import labels as label_checks
+from safelayers.reading import weighting
+
+_OWNER = "linear_crossentropy"
+# A chunk has at least so many rows, to keep the matmuls fast, and so many logits.
+_LEAST_ROWS, _LEAST_LOGITS = 128, 2**17
+
+
+@native.uncompiled
+@keeping_weights()
+def linear_crossentropy(
+    labels: Any,
+    hidden: Any,
+    kernel: Any,
+    bias: Any = None,
+    ignore_class: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The mean sparse crossentropy of `hidden @ kernel + bias` over real positions.
+
+    It equals `AutoCrossentropy` on those logits, and has its faults, but its scratch memory does
+    not grow with the number of positions. The maths runs in float32, or in float64 if an input is.
+
+    Args:
+        labels: Class ids, `(...)` or `(..., 1)`.
+        hidden: `(..., D)`. Positions that its mask leaves out are not counted.
+        kernel: `(D, classes)`. For a tied embedding, `ops.transpose(embedding.embeddings)`.
+        bias: `(classes,)`, or None.
+        ignore_class: A label that marks positions to leave out of the sum and the count.
+        label_smoothing: The part of each target that is spread evenly over all classes.
+
+    >>> round(float(linear_crossentropy([0], [[1.0, 2.0]], [[0, -1, 0.5], [1, 0, 0]])), 3)
+    0.241
+    """
+    _check_settings(ignore_class, label_smoothing)
+    mask = get_mask(hidden)
+    hidden, kernel, bias = _layer(hidden, kernel, bias)
+    ids, real, fault = _read_labels(labels, hidden, mask, kernel.shape[1], ignore_class)
+    total = native.with_gradients(
+        functools.partial(_summed, smoothing=float(label_smoothing)),
+        [native.pad_for_reuse(ops.reshape(hidden, (-1, kernel.shape[0])), 0, 0), kernel, bias],
+        native.pad_for_reuse(ops.reshape(ids, (-1,)), 0, -1),
+    )
+    count = replicas.total(ops.sum(ops.cast(real, total.dtype)))
+    part = faults.poison(total / ops.maximum(count, 1), fault)
+    return replicas.global_loss(part, None)
+
+
+def _check_settings(ignore_class: Any, smoothing: Any) -> None:
+    if ignore_class is not None and not isinstance(ignore_class, numbers.Integral):
+        raise SafeLayersError(f"{_OWNER} got ignore_class={ignore_class!r}. Pass one integer.")
+    if not isinstance(smoothing, numbers.Real) or not 0 <= float(smoothing) <= 1:
+        raise SafeLayersError(
+            f"{_OWNER} got label_smoothing={smoothing!r}. Pass a number from 0 to 1, such as 0.1."
+        )
+
+
+def _floats(x: Any, name: str) -> Tensor:
+    if is_symbolic(x):
+        raise SafeLayersError(
+            f"{_OWNER} got a functional model's placeholder, but it needs values. Call it in "
+            "compute_step, or inside a layer."
+        )
+    if x is None or hasattr(x, "get_weights"):
+        raise SafeLayersError(
+            f"{_OWNER} got {x!r} as {name}, but it needs a tensor or a variable. Build the layer, "
+            "and pass dense.kernel and dense.bias, or ops.transpose(embedding.embeddings)."
+        )
+    x = to_tensor(x)
+    return x if "float" in dtype_of(x) else ops.cast(x, "float32")
+
+
+def _layer(hidden: Any, kernel: Any, bias: Any) -> Tensors:
+    hidden, kernel = _floats(hidden, "hidden"), _floats(kernel, "kernel")
+    given, shape = weighting.known_shape(hidden), weighting.known_shape(kernel)
+    if len(given) < 2 or len(shape) != 2 or None in shape or given[-1] not in (None, shape[0]):
+        turned = len(given) > 1 and len(shape) == 2 and shape[1] == given[-1]
+        raise SafeLayersError(
+            f"{_OWNER} got hidden states of shape {given} and a kernel of shape {shape}, but it "
+            "needs (batch, ..., D) and (D, classes). "
+            + (
+                "An embedding lies the other way round: pass ops.transpose(embedding.embeddings)."
+                if turned
+                else "Pass what would go into the last Dense, and that layer's kernel."
+            )
+        )
+    if shape[1] in (0, 1):
+        raise SafeLayersError(
+            f"{_OWNER} got a kernel of shape {shape}, but it needs a column for each of two or "
+            "more classes. For one unit, use AutoCrossentropy."
+        )
+    bias = ops.zeros(shape[1:], dtype_of(kernel)) if bias is None else _floats(bias, "bias")
+    if tuple(bias.shape) != shape[1:]:
+        raise SafeLayersError(
+            f"{_OWNER} got a bias of shape {tuple(bias.shape)} for a kernel of shape {shape}. "
+            f"Give one number a class, {shape[1:]}, or None."
+        )
+    return hidden, kernel, bias
+
+
+def _read_labels(
+    labels: Any, hidden: Tensor, mask: Tensor | None, classes: int, ignore_class: int | None
+) -> Tensors:
+    """Class ids, with -1 where nothing is scored; the real positions; and the fault flag."""
+    if labels is None:
+        raise SafeLayersError(f"{_OWNER} got no labels. Pass y, or batches of (x, y).")
+    y, rows = weighting.dense_labels(labels, hidden, _OWNER)
+    given, positions = weighting.known_shape(y), weighting.known_shape(hidden)[:-1]
+    if not weighting.fits(given, positions) and not weighting.fits(given, (*positions, 1)):
+        raise SafeLayersError(
+            f"{_OWNER} got labels of shape {given} for hidden states of shape "
+            f"{tuple(hidden.shape)}. It takes one class id a position, shape {positions}. If the "
+            "labels are one-hot, take their argmax; to predict the next token, shift the inputs."
+        )
+    real = ops.ones_like(ops.stop_gradient(hidden)[..., 0], dtype="bool")
+    y, misfit = weighting.fit_labels(y, real, _OWNER)
+    for known in mask, rows:
+        if known is not None:
+            real = real & weighting.spread(ops.cast(known, "bool"), real, "The mask of hidden")
+    y = label_checks.widen_ids(y, classes, _OWNER)
+    if ignore_class is not None:
+        real = real & ops.not_equal(y, int(ignore_class))
+    bad = real & label_checks.bad_ids(y, classes)
+    fault = faults.either(misfit, label_checks.report_ids(bad, y, real, classes, _OWNER))
+    return ops.where(real & ~bad, ops.cast(y, "int32"), -1), real, fault
+
+
+@native.compiled
+def _summed(
+    hidden: Tensor, kernel: Tensor, bias: Tensor, ids: Tensor, *, smoothing: float, wanted: Any
+) -> tuple[Tensor, Tensors]:
+    """The sum of the rows' losses, and its `wanted` gradients."""
+    dtype = "float64" if "float64" in map(dtype_of, (hidden, kernel, bias)) else "float32"
+    kernel, bias = ops.cast(kernel, dtype), ops.cast(bias, dtype)
+    (depth, classes), rows = kernel.shape, ops.shape(ids)[0]
+    chunks, size = _chunking(rows, depth, classes)
+    spare = chunks * size - rows
+    hidden = ops.reshape(ops.pad(hidden, [(0, spare), (0, 0)]), (chunks, size, depth))
+    ids = ops.reshape(ops.pad(ids, [(0, spare)], constant_values=-1), (chunks, size))
+
+    def step(sums: Tensors, chunk: Tensors) -> tuple[Tensors, Tensors]:
+        scored, ids = chunk[1] >= 0, ops.maximum(chunk[1], 0)
+        states = ops.where(scored[:, None], ops.cast(chunk[0], dtype), 0.0)  # padding may hold NaN
+        losses, slope = kernels.sparse_with_slope(ops.matmul(states, kernel) + bias, ids, smoothing)
+        outputs = [ops.sum(ops.where(scored, losses, 0.0))]
+        if not any(wanted):
+            return sums, outputs
+        slopes = slope(ops.cast(scored, dtype))
+        if wanted[0]:
+            outputs.append(ops.matmul(slopes, ops.transpose(kernel)))
+        parts = [ops.matmul(ops.transpose(states), slopes)] if wanted[1] else []
+        parts += [ops.sum(slopes, 0)] if wanted[2] else []
+        return tuple(total + part for total, part in zip(sums, parts, strict=True)), outputs
+
+    zeros = tuple(ops.zeros_like(x) for x, w in zip((kernel, bias), wanted[1:], strict=True) if w)
+    sums, (losses, *of_hidden) = native.scan(step, zeros, (hidden, ids))
+    return ops.sum(losses), [*(ops.reshape(x, (-1, depth))[:rows] for x in of_hidden), *sums]
+
+
+def _chunking(rows: Any, depth: int, classes: int) -> tuple[Any, int]:
+    """How many chunks, of how many rows. Each adds to the kernel's gradient, so few are better."""
+    most = max(_LEAST_ROWS, depth // 2, _LEAST_LOGITS // classes)
+    if not isinstance(rows, int):
+        return ops.maximum(-(-rows // most), 1), most
+    least = max(-(-rows // most), 1)
+    # An even split needs no padded copy.
+    chunks = next((n for n in range(least, 2 * least) if rows % n == 0), least)
+    return chunks, max(-(-rows // chunks), 1)
