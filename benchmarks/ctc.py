@@ -1,13 +1,14 @@
-"""CTC against its peers: the loss with its gradient, its growth, and beam search.
+"""CTC against its peers: the loss with its gradient, its growth, beam search and a lexicon.
 
 On JAX and torch the peers are those that need no TensorFlow, so this also runs on a GPU machine
-without it. Name parts to run only those: `python -m benchmarks.ctc speed growth beam`.
+without it. Name parts to run only those: `python -m benchmarks.ctc speed growth beam lexicon`.
 """
 
 import functools
 import importlib.util
 import statistics
 import sys
+import time
 
 import numpy as np
 import torch
@@ -16,7 +17,16 @@ from benchmarks.timing import interleaved, table
 from safelayers import ctc_decode, ctc_loss
 from safelayers.frameworks import FRAMEWORK, ops, to_numpy
 
-SHAPES = [(32, 50, 37, 8), (32, 320, 80, 60), (16, 800, 32, 150), (16, 250, 1024, 50)]
+SMALL = (32, 50, 37, 8)
+LARGE = [
+    (32, 320, 80, 60),
+    (16, 800, 32, 150),
+    (16, 250, 1024, 50),
+    (64, 128, 100, 30),
+    (8, 1000, 29, 200),
+]
+LARGE_ALPHABETS = [(16, 200, 2000, 40), (8, 100, 8000, 20)]
+SHAPES = [SMALL, *LARGE, *LARGE_ALPHABETS]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 if FRAMEWORK == "tensorflow":
@@ -135,8 +145,8 @@ def speed():
         ratios = [f"{x:.2f}" for x in [*(s / own for s in seconds.values()), leads[-1]]]
         rows.append([shape, f"{own * 1e3:.2f}", *ratios, f"{error:.0e}"])
     table(["(B, T, C, L)", "ours, ms", *seconds, "fastest peer", "gradient's error"], rows)
-    mean = statistics.geometric_mean(leads[1:])
-    print(f"Geometric mean over the fastest peer, three large shapes: {mean:.2f}\n")
+    mean = statistics.geometric_mean(leads[1 : 1 + len(LARGE)])
+    print(f"Geometric mean over the fastest peer, {len(LARGE)} large shapes: {mean:.2f}\n")
 
 
 def scratch_bytes(data):
@@ -185,7 +195,32 @@ def beam():
     table(["(B, T, C)", "beam width", "ours, ms", "Keras"], rows)
 
 
+def lexicon():
+    print("A lexicon of 50,000 words with a separator: its time over the plain beam's.\n")
+    rows, rng = [], np.random.default_rng(0)
+    for shape, width in [((16, 200, 29, 1), 8), ((16, 200, 29, 1), 32), ((8, 100, 1000, 1), 16)]:
+        logits = ops.convert_to_tensor(3 * make_batch(*shape)[0])
+        words = [rng.integers(2, shape[2], n).tolist() for n in rng.integers(3, 11, 50000)]
+        plain = functools.partial(ctc_decode, beam_width=width, from_logits=True)
+        with_words = functools.partial(plain, lexicon=words, separator=1)
+        start = time.perf_counter()
+        with_words(logits)
+        first = time.perf_counter() - start
+        runs = {
+            "plain": staged(plain, logits),
+            "compiled": staged(with_words, logits),
+            "eager": lambda decode=with_words, x=logits: to_numpy(decode(x).labels),
+        }
+        own, *others = interleaved(runs, rounds=3 if FRAMEWORK == "torch" else 7).values()
+        ratios = [f"{seconds / own:.2f}" for seconds in others]
+        rows.append([shape[:3], width, f"{own * 1e3:.1f}", *ratios, f"{first:.1f}"])
+    table(
+        ["(B, T, C)", "beam width", "plain, ms", "compiled", "called eagerly", "first call, s"],
+        rows,
+    )
+
+
 if __name__ == "__main__":
-    parts = {"speed": speed, "growth": growth, "beam": beam}
+    parts = {"speed": speed, "growth": growth, "beam": beam, "lexicon": lexicon}
     for name in sys.argv[1:] or parts:
         parts[name]()

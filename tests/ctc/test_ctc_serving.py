@@ -15,7 +15,7 @@ from safelayers import (
 )
 from safelayers.frameworks import to_tensor
 from tests.ctc_reference import all_paths, collapse, peak, rows, total
-from tests.support import XLA, close, keras, spread, to_numpy
+from tests.support import CONFIGURATION, XLA, close, keras, spread, to_numpy
 
 # Padding at the end, at the front, between two equal symbols, and throughout.
 REAL = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 1, 0, 1, 1], [0] * 5], bool)
@@ -105,10 +105,17 @@ def test_one_file_and_one_export_go_from_frames_to_text(tmp_path):
     expected = [best(row, words=[(2, 1), (1, 2), (1,)]) for row in LOGITS]
     alphabet = model.layers[-1].alphabet
     assert alphabet == Alphabet(["a", "bb", " "])
-    if XLA:
-        tf = pytest.importorskip("tensorflow")
+    if CONFIGURATION == "jax":  # what `model.export` does before it hands over to TensorFlow
+        import jax.export
+
+        spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, frames, 4"), "float32")
+        labels, scores = jax.export.export(jax.jit(lambda x: model(x)))(spec).call(X)
+    elif XLA:
+        import tensorflow as tf
+
         model.export(str(tmp_path / "served"))
-        labels, scores = tf.saved_model.load(tmp_path / "served").serve(X)
+        served = tf.saved_model.load(tmp_path / "served")
+        labels, scores = served.serve(X)
     else:
         labels, scores = model.predict(X, verbose=0)
     assert [texts[0] for texts in alphabet.decode(labels)] == ["bba", "abb", "bba", ""]
