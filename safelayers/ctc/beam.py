@@ -2,7 +2,7 @@
 
 from safelayers.ctc import hashes
 from safelayers.ctc.lattice import NEVER
-from safelayers.ctc.lexicon import Trie
+from safelayers.ctc.lexicon import Trie, code_bits
 from safelayers.ctc.transcripts import PAD
 from safelayers.frameworks import Tensor, Tensors, native, ops
 from safelayers.reading import sequences
@@ -46,7 +46,7 @@ class InLexicon(AnySymbol):
 
     def frames(self, of_symbols: Tensor, real: Tensor) -> Tensors:
         seen = ops.cumsum(ops.cast(real, "int32"), axis=1, dtype="int32")
-        left = (seen[:, -1:] - seen)[..., None]
+        left = ops.minimum(seen[:, -1:] - seen, code_bits(of_symbols.shape[-1])[1] - 1)[..., None]
         return [left, native.top_k(of_symbols, self.tried - 1)[1]] if self.has_hubs else [left]
 
     def offer(self, node: Tensor, of_class: Tensor, frame: Tensors, *stays: Tensor) -> Tensors:
@@ -59,9 +59,10 @@ class InLexicon(AnySymbol):
             likely = _look_up(trie.hubs, hub + frame[1][:, None])
             likely = ops.concatenate([first, ops.where(likely == first, 0, likely)], axis=2)
             edges = ops.where(hub > 0, likely, edges)
-        ids = _look_up(trie.symbols, edges)
+        codes, (bits, _) = _look_up(trie.codes, edges), code_bits(of_class.shape[-1])
+        ids = codes & (2**bits - 1)
         of_ids = ops.reshape(native.take(of_class, _flat(ids)), ops.shape(ids))
-        of_ids = ops.where(_look_up(trie.needs, edges) <= left[..., None], of_ids, NEVER)
+        of_ids = ops.where(codes < (left[..., None] + 1) * 2**bits, of_ids, NEVER)
         stays = tuple(ops.where(rows[..., 3 + n] <= left, x, NEVER) for n, x in enumerate(stays))
         return ids, of_ids, edges, *stays
 
@@ -120,7 +121,8 @@ def beam_search(
         grows, place = chosen >= width, ops.maximum(chosen - width, 0)
         source = ops.where(grows, place // tried, chosen)
         symbol = native.take(_flat(ids), place % tried if shared else place)
-        peak = ops.maximum(scores[:, :1], NEVER / 4)
+        # Not `scores[:, :1]`: XLA would merge the slices, lose sight of `top_k`, and sort them all.
+        peak = ops.maximum(native.row_max(scores), NEVER / 4)
         source_print = _take_prints(own, source)
         after = (
             ops.where(grows, NEVER, native.take(stay_closed, source) - peak),

@@ -14,8 +14,6 @@ from safelayers.reading.shifting import log_sum, shifted
 
 # Each prefix is compared with every other, so a frame's work grows with the square of the width.
 MAX_BEAM_WIDTH = 4096
-# A prefix tries all the symbols that a lexicon lets follow it, up to this many or the beam's width.
-_MOST_EDGES = 48
 
 
 class Decoded(NamedTuple):
@@ -109,8 +107,10 @@ def decode(frames: Frames, search: Search) -> Decoded:
     logits, tried = ops.stop_gradient(logits), 0
     trie: tuple[Tensor, ...] = ()
     if search.lexicon is not None:
-        separator, most = search.separator_among(classes, blank), max(_MOST_EDGES, search.width + 2)
-        trie, tried = read_lexicon(search.lexicon, separator, blank, classes, most, search.owner)
+        separator = search.separator_among(classes, blank)
+        trie, tried = read_lexicon(
+            search.lexicon, separator, blank, classes, search.width, search.owner
+        )
     # A row and a frame that are skipped spare the search an empty axis.
     spare = [(0, int(logits.shape[0] == 0)), (0, int(logits.shape[1] in (0, None)))]
     if spare != [(0, 0), (0, 0)]:
@@ -118,7 +118,7 @@ def decode(frames: Frames, search: Search) -> Decoded:
     labels, score = _decode(
         native.pad_for_reuse(logits, 1, 0),
         native.pad_for_reuse(real, 1, False),
-        *map(ops.convert_to_tensor, trie),
+        *trie,
         blank=blank,
         width=search.width,
         results=search.results,

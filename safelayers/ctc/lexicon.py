@@ -1,8 +1,8 @@
 """A lexicon as a trie in flat tables, which a beam search can walk inside XLA."""
 
+import copy
 import functools
 import itertools
-import marshal
 import reprlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,11 +11,9 @@ import numpy as np
 
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, is_concrete, ops, to_numpy
+from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy
 from safelayers.guarding import faults
 from safelayers.reading.ragged import fill_rows
-
-_FAR = 2**29  # more frames than any input has
 
 
 class Trie(NamedTuple):
@@ -27,45 +25,63 @@ class Trie(NamedTuple):
     # A row for each node: its first edge, how many it has, where its row of `hubs` starts (or 0),
     # its need after a blank, and its need while its last symbol is running.
     nodes: Tensor
-    symbols: Tensor  # of each edge
+    codes: Tensor  # of each edge: its symbol in the low bits, and above them its target's need
     targets: Tensor
-    needs: Tensor  # of the target, with the symbol running
     hubs: Tensor  # for each node with more edges than are tried, the edge of each class
 
 
+def code_bits(classes: int) -> tuple[int, int]:
+    """How many bits of a code hold the symbol, and the need that stands for a dead end."""
+    return classes.bit_length(), 2 ** (30 - classes.bit_length())
+
+
 class _Given:
-    """A lexicon that equals another if its contents do, so a list that was edited is read again."""
+    """A lexicon that equals another if its contents do, so a list that was edited is read again.
+
+    Comparing lists is twenty times as fast as reading them, which takes longer than a search.
+    """
 
     def __init__(self, lexicon: Any, owner: str) -> None:
         self.owner, self.words = owner, _listed(lexicon, owner)
-        if isinstance(self.words, np.ndarray):
-            self.key: Any = self.words.dtype, self.words.shape, self.words.tobytes()
-            return
-        try:  # ten times as fast as reading the lists, which can take longer than the search
-            self.key = getattr(self.words[0], "dtype", None), marshal.dumps(self.words, 2)
-        except ValueError:
-            self.key = object()
+        if isinstance(self.words, list) and not set(map(type, self.words)) <= {list, tuple}:
+            self.words = _dense(self.words, owner)
+
+    def detach(self) -> None:
+        is_list = isinstance(self.words, list)
+        self.words = list(map(copy.copy, self.words)) if is_list else self.words.copy()
 
     def __hash__(self) -> int:
-        return len(self.words)
+        return hash((type(self.words), len(self.words)))
 
     def __eq__(self, other: Any) -> bool:
-        return self.key == other.key
+        if isinstance(self.words, np.ndarray):
+            return np.array_equal(self.words, other.words)
+        try:
+            return self.words == other.words
+        except (ValueError, RuntimeError):  # arrays in the place of labels
+            return False
 
 
 def read_lexicon(
-    lexicon: Any, separator: int | None, blank: int, classes: int, tried: int, owner: str
+    lexicon: Any, separator: int | None, blank: int, classes: int, width: int, owner: str
 ) -> tuple[Trie, int]:
-    """The trie, in arrays, and how many edges of a node to try: at most `tried`."""
-    return _cached(_Given(lexicon, owner), separator, blank, classes, tried)
+    """The trie, and how many edges of a node a beam of this `width` tries."""
+    kept, tried = _cached(_Given(lexicon, owner), separator, blank, classes, width)
+    eager = native.current_trace() is None
+    trie = Trie(*map(ops.convert_to_tensor, kept[-1 if eager else 0]))
+    if eager and is_concrete(trie.nodes):
+        kept[1:] = [trie]  # so that it goes to the device once
+    return trie, tried
 
 
 @functools.lru_cache(maxsize=2)
 def _cached(
-    given: _Given, separator: int | None, blank: int, classes: int, tried: int
-) -> tuple[Trie, int]:
+    given: _Given, separator: int | None, blank: int, classes: int, width: int
+) -> tuple[list[Trie], int]:
     words = checked_words(given.words, separator, blank, classes, given.owner)
-    return _tables(*_graph(words, separator, classes), blank, classes, tried)
+    given.detach()
+    trie, tried = _tables(*_graph(words, separator, classes), blank, classes, width)
+    return [trie], tried
 
 
 def _listed(lexicon: Any, owner: str) -> Any:
@@ -129,9 +145,11 @@ def _dense(words: Any, owner: str) -> np.ndarray:
     try:
         if any(isinstance(word, str | bytes) for word in words):
             raise TypeError("digits would pass for numbers")
-        words = [to_numpy(word) if hasattr(word, "shape") else word for word in words]
         lengths = np.fromiter(map(len, words), "int64")
-        flat = np.array(list(itertools.chain.from_iterable(words)))
+        if hasattr(words[0], "shape"):
+            flat = np.concatenate([x if type(x) is np.ndarray else to_numpy(x) for x in words])
+        else:
+            flat = np.array(list(itertools.chain.from_iterable(words)))
         if flat.dtype.kind not in "iuf" or flat.ndim != 1:
             raise TypeError("not numbers")
     except (TypeError, ValueError) as error:
@@ -166,12 +184,13 @@ def _graph(
 
 
 def _tables(
-    levels: list[np.ndarray], ends: np.ndarray, blank: int, classes: int, tried: int
+    levels: list[np.ndarray], ends: np.ndarray, blank: int, classes: int, width: int
 ) -> tuple[Trie, int]:
+    bits, far = code_bits(classes)
     edges = np.concatenate(levels)
     last = np.full(len(ends), PAD)
     last[edges[:, 2]] = edges[:, 1]
-    closed, running = np.where([ends, ends], 0, _FAR)
+    closed, running = np.where([ends, ends], 0, far)
     for sources, symbols, targets in (level.T for level in reversed(levels)):
         np.minimum.at(closed, sources, 1 + running[targets])
         np.minimum.at(running, sources, 1 + running[targets] + (symbols == last[sources]))
@@ -180,12 +199,15 @@ def _tables(
     order = np.lexsort([symbols == last[sources], running[targets], sources])
     sources, symbols, targets = edges[order].T
     degree = np.bincount(sources, minlength=len(ends))
-    tried = int(np.clip(degree.max(), 1, tried))
+    # All edges if that is cheap. Else as many as the beam can hold, and the quickest.
+    room = max(width + 2, 8)
+    tried = max(int(degree.max()), 1) if degree.max() <= 3 * room else room
     is_hub = degree > tried
     hub = np.cumsum(is_hub) * is_hub * classes
     hubs = np.zeros(hub.max() + classes if is_hub.any() else 1, "int32")
     (wide,) = np.nonzero(is_hub[sources])
     hubs[hub[sources[wide]] + symbols[wide]] = wide + 1
     nodes = np.stack([np.cumsum(degree) - degree + 1, degree, hub, closed, running], 1)
-    tables = nodes, np.r_[blank, symbols], np.r_[0, targets], np.r_[_FAR, running[targets]], hubs
+    codes = np.r_[far, running[targets]] << bits | np.r_[blank, symbols]
+    tables = nodes, codes, np.r_[0, targets], hubs
     return Trie(*(table.astype("int32") for table in tables)), tried

@@ -81,7 +81,7 @@ class CTCDecoder(Layer):
             )
 
         def as_classes(ids: Any) -> Any:
-            return None if ids is None else ids - ((ids > 0) & (ids <= self.blank))
+            return ids if ids is None or not self.blank else ids - ((ids > 0) & (ids <= self.blank))
 
         lexicon, separator = as_classes(self.lexicon), as_classes(self.separator)
         search = Search("CTCDecoder", self.beam_width, self.top_paths, lexicon, separator)
