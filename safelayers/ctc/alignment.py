@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from safelayers.ctc import lattice
 from safelayers.ctc.frames import read_frames
+from safelayers.ctc.lattice import BEST_PATH, Lattice
 from safelayers.ctc.loss import read_targets
 from safelayers.ctc.transcripts import PAD
 from safelayers.frameworks import Tensor, keeping_weights, native, ops
 from safelayers.guarding import faults
-from safelayers.reading.shifting import log_sum, shifted
+from safelayers.reading.shifting import below, largest_of, log_sum
 
 
 class Alignment(NamedTuple):
@@ -62,13 +62,11 @@ def ctc_align(
 
 @native.compiled
 def _align(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, ...]:
-    labels = lattice.slots(ids)
-    logits = shifted(logits)
-    norm = log_sum(logits)
-    score, leans = lattice.forward(logits, norm, real, labels, blank, lattice.BEST_PATH)
-    (emits,) = lattice.backward(labels, leans, lambda share: [share > 0])
-    emits &= real[..., None]
-    path = ops.max(ops.where(emits, labels[:, None], PAD), axis=2)
+    lattice, largest = Lattice(ids), largest_of(logits)
+    norm = log_sum(below(logits, largest))
+    score, leans = lattice.forward(logits, largest, norm, real, blank, BEST_PATH)
+    emits = (ops.swapaxes(lattice.laid(lattice.backward(leans)), 0, 1) > 0) & real[..., None]
+    path = ops.max(ops.where(emits, lattice.labels[:, None], PAD), axis=2)
     path = ops.where(real & (path == PAD), blank, path)
     frames = ops.arange(ops.shape(real)[1], dtype="int32")[:, None]
     last = ops.max(ops.where(emits, frames, PAD), axis=1)

@@ -12,6 +12,7 @@ then pours a mass of 1 from the final state to the first, splitting it at each s
 It needs no logarithm, no emission and no difference of large numbers, and loses no mass.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,92 +49,115 @@ ALL_PATHS = Paths(lambda gap: ops.tanh(0.5 * gap), _gain)
 BEST_PATH = Paths(lambda gap: 2 * ops.cast(gap >= 0, gap.dtype) - 1, lambda lean: 0.0)
 
 
-def slots(ids: Tensor) -> Tensor:
-    """Labels `(B, L)` with the last slot, which holds none."""
-    return ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)
+class Lattice:
+    """The slots of a batch of labels, `(B, L)`.
 
-
-def forward(
-    logits: Tensor, norm: Tensor, real: Tensor, labels: Tensor, blank: int, paths: Paths
-) -> tuple[Tensor, Tensors]:
-    """Each row's log-probability, and the leans for `backward`.
-
-    `logits - norm` are the log-probabilities, and `labels` come from `slots`.
+    XLA vectorises along the last axis alone. So a frame's states are `(B, L + 1)`, but for a wide
+    batch `(L + 1, B)`, which on a CPU is up to a quarter faster.
     """
-    repeats = _repeats(labels)
-    nowhere = ops.full(ops.shape(labels), NEVER, logits.dtype)
-    absent = ops.where(labels == PAD, nowhere, 0.0)
 
-    def join(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        lean = paths.lean(first - second)
-        return ops.where(lean >= 0, first, second) + paths.gain(lean), lean
+    def __init__(self, ids: Tensor) -> None:
+        self.labels = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)  # the last holds none
+        batch = ids.shape[0]
+        self.axis = 0 if isinstance(batch, int) and batch >= 32 else 1
+        labels = self.laid(self.labels)
+        self.empty = labels == PAD
+        self.repeats = labels == self._previous(labels, PAD)
+        self.final = self.empty & (self._previous(labels, 0) != PAD)  # after the last label
 
-    def step(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
-        blanks, emitted = state
-        of_labels, of_blank, norm, closed = frame
+    def laid(self, x: Tensor) -> Tensor:
+        """`(..., B, L + 1)` as the states lie, or back."""
+        return x if self.axis else ops.swapaxes(x, -1, -2)
 
-        def log_prob(logit: Tensor) -> Tensor:
-            return ops.where(logit - norm > NEVER, logit - norm, NEVER - closed)
+    def forward(
+        self, logits: Tensor, largest: Tensor, norm: Tensor, real: Tensor, blank: int, paths: Paths
+    ) -> tuple[Tensor, Tensors]:
+        """Each row's log-probability, and the leans for `backward`.
 
-        arrived, blank_lean = join(blanks, _previous(emitted, NEVER) + closed)
-        ready, label_lean = join(emitted, ops.where(repeats, blanks, arrived) + closed)
-        # Precision is best near 0, so that is where the likeliest state is kept.
-        peak = ops.max(arrived, axis=1, keepdims=True)
-        blanks = arrived + (log_prob(of_blank) - peak)
-        emitted = ready + (log_prob(of_labels) - peak + absent)
-        return (blanks, emitted), (peak, blank_lean, label_lean)
+        `logits - largest - norm` are the log-probabilities.
+        """
+        nowhere = ops.full(ops.shape(self.empty), NEVER, logits.dtype)
+        absent = ops.where(self.empty, nowhere, 0.0)
 
-    # A skipped frame lets no path move, and its log-probabilities come to 0 whatever it holds.
-    # Numbers say so, since flags would keep XLA from vectorising the step.
-    skipping = ops.where(real, norm, float("inf")), ops.where(real, ops.zeros_like(norm), NEVER)
-    by_frame = [ops.transpose(x)[..., None] for x in (logits[..., blank], *skipping)]
-    # With an index for every element, XLA writes the result in order and transposes nothing.
-    columns = ops.maximum(labels, 0) + ops.zeros_like(by_frame[0], "int32")
-    of_labels = native.take(ops.swapaxes(logits, 0, 1), columns)
-    start = _previous(nowhere, 0.0), nowhere
-    (blanks, emitted), (peaks, *leans) = native.scan(step, start, [of_labels, *by_frame])
-    arrived, last_lean = join(blanks, _previous(emitted, NEVER))
-    total = ops.sum(ops.where(_final(labels), arrived, 0.0), axis=1) + ops.sum(peaks, axis=(0, 2))
-    total = ops.where(total < NEVER / 10, float("-inf"), ops.where(total > 0, 0.0, total))
-    broken = ops.any(real & ops.isnan(norm), axis=1)
-    return ops.where(broken, float("nan"), total), (*leans, last_lean)
+        def join(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+            lean = paths.lean(first - second)
+            return ops.where(lean >= 0, first, second) + paths.gain(lean), lean
 
+        def step(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
+            blanks, emitted = state
+            of_labels, of_blank, largest, norm, closed = frame
 
-def backward(labels: Tensor, leans: Tensors, digest: Callable[[Tensor], Tensors]) -> Tensors:
-    """`digest(emitted)` for each frame, stacked along axis 1. A skipped frame's has no meaning.
+            def log_prob(logit: Tensor) -> Tensor:
+                # The minimum keeps XLA from fusing the difference with a product: see `shifting`.
+                value = ops.minimum(logit, largest) - largest - norm
+                return ops.where(value > NEVER, value, NEVER - closed)
 
-    `emitted`, `(B, L + 1)`, is the probability that the frame emits each slot's label. The rest is
-    the blank's.
-    """
-    *by_frame, last_lean = leans
-    repeats = ops.cast(_repeats(labels), last_lean.dtype)
+            arrived, blank_lean = join(blanks, self._previous(emitted, NEVER) + closed)
+            ready, label_lean = join(emitted, ops.where(self.repeats, blanks, arrived) + closed)
+            # Precision is best near 0, so that is where the likeliest state is kept.
+            peak = self._peak(arrived)
+            blanks = arrived + (log_prob(of_blank) - peak)
+            emitted = ready + (log_prob(of_labels) - peak + absent)
+            return (blanks, emitted), (peak, blank_lean, label_lean)
 
-    def split(arrived: Tensor, lean: Tensor) -> tuple[Tensor, Tensor]:
-        blanks = arrived * (0.5 + 0.5 * lean)
-        return blanks, ops.pad((arrived - blanks)[:, 1:], [(0, 0), (0, 1)])
+        # A skipped frame lets no path move, and its log-probabilities come to 0 whatever it holds.
+        # Numbers say so, since flags would keep XLA from vectorising the step.
+        skipping = ops.where(real, norm, float("inf")), ops.where(real, ops.zeros_like(norm), NEVER)
+        by_frame = [
+            ops.transpose(x)[..., None] for x in (logits[..., blank], largest[..., 0], *skipping)
+        ]
+        # With an index for every element, XLA writes the result in order and transposes nothing.
+        columns = ops.maximum(self.labels, 0) + ops.zeros_like(by_frame[0], "int32")
+        of_labels = native.take(ops.swapaxes(logits, 0, 1), columns)
+        frames = [self.laid(x) for x in (of_labels, *by_frame)]
+        start = self._previous(nowhere, 0.0), nowhere
+        (blanks, emitted), (peaks, *leans) = native.scan(step, start, frames)
+        arrived, last_lean = join(blanks, self._previous(emitted, NEVER))
+        total = ops.sum(ops.where(self.final, arrived, 0.0), axis=self.axis)
+        total += ops.sum(peaks, axis=(0, 1 + self.axis))
+        total = ops.where(total < NEVER / 10, float("-inf"), ops.where(total > 0, 0.0, total))
+        broken = ops.any(real & ops.isnan(norm), axis=1)
+        return ops.where(broken, float("nan"), total), (*leans, last_lean)
 
-    def step(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
-        blanks, emitted = state
-        blank_lean, label_lean = frame
-        stayed = emitted * (0.5 + 0.5 * label_lean)
-        entered = emitted - stayed
-        repeated = entered * repeats
-        blanks, left = split(blanks + (entered - repeated), blank_lean)
-        return (blanks + repeated, stayed + left), digest(emitted)
+    def backward(self, leans: Tensors, digest: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The probability that each frame emits each slot's label: states, stacked by frame.
 
-    end = split(ops.cast(_final(labels), last_lean.dtype), last_lean)
-    _, digests = native.scan(step, end, by_frame, reverse=True)
-    return [ops.swapaxes(x, 0, 1) for x in digests]
+        The rest is the blank's, and a skipped frame's has no meaning. With `digest`, what that
+        makes of each frame's is stacked instead.
+        """
+        *by_frame, last_lean = leans
+        repeats = ops.cast(self.repeats, last_lean.dtype)
 
+        def split(arrived: Tensor, lean: Tensor) -> tuple[Tensor, Tensor]:
+            blanks = arrived * (0.5 + 0.5 * lean)
+            return blanks, self._moved(arrived - blanks, slice(1, None), (0, 1), 0.0)
 
-def _previous(x: Tensor, first: float) -> Tensor:
-    return ops.pad(x[:, :-1], [(0, 0), (1, 0)], constant_values=first)
+        def step(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
+            blanks, emitted = state
+            blank_lean, label_lean = frame
+            stayed = emitted * (0.5 + 0.5 * label_lean)
+            entered = emitted - stayed
+            repeated = entered * repeats
+            blanks, left = split(blanks + (entered - repeated), blank_lean)
+            return (blanks + repeated, stayed + left), [digest(emitted) if digest else emitted]
 
+        end = split(ops.cast(self.final, last_lean.dtype), last_lean)
+        _, (stacked,) = native.scan(step, end, by_frame, reverse=True)
+        return stacked
 
-def _repeats(labels: Tensor) -> Tensor:
-    return labels == _previous(labels, PAD)
+    def _previous(self, x: Tensor, first: float) -> Tensor:
+        return self._moved(x, slice(-1), (1, 0), first)
 
+    def _moved(self, x: Tensor, kept: slice, widths: tuple[int, int], value: float) -> Tensor:
+        if self.axis:
+            return ops.pad(x[:, kept], [(0, 0), widths], constant_values=value)
+        return ops.pad(x[kept], [widths, (0, 0)], constant_values=value)
 
-def _final(labels: Tensor) -> Tensor:
-    """The slot after each row's last label."""
-    return (labels == PAD) & (_previous(labels, 0) != PAD)
+    def _peak(self, x: Tensor) -> Tensor:
+        """Along the last axis XLA takes a maximum one element at a time, so a row is folded."""
+        slots = x.shape[self.axis]
+        if self.axis and isinstance(slots, int) and slots > 32:
+            part = -(-slots // 8)
+            starts = (min(n * part, slots - part) for n in range(8))
+            x = functools.reduce(ops.maximum, (x[:, n : n + part] for n in starts))
+        return ops.max(x, axis=self.axis, keepdims=True)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.ctc import lattice
 from safelayers.ctc.frames import Frames, read_frames
 from safelayers.ctc.host import on_host
+from safelayers.ctc.lattice import ALL_PATHS, Lattice
 from safelayers.ctc.transcripts import PAD, read_labels, too_long
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, Tensors, keeping_weights, native, ops, to_tensor
 from safelayers.guarding import faults
-from safelayers.reading.shifting import below, largest_of, log_sum
+from safelayers.reading.shifting import below, largest_of, log_of
 
 
 class Targets(NamedTuple):
@@ -102,28 +102,40 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
 @native.compiled
 def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
     largest = largest_of(logits)
-    logits = below(logits, largest)
-    norm = log_sum(logits)
-    total, leans = lattice.forward(logits, norm, real, lattice.slots(ids), blank, lattice.ALL_PATHS)
-    return 0.0 - total, (total, largest, norm, *leans)
+    powers = ops.exp(below(logits, largest))  # XLA makes the gradient in their place
+    sums = ops.sum(powers, -1)
+    total, leans = Lattice(ids).forward(logits, largest, log_of(sums), real, blank, ALL_PATHS)
+    return 0.0 - total, (total, powers, sums, *leans)
 
 
 @native.compiled
 def _backward(
-    upstream: Tensor, logits: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
+    upstream: Tensor, _: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
 ) -> Tensor:
     """The gradient of a frame's logits: their softmax, less what the alignments emit there."""
-    total, largest, norm, *leans = saved
-    labels, classes = lattice.slots(ids), logits.shape[-1]
+    total, powers, sums, *leans = saved
+    lattice, (batch, frames, classes) = Lattice(ids), ops.shape(powers)
+    used = real & ~ops.isinf(total)[:, None]
     # Empty slots add 0, each to another class: sums into one place would wait for each other.
-    places = ops.arange(ops.shape(labels)[1], dtype="int32")
-    columns = ops.where(labels == PAD, places % classes, labels)
+    places = ops.arange(ops.shape(lattice.labels)[1], dtype="int32")
+    columns = lattice.laid(ops.where(lattice.labels == PAD, places % classes, lattice.labels))
+    rows = lattice.laid(ops.arange(batch, dtype="int32")[:, None])
 
-    def by_class(emitted: Tensor) -> Tensors:
-        return native.add_at(emitted, columns, classes), 1 - ops.sum(emitted, axis=1, keepdims=True)
+    def gradient(of_labels: Tensor, in_all: Tensor) -> Tensor:
+        of_blank, scale = 1 - ops.transpose(in_all)[..., None], upstream[:, None, None]
+        emitted = ops.where(ops.arange(classes) == blank, of_blank, of_labels)
+        return ops.where(used[..., None], powers * (scale / sums[..., None]) - scale * emitted, 0.0)
 
-    of_labels, of_blank = lattice.backward(labels, leans, by_class)
-    emitted = ops.where(ops.arange(classes) == blank, of_blank, of_labels)
-    softmax = ops.exp(below(logits, largest) - norm[..., None])
-    gradient = upstream[:, None, None] * (softmax - emitted)
-    return ops.where((real & ~ops.isinf(total)[:, None])[..., None], gradient, 0.0)
+    slots = lattice.labels.shape[1]
+    if classes > 8 * (slots if isinstance(slots, int) else 64):  # most classes are never emitted
+        emitted = lattice.backward(leans)
+        scales = lattice.laid(ops.transpose(ops.where(used, -upstream[:, None], 0.0))[..., None])
+        index = rows, ops.arange(frames, dtype="int32")[:, None, None], columns
+        less = ops.where(scales == 0, 0.0, scales * emitted)
+        return native.add_to(gradient(0.0, ops.sum(emitted, 1 + lattice.axis)), index, less)
+
+    def by_class(emitted: Tensor) -> Tensor:
+        return native.segment_sum(emitted, rows * classes + columns, batch * classes)
+
+    emitted = ops.reshape(lattice.backward(leans, by_class), (frames, batch, classes))
+    return gradient(ops.swapaxes(emitted, 0, 1), ops.sum(emitted, -1))

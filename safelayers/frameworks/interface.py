@@ -54,6 +54,10 @@ class Framework(abc.ABC):
         flat = indices + size * self.ops.arange(batch, dtype="int32")[:, None]
         return self.ops.reshape(self.segment_sum(values, flat, batch * size), (batch, size, *rest))
 
+    def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
+        """`x[*index] += values`, which XLA does in place. The indices broadcast to `values`."""
+        raise NotImplementedError("Only the lattice needs it, which torch does not run.")
+
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest along the last axis, and their indices. Of equals, the first wins."""
         return self.ops.top_k(x, k)

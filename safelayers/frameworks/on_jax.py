@@ -44,6 +44,9 @@ class Native(Framework):
         sums = jnp.zeros((size, *values.shape[2:]), values.dtype)
         return sums.at[indices].add(values, **_IN_BOUNDS)
 
+    def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
+        return x.at[*index].add(values, **_IN_BOUNDS)
+
     def scan(
         self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False
     ) -> tuple[Tensors, Tensors]:

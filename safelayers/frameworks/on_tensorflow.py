@@ -38,6 +38,10 @@ class Native(Framework):
     def segment_sum(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
         return tf.math.unsorted_segment_sum(values, indices, size)
 
+    def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
+        places = tf.stack([tf.broadcast_to(part, tf.shape(values)) for part in index], -1)
+        return tf.tensor_scatter_nd_add(x, places, values)
+
     def scan(
         self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False
     ) -> tuple[Tensors, Tensors]:

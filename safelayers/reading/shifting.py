@@ -30,5 +30,8 @@ def shifted(logits: Tensor) -> Tensor:
 
 def log_sum(shifted: Tensor) -> Tensor:
     """`shifted` logits less this are log-probabilities. It is NaN in a row that is not finite."""
-    total = ops.sum(ops.exp(shifted), -1)
+    return log_of(ops.sum(ops.exp(shifted), -1))
+
+
+def log_of(total: Tensor) -> Tensor:
     return ops.where(ops.isfinite(total), ops.log(total), math.nan)

@@ -127,9 +127,10 @@ def test_alignment_is_the_best_path_of_its_label(seed):
                 place = len(collapse(path[: step + 1], 2)) - 1
                 first[row, place] = frame if first[row, place] < 0 else first[row, place]
                 last[row, place] = frame
-    aligned = ctc_align(labels, masked(logits, real), blank=-1)
-    for actual, expected in zip(aligned, [paths, first, last, scores], strict=True):
-        close(actual, expected)
+    for chosen in np.arange(4), np.arange(32) % 4:  # a wide batch lies the other way round
+        aligned = ctc_align(labels[chosen], masked(logits[chosen], real[chosen]), blank=-1)
+        for actual, expected in zip(aligned, [paths, first, last, np.array(scores)], strict=True):
+            close(actual, expected[chosen])
 
 
 def test_alignment_of_a_label_that_does_not_fit():

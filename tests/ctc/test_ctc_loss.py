@@ -6,7 +6,17 @@ import pytest
 from safelayers import CTCLoss, SafeLayersError, ctc_loss, loss_gradient
 from safelayers.frameworks import to_tensor
 from tests.ctc_reference import all_paths, batch_alpha_beta, masked, peak, random_batch, total
-from tests.support import XLA, close, jit, keras, once_a_framework, ops, to_numpy, value_and_grad
+from tests.support import (
+    XLA,
+    close,
+    jit,
+    keras,
+    once_a_framework,
+    ops,
+    spread,
+    to_numpy,
+    value_and_grad,
+)
 
 PEAK = peak([1, 0, 2, 0], 4)
 PEAK_LOSS = -total(all_paths(PEAK[0])[1, 2])
@@ -74,6 +84,7 @@ def test_equals_the_sum_over_all_paths(seed, scale, blank):
     close(value_and_grad(lambda x: summed(x, labels, real, blank=blank))(logits)[1], gradient, 1e-4)
 
 
+@spread
 @once_a_framework
 @pytest.mark.parametrize(
     "shape", [(32, 50, 37, 8), (4, 320, 80, 60), (3, 800, 32, 150), (2, 250, 1024, 50)]
@@ -86,8 +97,8 @@ def test_long_sequences_are_exact(shape):
     assert np.abs(to_numpy(gradient) - expected).max() < 1e-4
 
 
-def extreme(kind, batch=4):
-    labels, logits, real = random_batch(batch, 20, 5, 6)
+def extreme(kind, batch=4, classes=5):
+    labels, logits, real = random_batch(batch, 20, classes, 6)
     if kind == "huge":
         logits = (1000 * np.sign(logits) + np.roll(logits, 1)).astype("float32")
     elif kind == "empty labels":
@@ -109,16 +120,20 @@ def test_extreme_values(kind, padding):
     close(gradient, expected, 1e-3 if kind == "huge" else 1e-5)
 
 
-@pytest.mark.only("torch")  # where a wide batch takes another way on a CPU
+@once_a_framework
 @pytest.mark.parametrize("kind", ["huge", "empty labels", "ruled-out classes"])
-def test_extreme_values_and_gaps_in_a_wide_batch(kind):
-    labels, logits, real = extreme(kind, 64)
+def test_extreme_values_and_gaps_in_a_wide_batch_of_many_classes(kind):
+    # Each of the two sizes sends the work another way.
+    labels, logits, real = extreme(kind, 64, 60)
     real[::2, [0, 7]] = False
     losses, expected = batch_alpha_beta(labels, logits, real)
-    logits[~real] = logits[9, 1] = losses[9] = np.nan
-    close(ctc_loss(labels, masked(logits, real), from_logits=True), losses)
+    logits[~real] = logits[9, 1] = np.nan
     gradient = to_numpy(loss_and_gradient(logits, labels, real)[1])
-    close(np.delete(gradient, 9, 0), np.delete(expected, 9, 0), 1e-4)
+    close(np.delete(gradient, 9, 0), np.delete(expected, 9, 0), 1e-3 if kind == "huge" else 1e-5)
+    assert np.isnan(gradient[9]).any()
+    logits[9, 1] = 0
+    losses[9] = batch_alpha_beta(labels[9:10], logits[9:10], real[9:10])[0][0]
+    close(loss_and_gradient(logits, labels, real)[0], losses.sum())
 
 
 def test_nan_in_a_real_frame_shows_in_its_row_alone():
