@@ -88,8 +88,8 @@ class Lattice:
             of_labels, of_blank, largest, norm, closed = frame
 
             def log_prob(logit: Tensor) -> Tensor:
-                # The minimum keeps XLA from fusing the difference with a product: see `shifting`.
-                value = ops.minimum(logit, largest) - largest - norm
+                # The choice keeps XLA from fusing the difference with a product: see `shifting`.
+                value = ops.where(logit <= largest, logit, largest) - largest - norm
                 return ops.where(value > NEVER, value, NEVER - closed)
 
             arrived, blank_lean = join(blanks, self._previous(emitted, NEVER) + closed)
