@@ -48,7 +48,7 @@ test-gpu:
 	$($(GPU_BACKEND)) $(PYTHON) -m pytest -q --gpu -m "not needs_tensorflow"
 
 bench: setup
-	for topic in fit minimize crossentropy ctc second_order images check; do for backend in tensorflow jax; do \
+	for topic in fit minimize crossentropy linear ctc second_order images check; do for backend in tensorflow jax; do \
 		echo "## $$topic on $$backend"; \
 		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.$$topic || exit; \
 	done; done
@@ -58,6 +58,6 @@ bench: setup
 	echo "## data"; $(tensorflow) $(BIN)/python -m benchmarks.data
 
 bench-gpu:
-	for topic in fit minimize crossentropy ctc; do \
+	for topic in fit minimize crossentropy linear ctc; do \
 		echo "## $$topic"; $($(GPU_BACKEND)) $(PYTHON) -m benchmarks.$$topic || exit; \
 	done

@@ -35,7 +35,7 @@ def on_tensorflow(loss, labels, logits):
 
 def main():
     rows = []
-    for shape in (2048, 32000), (262144, 21):
+    for shape in (2048, 32000), (8192, 1000), (262144, 21), (256, 10):
         rng = np.random.default_rng(0)
         logits = rng.standard_normal(shape, "float32")
         labels = rng.integers(shape[1], size=shape[0]).astype("int32")
@@ -55,7 +55,7 @@ def main():
             logits,
         )
         seconds = in_turns(
-            {name: run for name, (run, _) in peers.items()}, 9 if shape[1] > 99 else 61
+            {name: run for name, (run, _) in peers.items()}, 7 if logits.size > 10**7 else 31
         )
         for name, (_, memory) in peers.items():
             rows.append(

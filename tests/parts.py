@@ -4,7 +4,7 @@ import numpy as np
 
 import safelayers as sl
 from tests.references import ids, normal
-from tests.support import XLA, keras
+from tests.support import XLA, keras, ops
 
 layers = keras.layers
 
@@ -29,6 +29,20 @@ def reader():
     metrics = [sl.CharacterErrorRate(blank=-1), sl.WordErrorRate(2, blank=-1)]
     model.compile("sgd", sl.CTCLoss(blank=-1, infeasible="skip"), metrics=metrics, jit_compile=XLA)
     return model
+
+
+def speller():
+    """It only predicts, and takes the reader's data."""
+    frames, lengths = keras.Input((None, 2)), keras.Input((), dtype="int32")
+    logits = layers.Dense(4)(sl.SequenceMask()(frames, lengths))
+    decoder = sl.CTCDecoder("ab ", 4, 2, ["ab", "b"], " ", return_log_probability=True)
+    return sl.SafeModel([frames, lengths], list(decoder(logits)))
+
+
+def language_loss(table, tokens):
+    """A loss with no class of its own, with a tied embedding."""
+    hidden = ops.take(table, tokens[:, :-1], axis=0)
+    return sl.linear_crossentropy(tokens[:, 1:], hidden, ops.transpose(table), ignore_class=0)
 
 
 # Flipping leaves these as they are, so training and inference have the same loss.

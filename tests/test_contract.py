@@ -9,7 +9,7 @@ import pytest
 
 import safelayers as sl
 from safelayers.frameworks import LEGACY, tree
-from tests.parts import DATA, MODELS
+from tests.parts import DATA, MODELS, speller
 from tests.support import XLA, close, keras, spread, to_numpy
 
 pytestmark = spread
@@ -31,6 +31,7 @@ def parts_of(model):
 def test_the_models_hold_every_class_that_can_be_saved():
     public = {name for name in sl.__all__ if inspect.isclass(getattr(sl, name))}
     held = {type(part).__name__ for make in MODELS.values() for part in parts_of(make())}
+    held |= {type(layer).__name__ for layer in speller().layers}
     assert public - held == {"Alphabet", "Guard", "ImageSummary", "SafeLayersError"}
 
 
@@ -79,6 +80,19 @@ def test_a_released_file_loads_with_the_same_results(name):
     close(model(x), expected["outputs"])
     logs = model.evaluate(x, y, verbose=0, return_dict=True)
     assert logs == pytest.approx(expected["logs"], rel=1e-5)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_a_released_decoder_reads_the_same(policy):
+    model, (labels, scores) = saved("speller")
+    if policy != "float32":
+        keras.mixed_precision.set_global_policy(policy)
+        weights, model = model.get_weights(), speller()
+        model.set_weights(weights)
+    assert model.layers[-1].alphabet == sl.Alphabet("ab ")
+    found = model.predict(DATA["reader"][0], verbose=0)
+    assert found[0].tolist() == labels
+    close(found[1], scores, 1e-5 if policy == "float32" else 1e-2)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])

@@ -18,6 +18,7 @@ class Alignment(NamedTuple):
     log_probability: Tensor
 
 
+@native.uncompiled
 @keeping_weights()
 def ctc_align(
     labels: Any,

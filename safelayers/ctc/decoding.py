@@ -64,6 +64,7 @@ def separator_id(given: Any, classes: int, blank: int, owner: str) -> int:
     return separator
 
 
+@native.uncompiled
 @keeping_weights()
 def ctc_decode(
     logits: Any,

@@ -96,9 +96,9 @@ def _listed(lexicon: Any, owner: str) -> Any:
     if isinstance(lexicon, str | bytes) or not isinstance(lexicon, Iterable):
         raise _not_words(lexicon, owner)
     numeric = isinstance(lexicon, np.ndarray) and lexicon.dtype.kind in "iuf"
-    if numeric and lexicon.ndim != 2:
+    if numeric and np.asarray(lexicon).ndim != 2:
         raise _not_words(lexicon, owner)
-    words = lexicon if numeric else list(lexicon)
+    words: Any = lexicon if numeric else list(lexicon)
     if not len(words):
         raise SafeLayersError(
             f"{owner} got an empty lexicon, in which nothing can be read. Give it words, or pass "

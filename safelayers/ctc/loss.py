@@ -24,6 +24,7 @@ class Targets(NamedTuple):
     fault: Tensor
 
 
+@native.uncompiled
 @keeping_weights()
 def ctc_loss(
     labels: Any,

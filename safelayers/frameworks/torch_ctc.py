@@ -6,6 +6,7 @@ is read from the device: padded frames become certain blanks, and an entry of th
 no later label, so each row's result is looked up where its labels end.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -21,7 +22,7 @@ _WIDE = 400
 def halves(logits: Tensor, blank: int) -> tuple[Any, Any]:
     """`forward` and `backward` for `with_gradient`, of logits, real frames and labels."""
     both_ways = logits.requires_grad and torch.is_grad_enabled()
-    return (lambda *x: _forward(*x, blank, both_ways)), _backward
+    return functools.partial(_forward, blank=blank, both_ways=both_ways), _backward
 
 
 def _forward(

@@ -10,7 +10,7 @@ from safelayers.ctc.frames import class_id, read_frames
 from safelayers.ctc.lexicon import checked_words
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Layer, Tensor, ops, register, setting, to_tensor
+from safelayers.frameworks import Layer, Tensor, native, ops, register, setting, to_tensor
 from safelayers.guarding import faults
 from safelayers.layers.masking_base import placeholder
 from safelayers.reading.heads import check_from_logits
@@ -73,6 +73,7 @@ class CTCDecoder(Layer):
         lengths = () if input_length is None else (to_tensor(input_length),)
         return super().__call__(to_tensor(inputs), *lengths, **kwargs)
 
+    @native.uncompiled
     def call(self, inputs: Tensor, input_length: Tensor = None) -> Any:
         self._check_shape(tuple(inputs.shape))
         with setting(faults.asserting, False):

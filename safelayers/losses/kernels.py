@@ -16,19 +16,10 @@ def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
     """`-(1 - s) log p[id] - s mean(log p)`, with no one-hot tensor."""
 
     def value(logits: Tensor, ids: Tensor) -> Tensor:
-        largest = largest_of(logits)
-        chosen = ops.take_along_axis(logits, ids[..., None], -1)
-        if smoothing:
-            chosen = (1 - smoothing) * chosen + smoothing * ops.mean(logits, -1, keepdims=True)
-        return _least_loss(below(logits, largest)) - below(chosen, largest)[..., 0]
+        return sparse_with_slope(logits, ids, smoothing)[0]
 
     def slope(upstream: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
-        powers, classes = ops.exp(shifted(logits)), logits.shape[-1]
-        scale = upstream / ops.sum(powers, -1)
-        is_label = ops.equal(ops.arange(classes, dtype="int32"), ids[..., None])
-        shares = (upstream[..., None] * (own + smoothing / classes) for own in (1 - smoothing, 0))
-        finite = ops.where(powers < math.inf, powers, 0.0)  # not inf, whose scale is 0
-        return finite * scale[..., None] - ops.where(is_label, *shares)
+        return sparse_with_slope(logits, ids, smoothing)[1](upstream)  # XLA shares the work
 
     return native.with_row_slopes(value, slope, logits, ids)
 

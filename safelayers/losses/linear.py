@@ -171,14 +171,16 @@ def _summed(
             return sums, outputs
         slopes = slope(ops.cast(scored, dtype))
         if wanted[0]:
-            outputs.append(ops.matmul(slopes, ops.transpose(kernel)))
+            # Transposed, so that a CPU does not repack the whole kernel for each chunk.
+            outputs.append(ops.matmul(kernel, ops.transpose(slopes)))
         parts = [ops.matmul(ops.transpose(states), slopes)] if wanted[1] else []
         parts += [ops.sum(slopes, 0)] if wanted[2] else []
         return tuple(total + part for total, part in zip(sums, parts, strict=True)), outputs
 
     zeros = tuple(ops.zeros_like(x) for x, w in zip((kernel, bias), wanted[1:], strict=True) if w)
     sums, (losses, *of_hidden) = native.scan(step, zeros, (hidden, ids))
-    return ops.sum(losses), [*(ops.reshape(x, (-1, depth))[:rows] for x in of_hidden), *sums]
+    of_hidden = [ops.reshape(ops.swapaxes(x, 1, 2), (-1, depth))[:rows] for x in of_hidden]
+    return ops.sum(losses), [*of_hidden, *sums]
 
 
 def _chunking(rows: Any, depth: int, classes: int) -> tuple[Any, int]:

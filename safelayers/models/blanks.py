@@ -56,6 +56,7 @@ def _scored(model: Any, outputs: Any, path: structures.Path) -> list[Any]:
         return []
 
 
+@native.uncompiled
 def _filled(model: Any, outputs: Any) -> Any:
     new = {}
     for path, blank, from_logits in _settings(model):

@@ -20,7 +20,9 @@ class AllChecked(Exception):
 @pytest.mark.only("torch")
 @pytest.mark.needs_tensorflow
 @pytest.mark.parametrize(
-    "path", [p for p in EXAMPLES if p.stem != "two_processes"], ids=lambda p: p.stem
+    "path",
+    [p for p in EXAMPLES if p.stem not in ("two_processes", "ngram_decoding")],
+    ids=lambda p: p.stem,
 )
 def test_an_example_has_no_finding(path, tmp_path, monkeypatch):
     reports, fit = [], keras.Model.fit

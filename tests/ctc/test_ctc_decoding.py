@@ -16,7 +16,9 @@ from tests.ctc_reference import (
     rows,
     total,
 )
-from tests.support import close, jit, keras, once_a_framework, ops, to_numpy
+from tests.support import close, jit, keras, once_a_framework, ops, spread, to_numpy
+
+pytestmark = spread
 
 
 def small_batch(seed):

@@ -15,7 +15,9 @@ from safelayers import (
     dense_to_sparse,
 )
 from tests.ctc_reference import batch_alpha_beta, masked, peak, random_batch
-from tests.support import close, once_a_framework, ops, to_numpy, value_and_grad
+from tests.support import close, once_a_framework, ops, spread, to_numpy, value_and_grad
+
+pytestmark = spread
 
 on_tensorflow = pytest.mark.only("tensorflow", "tf_keras")
 ZERO_FIRST = np.repeat(peak([0, 3, 1, 3], 4), 2, axis=0)

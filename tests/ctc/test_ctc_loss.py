@@ -18,6 +18,8 @@ from tests.support import (
     value_and_grad,
 )
 
+pytestmark = spread
+
 PEAK = peak([1, 0, 2, 0], 4)
 PEAK_LOSS = -total(all_paths(PEAK[0])[1, 2])
 
@@ -84,7 +86,6 @@ def test_equals_the_sum_over_all_paths(seed, scale, blank):
     close(value_and_grad(lambda x: summed(x, labels, real, blank=blank))(logits)[1], gradient, 1e-4)
 
 
-@spread
 @once_a_framework
 @pytest.mark.parametrize(
     "shape", [(32, 50, 37, 8), (4, 320, 80, 60), (3, 800, 32, 150), (2, 250, 1024, 50)]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from safelayers.frameworks import to_tensor, tree
-from tests.parts import DATA, MODELS
+from tests.parts import DATA, MODELS, language_loss, speller
 from tests.support import spread
 
 pytestmark = spread
@@ -28,6 +28,16 @@ def test_the_step_exports_for_cuda(name):
     ).mlir_module()
     assert "is_finite" in module  # the guard is part of it
     assert not re.search(r"callback|outfeed|infeed|stablehlo\.(send|recv)", module)
+
+
+@pytest.mark.only("jax")
+def test_the_decoder_and_the_linear_loss_export_for_cuda():
+    import jax
+
+    model, tokens = speller(), DATA["reader"][1].clip(0)
+    work = jax.jit(lambda x, table: (model(x), jax.value_and_grad(language_loss)(table, tokens)))
+    exported = jax.export.export(work, platforms=["cuda"])(DATA["reader"][0], jax.numpy.eye(3))
+    assert not re.search(r"callback|outfeed|infeed|stablehlo\.(send|recv)", exported.mlir_module())
 
 
 @pytest.mark.only("tensorflow", "tf_keras")

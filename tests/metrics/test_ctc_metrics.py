@@ -5,7 +5,9 @@ import pytest
 
 from safelayers import Alphabet, CharacterErrorRate, CTCLoss, SafeLayersError, WordErrorRate
 from tests.ctc_reference import collapse, edit_distance, masked, peak, random_batch
-from tests.support import XLA, close, keras, to_numpy
+from tests.support import XLA, close, keras, spread, to_numpy
+
+pytestmark = spread
 
 ALPHABET = Alphabet("ab ")
 

@@ -5,7 +5,7 @@ A file that was released is never written again. Add a model to `tests/parts.py`
 
 import json
 
-from tests.parts import DATA, MODELS
+from tests.parts import DATA, MODELS, speller
 from tests.support import keras, to_numpy
 from tests.test_contract import SAVED
 
@@ -20,3 +20,10 @@ for name, make in MODELS.items():
     logs = model.evaluate(x, y, verbose=0, return_dict=True)
     results = {"outputs": to_numpy(model(x)).tolist(), "logs": logs}
     (SAVED / f"{name}.json").write_text(json.dumps(results) + "\n")
+
+if not (SAVED / "speller.keras").exists():
+    keras.utils.set_random_seed(0)
+    model = speller()
+    model.save(SAVED / "speller.keras")
+    outputs = [x.tolist() for x in model.predict(DATA["reader"][0], verbose=0)]
+    (SAVED / "speller.json").write_text(json.dumps(outputs) + "\n")
