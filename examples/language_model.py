@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from safelayers import SafeModel, linear_crossentropy
+from safelayers import KeepMask, SafeModel, linear_crossentropy
 
 WORDS, DEPTH, STEPS = 20_000, 64, 32
 
@@ -20,7 +20,7 @@ class LanguageModel(SafeModel):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.embedding = keras.layers.Embedding(WORDS, DEPTH, mask_zero=True)
-        self.memory = keras.layers.GRU(DEPTH, return_sequences=True)
+        self.memory = KeepMask(keras.layers.GRU(DEPTH, return_sequences=True))
 
     def hidden_states(self, tokens):
         return self.memory(self.embedding(tokens))

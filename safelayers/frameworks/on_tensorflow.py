@@ -156,7 +156,7 @@ class Native(Framework):
 
             return value, lambda upstream: slopes(upstream, *inputs)
 
-        return run(*inputs)
+        return run(*map(tf.convert_to_tensor, inputs))  # a variable must be read outside
 
     def with_row_slopes(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
         def run(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

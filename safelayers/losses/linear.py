@@ -22,6 +22,7 @@ from safelayers.frameworks import (
 )
 from safelayers.guarding import faults, replicas
 from safelayers.losses import kernels
+from safelayers.models import suspects
 from safelayers.reading import labels as label_checks
 from safelayers.reading import weighting
 
@@ -58,6 +59,8 @@ def linear_crossentropy(
     """
     _check_settings(ignore_class, label_smoothing)
     mask = get_mask(hidden)
+    if following := suspects.trail.get():  # so that a SafeModel notices if that mask was lost
+        following.scored += suspects.floats(hidden)
     hidden, kernel, bias = _layer(hidden, kernel, bias)
     ids, real, fault = _read_labels(labels, hidden, mask, kernel.shape[1], ignore_class)
     total = native.with_gradients(

@@ -77,7 +77,8 @@ class Tied(SafeModel):
         return linear_crossentropy(y, hidden, ops.transpose(self.embedding.embeddings)), None
 
 
-@pytest.mark.parametrize("policy", ["float32", pytest.param("mixed_float16", marks=only_once)])
+@spread
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_a_tied_embedding_takes_the_true_step(policy):
     keras.mixed_precision.set_global_policy(policy)
     x, y = np.array([[1, 2, 3], [4, 0, 0]], "int32"), np.array([[2, 3, 6], [1, 9, 0]], "int32")
@@ -91,6 +92,24 @@ def test_a_tied_embedding_takes_the_true_step(policy):
     close(model.get_weights()[0], table - of_kernel.T, 1e-5 if policy == "float32" else 1e-3)
     with pytest.raises(SafeLayersError, match=r"linear_crossentropy got the label 7.*7 outputs"):
         model.fit(x, y + 1, shuffle=False, verbose=0)
+
+
+def test_a_layers_variables_train_and_a_lost_mask_is_a_fault():
+    class Lossy(Tied):
+        def call(self, tokens):
+            return 2 * self.embedding(tokens)
+
+        def compute_step(self, x, y, sample_weight, training):
+            return linear_crossentropy(y, self(x), self.head.kernel, self.head.bias, 0), None
+
+    x, model = np.array([[1, 2, 0]], "int32"), Lossy()
+    model.head = keras.layers.Dense(7)
+    model.head.build((None, 4))
+    model.compile("sgd", jit_compile=XLA)
+    model.fit(x, x, verbose=0)  # ignore_class leaves the padding out
+    assert model.head.get_weights()[1].all()
+    with pytest.raises(SafeLayersError, match="mask"):
+        model.fit(x, x + 1, verbose=0)
 
 
 @pytest.mark.only("jax")
