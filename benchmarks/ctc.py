@@ -137,7 +137,9 @@ def speed():
         runs = {"ours": on_backend(ours, data), **others}
         if FRAMEWORK == "tensorflow":
             runs["ours, no jit_compile"] = on_tensorflow(ours, data, xla=False)
-        seconds = interleaved(runs, rounds=41 if shape == SHAPES[0] else 9)
+        # On TensorFlow, Keras's loss takes thirty times as long as ours, so it is timed once.
+        slow = {"Keras": runs.pop("Keras")} if FRAMEWORK == "tensorflow" else {}
+        seconds = interleaved(runs, rounds=41 if shape == SMALL else 7) | interleaved(slow, 1)
         own = seconds.pop("ours")
         leads.append(min(seconds[name] for name in others) / own)
         exact = on_torch(torch_loss, data, torch.float64)().cpu().numpy()

@@ -137,7 +137,7 @@ def leading(
     limit = xp.zeros_like(lengths) + cast(xp.array(size), "float32")
     bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == xp.floor(lengths)))
     fault = report_first(bad, describe, lengths, limit)
-    return xp.arange(size, dtype="float32") < lengths[:, None], fault
+    return cast(xp.arange(0, size, 1, dtype="int32"), "float32") < lengths[:, None], fault
 
 
 def row_weights(sample_weight: Any, real: Tensor, owner: str) -> tuple[Tensor | None, Tensor]:

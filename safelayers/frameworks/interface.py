@@ -51,7 +51,8 @@ class Framework(abc.ABC):
     def add_at(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
         """`segment_sum` within each row, as `(B, size, ...)`."""
         batch, _, *rest = self.ops.shape(values)
-        flat = indices + size * self.ops.arange(batch, dtype="int32")[:, None]
+        # With a start and a step, which JAX 0.5 needs for a size that an export leaves open.
+        flat = indices + size * self.ops.arange(0, batch, 1, dtype="int32")[:, None]
         return self.ops.reshape(self.segment_sum(values, flat, batch * size), (batch, size, *rest))
 
     def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:

@@ -35,13 +35,13 @@ def count(mask: Tensor) -> Tensor:
 
 
 def positions(width: Any) -> Tensor:
-    return ops.arange(width, dtype="int32")[None]
+    return ops.arange(0, width, 1, dtype="int32")[None]
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
     """`x[b, index[b, i]]`. An index out of range gives some step of the same row."""
     batch, width, *rest = ops.shape(x)
-    rows = ops.clip(index, 0, width - 1) + ops.arange(batch, dtype="int32")[:, None] * width
+    rows = ops.clip(index, 0, width - 1) + ops.arange(0, batch, 1, dtype="int32")[:, None] * width
     return ops.take(ops.reshape(x, (batch * width, *rest)), rows, axis=0)
 
 

@@ -113,7 +113,13 @@ def test_one_file_and_one_export_go_from_frames_to_text(tmp_path):
     elif XLA:
         import tensorflow as tf
 
-        model.export(str(tmp_path / "served"))
+        # Keras 3.10 would wrap a reloaded model's lone input in a list.
+        specs = (
+            {}
+            if CONFIGURATION == "tf_keras"
+            else {"input_signature": [tf.TensorSpec([None, None, 4])]}
+        )
+        model.export(str(tmp_path / "served"), **specs)
         served = tf.saved_model.load(tmp_path / "served")
         labels, scores = served.serve(X)
     else:

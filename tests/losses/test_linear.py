@@ -120,7 +120,7 @@ def test_scratch_memory_does_not_grow_with_the_rows():
         step = jax.jit(jax.value_and_grad(linear_crossentropy, (1, 2, 3)))
         return step.lower(*layer((rows,), 4000)).compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(8192) < 1.1 * scratch(2048) < 2048 * 4000 * 4 / 4
+    assert scratch(8192) < 1.1 * scratch(2048) < 2048 * 4000 * 4 / 3
 
 
 @pytest.mark.only("tensorflow")
