@@ -120,8 +120,9 @@ def sparse_kernel(logits, labels, label_length, input_length):
 
 def peers(data):
     found = {"torch": on_torch(torch_loss, data)}
-    if FRAMEWORK != "torch":
+    if FRAMEWORK == "jax":  # on TensorFlow it is thirty times slower, and would take minutes
         found["Keras"] = on_backend(stock, data)
+    if FRAMEWORK != "torch":
         found["optax"] = on_jax(optax_loss, data)
     if FRAMEWORK == "tensorflow":
         found["TF sparse"] = on_tensorflow(sparse_kernel, data, xla=False)
@@ -137,9 +138,7 @@ def speed():
         runs = {"ours": on_backend(ours, data), **others}
         if FRAMEWORK == "tensorflow":
             runs["ours, no jit_compile"] = on_tensorflow(ours, data, xla=False)
-        # On TensorFlow, Keras's loss takes thirty times as long as ours, so it is timed once.
-        slow = {"Keras": runs.pop("Keras")} if FRAMEWORK == "tensorflow" else {}
-        seconds = interleaved(runs, rounds=41 if shape == SMALL else 7) | interleaved(slow, 1)
+        seconds = interleaved(runs, rounds=41 if shape == SMALL else 7)
         own = seconds.pop("ours")
         leads.append(min(seconds[name] for name in others) / own)
         exact = on_torch(torch_loss, data, torch.float64)().cpu().numpy()

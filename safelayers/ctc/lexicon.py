@@ -201,7 +201,7 @@ def _tables(
     degree = np.bincount(sources, minlength=len(ends))
     # All edges if that is cheap. Else as many as the beam can hold, and the quickest.
     room = max(width + 2, 8)
-    tried = max(int(degree.max()), 1) if degree.max() <= 3 * room else room
+    tried = max(int(degree.max()), 1) if degree.max() <= 2 * room else room
     is_hub = degree > tried
     hub = np.cumsum(is_hub) * is_hub * classes
     hubs = np.zeros(hub.max() + classes if is_hub.any() else 1, "int32")
