@@ -173,9 +173,12 @@ def growth():
 
 
 def staged(decode, *tensors):
+    def run(*tensors):  # tf.function would take a partial's lexicon for 50,000 arguments
+        return decode(*tensors)[0]
+
     if FRAMEWORK != "torch":
-        decode = (jax.jit if FRAMEWORK == "jax" else tf.function)(decode)
-    return lambda: to_numpy(decode(*tensors)[0])
+        run = (jax.jit if FRAMEWORK == "jax" else tf.function)(run)
+    return lambda: to_numpy(run(*tensors))
 
 
 def beam():
