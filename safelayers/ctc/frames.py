@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.ctc import padding
+from safelayers.ctc import marking
 from safelayers.ctc.host import cast, on_host
 from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
@@ -41,7 +41,7 @@ def read_frames(
     blank = class_id(blank, "blank", tensor.shape[-1], owner)
     mask, is_array = output_mask(outputs), isinstance(outputs, np.ndarray)
     if mask is None and input_length is None and (predicted or is_array):
-        mask = to_tensor(~padding.marked(outputs if is_array else tensor, blank))
+        mask = to_tensor(~marking.marked(outputs if is_array else tensor, blank))
     real, bad_length = real_frames(tensor, mask, input_length, owner)
     real = to_tensor(real)
     logits, bad_values = class_logits(outputs, from_logits, owner, real, order_only)

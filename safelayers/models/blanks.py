@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safelayers.ctc.padding import with_certain_blanks
+from safelayers.ctc.marking import with_certain_blanks
 from safelayers.frameworks import get_mask, inventory, native, set_mask, tree
 from safelayers.models.ragged_labels import takes_transcripts
 from safelayers.reading import structures
