@@ -1,13 +1,14 @@
-"""CTC against its peers: the loss with its gradient, its growth, and beam search.
+"""CTC against its peers: the loss with its gradient, its growth, beam search and a lexicon.
 
 On JAX and torch the peers are those that need no TensorFlow, so this also runs on a GPU machine
-without it. Name parts to run only those: `python -m benchmarks.ctc speed growth beam`.
+without it. Name parts to run only those: `python -m benchmarks.ctc speed growth beam lexicon`.
 """
 
 import functools
 import importlib.util
 import statistics
 import sys
+import time
 
 import numpy as np
 import torch
@@ -16,7 +17,16 @@ from benchmarks.timing import interleaved, table
 from safelayers import ctc_decode, ctc_loss
 from safelayers.frameworks import FRAMEWORK, ops, to_numpy
 
-SHAPES = [(32, 50, 37, 8), (32, 320, 80, 60), (16, 800, 32, 150), (16, 250, 1024, 50)]
+SMALL = (32, 50, 37, 8)
+LARGE = [
+    (32, 320, 80, 60),
+    (16, 800, 32, 150),
+    (16, 250, 1024, 50),
+    (64, 128, 100, 30),
+    (8, 1000, 29, 200),
+]
+LARGE_ALPHABETS = [(16, 200, 2000, 40), (8, 100, 8000, 20)]
+SHAPES = [SMALL, *LARGE, *LARGE_ALPHABETS]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 if FRAMEWORK == "tensorflow":
@@ -110,8 +120,9 @@ def sparse_kernel(logits, labels, label_length, input_length):
 
 def peers(data):
     found = {"torch": on_torch(torch_loss, data)}
-    if FRAMEWORK != "torch":
+    if FRAMEWORK == "jax":  # on TensorFlow it is thirty times slower, and would take minutes
         found["Keras"] = on_backend(stock, data)
+    if FRAMEWORK != "torch":
         found["optax"] = on_jax(optax_loss, data)
     if FRAMEWORK == "tensorflow":
         found["TF sparse"] = on_tensorflow(sparse_kernel, data, xla=False)
@@ -127,7 +138,7 @@ def speed():
         runs = {"ours": on_backend(ours, data), **others}
         if FRAMEWORK == "tensorflow":
             runs["ours, no jit_compile"] = on_tensorflow(ours, data, xla=False)
-        seconds = interleaved(runs, rounds=41 if shape == SHAPES[0] else 9)
+        seconds = interleaved(runs, rounds=41 if shape == SMALL else 7)
         own = seconds.pop("ours")
         leads.append(min(seconds[name] for name in others) / own)
         exact = on_torch(torch_loss, data, torch.float64)().cpu().numpy()
@@ -135,8 +146,8 @@ def speed():
         ratios = [f"{x:.2f}" for x in [*(s / own for s in seconds.values()), leads[-1]]]
         rows.append([shape, f"{own * 1e3:.2f}", *ratios, f"{error:.0e}"])
     table(["(B, T, C, L)", "ours, ms", *seconds, "fastest peer", "gradient's error"], rows)
-    mean = statistics.geometric_mean(leads[1:])
-    print(f"Geometric mean over the fastest peer, three large shapes: {mean:.2f}\n")
+    mean = statistics.geometric_mean(leads[1 : 1 + len(LARGE)])
+    print(f"Geometric mean over the fastest peer, {len(LARGE)} large shapes: {mean:.2f}\n")
 
 
 def scratch_bytes(data):
@@ -162,9 +173,12 @@ def growth():
 
 
 def staged(decode, *tensors):
+    def run(*tensors):  # tf.function would take a partial's lexicon for 50,000 arguments
+        return decode(*tensors)[0]
+
     if FRAMEWORK != "torch":
-        decode = (jax.jit if FRAMEWORK == "jax" else tf.function)(decode)
-    return lambda: to_numpy(decode(*tensors)[0])
+        run = (jax.jit if FRAMEWORK == "jax" else tf.function)(run)
+    return lambda: to_numpy(run(*tensors))
 
 
 def beam():
@@ -185,7 +199,32 @@ def beam():
     table(["(B, T, C)", "beam width", "ours, ms", "Keras"], rows)
 
 
+def lexicon():
+    print("A lexicon of 50,000 words with a separator: its time over the plain beam's.\n")
+    rows, rng = [], np.random.default_rng(0)
+    for shape, width in [((16, 200, 29, 1), 8), ((16, 200, 29, 1), 32), ((8, 100, 1000, 1), 16)]:
+        logits = ops.convert_to_tensor(3 * make_batch(*shape)[0])
+        words = [rng.integers(2, shape[2], n).tolist() for n in rng.integers(3, 11, 50000)]
+        plain = functools.partial(ctc_decode, beam_width=width, from_logits=True)
+        with_words = functools.partial(plain, lexicon=words, separator=1)
+        start = time.perf_counter()
+        with_words(logits)
+        first = time.perf_counter() - start
+        runs = {
+            "plain": staged(plain, logits),
+            "compiled": staged(with_words, logits),
+            "eager": lambda decode=with_words, x=logits: to_numpy(decode(x).labels),
+        }
+        own, *others = interleaved(runs, rounds=3 if FRAMEWORK == "torch" else 7).values()
+        ratios = [f"{seconds / own:.2f}" for seconds in others]
+        rows.append([shape[:3], width, f"{own * 1e3:.1f}", *ratios, f"{first:.1f}"])
+    table(
+        ["(B, T, C)", "beam width", "plain, ms", "compiled", "called eagerly", "first call, s"],
+        rows,
+    )
+
+
 if __name__ == "__main__":
-    parts = {"speed": speed, "growth": growth, "beam": beam}
+    parts = {"speed": speed, "growth": growth, "beam": beam, "lexicon": lexicon}
     for name in sys.argv[1:] or parts:
         parts[name]()

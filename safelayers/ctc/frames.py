@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safelayers.ctc import marking
+from safelayers.ctc.host import cast, on_host
 from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.guarding import faults
 from safelayers.reading.heads import class_logits
 from safelayers.reading.outputs import output_mask
-from safelayers.reading.ragged import cast, in_foreign_graph, on_host
+from safelayers.reading.ragged import in_foreign_graph
 from safelayers.reading.weighting import fits, sample_weights
 
 
@@ -29,14 +31,21 @@ def read_frames(
     from_logits: bool | None,
     owner: str,
     order_only: bool = False,
+    predicted: bool = False,
 ) -> Frames:
-    """Check a model's `outputs`, and take the real frames from `input_length`, else the mask."""
+    """Check a model's `outputs`, and take the real frames from `input_length`, else the mask.
+
+    With neither, an array, or a tensor that may have been `predicted`, can have its padding marked.
+    """
     tensor = frame_tensor(outputs, owner)
     blank = class_id(blank, "blank", tensor.shape[-1], owner)
-    real, bad_length = real_frames(tensor, output_mask(outputs), input_length, owner)
+    mask, is_array = output_mask(outputs), isinstance(outputs, np.ndarray)
+    if mask is None and input_length is None and (predicted or is_array):
+        mask = to_tensor(~marking.marked(outputs if is_array else tensor, blank))
+    real, bad_length = real_frames(tensor, mask, input_length, owner)
     real = to_tensor(real)
     logits, bad_values = class_logits(outputs, from_logits, owner, real, order_only)
-    return Frames(logits, real, blank, bad_length | bad_values)
+    return Frames(logits, real, blank, faults.either(bad_length, bad_values))
 
 
 def frame_tensor(outputs: Any, owner: str) -> Tensor:
@@ -128,7 +137,7 @@ def leading(
     limit = xp.zeros_like(lengths) + cast(xp.array(size), "float32")
     bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == xp.floor(lengths)))
     fault = report_first(bad, describe, lengths, limit)
-    return xp.arange(size, dtype="float32") < lengths[:, None], fault
+    return cast(xp.arange(0, size, 1, dtype="int32"), "float32") < lengths[:, None], fault
 
 
 def row_weights(sample_weight: Any, real: Tensor, owner: str) -> tuple[Tensor | None, Tensor]:

@@ -24,6 +24,7 @@ class Framework(abc.ABC):
     # operations that the host runs ahead of.
     steps: Literal["graph", "function", "queue"]
     adds_up_gradients = False  # of its replicas; or else it averages them
+    ctc_kernel: Any = None  # where no compiler makes the lattice's loop fast: see `torch_ctc.py`
 
     # Tensors
 
@@ -50,8 +51,13 @@ class Framework(abc.ABC):
     def add_at(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
         """`segment_sum` within each row, as `(B, size, ...)`."""
         batch, _, *rest = self.ops.shape(values)
-        flat = indices + size * self.ops.arange(batch, dtype="int32")[:, None]
+        # With a start and a step, which JAX 0.5 needs for a size that an export leaves open.
+        flat = indices + size * self.ops.arange(0, batch, 1, dtype="int32")[:, None]
         return self.ops.reshape(self.segment_sum(values, flat, batch * size), (batch, size, *rest))
+
+    def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
+        """`x[*index] += values`, which XLA does in place. The indices broadcast to `values`."""
+        raise NotImplementedError("Only the lattice needs it, which torch does not run.")
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest along the last axis, and their indices. Of equals, the first wins."""
@@ -153,6 +159,14 @@ class Framework(abc.ABC):
         can differentiate that again; the others raise, rather than take `saved` for a constant.
         """
 
+    @abc.abstractmethod
+    def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
+        """The scalar of `value, gradients = function(*inputs, *constants, wanted=flags)`.
+
+        It makes its gradients in the same pass: one for each input whose flag is set, in any float
+        type. They are cast only after the upstream gradient, and so a loss scale, is applied.
+        """
+
     def with_row_slopes(
         self, value: Callable[..., Tensor], slope: Any, x: Tensor, *constants: Tensor
     ) -> Tensor:
@@ -244,8 +258,8 @@ class Framework(abc.ABC):
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
     raise SafeLayersError(
-        f"The gradient of the CTC loss is being differentiated, which {FRAMEWORK} cannot do. "
-        "Put ops.stop_gradient round that gradient, or use KERAS_BACKEND=jax."
+        "The gradient of the CTC loss or of linear_crossentropy is being differentiated, which "
+        f"{FRAMEWORK} cannot do. Put ops.stop_gradient round it, or use KERAS_BACKEND=jax."
     )
 
 

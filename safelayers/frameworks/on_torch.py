@@ -9,6 +9,7 @@ import torch
 import torch.distributed
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
+from safelayers.frameworks import torch_ctc
 from safelayers.frameworks.config import Tensor, Tensors
 from safelayers.frameworks.history import of_torch
 from safelayers.frameworks.interface import (
@@ -27,6 +28,7 @@ class Native(Framework):
     ops = Operations()
     steps = "queue"
     node_of = staticmethod(of_torch.node_of)
+    ctc_kernel = staticmethod(torch_ctc.halves)
     carrying_logits = of_torch.CarryLogits
 
     def has_values(self, x: Any) -> bool:
@@ -97,6 +99,10 @@ class Native(Framework):
 
     def with_gradient(self, forward: Any, backward: Any, x: Tensor, *constants: Tensor) -> Tensor:
         return _WithGradient.apply(forward, backward, x, *constants)
+
+    def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
+        wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in inputs)
+        return _WithGradients.apply(lambda: function(*inputs, *constants, wanted=wanted), *inputs)
 
     def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
         return _Listener.apply(anchor, like.detach(), hear)
@@ -197,6 +203,23 @@ class _WithGradient(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
         gradient = _Slope.apply(context.rule, upstream, *context.saved_tensors)
         return None, None, gradient, *[None] * (len(context.needs_input_grad) - 3)
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, evaluate: Any, *inputs: Tensor) -> Tensor:
+        value, gradients = evaluate()
+        context.save_for_backward(*gradients, *(x for x in inputs if x.requires_grad))
+        return value
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
+        saved = context.saved_tensors
+        slopes = (
+            _Slope.apply(lambda up, g, x: (up * g).to(x.dtype), upstream, *pair)
+            for pair in zip(saved, saved[len(saved) // 2 :], strict=False)
+        )
+        return tuple(next(slopes) if wanted else None for wanted in context.needs_input_grad)
 
 
 class _Slope(torch.autograd.Function):
