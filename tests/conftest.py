@@ -36,7 +36,7 @@ if CONFIGURATION == "torch" and "SAFELAYERS_TEST_GPU" not in os.environ:
 
     torch.compiler.set_stance(force_backend="eager")  # it traces, but needs no C++ compiler
 
-# Many tests compile the same small programs, and so does the next run. JAX 0.5 crashes on its cache.
+# Many tests compile the same small programs, as does the next run. JAX 0.5 crashes on its cache.
 if CONFIGURATION == "jax" and tuple(map(int, version("jax").split(".")[:2])) >= (0, 10):
     import jax
 
