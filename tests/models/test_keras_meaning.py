@@ -185,9 +185,8 @@ def test_a_safe_model_sets_no_method_on_itself_or_its_optimizer():
     close(model.fit(ONE, 0 * ONE, verbose=0).history["loss"], [2])
     assert type(model) is Own
     for owner in model, model.optimizer:
-        methods = {
-            name for name in vars(owner) if inspect.isfunction(getattr(type(owner), name, 0))
-        }
+        functions = [name for name, value in vars(owner).items() if callable(value)]
+        methods = {name for name in functions if inspect.isfunction(getattr(type(owner), name, 0))}
         assert methods <= {"build", "quantize"}  # which Keras wraps
 
 
