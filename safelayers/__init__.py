@@ -9,15 +9,31 @@ from safelayers.ctc import Alphabet, ctc_align, ctc_decode, ctc_inputs, ctc_loss
 from safelayers.errors import SafeLayersError
 from safelayers.layers import Augment, CTCDecoder, ImageTap, KeepMask, SafeReshape, SequenceMask
 from safelayers.layers.shapes import align, flatten, reshape
-from safelayers.losses import AutoCrossentropy, CTCLoss, linear_crossentropy
-from safelayers.metrics import AutoAccuracy, CharacterErrorRate, WordErrorRate
+from safelayers.losses import AutoCrossentropy, AutoDice, CTCLoss, linear_crossentropy
+from safelayers.metrics import (
+    AutoAccuracy,
+    AutoAUC,
+    AutoF1,
+    AutoIoU,
+    AutoPrecision,
+    AutoRecall,
+    CharacterErrorRate,
+    Perplexity,
+    WordErrorRate,
+)
 from safelayers.models import SafeModel, fgsm, gradient, jacobian, laplacian, loss_gradient
 
 __all__ = [
     "Alphabet",
     "Augment",
+    "AutoAUC",
     "AutoAccuracy",
     "AutoCrossentropy",
+    "AutoDice",
+    "AutoF1",
+    "AutoIoU",
+    "AutoPrecision",
+    "AutoRecall",
     "CTCDecoder",
     "CTCLoss",
     "CharacterErrorRate",
@@ -25,6 +41,7 @@ __all__ = [
     "ImageSummary",
     "ImageTap",
     "KeepMask",
+    "Perplexity",
     "SafeLayersError",
     "SafeModel",
     "SafeReshape",

@@ -45,11 +45,23 @@ def language_loss(table, tokens):
     return sl.linear_crossentropy(tokens[:, 1:], hidden, ops.transpose(table), ignore_class=0)
 
 
+def segmenter():
+    pixels = keras.Input((2, 3, 2))
+    model = sl.SafeModel(pixels, layers.Dense(3)(pixels))
+    metrics = [
+        *(sl.AutoPrecision("micro"), sl.AutoRecall(class_id=1), sl.AutoF1("weighted")),
+        *(sl.AutoIoU(), sl.AutoAUC("PR"), sl.Perplexity(), sl.AutoAccuracy(top_k=2)),
+    ]
+    model.compile("sgd", sl.AutoDice(ignore_class=-1), metrics=metrics, jit_compile=XLA)
+    return model
+
+
 # Flipping leaves these as they are, so training and inference have the same loss.
 SYMMETRIC = ids(256, 4, 4, 2, 1)[:, :, [0, 1, 1, 0]].astype("float32") / 255
-MODELS = {"classifier": classifier, "reader": reader}
+MODELS = {"classifier": classifier, "reader": reader, "segmenter": segmenter}
 DATA = {
     "classifier": (SYMMETRIC, np.array([0, 1, -1, 2], "int32")),
+    "segmenter": (normal(2, 2, 3, 2), ids(4, 2, 2, 3) - 1),
     "reader": (
         [normal(2, 8, 2), np.array([8, 5], "int32")],
         np.array([[0, 2, 1], [1, -1, -1]], "int32"),

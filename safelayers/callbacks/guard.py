@@ -4,6 +4,8 @@ from numbers import Integral
 from typing import Any
 
 from safelayers.errors import SafeLayersError
+from safelayers.frameworks import stack
+from safelayers.models import arguments
 from safelayers.models.guarded import guard
 from safelayers.models.loops import Lookout
 
@@ -40,3 +42,6 @@ class Guard(Lookout):
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         guard(model)
+        # A first `fit` has begun before anything of ours stood round it.
+        if (names := stack.loop()).get("function") == "fit" and names["self"] is model:
+            arguments.check_fit(model, names)

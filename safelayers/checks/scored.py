@@ -11,22 +11,9 @@ from safelayers.frameworks import inventory
 from safelayers.losses.base import SafeLoss
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
+from safelayers.reading import stock
 from safelayers.reading.proofs import Head, Kind
 
-_FAMILIES = {
-    "sparse_categorical_crossentropy": "sparse",
-    "categorical_crossentropy": "categorical",
-    "categorical_focal_crossentropy": "categorical",
-    "binary_crossentropy": "binary",
-    "binary_focal_crossentropy": "binary",
-    "mean_squared_error": "regression",
-    "mean_absolute_error": "regression",
-    "mean_absolute_percentage_error": "regression",
-    "mean_squared_logarithmic_error": "regression",
-    "huber": "regression",
-    "log_cosh": "regression",
-    "ctc": "ctc",
-}
 CROSSENTROPIES = ("sparse", "categorical", "binary")
 
 
@@ -56,8 +43,8 @@ class Target:
         return inventory.is_custom(inventory.function_of(self.loss))
 
     def setting(self, name: str, default: Any = None) -> Any:
-        if isinstance(self.loss, AutoCrossentropy):
-            return getattr(self.loss.reader, name, default)
+        if (reader := stock.own_reader(self.loss)) is not None:
+            return getattr(reader, name, default)
         return inventory.arguments_of(self.loss).get(name, default)
 
     @functools.cached_property
@@ -66,7 +53,8 @@ class Target:
         if isinstance(self.loss, CTCLoss):
             return "ctc"
         if not isinstance(self.loss, AutoCrossentropy):
-            return None if self.is_custom else _FAMILIES.get(self.loss_name)
+            family = getattr(stock.assumption_of(self.loss), "family", None)
+            return None if family == "hinge" else family
         if task := self.setting("task"):
             return "binary" if task == "multilabel" else task
         if self.units == 1 or self.head.kind is Kind.SIGMOID:

@@ -63,6 +63,11 @@ class Framework(abc.ABC):
         """The `k` largest along the last axis, and their indices. Of equals, the first wins."""
         return self.ops.top_k(x, k)
 
+    def likeliest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The argmax over the last axis as int32, and whether the row holds NaN."""
+        ops = self.ops
+        return ops.cast(ops.argmax(x, -1), "int32"), ops.any(ops.isnan(x), -1)
+
     def peaks(self, tensors: Tensors) -> Tensor:
         """The largest magnitude in each, which is not finite if any element is not."""
         ops = self.ops

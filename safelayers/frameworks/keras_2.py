@@ -15,6 +15,7 @@ from tf_keras.src.utils.losses_utils import scale_loss_for_distribution
 from safelayers.frameworks import on_tensorflow
 from safelayers.frameworks.call_context import Observer
 from safelayers.frameworks.config import Tensor, keras, tree
+from safelayers.frameworks.containers import bare
 from safelayers.frameworks.interface import Function, Objective, on_tensors
 from safelayers.frameworks.keras_3 import Keras3, Scope
 from safelayers.frameworks.patching import shadowed
@@ -154,7 +155,7 @@ class Keras2(Keras3):
     ) -> list[tuple[Any, ...]]:
         container = model.compiled_loss
         y, weights = (tree.flatten(container._conform_to_outputs(y_pred, x)) for x in (y, weights))
-        rows = zip(container._losses, y, tree.flatten(y_pred), weights, strict=False)
+        rows = zip(map(bare, container._losses), y, tree.flatten(y_pred), weights, strict=False)
         return [row for row in rows if row[0] is not None]
 
     def compiled_loss(self, model: Any, y: Any, y_pred: Any) -> Tensor:

@@ -16,6 +16,7 @@ from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
 from safelayers.frameworks.call_context import Observer, ScopedContext
 from safelayers.frameworks.config import Tensor, keras, tree
+from safelayers.frameworks.containers import bare
 from safelayers.frameworks.patching import shadowed
 
 Scope = contextlib.AbstractContextManager[Any]
@@ -186,7 +187,7 @@ class Keras3:
             y = [y.get(name) for name in model.output_names]
         y, y_pred = (_packed(container._y_pred_build_structure, x) for x in (y, y_pred))
         return [
-            (row.loss, *(_at(x, row.path) for x in (y, y_pred, weights)))
+            (bare(row.loss), *(_at(x, row.path) for x in (y, y_pred, weights)))
             for row in container._flat_losses
         ]
 

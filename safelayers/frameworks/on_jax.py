@@ -47,6 +47,19 @@ class Native(Framework):
     def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
         return x.at[*index].add(values, **_IN_BOUNDS)
 
+    def likeliest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        def better(a: Tensors, b: Tensors) -> tuple[Tensor, Tensor]:
+            keeps = (a[0] > b[0]) | (a[0] != a[0])
+            first = keeps | ((a[0] == b[0]) & (a[1] < b[1]))
+            return jax.lax.select(keeps, a[0], b[0]), jax.lax.select(first, a[1], b[1])
+
+        # An argmax that keeps its maximum, which spares a second pass.
+        axis, x = x.ndim - 1, jax.lax.stop_gradient(x)
+        ids = jax.lax.broadcasted_iota("int32", x.shape, axis)
+        start = jnp.array(-jnp.inf, x.dtype), jnp.int32(0)
+        values, ids = jax.lax.reduce((x, ids), start, better, (axis,))
+        return ids, jnp.isnan(values)
+
     def scan(
         self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False
     ) -> tuple[Tensors, Tensors]:

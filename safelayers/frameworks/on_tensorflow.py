@@ -1,11 +1,13 @@
 """The primitives on TensorFlow. `interface.py` says what each does."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras as keras3
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
@@ -41,6 +43,22 @@ class Native(Framework):
     def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
         places = tf.stack([tf.broadcast_to(part, tf.shape(values)) for part in index], -1)
         return tf.tensor_scatter_nd_add(x, places, values)
+
+    def likeliest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.in_xla():
+            return super().likeliest(x)
+
+        def better(a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
+            keeps = (a > b) | tf.math.is_nan(a)
+            return tf.where(keeps, a, b), tf.where(keeps | (tf.equal(a, b) & (i < j)), i, j)
+
+        # An argmax that keeps its maximum, which spares a second pass.
+        ids = tf.broadcast_to(tf.range(tf.shape(x)[-1]), tf.shape(x))
+        start = [tf.constant(-math.inf, x.dtype), tf.constant(0)]
+        reducer = tf.function(better, autograph=False).get_concrete_function(*start, *start)
+        best = xla.variadic_reduce([tf.stop_gradient(x), ids], start, [len(x.shape) - 1], reducer)
+        values, ids = (tf.ensure_shape(part, x.shape[:-1]) for part in best)
+        return ids, tf.math.is_nan(values)
 
     def scan(
         self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False

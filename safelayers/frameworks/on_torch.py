@@ -48,6 +48,10 @@ class Native(Framework):
         values, indices = torch.sort(x, descending=True, stable=True)
         return values[..., :k], indices[..., :k].int()
 
+    def likeliest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        values, indices = x.max(-1)
+        return indices.int(), values.isnan()
+
     def peaks(self, tensors: Tensors) -> Tensor:
         ends = [end for x in tensors for end in (x if x.numel() else x.sum()).detach().aminmax()]
         return torch.stack(ends).abs().view(-1, 2).amax(1)

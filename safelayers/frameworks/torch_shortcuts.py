@@ -92,6 +92,11 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "any": _reduction("any", torch.bool),
     "sum": _reduction("sum", torch.float32, torch.int32),
     "argmax": lambda x, axis=None, **rest: x.argmax(axis).int() if _float(x) and not rest else None,
+    "abs": lambda x: x.abs() if _float(x) else None,
+    "reshape": lambda x, shape: x.reshape(shape) if _plain(x) and type(shape) is tuple else None,
+    "stack": lambda xs, axis=0: (
+        torch.stack(xs, axis) if type(xs) is list and all(map(_float, xs)) else None
+    ),
     "cast": _cast,
     "convert_to_tensor": _convert,
     "equal": lambda a, b: a == b if _alike(a, b) else None,

@@ -5,6 +5,7 @@ ledger, to be raised once the step is over. Otherwise the caller gets a flag, an
 result NaN.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,13 +15,14 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy, traces
+from safelayers.frameworks import Tensor, is_concrete, native, ops, setting, to_numpy, traces
 
 MAX_EVIDENCE = 6
 # A patient step keeps tensors up to this size, so that only a fault pays for its evidence.
 _SMALL = 2**14
 
 Describe = Callable[..., str]
+Note = Callable[[str], str]
 Evidence = Callable[..., Sequence[Tensor]]
 
 
@@ -67,6 +69,19 @@ def first_fault(entries: list[Entry], skipping: bool = False) -> tuple[int, Faul
 running: ContextVar[Any] = ContextVar("running", default=None)
 # False while a layer runs code that it shares with a loss: see `assertion` in `report`.
 asserting: ContextVar[bool] = ContextVar("asserting", default=True)
+_notes: ContextVar[tuple[Note, ...]] = ContextVar("notes", default=())
+
+
+def noting(note: Note | None) -> contextlib.AbstractContextManager[Any]:
+    """Pass the message of each fault that is reported inside through `note`."""
+    return contextlib.nullcontext() if note is None else setting(_notes, (note, *_notes.get()))
+
+
+def _noted(describe: Describe, notes: tuple[Note, ...], *evidence: float) -> str:
+    message = describe(*evidence)
+    for note in notes:
+        message = note(message)
+    return message
 
 
 @native.uncompiled
@@ -87,6 +102,8 @@ def report(
     if traces.rehearsing():
         return ops.zeros((), "bool")
     ledger: Ledger | None = running.get()
+    if notes := _notes.get():
+        describe = functools.partial(_noted, describe, notes)
     found = native.primal(ops.convert_to_tensor(found))
     entry = Entry(found, describe, functools.partial(evidence, *of), stage)
     if is_concrete(found) and not (ledger is not None and ledger.patient):

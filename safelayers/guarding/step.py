@@ -75,6 +75,7 @@ class Step(faults.Ledger):
         self.lends_flag, self.has_lent_flag = self.by_hand, False
         self.passes: list[tuple[Any, Any, Any, bool]] = []
         self.readings: list[Any] = []
+        self.tallies: dict[Any, Any] = {}
         self.probe: Any = None  # in a search, see `origins.py`
         self.may_change: list[Any] = []  # besides statistics, and what the optimizers change
 

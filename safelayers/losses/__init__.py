@@ -3,5 +3,6 @@
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
 from safelayers.losses.linear import linear_crossentropy
+from safelayers.losses.overlap import AutoDice
 
-__all__ = ["AutoCrossentropy", "CTCLoss", "linear_crossentropy"]
+__all__ = ["AutoCrossentropy", "AutoDice", "CTCLoss", "linear_crossentropy"]

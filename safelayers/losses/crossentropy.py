@@ -9,10 +9,10 @@ import numpy as np
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, ops, register
 from safelayers.guarding import faults
-from safelayers.losses import kernels
+from safelayers.losses import focal, kernels
 from safelayers.losses.base import SafeLoss, Terms
 from safelayers.reading.heads import report_saturation
-from safelayers.reading.outputs import weighted_by_class
+from safelayers.reading.outputs import WEIGHED_TWICE, weighted_by_class
 from safelayers.reading.tasks import Reader, Reading
 
 
@@ -36,6 +36,7 @@ class AutoCrossentropy(SafeLoss):
         axis: The output's axis of classes.
         reduction: As in Keras. The default is the mean over real positions.
         dtype: That of the result. The maths runs in float32, or in float64 if this is.
+        focal_gamma: Above 0, the focal loss: each term is scaled by `(1 - p) ** focal_gamma`.
 
     >>> round(float(AutoCrossentropy()([0], [[2.0, -1.0, 0.5]])), 3)
     0.241
@@ -54,15 +55,23 @@ class AutoCrossentropy(SafeLoss):
         reduction: str | None = "sum_over_batch_size",
         name: str | None = "auto_crossentropy",
         dtype: Any = None,
+        focal_gamma: float = 0.0,
     ) -> None:
         super().__init__(reduction, name, dtype)
-        self.reader = Reader.of("AutoCrossentropy", task, from_logits, ignore_class, axis)
+        self.reader = Reader.of(
+            "AutoCrossentropy", task, from_logits, ignore_class, -1 if axis is None else axis
+        )
         if not 0 <= label_smoothing <= 1:
             raise SafeLayersError(
                 f"AutoCrossentropy got label_smoothing={label_smoothing}. Pass a number from 0 "
                 "to 1, such as 0.1."
             )
-        self.label_smoothing = float(label_smoothing)
+        if not 0 <= focal_gamma < math.inf:
+            raise SafeLayersError(
+                f"AutoCrossentropy got focal_gamma={focal_gamma}. Pass a number that is not "
+                "negative, such as 2."
+            )
+        self.label_smoothing, self.focal_gamma = float(label_smoothing), float(focal_gamma)
         self.class_weight = None if class_weight is None else _plain_weights(class_weight)
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
@@ -78,13 +87,15 @@ class AutoCrossentropy(SafeLoss):
             )
             counts = ops.maximum(ops.sum(ops.cast(real, values.dtype), -1), 1)
             values, real, weights = ops.sum(values, -1) / counts, ops.any(real, -1), None
-        fault = faults.either(reading.fault, reading.lost_logits and _saturation(reading))
+        fault = _fault(reading, "AutoCrossentropy")
         if sample_weight is not None and weighted_by_class():
             fault = faults.either(fault, self._misweighted(tuple(y_true.shape), reading))
         return Terms(values, real, weights, fault)
 
     def _misweighted(self, shape: tuple[Any, ...], reading: Reading) -> Tensor:
         """Keras's own `class_weight` takes any last axis of the labels for a one-hot row."""
+        if self.class_weight is not None:
+            raise SafeLayersError(WEIGHED_TWICE)
         message = (
             "class_weight was passed to fit, which weighs each sample by the argmax of its labels. "
             f"That is wrong for {reading.task} labels of shape {shape}. Give the weights to the "
@@ -101,17 +112,23 @@ class AutoCrossentropy(SafeLoss):
         task, logits, targets = reading.task, self.widened(reading.logits), reading.targets
         targets = targets if task == "sparse" else self.widened(targets)
         table = self._weight_table(2 if task == "binary" else logits.shape[-1], logits)
+        smoothing, gamma = self.label_smoothing, self.focal_gamma
+        maths: Any = focal if gamma else kernels
+        settings = (smoothing, gamma) if gamma else (smoothing,)
         if task == "sparse":
-            values = kernels.sparse(logits, targets, self.label_smoothing)
+            values = maths.sparse(logits, targets, *settings)
             return values if table is None else values * ops.take(table, targets)
         if task == "categorical":
             mass = targets if table is None else targets * table
-            return kernels.categorical(logits, mass, self.label_smoothing)
+            return maths.categorical(logits, mass, *settings)
         yes, no = targets, 1 - targets
         if table is not None:
             yes = yes * (table[1] if task == "binary" else table)
             no = no * (table[0] if task == "binary" else table)
-        return kernels.binary(logits, yes, no, reading.scored, self.label_smoothing)
+        values = kernels.binary(logits, yes, no, reading.scored, smoothing)
+        if gamma:
+            return values * focal.binary_focus(logits, targets, reading.scored, smoothing, gamma)
+        return values
 
     def _weight_table(self, classes: int, like: Tensor) -> Tensor | None:
         weights = self.class_weight
@@ -141,17 +158,29 @@ class AutoCrossentropy(SafeLoss):
             **self.reader.config(),
             "class_weight": weights,
             "label_smoothing": self.label_smoothing,
+            "focal_gamma": self.focal_gamma,
         }
 
 
-def _saturation(reading: Reading) -> Tensor:
+def plain_terms(reading: Reading, owner: str) -> tuple[Tensor, Tensor]:
+    """Each position's crossentropy, with no smoothing, weight or focus, and the fault flag."""
+    logits, targets = reading.logits, reading.targets
+    if reading.has_classes:
+        kernel = kernels.sparse if reading.task == "sparse" else kernels.categorical
+        return kernel(logits, targets, 0.0), _fault(reading, owner)
+    return kernels.binary(logits, targets, 1 - targets, reading.scored, 0.0), _fault(reading, owner)
+
+
+def _fault(reading: Reading, owner: str) -> Tensor:
+    if not reading.lost_logits:
+        return reading.fault
     logits, targets, scored = reading.logits, reading.targets, reading.scored
     if reading.task == "sparse":
         logits, wanted = ops.take_along_axis(logits, targets[..., None], -1)[..., 0], scored
     else:
         wanted = targets > 0
     unwanted = ops.zeros((), "bool") if reading.has_classes else scored & (targets < 1)
-    return report_saturation(logits, wanted, unwanted, "AutoCrossentropy")
+    return faults.either(reading.fault, report_saturation(logits, wanted, unwanted, owner))
 
 
 def _plain_weights(given: Any) -> dict[int, float] | list[float]:

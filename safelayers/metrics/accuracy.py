@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from safelayers.frameworks import keeping_weights, native, ops, register
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keeping_weights, native, register
 from safelayers.frameworks.parts import HigherIsBetter, refuse_other_generation
-from safelayers.guarding import faults
 from safelayers.metrics.ratio import Ratio
+from safelayers.reading.hits import right_and_count
+from safelayers.reading.structures import is_count
 from safelayers.reading.tasks import Reader
 
 
@@ -15,7 +17,8 @@ class AutoAccuracy(HigherIsBetter, Ratio):
 
     It takes the same shapes and arguments. In a compiled model, those left at None are taken from
     the same output's `AutoCrossentropy`. Multi-label accuracy is per label, and a soft target
-    counts as its likeliest class. It counts exactly, whatever `dtype` is.
+    counts as its likeliest class. It counts exactly, whatever `dtype` is. With `top_k`, a position
+    is right if its class is among the k likeliest.
 
     >>> float(AutoAccuracy()([1, 1, 0, 1], [0.2, 0.4, -1.0, 2.0]))
     1.0
@@ -28,35 +31,28 @@ class AutoAccuracy(HigherIsBetter, Ratio):
         task: str | None = None,
         from_logits: bool | None = None,
         ignore_class: int | None = None,
-        axis: int = -1,
+        axis: int | None = None,
         name: str = "accuracy",
         dtype: Any = None,
+        top_k: int = 1,
     ) -> None:
         super().__init__(name, ("right", "count"))
         self.reader = Reader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
+        if not is_count(top_k):
+            raise SafeLayersError(f"AutoAccuracy got top_k={top_k!r}. Pass a whole number from 1.")
+        self.top_k = int(top_k)
 
     @native.uncompiled
     @keeping_weights()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         reading = self.reader.read_for_metric(y_true, y_pred, sample_weight, order_only=True)
-        logits, targets = reading.logits, reading.targets
-        unreadable = ops.isnan(logits)
-        if reading.has_classes:
-            truth = targets if reading.task == "sparse" else ops.argmax(targets, -1)
-            hits = ops.equal(ops.argmax(logits, -1), truth)
-            unreadable = ops.any(unreadable, -1)
-        else:
-            hits = ops.equal(logits > 0, targets > 0.5)
-        hits = hits & reading.scored
-        if reading.weights is None:  # in integers, since one batch may hold more than 2^24
-            right, count = (ops.sum(ops.cast(x, "int32")) for x in (hits, reading.scored))
-        else:
-            right, count = (
-                ops.sum(ops.where(x, reading.weights, 0.0)) for x in (hits, reading.scored)
+        if self.top_k > 1 and not reading.has_classes:
+            raise SafeLayersError(
+                f"AutoAccuracy got top_k={self.top_k}, but a {reading.task} output says yes or no "
+                "for each unit, and ranks no classes. Remove top_k."
             )
-        fault = faults.either(reading.fault, ops.any(unreadable & reading.scored))
-        self.add(faults.poison(ops.cast(right, "float32"), fault), ops.cast(count, "float32"))
+        self.add(*right_and_count(reading, self.top_k))
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, **self.reader.config()}
+        return {"name": self.name, **self.reader.config(), "top_k": self.top_k}

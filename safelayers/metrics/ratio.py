@@ -5,9 +5,15 @@ from typing import Any
 from safelayers.frameworks import Metric, Tensor, ops
 
 
-class Ratio(Metric):
-    """In float32, 2^24 + 1 is 2^24. So each total keeps what rounding took (Kahan's sum)."""
+def accumulate(total: Any, rest: Any, addend: Tensor) -> None:
+    """In float32, 2^24 + 1 is 2^24. So `rest` keeps what rounding took (Kahan's sum)."""
+    before, addend = ops.convert_to_tensor(total), addend + ops.convert_to_tensor(rest)
+    after = before + addend
+    rest.assign(addend - (after - before))
+    total.assign(after)
 
+
+class Ratio(Metric):
     def __init__(self, name: str, totals: tuple[str, str]) -> None:
         super().__init__(name=name, dtype="float32")
         self.top, self.bottom = map(self._zero, totals)
@@ -17,14 +23,8 @@ class Ratio(Metric):
         return self.add_weight(name=name, shape=(), initializer="zeros")
 
     def add(self, top: Tensor, bottom: Tensor) -> None:
-        for total, rest, addend in (
-            (self.top, self.top_rest, top),
-            (self.bottom, self.bottom_rest, bottom),
-        ):
-            before, addend = ops.convert_to_tensor(total), addend + ops.convert_to_tensor(rest)
-            after = before + addend
-            rest.assign(addend - (after - before))
-            total.assign(after)
+        accumulate(self.top, self.top_rest, top)
+        accumulate(self.bottom, self.bottom_rest, bottom)
 
     def result(self) -> Tensor:
         top, bottom, top_rest, bottom_rest = map(

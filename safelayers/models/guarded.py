@@ -12,6 +12,7 @@ from safelayers.frameworks.trainer import Trainer
 from safelayers.guarding.step import Step, Task, checked_loss, unpacked
 from safelayers.guarding.watch import Watch
 from safelayers.models import flags, loops
+from safelayers.models.compiled import Compiled
 
 Method = Callable[..., Any]
 
@@ -76,6 +77,8 @@ def _enclose(cls: Any, name: str, around: Method) -> None:
 def _make_function(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
     if task is Task.TRAIN and native.steps == "function":
         _require_same_weights(model)
+    if native.steps == "function" and task is not Task.PREDICT and model.compiled:
+        Compiled.of(model).settle_metrics()
     return Watch.of(model).keeper.make_function(task, method, *args, **kwargs)
 
 
@@ -139,4 +142,4 @@ def _built_first(step: Step) -> contextlib.AbstractContextManager[None]:
     model = step.model
     if native.steps == "graph" and not model.built and type(model).call is not keras.Model.call:
         traces.rehearse(model, unpacked(step.data)[0])
-    return contextlib.nullcontext()
+    return Compiled.of(model).watching(step.training)

@@ -12,13 +12,14 @@ from safelayers.frameworks import Callback, intercepted, keras, shadowed, tree
 from safelayers.guarding.dataset_errors import dataset_message
 from safelayers.guarding.step import Task
 from safelayers.guarding.watch import Watch
-from safelayers.models import ragged_labels
+from safelayers.models import arguments, ragged_labels
 
 NAMES = {Task.TRAIN: "fit", Task.TEST: "evaluate", Task.PREDICT: "predict"}
 # Where `callbacks` stands among the positional arguments, in both generations.
 _CALLBACKS_AT = {Task.TRAIN: 5, Task.TEST: 6, Task.PREDICT: 4}
 # Keras or JAX has turned down an array of strings or objects.
 _ON_TEXT = re.compile(r"Invalid dtype: (object|str)|[Dd]type '?(object|<U\d+)'? is not a valid JAX")
+_ON_CLASS_WEIGHT = re.compile(r"`class_weight` is only supported for Models with a single")
 
 
 class Lookout(Callback):
@@ -75,6 +76,8 @@ def run(model: Any, task: Task, method: Callable[..., Any], /, *args: Any, **kwa
     """Run Keras's own `fit`, `evaluate` or `predict` with a Lookout among its callbacks."""
     if task is not Task.PREDICT:
         args, kwargs = _with_padded_labels(getattr(model, "loss", None), *args, **kwargs)
+    if task is Task.TRAIN:
+        arguments.check_fit(model, dict(zip(arguments.OF_FIT, args, strict=False)) | kwargs)
     position = _CALLBACKS_AT[task]
     if len(args) > position:
         args = (*args[:position], _with_lookout(model, args[position]), *args[position + 1 :])
@@ -85,6 +88,9 @@ def run(model: Any, task: Task, method: Callable[..., Any], /, *args: Any, **kwa
 
 
 def run_batch(model: Any, task: Task, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if task is Task.TRAIN:
+        given = dict(zip(arguments.OF_BATCH, args, strict=False)) | kwargs
+        arguments.check_class_weight(model, given.get("class_weight"))
     with _named_errors(model):
         return Watch.of(model).run_batch(task, method, *args, **kwargs)
 
@@ -155,6 +161,8 @@ def _named_errors(model: Any) -> Iterator[None]:
     except Exception as error:
         if message := dataset_message(str(getattr(error, "message", ""))):
             raise SafeLayersError(message) from None
+        if _ON_CLASS_WEIGHT.search(str(error)):
+            raise SafeLayersError(arguments.ONE_OUTPUT_ONLY) from error
         losses = tree.flatten(getattr(model, "loss", None))
         if any(map(ragged_labels.takes_transcripts, losses)) and _ON_TEXT.search(str(error)):
             raise SafeLayersError(

@@ -13,7 +13,7 @@ def takes_transcripts(loss: Any) -> bool:
     return isinstance(loss, Loss) and loss.takes_transcripts
 
 
-def _losses(loss: Any, path: structures.Path) -> list[Any]:
+def losses_at(loss: Any, path: structures.Path) -> list[Any]:
     """The compiled losses that may get the labels at `path`."""
     try:
         return tree.flatten(structures.at(loss, path))
@@ -31,7 +31,7 @@ def _at_risk(loss: Any, y: Any) -> list[structures.Path]:
         if has_gaps(part)
         and any(
             takes_transcripts(x) or (isinstance(x, Loss) and loses_its_lengths(part))
-            for x in _losses(loss, path)
+            for x in losses_at(loss, path)
         )
     ]
 

@@ -22,6 +22,7 @@ from safelayers.guarding import faults, lookups
 from safelayers.guarding.step import Step, statistics
 from safelayers.models import batches, building, flags, suspects
 from safelayers.models.blanks import CertainBlanks
+from safelayers.models.compiled import Compiled
 from safelayers.models.minimizing import Minimizing
 from safelayers.models.objective import Plan
 from safelayers.reading import outputs
@@ -138,7 +139,7 @@ class SafeModel(CertainBlanks, Minimizing):
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
             plan.heads.clear()
             trail = suspects.MaskTrail()
-            with setting(outputs.script, plan.heads):
+            with setting(outputs.script, plan.heads), Compiled.of(self).watching(training):
                 try:
                     with trail.following(self), self._safe_own_parts_seen():
                         _, y_pred = self._safe_total_loss(x, y, sample_weight, training)
@@ -197,6 +198,7 @@ class SafeModel(CertainBlanks, Minimizing):
             step.may_change += self._safe_assigned(step.training)
             if step.training and plan is not None and plan.overwritten:
                 scopes.enter_context(native.writable(plan.overwritten))
+            scopes.enter_context(Compiled.of(self).watching(step.training))
             if not step.by_hand:
                 scopes.enter_context(setting(outputs.script, iter(heads)))
             if any(head.loose for head in heads):

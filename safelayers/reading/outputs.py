@@ -58,6 +58,12 @@ def output_head(y_pred: Tensor) -> Head:
     return head
 
 
+def skip_head() -> None:
+    """For a part that shares another's reading: in the rehearsal it read a head of its own."""
+    if isinstance(lines := script.get(), Iterator):
+        next(lines, None)
+
+
 def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
     """What a rehearsal has shown, without its tensors."""
     loose = (
@@ -175,6 +181,12 @@ def beside(y_pred: Tensor) -> tuple[Any, Tensor | None]:
         return getattr(model, "loss", None) if outputs is y_pred else None, weights
     rows = internals.compiled_losses(model, None, outputs, None)
     return next((loss for loss, _, output, _ in rows if output is y_pred), None), weights
+
+
+WEIGHED_TWICE = (
+    "class_weight was passed both to the loss and to fit, so each class's two weights would be "
+    "multiplied. Remove class_weight from fit."
+)
 
 
 def weighted_by_class() -> bool:

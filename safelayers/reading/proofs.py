@@ -57,6 +57,7 @@ class Head:
     source: Callable[[], Kind] = lambda: Kind.UNKNOWN
     logits: Callable[[], Tensor | None] = lambda: None
     doubtful: bool = False  # of logits: whether rows that sum to 1 would be no accident
+    biased: bool = False  # of logits: whether a bias or a logarithm rules out that they are bounded
     loose: bool = False  # whether an eager step must carry those logits to keep them
 
 
@@ -84,7 +85,8 @@ def _read_all(root: Node) -> Head:
     head = head_of(root, _MAX_DEPTH)
     if head.kind not in _PLAIN:
         return head
-    return Head(_PLAIN[head.kind], doubtful=head.kind is Kind.BIASED_MIXTURE)
+    doubtful, biased = head.kind is Kind.BIASED_MIXTURE, head.kind is Kind.LOGITS
+    return Head(_PLAIN[head.kind], doubtful=doubtful, biased=biased)
 
 
 def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:

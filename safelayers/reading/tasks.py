@@ -2,15 +2,16 @@
 
 import dataclasses
 import numbers
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, native, ops, to_float
 from safelayers.guarding import faults
-from safelayers.reading import labels, weighting
+from safelayers.reading import labels, stock, weighting
 from safelayers.reading.heads import Output, check_from_logits
-from safelayers.reading.outputs import beside, output_mask
-from safelayers.reading.proofs import Kind
+from safelayers.reading.outputs import beside, output_mask, skip_head
+from safelayers.reading.proofs import Head, Kind
 
 TASKS = ("sparse", "categorical", "multilabel", "binary")
 
@@ -62,13 +63,25 @@ def _left(question: _Question) -> Reading | None:
     return None
 
 
+# The outputs that our losses have read in a guarded step, from inside the user's own too.
+read_by: ContextVar[list[tuple["Reader", Tensor]] | None] = ContextVar("read_by", default=None)
+
+
+def reader_of(loss: Any, y_pred: Tensor) -> "Reader | None":
+    """That of an output's compiled loss, or else of one of ours that the user's code called."""
+    if isinstance(own := getattr(loss, "reader", None), Reader):
+        return own
+    bare = native.primal(y_pred)
+    return next((x for x, output in read_by.get() or () if native.primal(output) is bare), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Reader:
     owner: str
     task: str | None
     from_logits: bool | None
     ignore_class: int | None
-    axis: int
+    axis: Any  # an integer; a metric may leave it to the loss
 
     @classmethod
     def of(cls, owner: str, task: Any, from_logits: Any, ignore_class: Any, axis: Any) -> "Reader":
@@ -76,12 +89,13 @@ class Reader:
             raise SafeLayersError(f"{owner} got task={task!r}. Choose one of {TASKS}, or None.")
         for name, value in (
             ("ignore_class", 0 if ignore_class is None else ignore_class),
-            ("axis", axis),
+            ("axis", 0 if axis is None else axis),
         ):
             if not isinstance(value, numbers.Integral):
                 raise SafeLayersError(f"{owner} got {name}={value!r}. Pass one integer.")
         ignore_class = None if ignore_class is None else int(ignore_class)
-        return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, int(axis))
+        axis = None if axis is None else int(axis)
+        return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, axis)
 
     def completed_by(self, other: "Reader") -> "Reader":
         """This reader, with the settings that it leaves open taken from `other`."""
@@ -94,6 +108,8 @@ class Reader:
     def read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Reading:
         """For a loss: check the labels and the head, and line them up."""
         reading = self._read(y_true, y_pred, sample_weight)
+        if (earlier := read_by.get()) is not None:
+            earlier.append((self, y_pred))
         _leave(_Question(self.config(), y_true, y_pred, sample_weight, None, False), reading)
         return reading
 
@@ -106,8 +122,10 @@ class Reader:
         invalid label counts as padding if the step's own sample weight for it is 0.
         """
         loss, excuse = beside(y_pred)
-        other = getattr(loss, "reader", None)
-        reader = self.completed_by(other) if isinstance(other, Reader) else self
+        if (other := reader_of(loss, y_pred)) is None:
+            said = stock.statement_of(loss, Head(), (), ())
+            other = Reader(said.name, None, None, said.ignore_class, said.axis)
+        reader = self.completed_by(other)
         excuse = None if excuse is sample_weight else excuse
         question = _Question(reader.config(), y_true, y_pred, sample_weight, excuse, order_only)
         if (reading := _left(question)) is None:
@@ -116,6 +134,8 @@ class Reader:
             known = None if weighted is None or sample_weight is not None else weighted.fault
             reading = reader._read(y_true, y_pred, sample_weight, excuse, order_only, known)
             _leave(question, reading)
+        else:
+            skip_head()
         return reading._replace(logits=ops.stop_gradient(reading.logits))
 
     def _read(

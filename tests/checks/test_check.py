@@ -183,3 +183,19 @@ def test_the_report_reads_as_text_and_as_html():
 def test_every_code_is_in_the_manual():
     page = (pathlib.Path(__file__).parents[2] / "docs" / "check.md").read_text()
     assert [code for code in CODES if f"| `{code}` |" not in page] == []
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("kind", [keras.Model, SafeModel])
+@pytest.mark.parametrize(
+    ("metric", "meant"),
+    [(keras.metrics.Precision, "AutoPrecision()"), (lambda: keras.metrics.MeanIoU(2), "AutoIoU()")],
+)
+def test_the_fix_for_a_metric_names_the_one_that_was_meant(kind, metric, meant):
+    x, inputs = np.random.default_rng(0).normal(size=(64, 4)), keras.Input((4,))
+    model = kind(inputs, keras.layers.Dense(1)(inputs))
+    loss = keras.losses.BinaryCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=[metric(), *["accuracy"] * (kind is SafeModel)])
+    (finding,) = check(model, x, (x[:, 0] > 0) * 1, verbose=False).findings
+    assert finding.code == "wrong_metric"
+    assert meant in finding.fix

@@ -5,6 +5,6 @@
     python -m tests.differential MobileNet       a model of `keras.applications`
     make soak                                    thousands, in all configurations
 
-To add a part, add an entry to a table in `bodies`, `heads`, `optimizers`, `objectives` or
-`overrides`. The generator draws from those tables.
+To add a part, add an entry to a table in `bodies`, `heads`, `optimizers`, `objectives`,
+`overrides` or `variants`. The generator draws from those tables.
 """

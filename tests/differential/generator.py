@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tests.differential import heads
+from tests.differential import heads, variants
 from tests.differential.bodies import PARTS, SOURCES
 from tests.differential.dice import Dice
 from tests.differential.objectives import OBJECTIVES
@@ -172,7 +172,7 @@ def _output(dice, kind, mask, policy, mode, objective):
     }
     unproven = not heads.HEADS[head].provable
     weighs_classes = name in ("sparse", "categorical", "binary") and form != "soft"
-    return Output(
+    output = Output(
         task=name,
         head=head,
         tail=tail,
@@ -192,6 +192,16 @@ def _output(dice, kind, mask, policy, mode, objective):
         states_from_logits=unproven or dice.chance("states from_logits", 0.2),
         metric=dice.pick("metric", metric),
     )
+    return _varied(dice, output) if variants.is_plain(output) and policy == "float32" else output
+
+
+def _varied(dice, output):
+    def pick(question, table, none):
+        return dice.pick(question, _odds(table, lambda entry: entry.suits(output)) | {None: none})
+
+    if not (output.smoothing or output.class_weight):
+        output = dataclasses.replace(output, variant=pick("variant", variants.LOSSES, 8))
+    return dataclasses.replace(output, more_metrics=pick("more metrics", variants.METRICS, 5))
 
 
 def _head(dice, task_name, kind, mask, policy, half_precision, mode):

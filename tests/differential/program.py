@@ -24,6 +24,8 @@ class Output:
     our_loss: bool
     states_from_logits: bool
     metric: str | None
+    variant: str | None = None  # a loss in the place of the crossentropy
+    more_metrics: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

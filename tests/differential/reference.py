@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from tests import ctc_reference
-from tests.differential import heads, models, objectives, pieces
+from tests.differential import heads, models, objectives, pieces, variants
 from tests.differential.bodies import L2
 from tests.differential.program import BATCH
 from tests.differential.tasks import CLASS_WEIGHTS, TASKS
@@ -63,6 +63,8 @@ def _position_losses(output, targets, prediction, critic):
     if output.task == "ctc":
         pairs = zip(targets, prediction, strict=True)
         return np.array([ctc_reference.alpha_beta(ids[ids > 0], z)[0] for ids, z in pairs])
+    if output.variant:
+        return variants.LOSSES[output.variant].in_float64(output, targets, prediction)
     return _crossentropies(output, targets, prediction)
 
 

@@ -3,6 +3,7 @@
 import keras as keras3
 
 from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss
+from tests.differential import variants
 from tests.differential.heads import gives_logits
 from tests.differential.tasks import CLASS_WEIGHTS, IGNORED, TASKS
 from tests.support import CONFIGURATION, keras, ops
@@ -14,8 +15,10 @@ def loss(output, ours, critic):
         return keras.losses.MeanSquaredError()
     if output.task == "perceptual":
         return Perceptual(critic)
-    if ours and output.our_loss:
+    if ours and variants.has_our_loss(output):
         return _our_loss(output, from_logits if output.states_from_logits else None)
+    if output.variant:
+        return variants.LOSSES[output.variant].stock(output)
     if output.task == "ctc":
         return StockCTC()
     if _needs_equivalent(output):
@@ -50,8 +53,11 @@ def _our_loss(output, from_logits):
     # Only a sigmoid at the very end shows that the labels are independent.
     ends_in_sigmoid = output.ending == "activation" or output.head == "activated"
     needs_task = output.task == "multilabel" and not ends_in_sigmoid
+    task = "multilabel" if needs_task else None
+    if output.variant:
+        return variants.LOSSES[output.variant].ours(task=task, from_logits=from_logits)
     return AutoCrossentropy(
-        task="multilabel" if needs_task else None,
+        task=task,
         from_logits=from_logits,
         ignore_class=IGNORED if output.marks == "ignore_class" else None,
         label_smoothing=output.smoothing,
@@ -61,6 +67,13 @@ def _our_loss(output, from_logits):
 
 def metrics(output, ours, critic):
     """`(metrics, weighted_metrics)`"""
+    plain, weighted = _first_metric(output, ours, critic)
+    if output.more_metrics:
+        plain += variants.METRICS[output.more_metrics].make(output, ours)
+    return plain, weighted
+
+
+def _first_metric(output, ours, critic):
     if output.metric is None:
         return [], []
     if output.metric == "critic":
@@ -70,7 +83,7 @@ def metrics(output, ours, critic):
 
 
 def _accuracy(output, ours):
-    if ours and output.our_loss:
+    if ours and variants.has_our_loss(output):
         return AutoAccuracy()
     from_logits, sigmoid = gives_logits(output, ours), TASKS[output.task].activation == "sigmoid"
     if output.marks or _lacks_unit_axis(output) or (sigmoid and from_logits):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.differential import heads, runner, scoring, soak
+from tests.differential import heads, runner, scoring, soak, variants
 from tests.differential.agreement import Disagreement
 from tests.differential.bodies import PARTS
 from tests.differential.configurations import command
@@ -121,6 +121,8 @@ def test_the_generator_reaches_every_part():
         (OVERRIDES, [program.overrides for program in programs]),
         (OBJECTIVES, [[program.objective] for program in programs]),
         (heads.HEADS, [[output.head] for output in outputs]),
+        (variants.LOSSES, [[output.variant] for output in outputs]),
+        (variants.METRICS, [[output.more_metrics] for output in outputs]),
         (heads.TAILS, [output.tail for output in outputs]),
     ]:
         assert {name for name in table if table[name].odds} <= set(itertools.chain(*used))

@@ -39,6 +39,7 @@ class Tagger(sl.SafeModel):
         y_pred = self(x)
         slope = ops.stop_gradient(sl.loss_gradient(self, x, y))
         terms = {"fit": self.compute_loss(x, y, y_pred, sample_weight)}
+        terms["dice"] = sl.AutoDice(ignore_class=-1)(y[0], y_pred[0])
         terms["size"] = ops.mean(y_pred[0] ** 2, (1, 2))
         terms["slope"] = ops.mean(slope**2) * 100
         terms["penalty"] = ops.sum(sl.gradient(lambda x: self(x)[0][:, 0, 0], x) ** 2, (1, 2))
@@ -53,7 +54,10 @@ def tagger():
     model.compile(
         keras.optimizers.SGD(0.1, momentum=0.9),
         [sl.AutoCrossentropy(ignore_class=-1), sl.CTCLoss()],
-        metrics=[[sl.AutoAccuracy(ignore_class=-1)], [sl.CharacterErrorRate()]],
+        metrics=[
+            [sl.AutoAccuracy(ignore_class=-1), sl.AutoF1(), sl.AutoAUC()],
+            [sl.CharacterErrorRate()],
+        ],
     )
     return model
 

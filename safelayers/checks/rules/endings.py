@@ -10,8 +10,11 @@ from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject, cause_and_fix
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import inventory
-from safelayers.metrics.accuracy import AutoAccuracy
+from safelayers.frameworks import Metric, containers, inventory, to_tensor
+from safelayers.models.compiled import given_as_string
+from safelayers.reading import stock
+from safelayers.reading.contradictions import Pairing
+from safelayers.reading.evidence import Scored
 from safelayers.reading.proofs import SQUASHED, Kind
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
@@ -160,47 +163,60 @@ def inverted_loss(subject: Subject) -> Iterator[Finding]:
 
 
 def wrong_metric(subject: Subject) -> Iterator[Finding]:
-    targets = subject.targets
+    targets, model = subject.targets, subject.model
     subject.unless_explained(*HEAD_CODES, *LABEL_CODES, "refused_by_loss")
-    subject.require_a_step()
+    subject.survey  # noqa: B018
+    doubtful = []
     for t in targets:
-        if t.family not in (*CROSSENTROPIES, "regression") or (perfect := t.perfect()) is None:
-            continue
-        for metric, weighted in probes.metrics(subject.model, subject.typical, t.index):
-            if not isinstance(metric, AutoAccuracy):  # it is right, or has stopped the step
-                yield from _wrong_metric(t, metric, weighted, perfect)
+        for metric, weighted in probes.metrics(model, subject.typical, t.index):
+            # Ours are right or have stopped the step, and so are the strings of a guarded model.
+            if isinstance(metric, Metric) or given_as_string(model, metric):
+                continue
+            if (refusal := _refusal(t, metric, weighted)) is None:
+                doubtful.append((t, metric, weighted))
+            else:
+                cause, fix = cause_and_fix(refusal)
+                yield error(f"On the {t.name}: {cause or fix}", fix)
+    if doubtful:
+        subject.require_a_step()
+    for t, metric, weighted in doubtful:
+        if t.family in (*CROSSENTROPIES, "regression") and (perfect := t.perfect()) is not None:
+            yield from _short_of_its_best(t, metric, weighted, perfect)
 
 
-def _wrong_metric(
+def _refusal(t: Target, metric: object, weighted: bool) -> SafeLayersError | None:
+    """What a guarded step would say of a stock metric on the first batch."""
+    if (assumed := stock.assumption_of(metric)) is None or not np.isfinite(t.values).all():
+        return None
+    shapes = t.labels.shape, t.values.shape
+    said = stock.statement_of(t.loss, t.head, *shapes)
+    weights = containers.weights_handed(t.weights if weighted else None, t.mask)
+    labels, values, weights, mask = (
+        None if x is None else to_tensor(x) for x in (t.labels, t.values, weights, t.mask)
+    )
+    try:
+        for check in Pairing(assumed, t.head, *shapes, said).checks():
+            check(Scored(labels, values, weights, mask, excused=True))
+    except SafeLayersError as refusal:
+        return refusal
+    return None
+
+
+def _short_of_its_best(
     t: Target, metric: object, weighted: bool, perfect: np.ndarray
 ) -> Iterator[Finding]:
-    kind = type(metric).__name__
+    """The net for what no assumption covers, such as a metric of the user's own."""
+    kind, assumed = type(metric).__name__, stock.assumption_of(metric)
     if kind == "MeanMetricWrapper":
         kind = getattr(inventory.function_of(metric), "__name__", "")
-    if re.search(r"(accuracy|(^|_)acc|matches|iou)$", kind, re.IGNORECASE):
-        best = 1.0
-    elif kind in ("Precision", "Recall", "AUC", "F1Score", "FBetaScore") and t.same_shape:
-        # With a class absent from the batch these fall short of 1, whatever is predicted.
-        best = t.score(t.labels.reshape(perfect.shape).astype("float32"), metric, weighted)
-    else:
+    if not re.search(r"(accuracy|(^|_)acc|matches|iou)$", kind, re.IGNORECASE):
         return
-    got = f"The metric {kind} gives the {t.name} {{:.2f}} for a perfect prediction"
-    if (value := t.score(perfect, metric, weighted)) < min(best, 1) - 0.01:
+    if (value := t.score(perfect, metric, weighted)) < 0.99:
+        meant = "AutoIoU()" if kind.lower().endswith("iou") else "AutoAccuracy()"
         yield error(
-            f"{got.format(value)}, where the best is {best:.2g}: it does not suit these labels.",
+            f"The metric {kind} gives the {t.name} {value:.2f} for a perfect prediction, where the "
+            "best is 1: it does not suit these labels.",
             'For a regression use metrics=["mae"].'
             if t.family == "regression"
-            else "Use the metric for this form of labels and outputs, such as AutoAccuracy().",
+            else f"Write {assumed.instead if assumed else meant} in its place.",
         )
-    elif t.family == "binary" and t.gives_logits and _cuts_at_one_half(metric, kind):
-        value = t.score(t.perfect(margin=0.3), metric, weighted)  # type: ignore[arg-type]
-        if value < best - 0.01:
-            yield warning(
-                f"{got.format(value)} by logits of 0.3: it cuts at 0.5, but logits turn at 0.",
-                "Use AutoAccuracy(), or give the metric a threshold of 0.",
-            )
-
-
-def _cuts_at_one_half(metric: object, kind: str) -> bool:
-    cuts = getattr(metric, "thresholds", [inventory.arguments_of(metric).get("threshold", 0.5)])
-    return ("binary" in kind.lower() or kind in ("Precision", "Recall")) and list(cuts) == [0.5]

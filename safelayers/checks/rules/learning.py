@@ -39,6 +39,8 @@ def crash(subject: Subject) -> Iterator[Finding]:
     if failure is None:
         return
     subject.unless_explained(*_EXPLANATIONS, "label_form", *(HEAD_CODES if ours else ()))
+    if ours:
+        subject.unless_explained("wrong_metric")
     if ours and "mask" in str(failure):
         subject.unless_explained("lost_mask")
     if not ours and (known := batches.explain_labels(subject.source.y)):

@@ -1,0 +1,135 @@
+"""The objects in which a compiled model keeps its losses and its metrics, in either generation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from safelayers.frameworks.config import LEGACY, keras, tree
+
+
+class StandIn:
+    """Takes a loss's place in its container. A call of the loss itself cannot be intercepted."""
+
+    def __init__(self, loss: Any, output: str | None, around: Callable[..., Any]) -> None:
+        self.loss, self.output, self.around = loss, output, around
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return self.around(self, y_true, y_pred, sample_weight)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loss, name)
+
+
+def bare(loss: Any) -> Any:
+    return loss.loss if isinstance(loss, StandIn) else loss
+
+
+def with_stand_ins(container: Any, around: Callable[..., Any]) -> dict[str, Any]:
+    """What to shadow in a built container. Of several outputs, each stand-in knows its own."""
+    if LEGACY:
+        names = container._output_names if len(container._losses) > 1 else [None]
+        pairs = zip(container._losses, names, strict=False)
+        return {"_losses": [loss and StandIn(loss, name, around) for loss, name in pairs]}
+
+    def name(row: Any) -> str | None:
+        if len(container._flat_losses) < 2:
+            return None
+        return row.name if container.output_names else "/".join(map(str, row.path))
+
+    rows = container._flat_losses
+    return {"_flat_losses": [x._replace(loss=StandIn(x.loss, name(x), around)) for x in rows]}
+
+
+def _groups(container: Any) -> list[tuple[Any, bool]]:
+    if LEGACY:
+        plain, weighted = container._metrics, container._weighted_metrics
+    else:
+        plain, weighted = container._flat_metrics, container._flat_weighted_metrics
+    return [(x, False) for x in plain if x] + [(x, True) for x in weighted if x]
+
+
+def metrics_in(container: Any) -> list[tuple[Any, bool]]:
+    """The metrics of a built container, and whether each gets the sample weights."""
+    return [
+        (metric, weighted)
+        for group, weighted in _groups(container)
+        for metric in getattr(group, "metrics", group)
+        if metric is not None
+    ]
+
+
+def outputs(container: Any) -> int:
+    """How many a built container of metrics serves."""
+    return len(container._metrics if LEGACY else container._flat_metrics)
+
+
+def replace_metric(container: Any, old: Any, new: Any) -> None:
+    groups = [group for group, _ in _groups(container)]
+    if LEGACY:
+        lists = [*groups, container._metrics_in_order]
+    else:
+        lists = [x for group in groups for x in (group.metrics, group._metrics)]
+    for metrics in lists:
+        for index, metric in enumerate(metrics):
+            if metric is old:
+                list.__setitem__(metrics, index, new)
+
+
+def given_metrics(container: Any) -> list[Any]:
+    """What `compile` was passed: strings, functions and instances."""
+    if container is None:
+        return []
+    given = tree.flatten([container._user_metrics, container._user_weighted_metrics])
+    return [metric for metric in given if metric is not None]
+
+
+def is_a_string(container: Any, metric: Any) -> bool:
+    """Whether Keras made this metric of a string."""
+    given, name = given_metrics(container), metric.name
+    if any(x is metric for x in given):
+        return False
+    strings = [x for x in given if isinstance(x, str)]
+    if not LEGACY:
+        return name in strings
+    # tf_keras adds prefixes, and copies an instance that was given for all outputs at once.
+    if any(type(x) is type(metric) and name.endswith(x.name) for x in given):
+        return False
+    if type(metric) is not keras.metrics.MeanMetricWrapper:
+        return bool(strings)
+    prefixes = ["", *(f"{output}_" for output in container._output_names)]
+    return any(name in (p + x, f"{p}weighted_{x}") for p in prefixes for x in strings)
+
+
+def weights_handed(weights: Any, mask: Any) -> Any:
+    """As far as they leave positions out. tf_keras gives a metric the mask for its weights."""
+    return mask if LEGACY and mask is not None and weights is None else weights
+
+
+def direction_of(metric: Any) -> str | None:
+    return getattr(metric, "_direction", None)
+
+
+def states_logits(metric: Any) -> bool:
+    """`AUC(from_logits=True)`."""
+    return bool(getattr(metric, "_from_logits", False))
+
+
+def set_direction(callback: Any, up: bool) -> None:
+    """Settle the `mode="auto"` of a callback that monitors a metric."""
+    if hasattr(callback, "mode"):
+        if callback.mode == "auto":
+            callback.mode = "max" if up else "min"
+        return
+    # Older ones keep no mode, only what they made of it and of the name. There "min" and an
+    # "auto" that failed to know the name look alike.
+    if isinstance(callback, keras.callbacks.EarlyStopping):
+        knew = callback.monitor.endswith(("acc", "accuracy", "auc"))
+    else:
+        knew = "acc" in callback.monitor or callback.monitor.startswith("fmeasure")
+    if up and not knew and callback.monitor_op is np.less:
+        callback.monitor_op = np.greater
+        if getattr(callback, "best", None) == np.inf:
+            callback.best = -np.inf
+        if hasattr(callback, "min_delta"):
+            callback.min_delta = abs(callback.min_delta)
