@@ -48,16 +48,16 @@ test-gpu:
 	$($(GPU_BACKEND)) $(PYTHON) -m pytest -q --gpu -m "not needs_tensorflow"
 
 bench: setup
-	for topic in fit minimize crossentropy linear ctc second_order images check; do for backend in tensorflow jax; do \
+	for topic in fit minimize crossentropy linear metrics ctc second_order images check; do for backend in tensorflow jax; do \
 		echo "## $$topic on $$backend"; \
 		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.$$topic || exit; \
 	done; done
-	for topic in fit ctc second_order check; do \
+	for topic in fit metrics ctc second_order check; do \
 		echo "## $$topic on torch"; $(torch) $(BIN)/python -m benchmarks.$$topic || exit; \
 	done
 	echo "## data"; $(tensorflow) $(BIN)/python -m benchmarks.data
 
 bench-gpu:
-	for topic in fit minimize crossentropy linear ctc; do \
+	for topic in fit minimize crossentropy linear metrics ctc; do \
 		echo "## $$topic"; $($(GPU_BACKEND)) $(PYTHON) -m benchmarks.$$topic || exit; \
 	done

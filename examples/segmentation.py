@@ -1,7 +1,8 @@
 """Segmentation with paired augmentation, an ignored class and class weights.
 
 Noisy pictures hold a disc, a box and a few small dots. Outlines are labelled 255 and left out of
-the loss, as in Pascal VOC. The dots are rare, so they get a higher weight.
+the loss and the metrics, as in Pascal VOC. The dots are rare, so they get a higher weight, and a
+Dice loss, to which every class is worth the same.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import argparse
 import keras
 import numpy as np
 
-from safelayers import Augment, AutoAccuracy, AutoCrossentropy, ImageSummary, SafeModel
+from safelayers import Augment, AutoCrossentropy, AutoDice, AutoIoU, ImageSummary, SafeModel
 from safelayers.data import pipeline, split
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -56,10 +57,12 @@ fine = keras.layers.Conv2D(16, 3, padding="same", activation="relu")(x)
 coarse = keras.layers.Conv2D(16, 3, strides=2, padding="same", activation="relu")(fine)
 x = keras.layers.Concatenate()([fine, keras.layers.UpSampling2D()(coarse)])
 model = SafeModel(inputs, keras.layers.Conv2D(len(CLASSES), 1)(x))
+crossentropy = AutoCrossentropy(ignore_class=IGNORED, class_weight=[1, 2, 2, 10])
+dice = AutoDice(ignore_class=IGNORED)
 model.compile(
     keras.optimizers.Adam(5e-3),
-    AutoCrossentropy(ignore_class=IGNORED, class_weight=[1, 2, 2, 10]),
-    metrics=[AutoAccuracy(ignore_class=IGNORED)],
+    lambda masks, logits: crossentropy(masks, logits) + dice(masks, logits),
+    metrics=[AutoIoU()],  # it takes ignore_class from the loss
 )
 model.fit(
     pipeline(train, 16, training=True, augment=augment),
@@ -69,9 +72,8 @@ model.fit(
     verbose=2,
 )
 
-predicted = model.predict(test_images, verbose=0).argmax(axis=-1)
-scored = test_masks != IGNORED
-for label, name in enumerate(CLASSES):
-    found, true = predicted[scored] == label, test_masks[scored] == label
-    print(f"Held-out IoU of {name}: {(found & true).sum() / (found | true).sum():.2f}")
+each_class = AutoIoU(average=None, ignore_class=IGNORED)
+scores = each_class(test_masks, model.predict(test_images, verbose=0))
+for name, score in zip(CLASSES, scores, strict=True):
+    print(f"Held-out IoU of {name}: {float(score):.2f}")
 print(f"See the masks on their images with: tensorboard --logdir {logs}")
