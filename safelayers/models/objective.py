@@ -273,7 +273,8 @@ class Objective(Stepper):
         state = self._safe_compiled()
         if name not in state.trackers:
             state.trackers[name] = keras.metrics.Mean(name="term", dtype="float32")
-        state.names.setdefault(training, set()).add(name)
+        if not traces.rehearsing():  # a hand-written step may never do what was rehearsed
+            state.names.setdefault(training, set()).add(name)
         state.trackers[name].update_state(value, sample_weight=size)
 
     def _safe_term_trackers(self) -> list[Any]:
@@ -285,13 +286,11 @@ class Objective(Stepper):
             tracker.reset_state()
 
     def get_metrics_result(self) -> dict[str, Any]:
-        logs, state, step = (
-            super().get_metrics_result(),
-            self._safe_compiled(),
-            faults.running.get(),
-        )
-        if step is not None or traces.rehearsing():
-            names = state.names.get(step is not None and step.training, set())
+        logs, state = super().get_metrics_result(), self._safe_compiled()
+        if traces.rehearsing():
+            names = set(state.trackers)
+        elif (step := faults.running.get()) is not None:
+            names = state.names.get(step.training, set())
         else:
             names = {
                 name for name, tracker in state.trackers.items() if to_numpy(tracker.count * 1)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss, SafeLayersError, SafeModel
+from tests.differential.overrides import OwnTrainStep
 from tests.models.test_safe_model import ONE, Doubled, Stack, compiled, unit
 from tests.references import normal, sparse_terms
 from tests.support import CONFIGURATION, close, keras, ops, spread, to_numpy
@@ -215,3 +216,14 @@ def test_an_error_is_a_plain_exception():
     assert type(caught.value) is SafeLayersError
     assert not any(map(callable, vars(SafeLayersError).values()))
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.only("tf_keras", "torch")
+def test_a_hand_written_step_logs_nothing_of_the_step_that_it_replaces():
+    class Own(OwnTrainStep, Stack):
+        def compute_step(self, x, y, sample_weight, training):
+            return {"unused": ops.sum(self(x))}, None
+
+    model = Own(unit())
+    model.compile("sgd", "mse", run_eagerly=True)
+    assert model.train_on_batch(ONE, 0 * ONE, return_dict=True) == {"loss": 1}
