@@ -229,8 +229,10 @@ def test_each_optimizer_updates_as_stock_and_is_taken_back_after_a_late_fault(na
         tokens = keras.Input((), dtype="int32")
         model = cls(tokens, layers.Dense(3)(layers.Embedding(4, 2)(tokens)))
         model.set_weights([normal(*w.shape) for w in model.get_weights()])
-        # Only the metric minds a label of -1, and it runs after the update.
-        loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
+
+        def loss(y, logits):  # only the metric minds a label of -1, and it runs after the update
+            return keras.losses.sparse_categorical_crossentropy(y, logits, True, ignore_class=-1)
+
         optimizer = getattr(keras.optimizers, name)(0.1, **options)
         model.compile(
             optimizer, loss, metrics=[AutoAccuracy()], jit_compile=jit, run_eagerly=not jit

@@ -147,6 +147,7 @@ def test_a_subclass_may_use_any_name_that_keras_leaves_free():
     for model in stock, ours:
         model.fit(ONE, ONE, verbose=0)
     added = {name for name in {*dir(ours)} - {*dir(stock)} if not name.startswith("_safe")}
+    added -= {"save_assets", "load_assets"}  # which Keras calls on any model that has them
     assert {name for name in added if name[0] != "_"} == {"compute_step", "check_masks", "minimize"}
 
 
