@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -68,11 +69,21 @@ def test_a_loss_called_on_placeholders(loss, expected, tmp_path):
     close(model([np.ones((1, 2, 1), "float32"), np.array([[1, 2]], "int32")]), np.log(expected))
 
 
+def results_of(name):
+    return json.loads((SAVED / f"{name}.json").read_text())
+
+
+def release(text):
+    return tuple(map(int, text.split(".")[:2]))
+
+
 def saved(name):
-    expected = json.loads((SAVED / f"{name}.json").read_text())
+    metadata = json.loads(zipfile.Path(SAVED / f"{name}.keras", "metadata.json").read_text())
+    if release(keras.__version__) < release(metadata["keras_version"]):
+        pytest.skip("Keras does not open the files of its own later releases")
     model = keras.models.load_model(SAVED / f"{name}.keras")
     model.jit_compile = XLA  # as it was saved, but on torch, whose compiler takes long
-    return model, expected
+    return model, results_of(name)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -99,7 +110,8 @@ def test_a_released_decoder_reads_the_same(policy):
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_mixed_precision(name, policy):
-    (exact, expected), (x, y) = saved(name), DATA[name]
+    exact, expected, (x, y) = MODELS[name](), results_of(name), DATA[name]
+    exact.load_weights(SAVED / f"{name}.keras")
     keras.mixed_precision.set_global_policy(policy)
     model = MODELS[name]()
     model.set_weights(exact.get_weights())

@@ -138,7 +138,9 @@ def test_losses_take_a_dtype(dtype):
         loss = cls.from_config(cls(dtype=dtype).get_config())
         value = loss([[1]], z)
         assert str(value.dtype).count(dtype.removeprefix("mixed_"))
-        close(value, sparse_terms(1, z[0, 0]), {"64": 1e-12, "32": 1e-6, "16": 1e-2}[dtype[-2:]])
+        tolerance = {"64": 1e-12, "32": 1e-6, "16": 1e-2}[dtype[-2:]]
+        # TensorFlow 2.19 cannot hand NumPy a bfloat16 scalar.
+        close(value[None], [sparse_terms(1, z[0, 0])], tolerance)
 
 
 def test_a_subclass_may_use_any_name_that_keras_leaves_free():
