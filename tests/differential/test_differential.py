@@ -35,8 +35,11 @@ def first_seed(wanted):
 
 def check(seed):
     program = generate(seed)
-    if CONFIGURATION != "tf_keras" and KERAS < (3, 12) and any(x.padded for x in program.outputs):
-        pytest.skip("this Keras misweighs a mask in its own losses and metrics")
+    if CONFIGURATION != "tf_keras" and KERAS < (3, 12):
+        if any(x.padded for x in program.outputs):
+            pytest.skip("this Keras misweighs a mask in its own losses and metrics")
+        if program.padding and program.policy != "float32":
+            pytest.skip("this Keras loses a mask where it casts, which a SafeModel refuses")
     try:
         runner.check(program)
     except Exception as error:
