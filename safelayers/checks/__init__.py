@@ -3,17 +3,22 @@
 import contextlib
 import dataclasses
 import sys
-import time
 import warnings
+from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
+from safelayers.callbacks.guard import Guard
 from safelayers.checks import feeds, isolation
+from safelayers.checks.clock import Clock, OutOfTime
+from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
 from safelayers.checks.subject import Subject, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, probing
 from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.models.guarded import guard
 from safelayers.reading import outputs, streams
 
 __all__ = ["Finding", "Report", "check"]
@@ -23,15 +28,29 @@ def check(
     model: Any,
     x: Any,
     y: Any = None,
-    *,
-    sample_weight: Any = None,
     batch_size: int | None = None,
-    verbose: bool = True,
+    epochs: int | None = None,
+    verbose: bool | int | str = True,
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+    *,
+    seconds: float | None = 30,
 ) -> Report:
-    """Run a compiled model on a few batches of its data, and report what is wrong.
+    """Try the run that `model.fit` would make with these arguments, and report what is wrong.
 
-    The data is what `fit` would get: arrays, or a dataset of batches as `x`. The model, its
-    optimizer, all seeds and the data are left as they were. Progress goes to stderr.
+    The model, its optimizer, all seeds and the data are left as they were, and no callback is
+    called. Without `epochs`, the length of the run is not judged. Progress goes to stderr.
+
+    No work is begun after `seconds`, but for one pass through the model. None sets no limit.
 
     The report has `ok` (no error), `findings`, each with `code`, `severity`, `message` and `fix`,
     and `not_run`, the rules that could not judge this program. Print it to read it.
@@ -45,11 +64,24 @@ def check(
     refuse_other_generation(check, model)
     if not isinstance(model, keras.Model):
         raise SafeLayersError(f"check got a {type(model).__name__}. Pass a compiled keras.Model.")
-    feeds.check_readable(x)
-    if feeds.is_stream(x) and (y is not None or sample_weight is not None):
+    if seconds is not None and not (isinstance(seconds, Real) and seconds >= 0):
         raise SafeLayersError(
-            "check got a dataset and also y or sample_weight. As for fit, the dataset holds those."
+            f"check got seconds={seconds!r}. Pass 0 or more, or None for no limit."
         )
+    clock = Clock(seconds)
+    plan = Plan(
+        feeds.Batch(x, y, sample_weight),
+        batch_size,
+        epochs,
+        callbacks,
+        validation_split,
+        validation_data,
+        shuffle,
+        class_weight,
+        initial_epoch,
+        steps_per_epoch,
+        validation_steps,
+    )
     if not probing.is_compiled(model):
         finding = Finding(
             "not_compiled", "error", f"Model '{model.name}' is not compiled.", "Call model.compile."
@@ -57,34 +89,45 @@ def check(
         codes = [rule.__name__ for rules in STAGES.values() for rule in rules]
         return Report([finding], [], dict.fromkeys(codes, "the model is not compiled"))
 
-    subject = Subject(model, feeds.Batch(x, y, sample_weight), batch_size)
-    start = time.monotonic()
-
     def show(text: str) -> None:
         if verbose:
-            print(f"check {time.monotonic() - start:4.1f}s  {text}", file=sys.stderr, flush=True)
+            print(f"check {clock.passed:4.1f}s  {text}", file=sys.stderr, flush=True)
 
-    passed, not_run = [], {}
+    subject = Subject(model, plan, clock)
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
         scopes.enter_context(isolation.own_randomness())
-        scopes.enter_context(isolation.model_kept(model, outputs.carrying))
-        if feeds.is_stream(x):
-            scopes.enter_context(streams.kept(*streams.python_code(x)))
-        for stage, rules in STAGES.items():
-            show(stage)
-            for rule in rules:
-                code = rule.__name__
-                try:
-                    for finding in rule(subject):
-                        subject.findings.append(dataclasses.replace(finding, code=code))
-                except Exception as failure:
-                    reason = str(failure) if isinstance(failure, NotRun) else None
-                    not_run[code] = reason or f"it met {gist(failure):.200}"
-                if subject.found(code):
-                    not_run.pop(code, None)
-                elif code not in not_run:
-                    passed.append(code)
-    report = Report(subject.findings, passed, not_run)
+        scopes.enter_context(isolation.model_kept(model, subject.values, outputs.carrying))
+        for source in x, validation_data:
+            if source is not None and feeds.is_stream(source):
+                scopes.enter_context(streams.kept(*streams.python_code(source)))
+        if plan.has_callback(Guard):
+            guard(model)
+        report = _judge(subject, show)
+    subject.forget()
     show(report.summary)
     return report
+
+
+def _judge(subject: Subject, show: Callable[[str], None]) -> Report:
+    passed, not_run = [], {}
+    for stage, rules in STAGES.items():
+        show(stage)
+        for rule in rules:
+            code, reason = rule.__name__, None
+            try:
+                for finding in rule(subject):
+                    subject.findings.append(dataclasses.replace(finding, code=code))
+            except OutOfTime:
+                reason = f"the time ran out (seconds={subject.clock.seconds:g})"
+            except NotRun as refusal:
+                reason = str(refusal)
+            except Exception as failure:
+                reason = f"it met {gist(failure):.200}"
+            if subject.found(code):
+                continue
+            if reason is None:
+                passed.append(code)
+            else:
+                not_run[code] = reason
+    return Report(subject.findings, passed, not_run)

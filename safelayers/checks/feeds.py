@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
@@ -12,16 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safelayers.checks.clock import countdown
+from safelayers.checks.report import NotRun
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, stack, to_numpy, tree
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import dataset_kinds, streams
 
 BATCHES = 4  # that the model is run on
-_READ_BATCHES, _READ_VALUES, _READ_SECONDS = 200, 2**25, 1.5
+READ_SECONDS = 1.5
+_READ_BATCHES, _READ_VALUES = 200, 2**25
 _SCAN_VALUES, _CHUNK_VALUES = 2**28, 2**22
-_POOL_VALUES = 2**23
-_BATCH_ROWS, _BATCH_VALUES = 32, 2**19
+_POOL_VALUES, _COPIED_VALUES = 2**23, 2**26
+_BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 2**19, 2000
 
 
 class Batch(NamedTuple):
@@ -46,23 +50,36 @@ class Sample:
     batches: list[Batch]  # of one shape, for the model to run on
     seen: list[Batch]  # a stream's batches in its order; for arrays, all of them as one
     labels: list[Batch]  # as many labels as are cheap to look at
+    walk: Callable[[], Iterator[Batch]]  # all of the data, a piece at a time
     not_finite: Batch | None = None  # rows that hold NaN or inf
     is_stream: bool = False
     is_whole: bool = True  # whether `seen` is all there is
+    length: int | None = None  # of a stream, in batches
+    is_endless: bool = False
     fixed_size: bool = False  # whether every batch of `fit` has one size
     dataset: Any = None  # a tf.data.Dataset that may be read freely
     disturbed: bool = False  # whether that is the user's own, which could not be copied
 
+    def some_rows(self, most: int = _SOME_ROWS) -> list[Batch]:
+        """In order, and as many as are cheap to work on: evenly spread over what was seen."""
+        first = self.seen[0]
+        wanted = min(max(_CHUNK_VALUES * first.size // max(_count(first), 1), _BATCH_ROWS), most)
+        if not self.is_stream:
+            return [first.rows(slice(0, None, math.ceil(first.size / wanted)))]
+        count = math.ceil(wanted / first.size)
+        return self.seen[:: max(len(self.seen) // count, 1)][:count]
 
-def countdown(seconds: float) -> Callable[[], bool]:
-    """Tells when so long has been spent working. A busy machine gets ten times as long."""
-    wall, work = time.monotonic(), time.process_time()
-
-    def is_over() -> bool:
-        passed = time.monotonic() - wall
-        return max(min(passed, time.process_time() - work), passed / 10) > seconds
-
-    return is_over
+    def drawn(self) -> Iterator[Batch]:
+        """Batches of the shape of `batches`, with no end, and the same ones each time."""
+        first, generator = self.batches[0], np.random.default_rng(0)
+        while True:
+            for batch in self.seen:
+                if batch.shapes == first.shapes:
+                    yield batch
+                elif batch.shapes == tuple((batch.size, *x[1:]) for x in first.shapes):
+                    order = generator.permutation(batch.size)
+                    for end in range(first.size, batch.size + 1, first.size):
+                        yield batch.rows(order[end - first.size : end])
 
 
 def leaves(structure: Any) -> list[Any]:
@@ -127,31 +144,90 @@ def _is_rows(data: Any) -> bool:
     return any(isinstance(part, tuple) and part and np.isscalar(part[0]) for part in data[:1])
 
 
+def joined(batches: list[Batch]) -> Batch:
+    """Those that have the first one's widths, as one."""
+    first = batches[0]
+    if not all(isinstance(x, np.ndarray) for x in leaves(first)):
+        return first
+    alike = [x for x in batches if x.shapes == tuple((x.size, *s[1:]) for s in first.shapes)]
+
+    def join(*parts: Any) -> Any:
+        return None if parts[0] is None else np.concatenate(parts)
+
+    return Batch(
+        *(tree.map_structure(join, *parts) for parts in zip(*alike or [first], strict=True))
+    )
+
+
+def arrays(data: Batch) -> Batch:
+    return Batch(*map(_arrays, data))
+
+
+def are_alike(a: Batch, b: Batch) -> bool:
+    """Whether inputs and labels come as the same arrays, of the same rank and kind."""
+
+    def form(structure: Any) -> list[Any]:
+        return [(len(x.shape), getattr(x.dtype, "kind", "") in "OSU") for x in leaves(structure)]
+
+    return form(a.x) == form(b.x) and form(a.y) == form(b.y)
+
+
 def is_stream(x: Any) -> bool:
     return not isinstance(x, dict | list | tuple) and not hasattr(x, "shape")
 
 
-def read(x: Any, y: Any, weights: Any, batch_size: int | None) -> Sample:
+def split(data: Batch, fraction: float) -> tuple[Batch, Batch]:
+    """As `validation_split` does, with no copy. If a side would be empty, both are `data`."""
+    whole = arrays(data)
+    _check_rows(whole)
+    kept = math.floor(whole.size * (1 - fraction))
+    if not 0 < kept < whole.size:
+        return data, data
+
+    def part(index: slice) -> Batch:
+        return Batch(
+            *(tree.map_structure(lambda x: x if x is None else x[index], p) for p in whole)
+        )
+
+    return part(slice(kept)), part(slice(kept, None))
+
+
+def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
+    """A stream is read for about so many `seconds` at most."""
+    x = data.x
     if not is_stream(x):
-        return _read_arrays(Batch(*map(_arrays, (x, y, weights))), batch_size)
+        return _read_arrays(arrays(data), batch_size)
     if is_dataset(x):
-        return _read_dataset(x, batch_size)
-    if hasattr(x, "__getitem__") and hasattr(x, "__len__"):
-        return _read_stream(_spread(x), batch_size)
-    if not isinstance(x, Iterator):
-        return _read_stream(x, batch_size)
-    function, arguments = _maker_of(x)
-    with streams.kept(function, *arguments.values()):
-        return _read_stream(function(*arguments.values()), batch_size)
+        return _read_dataset(x, batch_size, seconds)
+    length = _length(x)
+    if not hasattr(x, "__getitem__") or not hasattr(x, "__len__"):
+        return _read_stream(functools.partial(_afresh, x), batch_size, seconds, length)
+    count = length or _READ_BATCHES * (length is None)
+    spread = np.linspace(0, count - 1, min(count, _READ_BATCHES)).round()
+    sample = _read_stream(lambda: (x[int(i)] for i in spread), batch_size, seconds, length)
+    return dataclasses.replace(
+        sample,
+        walk=lambda: (_batch_of(x[i]) for i in itertools.islice(itertools.count(), length)),
+        is_whole=sample.is_whole and len(spread) == length,
+        length=length,
+        is_endless=length is None,
+    )
 
 
-def _spread(source: Any) -> Iterator[Any]:
+def _length(source: Any) -> int | None:
     try:
-        count = len(source)
-    except (TypeError, NotImplementedError):  # an endless PyDataset
-        count = _READ_BATCHES
-    indices = np.linspace(0, count - 1, min(count, _READ_BATCHES)).round()
-    return (source[int(index)] for index in indices)
+        return len(source)
+    except (TypeError, NotImplementedError):  # a generator, or an endless PyDataset
+        return None
+
+
+def _afresh(stream: Any) -> Iterator[Any]:
+    if not isinstance(stream, Iterator):
+        yield from stream
+        return
+    function, arguments = _maker_of(stream)
+    with streams.kept(function, *arguments.values()):
+        yield from function(*arguments.values())
 
 
 def check_readable(x: Any) -> None:
@@ -183,39 +259,61 @@ def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
     return function, {name: values[name] for name in code.co_varnames[:count]}
 
 
-def _read_dataset(dataset: Any, batch_size: int | None) -> Sample:
-    from safelayers.reading.copies import detached  # which imports TensorFlow
+def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
+    from safelayers.reading import copies  # which imports TensorFlow
 
-    disturbed = False
-    if dataset_kinds.remembers_its_passes(dataset):
+    dataset, disturbed, count = given, False, int(given.cardinality())
+    if dataset_kinds.remembers_its_passes(given):
         try:
-            dataset = detached(dataset)
+            dataset = copies.detached(given)
         except SafeLayersError:
             disturbed = True
     declared = leaves(dataset.element_spec)[0].shape[0]
-    sample = _read_stream(dataset, batch_size or declared)
-    return dataclasses.replace(sample, dataset=dataset, disturbed=disturbed)
+    length = count if count >= 0 else None
+    sample = _read_stream(lambda: dataset, batch_size or declared, seconds, length)
+    if dataset is not given and copies.has_miniature(given):
+        sample.is_whole = False
+        if 0 <= count * _count(sample.seen[0]) <= _COPIED_VALUES:
+            sample.walk = lambda: map(_batch_of, copies.detached(given, whole=True))
+        else:
+            disturbed = True
+    if disturbed:
+        sample.walk = functools.partial(_only_some, sample.seen)
+    return dataclasses.replace(
+        sample, dataset=dataset, disturbed=dataset is given and disturbed, is_endless=count == -1
+    )
 
 
-def first_batches(stream: Iterable[Any], limit: int = _READ_BATCHES) -> tuple[list[Batch], bool]:
+def _only_some(seen: list[Batch]) -> Iterator[Batch]:
+    yield from seen
+    raise NotRun("the dataset is too large to copy, so only a part of it was read")
+
+
+def _batch_of(element: Any) -> Batch:
+    element = tuple(element) if isinstance(element, list) else element
+    batch = Batch(*map(_arrays, keras.utils.unpack_x_y_sample_weight(element)))
+    if any(not len(leaf.shape) for leaf in leaves(batch)):
+        raise SafeLayersError(
+            f"The data is not batched: an element has the shapes {batch.shapes}. Make each "
+            "element a batch of samples, as dataset.batch(32) does."
+        )
+    return batch.rows(slice(None))
+
+
+def first_batches(
+    stream: Iterable[Any], seconds: float, limit: int = _READ_BATCHES
+) -> tuple[list[Batch], bool]:
     """As many batches as are cheap to read, and whether that was all of them."""
     batches: list[Batch] = []
     values, deadline = 0, None
-    for element in itertools.islice(stream, limit + 1):
-        deadline = deadline or time.monotonic() + _READ_SECONDS
-        element = tuple(element) if isinstance(element, list) else element
-        batch = Batch(*map(_arrays, keras.utils.unpack_x_y_sample_weight(element)))
-        if any(not len(leaf.shape) for leaf in leaves(batch)):
-            raise SafeLayersError(
-                f"The data is not batched: an element has the shapes {batch.shapes}. Make each "
-                "element a batch of samples, as dataset.batch(32) does."
-            )
+    for batch in map(_batch_of, itertools.islice(stream, limit + 1)):
+        deadline = deadline or time.monotonic() + seconds
         if batches and not batch.size:
             raise SafeLayersError(
                 "It yields an empty batch, whose loss is NaN. A PyDataset's __len__ must be "
                 "math.ceil(samples / batch_size)."
             )
-        batches.append(Batch(*(rows(part, slice(None)) for part in batch)))
+        batches.append(batch)
         values += _count(batch)
         if len(batches) > limit or values > _READ_VALUES or time.monotonic() > deadline:
             return batches, False
@@ -226,9 +324,13 @@ def _count(structure: Any) -> int:
     return sum(math.prod(n or 1 for n in leaf.shape) for leaf in leaves(structure))
 
 
+def affordable_rows(batch: Batch) -> int:
+    """How many rows like these are quick to run."""
+    return max(_BATCH_VALUES * batch.size // max(_count(batch), 1), 4)
+
+
 def _rows_to_run(batch: Batch) -> int:
-    affordable = _BATCH_VALUES * batch.size // max(_count(batch), 1)
-    return min(batch.size, _BATCH_ROWS, max(affordable, 4))
+    return min(batch.size, _BATCH_ROWS, affordable_rows(batch))
 
 
 def _check_rows(batch: Batch) -> None:
@@ -242,8 +344,10 @@ def _check_rows(batch: Batch) -> None:
         )
 
 
-def _read_stream(stream: Iterable[Any], batch_size: int | None) -> Sample:
-    seen, is_whole = first_batches(stream)
+def _read_stream(
+    start: Callable[[], Iterable[Any]], batch_size: int | None, seconds: float, length: int | None
+) -> Sample:
+    seen, is_whole = first_batches(start(), seconds)
     _check_rows(Batch(None) if not seen else Batch(leaves(seen[0])[0]))
     first = seen[0]
     # Inputs of several sizes, such as the edges and nodes of a graph, cannot be cut to fewer rows.
@@ -255,7 +359,22 @@ def _read_stream(stream: Iterable[Any], batch_size: int | None) -> Sample:
     alike = [batch for batch in seen if batch.shapes == first.shapes]
     batches = [cut(batch) for batch in alike[:: math.ceil(len(alike) / BATCHES)]]
     odd = next((batch for batch in seen if len(bad_rows(batch))), None)
-    return Sample(batches, seen, seen, odd, True, is_whole, fixed)
+    length = len(seen) if is_whole and length is None else length
+    return Sample(
+        batches,
+        seen,
+        seen,
+        lambda: map(_batch_of, start()),
+        odd,
+        True,
+        is_whole,
+        length,
+        fixed_size=fixed,
+    )
+
+
+def _rows_a_chunk(structure: Any) -> int:
+    return max(_CHUNK_VALUES * leaves(structure)[0].shape[0] // max(_count(structure), 1), 1)
 
 
 def bad_rows(batch: Batch) -> np.ndarray:
@@ -264,8 +383,8 @@ def bad_rows(batch: Batch) -> np.ndarray:
     for x in leaves(batch):
         if getattr(x.dtype, "kind", None) not in ("f", "O") or hasattr(x, "tocsr"):
             continue
-        step = max(_CHUNK_VALUES * x.shape[0] // max(_count(x), 1), 1)
-        is_late = countdown(_READ_SECONDS)
+        step = _rows_a_chunk(x)
+        is_late = countdown(READ_SECONDS)
         for start in range(0, x.shape[0], step * math.ceil(max(_count(x), 1) / _SCAN_VALUES)):
             chunk = np.asarray(x[start : start + step])
             chunk = _as_fit_would(chunk) if chunk.dtype == object else chunk
@@ -293,4 +412,9 @@ def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
     bad = bad_rows(data)
     odd = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
     fixed = batch_size is not None and data.size % size == 0
-    return Sample([data.rows(pick) for pick in picks], [data], [pool], odd, fixed_size=fixed)
+    step = _rows_a_chunk(data)
+
+    def walk() -> Iterator[Batch]:
+        return (data.rows(slice(start, start + step)) for start in range(0, data.size, step))
+
+    return Sample([data.rows(pick) for pick in picks], [data], [pool], walk, odd, fixed_size=fixed)

@@ -15,9 +15,9 @@ _SEED = 7
 
 
 @contextlib.contextmanager
-def model_kept(model: Any, *others: Any) -> Iterator[None]:
+def model_kept(model: Any, values: snapshots.Values, *others: Any) -> Iterator[None]:
     """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
-    with snapshots.kept(model, *others, tensors=True):
+    with snapshots.kept(model, *others, values=values, tensors=True):
         probing.step_afresh(model)
         yield
 

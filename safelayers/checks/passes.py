@@ -17,6 +17,7 @@ from safelayers.frameworks import (
     internals,
     inventory,
     is_dense,
+    keras,
     native,
     ops,
     probing,
@@ -83,11 +84,27 @@ def _dense(x: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(x) if ops.is_tensor(leaf) and is_dense(leaf)]
 
 
+def looks_up_ids(layer: Any) -> bool:
+    return type(layer).call is keras.layers.Embedding.call
+
+
 def build(model: Any, x: Any) -> None:
     if native.steps == "function":  # there each operation by itself would be compiled
         traces.rehearse(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
     else:
         internals.call_as_keras_does(model, tensors(x), False)
+
+
+def keeps_rows(model: Any, x: Any, rows: int) -> bool:
+    """Whether the model takes so many rows, and gives as many."""
+
+    def sizes(x: Any) -> set[int]:
+        return {y.shape[0] for y in _dense(internals.call_as_keras_does(model, x, False))}
+
+    try:
+        return traces.rehearse(sizes, tensors(x)) == {rows}
+    except Exception:
+        return False
 
 
 def heads(model: Any, x: Any) -> list[Head]:
@@ -117,8 +134,7 @@ class Forward:
         if key not in self._programs:
             facts: list[Any] = []
 
-            trained = set(map(id, self.model.trainable_weights))
-            changing = [v for v in isolation.training_state(self.model) if id(v) not in trained]
+            changing = [v for v in isolation.training_state(self.model) if not v.trainable]
 
             def run(values: Any, x: Any, nudges: Any) -> Any:
                 with snapshots.stateless(changing, list(zip(variables, values, strict=True))):
@@ -126,9 +142,9 @@ class Forward:
 
             self._programs[key] = probing.for_few_calls(run, self.eager), facts
         program, facts = self._programs[key]
-        structure, masks, records = tree.map_structure(_array, program(values, x, nudges))
+        structure, masks, arrays = tree.map_structure(_array, program(values, x, nudges))
         *callers, has_added_losses = facts
-        made = [Call(*caller, *record) for caller, record in zip(callers, records, strict=True)]
+        made = [Call(layer, count, *map(arrays.get, keys)) for layer, count, keys in callers]
         return Pass(structure, masks, made, has_added_losses)
 
     def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
@@ -145,11 +161,13 @@ class Forward:
     def _record(self, x: Any, training: bool, nudges: dict[int, Tensor], facts: list[Any]) -> Any:
         facts.clear()
         trace = native.current_trace()
-        seen: list[tuple[Tensor, Tensor, Tensor]] = []
+        seen: list[tuple[Any, int, Tensor, Tensor, Tensor]] = []
 
         def around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             given = _dense([args, {k: v for k, v in kwargs.items() if "mask" not in k}])
             masks = _dense([kwargs.get("mask"), [get_mask(x) for x in given[:1]]])
+            if looks_up_ids(layer) and args and given:  # or the framework's error would come first
+                args = ops.clip(ops.cast(args[0], "int32"), 0, layer.input_dim - 1), *args[1:]
             result = call(*args, **kwargs)
             # A tensor from inside a loop or a gradient cannot be taken out of it.
             if not given or not (made := _dense(result)) or native.current_trace() is not trace:
@@ -159,12 +177,16 @@ class Forward:
                 y = y + ops.cast(nudges[len(seen)], dtype_of(y))
                 set_mask(y, get_mask(made[0]))
                 result = tree.map_structure(lambda leaf: y if leaf is made[0] else leaf, result)
-            facts.append((layer, len(given)))
-            seen.append((given[0], y, masks[0] if masks else None))
+            seen.append((layer, len(given), given[0], y, masks[0] if masks else None))
             return result
 
         with intercepted(self.layers, around):
             result = internals.call_as_keras_does(self.model, x, training)
+        # One layer's output is the next one's input, and is copied out only once.
+        recorded: dict[int, tuple[int, Tensor]] = {}
+        for layer, count, x, y, mask in seen:
+            parts = x, y, mask, get_mask(y)
+            keys = [recorded.setdefault(id(part), (len(recorded), part))[0] for part in parts]
+            facts.append((layer, count, keys))
         facts.append(len(self.model.losses) > probing.count_regularisers(self.model))
-        masks = [get_mask(y) for y in tree.flatten(result)]
-        return result, masks, [[x, y, mask, get_mask(y)] for x, y, mask in seen]
+        return result, [get_mask(y) for y in tree.flatten(result)], dict(recorded.values())

@@ -10,6 +10,7 @@ import numpy as np
 from safelayers.checks import isolation, passes
 from safelayers.frameworks import (
     Tensor,
+    containers,
     intercepted,
     internals,
     inventory,
@@ -33,6 +34,29 @@ _STEP_METHODS = ("train_step", "compute_step", "compute_loss", "compute_loss_and
 def has_own_objective(model: Any) -> bool:
     """Whether the user wrote the step or its loss."""
     return inventory.overrides(model, *_STEP_METHODS)
+
+
+def has_own_parts(model: Any) -> bool:
+    """Whether the user wrote a compiled loss or metric."""
+    metrics = containers.given_metrics(internals.metric_container(model))
+    given = (x for x in [*tree.flatten(model.loss), *metrics] if callable(x))
+    return any(
+        inventory.is_custom(x if inspect.isroutine(x) else inventory.function_of(x)) for x in given
+    )
+
+
+def has_metrics(model: Any) -> bool:
+    return bool(containers.given_metrics(internals.metric_container(model)))
+
+
+def has_own_layers(model: Any) -> bool:
+    layers = [model, *inventory.visible_layers(model)]
+    return any(inventory.is_custom(type(x)) or isinstance(x, keras.layers.Lambda) for x in layers)
+
+
+def loss_in(logs: dict[str, Any]) -> float:
+    names = ["loss"] if "loss" in logs else [name for name in logs if "loss" in name]
+    return sum(float(np.mean(logs[name])) for name in names)
 
 
 def compiles_each_shape(model: Any) -> bool:
@@ -154,12 +178,12 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
         yield seen
 
 
-def build_by_step(model: Any, batch: Any) -> None:
+def build_by_step(model: Any, batch: Any, values: snapshots.Values) -> None:
     """Build the layers that only a hand-written step calls."""
     if hasattr(model, "_safe_prepare_step"):
         model._safe_prepare_step(passes.tensors(tuple(batch)), False)
         return
-    restore = snapshots.keep_values(isolation.training_state(model))
+    restore = values.keep(isolation.training_state(model))
     try:
         model.train_on_batch(*batch)
     finally:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from safelayers.checks import passes, probes
-from safelayers.frameworks import inventory
+from safelayers.frameworks import containers, inventory, to_tensor
 from safelayers.losses.base import SafeLoss
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
 from safelayers.reading import stock
-from safelayers.reading.proofs import Head, Kind
+from safelayers.reading.contradictions import Pairing
+from safelayers.reading.evidence import Scored
+from safelayers.reading.proofs import SQUASHED, Head, Kind
 
 CROSSENTROPIES = ("sparse", "categorical", "binary")
 
@@ -60,6 +62,23 @@ class Target:
         if self.units == 1 or self.head.kind is Kind.SIGMOID:
             return "binary"
         return "categorical" if self.same_shape else "sparse"
+
+    @functools.cached_property
+    def pairing(self) -> Pairing | None:
+        """What a guarded step knows of a loss of Keras's on this output."""
+        if (assumed := stock.assumption_of(self.loss)) is None:
+            return None
+        pairing = Pairing(assumed, self.head, self.labels.shape, self.values.shape)
+        return (
+            pairing if pairing.is_readable and assumed.takes is not stock.Takes.ANYTHING else None
+        )
+
+    def scored(self, weighted: bool = True) -> Scored:
+        """The batch, as a stock part is handed it."""
+        weights = containers.weights_handed(self.weights if weighted else None, self.mask)
+        parts = self.labels, self.values, weights, self.mask
+        labels, values, weights, mask = (None if x is None else to_tensor(x) for x in parts)
+        return Scored(labels, values, weights, mask, excused=True)
 
     @property
     def stock_family(self) -> str | None:
@@ -136,6 +155,8 @@ class Target:
 
     def score(self, values: np.ndarray, part: Any = None, weighted: bool = True) -> float:
         """The loss, or a metric, on the batch's labels, were the output these values."""
+        if self.is_ours and self.head.kind in SQUASHED:  # in a step it would have the logits
+            values = values.clip(1e-28, 1 - 2.0**-23)
         y_pred, weights = passes.masked(values, self.mask), self.weights if weighted else None
         part = self.loss if part is None else part
         return float(np.mean(probes.score(part, self.labels, y_pred, weights, self.head)))

@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from safelayers.checks import feeds, isolation, passes, probes
+from safelayers.checks.clock import Clock, countdown
 from safelayers.checks.feeds import Batch, Sample
 from safelayers.checks.passes import Pass
+from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun
 from safelayers.checks.scored import Target
 from safelayers.errors import SafeLayersError
@@ -21,7 +24,7 @@ from safelayers.models import batches
 from safelayers.models.safe_model import SafeModel
 
 T = TypeVar("T")
-_TRIAL_STEPS, _TRIAL_SECONDS = 20, 3.0
+_SURVEY_SECONDS = 3.0
 _RANDOM = ("Dropout", "AlphaDropout", "Gaussian", "Random")
 
 
@@ -39,6 +42,13 @@ def minds_the_flag(layer: Any) -> bool:
     return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
 
 
+def multiplies(layer: Any) -> bool:
+    """Whether a layer has a kernel."""
+    recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
+    inner = getattr(layer, "layer", layer)  # of a wrapper
+    return recurrent or hasattr(inner, "kernel_initializer") or hasattr(inner, "forward_layer")
+
+
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape == b.shape and a.tobytes() == b.tobytes()
 
@@ -46,7 +56,9 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
 def gist(failure: BaseException) -> str:
     """An exception's own words, without the stack and the arguments that Keras adds."""
     text = re.sub(r"\x1b\[\d+m|\u200b", "", str(failure))
-    text = re.split(r"(?:Call a|A)rguments received by|\[\[\{\{node|\n\w+ stopped at step", text)[0]
+    text = re.split(
+        r"(?:Call a|A)rguments received by|\[\[\{\{node|\n[\w ]+ stopped at step", text
+    )[0]
     text = re.sub(
         r'(?m)^\s*File ".*\n.*\n(?:\s*[~^]+\n)?|in user code:|Detected at node.*', "", text
     )
@@ -62,66 +74,124 @@ def cause_and_fix(failure: BaseException) -> tuple[str, str]:
     return " ".join(cause), fix
 
 
-class evidence(Generic[T]):
-    """A cached property that remembers a failure too."""
+def evidence(gather: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
+    """Gather once for each subject, and remember a failure too."""
 
-    def __init__(self, gather: Callable[["Subject"], T]) -> None:
-        self.gather = gather
-
-    def __get__(self, subject: "Subject", owner: type) -> T:
-        if self not in subject.gathered:
+    @functools.wraps(gather)
+    def gathered(subject: "Subject") -> T:
+        if gather not in subject.gathered:
             try:
-                subject.gathered[self] = self.gather(subject)
+                subject.gathered[gather] = gather(subject)
             except Exception as failure:
-                subject.gathered[self] = failure
-        if isinstance(result := subject.gathered[self], Exception):
+                subject.gathered[gather] = failure
+        if isinstance(result := subject.gathered[gather], Exception):
             raise result
         return result
+
+    return gathered
 
 
 @dataclasses.dataclass
 class Step:
     """One training step: its loss, the peak of each gradient, or what it raised."""
 
+    batch: Batch
     loss: float = math.nan
     peaks: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     failure: Exception | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return not math.isfinite(self.loss)
+
 
 class Subject:
-    def __init__(self, model: Any, data: Batch, batch_size: int | None) -> None:
-        self.model, self.source, self.batch_size = model, data, batch_size
+    def __init__(self, model: Any, plan: Plan, clock: Clock) -> None:
+        self.model, self.plan, self.clock, self.source = model, plan, clock, plan.data
+        self.values = snapshots.Values()  # the one copy of the weights and the optimizers' state
+        self._restorers: list[snapshots.Undo] = []
         self.gathered: dict[Any, Any] = {}
         self.findings: list[Finding] = []  # so far
+
+    def forget(self) -> None:
+        """Free the copies at once. A failure's traceback would hold them until a collection."""
+        self.gathered.clear()
+        self._restorers.clear()
+        self.values = snapshots.Values()
 
     def found(self, *codes: str) -> bool:
         return any(finding.code in codes for finding in self.findings)
 
     @property
-    def has_error(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+    def errors(self) -> list[str]:
+        return [finding.code for finding in self.findings if finding.severity == "error"]
 
     def unless_explained(self, *codes: str) -> None:
         """Leave out a rule that would only see the symptoms of one of these findings."""
         if self.found(*codes):
             raise NotRun("an earlier finding must be mended first")
 
+    def _read(self, data: Batch) -> Sample:
+        model = self.model
+        inputs = None if probes.has_own_objective(model) else getattr(model, "inputs", None)
+        if feeds.is_stream(data.x):
+            batches.check_source(inputs, data.x)
+        size = self.plan.batch_size or self._declared_size
+        sample = feeds.read(data, size, self.reading_seconds)
+        sample.fixed_size |= self._declared_size is not None
+        if sample.is_stream:
+            batches.check_batch(inputs, tuple(sample.seen[0]))
+        first = sample.batches[0]
+        if (rows := feeds.affordable_rows(first)) < first.size and self._takes_rows(first, rows):
+            sample.batches = [batch.rows(slice(rows)) for batch in sample.batches]
+        return sample
+
+    @property
+    def reading_seconds(self) -> float:
+        return min(feeds.READ_SECONDS, self.clock.seconds / 10)
+
+    @property
+    def _declared_size(self) -> int | None:
+        return next((x.shape[0] for x in getattr(self.model, "inputs", None) or ()), None)
+
+    @property
     @evidence
     def data_fault(self) -> str:
         """Why the data cannot be read as batches, if it cannot."""
-        model = self.model
-        inputs = None if probes.has_own_objective(model) else getattr(model, "inputs", None)
-        fixed = next((x.shape[0] for x in getattr(model, "inputs", None) or ()), None)
         try:
-            if feeds.is_stream(self.source.x):
-                batches.check_source(inputs, self.source.x)
-            self._sample = feeds.read(*self.source, self.batch_size or fixed)
-            self._sample.fixed_size |= fixed is not None
-            if self._sample.is_stream:
-                batches.check_batch(inputs, tuple(self._sample.seen[0]))
+            self._sample = self._read(self.plan.training())
         except Exception as failure:
             return gist(failure)
         return ""
+
+    def _takes_rows(self, batch: Batch, rows: int) -> bool:
+        """Whether a step is sure to work on fewer rows than a batch has."""
+        model = self.model
+        if self._declared_size or probes.has_own_objective(model) or probes.has_own_parts(model):
+            return False
+        if any(shape[0] != batch.size for shape in batch.shapes):
+            return False
+        return passes.keeps_rows(model, batch.rows(slice(rows)).x, rows)
+
+    @property
+    @evidence
+    def held_out(self) -> Sample:
+        """The validation data."""
+        if not self.plan.is_validated:
+            raise NotRun("no validation_data or validation_split was given")
+        self.data  # noqa: B018
+        try:
+            return self._read(self.plan.validation())
+        except Exception as failure:
+            raise NotRun("the validation data cannot be read as batches") from failure
+
+    @property
+    def sides(self) -> list[Sample]:
+        """The data, and the validation data if that has the same form."""
+        with contextlib.suppress(NotRun):
+            if feeds.are_alike(self.batch, self.held_out.batches[0]):
+                return [self.data, self.held_out]
+        return [self.data]
 
     @property
     def data(self) -> Sample:
@@ -129,41 +199,60 @@ class Subject:
             raise NotRun("the data cannot be read as batches")
         return self._sample
 
+    @property
     @evidence
     def batch(self) -> Batch:
         """The batch that most rules look at: one free of NaN, if there is one."""
         clean = (batch for batch in self.data.batches if not len(feeds.bad_rows(batch)))
         return next(clean, self.data.batches[0])
 
-    @evidence
-    def reset(self) -> Callable[[], Any]:
-        """Builds the model. The result puts it back at the start of training."""
-        x = self.batch.x
+    def _build(self) -> None:
         if not self._is_built:
             with contextlib.suppress(Exception):  # a hand-written step may never call the model
-                passes.build(self.model, x)
+                passes.build(self.model, self.batch.x)
         if not self._is_built and probes.has_own_objective(self.model):
             with contextlib.suppress(Exception):  # the survey will meet the same failure
-                probes.build_by_step(self.model, self.batch)
-        trainers = optimizers.of(self.model)
-        if len(trainers) == 1:
-            probes.build_optimizer(self.model)
-        state = isolation.training_state(self.model, trainers)
-        rates = map(optimizers.rate_variable, trainers)
-        return snapshots.keep_values([*state, *(rate for rate in rates if rate is not None)])
+                probes.build_by_step(self.model, self.batch, self.values)
 
     @property
     def _is_built(self) -> bool:
         return all(layer.built for layer in [self.model, *self.layers])
 
+    def keep_optimizers(self) -> None:
+        """Build the model's optimizer, and note what it starts from."""
+        trainers = optimizers.of(self.model)
+        if len(trainers) == 1:
+            probes.build_optimizer(self.model)
+        rates = [rate for rate in map(optimizers.rate_variable, trainers) if rate is not None]
+        state = isolation.training_state(self.model, trainers)
+        self._restorers.append(self.values.keep([*state, *rates]))
+
+    @contextlib.contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """Puts the model back at the start of training."""
+        self.clock.require_time()
+        try:
+            yield
+        finally:
+            for restore in self._restorers:
+                restore()
+
+    @property
     @evidence
-    def forward(self) -> passes.Forward:
-        self.reset()
+    def _forward(self) -> passes.Forward:
+        self.data  # noqa: B018
+        self._build()
         return passes.Forward(self.model)
 
+    def forward(self, x: Any, training: bool = False, **options: Any) -> Pass:
+        self.clock.require_time()
+        return self._forward(x, training, **options)
+
+    @property
     @evidence
     def inference(self) -> Pass:
-        forward = self.forward
+        """This pass and the typical one are made however late it is: most rules need no more."""
+        forward = self._forward
         try:
             return forward(self.batch.x)
         except Exception as failure:
@@ -183,17 +272,18 @@ class Subject:
         norm = keras.layers.BatchNormalization
         return any(isinstance(x, norm) and x.trainable for x in inventory.sublayers(self.model))
 
+    @property
     @evidence
     def typical(self) -> Pass:
         """A pass with the activations of training, which new moving statistics do not give."""
         inference = self.inference
-        return self.forward(self.batch.x, True) if self.uses_batch_statistics else inference
+        return self._forward(self.batch.x, True) if self.uses_batch_statistics else inference
 
-    def targets_of(self, batch: Batch, result: Pass) -> list[Target]:
+    def targets_of(self, batch: Batch, result: Pass, labels: Sequence[Batch] = ()) -> list[Target]:
         def pairs(batch: Batch) -> list[tuple[Any, ...]]:
             return probes.losses(self.model, batch.y, result, batch.weights)
 
-        own, pools = pairs(batch), [pairs(more) for more in self.data.labels]
+        own, pools = pairs(batch), [pairs(more) for more in labels]
         return [
             Target(
                 self._output_name(result, index),
@@ -202,13 +292,18 @@ class Subject:
                 self.heads[index],
                 result.outputs[index],
                 result.masks[index],
-                labels,
+                given,
                 weights,
                 [(pool[i][1], pool[i][3]) for pool in pools],
             )
-            for i, (loss, labels, index, weights) in enumerate(own)
-            if isinstance(labels, np.ndarray) and result.outputs[index].ndim
+            for i, (loss, given, index, weights) in enumerate(own)
+            if isinstance(given, np.ndarray) and result.outputs[index].ndim
         ]
+
+    def targets_with(self, labels: Sequence[Batch]) -> list[Target]:
+        """The targets, with these labels as their pool."""
+        self.targets  # noqa: B018
+        return self.targets_of(self.batch, self.typical, labels)
 
     @staticmethod
     def _output_name(result: Pass, index: int) -> str:
@@ -218,17 +313,19 @@ class Subject:
             return f"output of {describe(maker)}"
         return "model's output" if len(result.outputs) == 1 else f"model's output {index}"
 
+    @property
     @evidence
     def heads(self) -> list[Any]:
         return passes.heads(self.model, self.batch.x)
 
+    @property
     @evidence
     def targets(self) -> list[Target]:
         """The outputs that a compiled loss scores."""
         result = self.typical
-        if probes.has_own_objective(self.model) and not (self.survey and any(self.handovers)):
+        if probes.has_own_objective(self.model) and not (self.opening and any(self.handovers)):
             raise NotRun("the step computes its loss in a way of its own")
-        found = self.targets_of(self.batch, result)
+        found = self.targets_of(self.batch, result, self.data.labels)
         if not found:
             raise NotRun("no compiled loss scores the outputs")
         return found
@@ -241,6 +338,7 @@ class Subject:
         except Exception:
             return []
 
+    @property
     @evidence
     def is_trained(self) -> bool:
         """Whether the predictions suit their own labels far better than those of other samples."""
@@ -248,30 +346,32 @@ class Subject:
             return any(t.score(t.values) < 0.7 * t.blind_score(t.values) for t in self.targets)
         return False
 
+    @property
     @evidence
     def tap(self) -> probes.GradientTap:
-        self.reset()
+        self._forward  # noqa: B018
+        self.clock.require_time()
+        self.keep_optimizers()
         return probes.GradientTap(self.model)
 
     def step(self, batch: Batch) -> Step:
+        self.clock.require_time()
         try:
-            logs, peaks = self.tap.step(*batch)
+            logs, peaks = self.tap.step(*self.plan.weighted(batch))
         except NotRun:
             raise
         except Exception as failure:
-            return Step(failure=failure)
-        names = ["loss"] if "loss" in logs else [name for name in logs if "loss" in name]
-        return Step(sum(float(np.mean(logs[name])) for name in names), peaks)
+            return Step(batch, failure=failure)
+        return Step(batch, probes.loss_in(logs), peaks)
 
     def first_step(self, batch: Batch) -> Step:
-        try:
+        with self.taken_back():
             return self.step(batch)
-        finally:
-            self.reset()
 
+    @property
     @evidence
-    def survey(self) -> list[Step]:
-        """A first step on each batch."""
+    def opening(self) -> Step:
+        """The first step, on the batch that most rules look at."""
         self.tap  # noqa: B018
         # A SafeModel follows the layers' calls itself, and has settled the flags by then.
         watched = [] if isinstance(self.model, SafeModel) else inventory.sublayers(self.model)
@@ -279,44 +379,21 @@ class Subject:
             probes.flags_seen(list(filter(minds_the_flag, watched))) as self.flags,
             probes.handovers_seen(self.model) as self.handovers,
         ):
-            first = self.first_step(self.batch)
-        others = [] if first.failure else [b for b in self.data.batches if b is not self.batch]
-        return [first, *map(self.first_step, others)]
+            return self.first_step(self.batch)
+
+    @property
+    @evidence
+    def survey(self) -> list[Step]:
+        """A first step on each batch, or on fewer if they are slow."""
+        steps = [self.opening]
+        limits = countdown(_SURVEY_SECONDS), self.clock.share(1 / 8)
+        for batch in self.data.batches:
+            if steps[-1].has_failed or any(is_late() for is_late in limits):
+                break
+            if batch is not self.batch:
+                steps.append(self.first_step(batch))
+        return steps
 
     def require_a_step(self) -> None:
-        if any(step.failure or not math.isfinite(step.loss) for step in self.survey):
+        if self.survey[-1].has_failed:
             raise NotRun("the training step fails")
-
-    def train(
-        self,
-        cycle: Sequence[Batch],
-        rate: float | None = None,
-        steps: int = _TRIAL_STEPS,
-        enough: Callable[[list[Step]], bool] = lambda steps: False,
-    ) -> list[Step]:
-        """Some steps from the start, fewer if they are slow. The caller resets the model."""
-        self.require_a_step()
-        if rate is not None:
-            optimizers.rate_variable(self.model.optimizer).assign(rate)
-        is_late, made = feeds.countdown(_TRIAL_SECONDS), []
-        for index in range(steps):
-            made.append(self.step(cycle[index % len(cycle)]))
-            late = index >= 2 and is_late()
-            if late or not math.isfinite(made[-1].loss) or enough(made):
-                break
-        return made
-
-    @evidence
-    def trial(self) -> list[Step]:
-        """The start of training, as compiled."""
-        self.require_a_step()
-        before = [snapshots.read(v) for v in self.tap.variables]
-        try:
-            steps = self.train(self.data.batches)
-            after = map(snapshots.read, self.tap.variables)
-            self.moves = [
-                float(np.abs(a - b).max(initial=0)) for a, b in zip(after, before, strict=True)
-            ]
-            return steps
-        finally:
-            self.reset()

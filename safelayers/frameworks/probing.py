@@ -78,6 +78,20 @@ def as_handed_over(y: Any, y_pred: Tensor, weights: Any, reads_mask: bool) -> tu
     return y, y_pred, tf.cast(mask, y_pred.dtype) if unweighted else weights
 
 
+def apply_class_weight(class_weight: Any, batch: Any, source: Any) -> None:
+    """Raise what `fit` would for `class_weight` on this batch of `source`, which is not read."""
+    if LEGACY:
+        weigh = keras.src.engine.data_adapter._make_class_weight_map_fn(class_weight)
+        weigh(*tree.map_structure(lambda x: x if x is None else tf.constant(x), tuple(batch)))
+        return
+    adapters = keras.src.trainers.data_adapters
+    is_stream = not tree.is_nested(source) and not hasattr(source, "shape")
+    if is_stream and not isinstance(source, keras.utils.PyDataset):
+        adapters.get_data_adapter(source, class_weight=class_weight)
+    else:
+        adapters.get_data_adapter(*batch, class_weight=class_weight)
+
+
 def text_tensor(strings: np.ndarray) -> Any:
     """Only TensorFlow has such tensors."""
     return tf.constant(strings) if FRAMEWORK == "tensorflow" else strings

@@ -180,7 +180,10 @@ def _advice(
             "as in log(x + 1e-7)."
         )
     if not overflowed and math.isnan(value) and any((x.low < 0).any() for x in inputs):
-        hints.append("That input holds negative values, of which a log or a root is NaN.")
+        hints.append(
+            "That input holds negative values, of which a log or a root is NaN: keep it above 0, "
+            "as in log(maximum(x, 1e-7))."
+        )
     return " ".join(hints) or _LOOK
 
 

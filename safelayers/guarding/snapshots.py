@@ -30,10 +30,28 @@ def read(variable: Any) -> np.ndarray:
     return np.array(variable.numpy())
 
 
-def keep_values(variables: Iterable[Any]) -> Undo:
-    saved = [(variable, read(variable)) for variable in variables]
-    # Copies, since JAX may share an array's memory and later donate it.
-    return lambda: [variable.assign(value.copy()) for variable, value in saved]
+class Values:
+    """One copy of each variable, as it was when it was first kept."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Any, np.ndarray]] = {}
+
+    def of(self, variable: Any) -> np.ndarray:
+        if id(variable) not in self._saved:
+            value = read(variable)
+            if value.dtype.kind == "f" and not value.any():  # as a new optimizer's slots are
+                value = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+            self._saved[id(variable)] = variable, value
+        return self._saved[id(variable)][1]
+
+    def keep(self, variables: Iterable[Any]) -> Undo:
+        saved = [(variable, self.of(variable)) for variable in variables]
+
+        def undo() -> None:
+            for variable, value in saved:
+                variable.assign(value.copy())  # JAX may share an array's memory and later donate it
+
+        return undo
 
 
 def keep_generator(x: Any) -> Undo | None:
@@ -72,7 +90,7 @@ def _keep_torch_tensor(x: Any) -> Undo:
     return lambda: x.data.copy_(value)
 
 
-def _keep(roots: list[Any], tensors: bool) -> list[Undo]:
+def _keep(roots: list[Any], values: Values, tensors: bool) -> list[Undo]:
     undos: list[Undo] = []
     seen: dict[int, Any] = {}
     pending = list(roots)
@@ -83,7 +101,7 @@ def _keep(roots: list[Any], tensors: bool) -> list[Undo]:
             continue
         seen[id(x)] = x
         if native.is_variable(x):
-            undos.append(keep_values([x]))
+            undos.append(values.keep([x]))
         elif undo := keep_generator(x):
             undos.append(undo)
         elif _is(x, "torch", "Tensor"):
@@ -117,9 +135,11 @@ def _undone(undos: list[Undo]) -> Iterator[None]:
             undo()
 
 
-def kept(*roots: Any, tensors: bool = False) -> contextlib.AbstractContextManager[None]:
+def kept(
+    *roots: Any, values: Values | None = None, tensors: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """Undo what happens to these objects' attributes, variables, lists and random generators."""
-    return _undone(_keep(list(roots), tensors))
+    return _undone(_keep(list(roots), values or Values(), tensors))
 
 
 @contextlib.contextmanager
@@ -138,6 +158,6 @@ def global_generators_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def stateless(variables: Iterable[Any], mapping: Any = None) -> Iterator[None]:
     """A `StatelessScope`. That has no hold on tf_keras's `variables`, so those are put back."""
-    undo = keep_values(v for v in variables if not isinstance(v, keras3.Variable))
+    undo = Values().keep(v for v in variables if not isinstance(v, keras3.Variable))
     with _undone([undo]), keras3.StatelessScope(mapping, collect_losses=True):
         yield

@@ -67,7 +67,7 @@ def check_split(model: Any, y: Any, fraction: float, held_out: Any = None) -> No
         if len(labels.shape) > 2 or (ops.is_tensor(labels) and not is_dense(labels)):
             continue
         parts = [labels] if held_out is None else [labels, structures.at(held_out, path)]
-        if (ids := _class_ids(np.concatenate([to_numpy(x) for x in parts]))) is not None:
+        if (ids := class_ids(np.concatenate([to_numpy(x) for x in parts]))) is not None:
             kept = math.floor(len(ids) * (1 - fraction))
             if held_out is None or kept == len(labels):  # or else they are `validation_data`
                 _refuse_sorted(ids, kept, fraction)
@@ -77,7 +77,7 @@ def _holds_arrays(y: Any) -> bool:
     return all(len(getattr(leaf, "shape", ())) for leaf in tree.flatten(y))
 
 
-def _class_ids(y: np.ndarray) -> np.ndarray | None:
+def class_ids(y: np.ndarray) -> np.ndarray | None:
     """One for each row, if that is what the labels hold."""
     if y.dtype.kind not in "biuf" or not 1 <= y.ndim <= 2 or not y.size:
         return None

@@ -110,8 +110,11 @@ def _by_position(method: Method, args: Any, kwargs: Any) -> Any:
     return inspect.signature(method).bind(*args, **kwargs).args if kwargs else args
 
 
-def guard(model: Any) -> None:
-    """Guard a model of any other class from now on. Its methods can only be set on the instance."""
+def guard(model: Any, stock_parts: bool = True) -> None:
+    """Guard a model of any other class from now on. Its methods can only be set on the instance.
+
+    Without `stock_parts`, what Keras's own losses and metrics assume is not checked.
+    """
     if isinstance(model, Guarded) or hasattr(model.train_step, "_safe_enclosure"):
         return
     arounds: dict[str, Method] = {"compute_loss": checked_loss}
@@ -121,7 +124,7 @@ def guard(model: Any) -> None:
             name: loops.run if stock else loops.run_override,
             f"{task.value}_on_batch": loops.run_batch,
             f"make_{task.value}_function": _make_function,
-            f"{task.value}_step": _foreign_step,
+            f"{task.value}_step": functools.partial(_foreign_step, stock_parts),
         }.items():
             arounds[key] = functools.partial(around, model, task)
     for name, around in arounds.items():
@@ -133,8 +136,11 @@ def guard(model: Any) -> None:
 
 
 @native.uncompiled
-def _foreign_step(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
-    return Watch.of(model).run_step(task, _built_first, method, *_by_position(method, args, kwargs))
+def _foreign_step(
+    stock_parts: bool, model: Any, task: Task, method: Method, *args: Any, **kwargs: Any
+) -> Any:
+    scope = _built_first if stock_parts else contextlib.nullcontext
+    return Watch.of(model).run_step(task, scope, method, *_by_position(method, args, kwargs))
 
 
 def _built_first(step: Step) -> contextlib.AbstractContextManager[None]:

@@ -49,9 +49,9 @@ class Pairing:
         if part.takes is Takes.ANYTHING:
             self._refuse_broadcast()
         else:
-            self._refuse_head()
-            self._refuse_form()
-            self._refuse_scale()
+            self.refuse_head()
+            self.refuse_form()
+            self.refuse_scale()
             self._refuse_pooling()
         return list(self._value_checks())
 
@@ -129,7 +129,7 @@ class Pairing:
             return part
         return part if 0 <= void < (part.classes or 2) else part.but(ignore_class=void)
 
-    def _refuse_head(self) -> None:
+    def refuse_head(self) -> None:
         head, name = self.head, self.part.name
         if head.kind is Kind.SOFTMAX and head.units == 1:
             raise SafeLayersError(
@@ -143,6 +143,12 @@ class Pairing:
             )
         if self.part.form not in (Form.IDS, Form.ROWS) or self.part.takes is Takes.CLASSES:
             return
+        if len(self.output) > 1 and self.units == 1:
+            raise self._error(
+                "chooses among the output's units, but there is only one, which always wins",
+                "give the last layer one unit a class",
+                *['write "binary_crossentropy"'] * (self.part.family is not None),
+            )
         axis = head.axis if head.kind is Kind.SOFTMAX else None
         if axis is None and self._loss.has_classes:
             axis = self._loss.axis % len(self.output)
@@ -153,7 +159,7 @@ class Pairing:
                 "and the metrics the same axis."
             )
 
-    def _refuse_form(self) -> None:
+    def refuse_form(self) -> None:
         part = self.part
         shapes = f"labels of shape {self.labels} for an output of shape {self.output}"
         if part.takes is Takes.CLASSES:
@@ -161,12 +167,6 @@ class Pairing:
             if scores or (self.has_ids and part.form is not Form.ROWS):
                 raise self._error("takes the output for class ids, but it holds scores")
             return
-        chooses = part.form in (Form.IDS, Form.ROWS)
-        if chooses and len(self.output) > 1 and self.units == 1:
-            raise self._error(
-                "chooses among the output's units, but there is only one, which always wins",
-                "give the last layer one unit a class",
-            )
         if part.form is Form.IDS and self.has_rows and (self.units or 0) > 1:
             raise self._error(f"takes one class id a position, but got {shapes}", "give it ids")
         if part.form in (Form.ROWS, Form.UNITS) and self.has_ids:
@@ -180,7 +180,7 @@ class Pairing:
                 f"pass num_classes={self.units}",
             )
 
-    def _refuse_scale(self) -> None:
+    def refuse_scale(self) -> None:
         part, kind, loss = self.part, self.head.kind, self._loss
         if part.takes is Takes.LOGITS and kind in SQUASHED:
             raise self._error(
@@ -215,6 +215,7 @@ class Pairing:
         if self.part.name == "AUC" and not self._is_exclusive:
             return "give it from_logits=True"
         exclusive = self.part.form is not Form.UNITS or self._is_exclusive
+        exclusive |= "divergence" in self.part.name.lower() and self.units != 1
         activation = "softmax" if exclusive else "sigmoid"
         return f'give the last layer activation="{activation}"'
 
@@ -229,13 +230,19 @@ class Pairing:
             )
 
     def _value_checks(self) -> Iterator[Check]:
-        part, loss, partial = self.part, self._loss, functools.partial
+        part, partial = self.part, functools.partial
         is_ids = part.form is Form.IDS and (self.has_ids or part.takes is Takes.CLASSES)
         if part.form is Form.TRANSCRIPTS and len(self.output) == 3 and self.units:
             yield partial(evidence.transcripts, part, self.units)
         if not (is_ids or self.has_rows):
             return
-        kind = self.head.kind
+        yield from self.output_checks()
+        yield from self._label_checks(is_ids)
+        if self.said is not None and not part.reads_mask:
+            yield partial(evidence.masked, part)
+
+    def output_checks(self) -> Iterator[Check]:
+        part, loss, kind, partial = self.part, self._loss, self.head.kind, functools.partial
         is_open = loss.logits is None and kind not in (*SQUASHED, Kind.DROPPED)
         cuts_chances = part.takes is Takes.CUT and loss.classifies and _is_a_chance(part.cuts)
         if is_open and (part.takes is Takes.PROBABILITIES or cuts_chances):
@@ -246,9 +253,6 @@ class Pairing:
             and part.form is not Form.UNITS
         ):
             yield partial(evidence.logits, part)
-        yield from self._label_checks(is_ids)
-        if self.said is not None and not part.reads_mask:
-            yield partial(evidence.masked, part)
 
     def _label_checks(self, is_ids: bool) -> Iterator[Check]:
         part, loss, partial = self._with_void_dropped, self._loss, functools.partial

@@ -26,12 +26,17 @@ def from_graph(graph: Any, original: Any, *functions: Any) -> Any:
     return WithOurErrors(copy)
 
 
-def detached(dataset: Any) -> Any:
+def has_miniature(dataset: Any) -> bool:
+    return isinstance(dataset, WithOurErrors) and dataset.miniature is not None
+
+
+def detached(dataset: Any, whole: bool = False) -> Any:
     """A copy with random state of its own: reading it changes no epoch of the original.
 
     Going through a graph copies every variable, but would share the shuffles' generators.
+    Of a pipeline over arrays only a miniature is copied, unless it must be `whole`.
     """
-    if isinstance(dataset, WithOurErrors) and dataset.miniature is not None:
+    if has_miniature(dataset) and not whole:
         dataset = dataset.miniature()
     graph = graph_of(dataset)
     if not graph.node:

@@ -98,6 +98,9 @@ def shares(part: Assumption, batch: Scored) -> None:
     def note(message: str) -> str:
         if not part.instead or not ("ignore_class" in message or "task=" in message):
             return message
+        cause, several, _ = message.partition("If a sample can have several classes, ")
+        if several:
+            return f'{cause}{several}end the model in a sigmoid, with "binary_crossentropy".'
         return f"{message.removesuffix('.')} (that argument is one of {part.instead})."
 
     with faults.noting(note):

@@ -8,9 +8,9 @@ import inspect
 
 import pytest
 
-from safelayers import check
 from safelayers.checks.rules import STAGES
-from tests.programs import correct, twins
+from tests.programs import correct, correct_runs, runs, twins
+from tests.programs.parts import checked
 from tests.support import EVERYWHERE
 
 RULES = [rule for rules in STAGES.values() for rule in rules]
@@ -18,27 +18,30 @@ COMPILED = {
     "jax": (
         "batch_size__constant lost_mask__convolution mixed_precision no_gradient__stopped "
         "off_in_training__own_step random_inference__dropout "
-        "distiller"
+        "distiller dropped_logits__softmax embedding_range__fractions linear_model__curve "
+        "nonfinite_loss__log validation_classes__dataset_tf_data"
     ),
     "tensorflow": (
         "bag_of_large_ids batch_size__constant guarded logits_mismatch__own_step "
-        "stateful weighted_tf_data"
+        "stateful weighted_tf_data class_weight__generator shared_rows__reshuffled_tf_data "
+        "exploding_gradients__root_of_zero validation_crash__one_hot"
     ),
     "tf_keras": (
         "batch_size__constant first_loss__regulariser logits_mismatch__own_step mixed_precision "
         "random_inference__dropout several_inputs_and_outputs tagger_with_ignored_padding "
-        "wrong_metric__regression"
+        "wrong_metric__regression class_weight__one_based class_weight__ids_of_steps "
+        "stale_statistics__short_run validation_classes__held_out zero_targets__mape"
     ),
 }
 
 
-def programs(module):
-    found = inspect.getmembers(module, inspect.isfunction)
-    return [function for _, function in found if function.__module__ == module.__name__]
+def programs(*modules):
+    found = [(m, x) for m in modules for _, x in inspect.getmembers(m, inspect.isfunction)]
+    return [x for m, x in found if x.__module__ == m.__name__ and not x.__name__.startswith("_")]
 
 
-def shared_out(module):
-    for program in programs(module):
+def shared_out(*modules):
+    for program in programs(*modules):
         name = program.__name__
         others = [x for x, names in COMPILED.items() if EVERYWHERE or name in names.split()]
         xla = name.endswith("xla")
@@ -52,28 +55,28 @@ def assert_clean(report):
     assert not any(reason.startswith("it met") for reason in report.not_run.values()), report
 
 
-@pytest.mark.parametrize("program", list(shared_out(twins)))
+@pytest.mark.parametrize("program", list(shared_out(twins, runs)))
 def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program, monkeypatch):
     code = program.__name__.partition("__")[0]
     with monkeypatch.context() as patch:
         if not EVERYWHERE:  # later rules can only add later findings
             rules = RULES[: [rule.__name__ for rule in RULES].index(code) + 1]
             patch.setattr("safelayers.checks.STAGES", {"up to the fault": rules})
-        report = check(*program(bug=True), verbose=False)
+        report = checked(*program(bug=True))
     assert [f.code for f in report.findings[:1]] == [code], report
-    assert_clean(check(*program(bug=False), verbose=False))
+    assert_clean(checked(*program(bug=False)))
 
 
-@pytest.mark.parametrize("program", list(shared_out(correct)))
+@pytest.mark.parametrize("program", list(shared_out(correct, correct_runs)))
 def test_a_correct_program_has_no_finding(program):
-    assert_clean(check(*program(), verbose=False))
+    assert_clean(checked(*program()))
 
 
 def test_every_rule_has_a_faulty_program():
     codes = {rule.__name__ for rule in RULES}
-    assert codes == {program.__name__.partition("__")[0] for program in programs(twins)}
+    assert codes == {program.__name__.partition("__")[0] for program in programs(twins, runs)}
 
 
 def test_each_name_that_is_shared_out_is_a_program():
-    known = {program.__name__ for module in (twins, correct) for program in programs(module)}
+    known = {program.__name__ for program in programs(twins, runs, correct, correct_runs)}
     assert set(" ".join(COMPILED.values()).split()) <= known

@@ -275,6 +275,75 @@ def guarded():
     return model, x, y
 
 
+def brier_loss():
+    x, y = table()
+    return mlp(x, loss="mse", metrics=["accuracy"]), x, np.eye(3)[y]
+
+
+def brier_loss_by_hand():
+    def brier(y_true, y_pred):
+        return ops.sum((y_true - y_pred) ** 2, axis=-1)
+
+    x, y = table()
+    return mlp(x, loss=brier), x, np.eye(3)[y]
+
+
+def one_against_the_rest():
+    x, y = table()
+    return mlp(x, 3, "sigmoid", loss="binary_crossentropy"), x, np.eye(3)[y]
+
+
+def pair_of_low_rank():
+    x = normal(300, 8)
+    return stack(x, layers.Dense(2, use_bias=False), layers.Dense(8), loss="mse"), x, np.abs(x)
+
+
+def linear_layers_on_linear_classes():
+    x, y = table(500)
+    return stack(x, layers.Dense(16), layers.Dense(8), layers.Dense(3, "softmax")), x, y
+
+
+def one_line_through_a_curve():
+    x = normal(200, 1)
+    return stack(x, layers.Dense(1), loss="mse"), x, x**2
+
+
+def relu_that_starts_linear_on_the_data():
+    x = np.linspace(0, 3, 200, dtype="float32")[:, None]
+    hidden = [layers.Dense(16), parts.Apply(ops.relu)]
+    return stack(x, *hidden, layers.Dense(1), loss="mse"), x, np.sin(2 * x)
+
+
+def gate_of_one_relu():
+    x, y = table()
+    inputs = keras.Input((6,))
+    gated = layers.Add()([inputs, layers.Multiply()([inputs, layers.Dense(1, "relu")(inputs)])])
+    return compiled(keras.Model(inputs, layers.Dense(3, "softmax")(gated))), x, y
+
+
+def amounts_cut_into_buckets():
+    x = np.random.default_rng(0).uniform(0, 10, (96, 2)).astype("float32")
+    body = [layers.Embedding(10, 4), layers.Flatten(), layers.Dense(3, "softmax")]
+    return stack(x, *body), x, x[:, 0].astype(int) % 3
+
+
+def directions_of_long_vectors():
+    x, _ = table()
+    return mlp(x, 3, "tanh", loss="cosine_similarity"), x, 10 * x[:, :3]
+
+
+def poisson_counts():
+    x = normal(200, 4)
+    y = np.random.default_rng(0).poisson(np.exp(0.3 * x[:, 0]))
+    return mlp(x, 1, "exponential", loss="poisson"), x, y
+
+
+def dropout_before_the_pooling_of_logits():
+    x, y = parts.images()
+    head = [layers.Dropout(0.3), layers.GlobalAveragePooling2D(), layers.Softmax()]
+    return stack(x, layers.Conv2D(8, 3, activation="relu"), layers.Conv2D(3, 1), *head), x, y
+
+
 def weighted_tf_data():
     x, y = table()
     rows = parts.dataset(x, y, np.where(y == 0, 5.0, 1.0))

@@ -1,10 +1,22 @@
 import numpy as np
 
+from safelayers import check
 from safelayers.frameworks import FRAMEWORK
 from tests.support import CONFIGURATION, keras, ops
 
 layers = keras.layers
 SPARSE = "sparse_categorical_crossentropy"
+
+
+class Planned(dict):
+    """The further arguments of `fit`, as the last item of a program."""
+
+
+def checked(*program, **options):
+    """With all the time that it needs, so that a busy machine changes no verdict."""
+    *given, last = program
+    given, planned = (given, last) if isinstance(last, Planned) else (program, {})
+    return check(*given, **({"verbose": False, "seconds": None} | planned | options))
 
 
 def normal(*shape):

@@ -1,5 +1,6 @@
 """Each program is faulty if `bug` is true, and else mended. Its name begins with the code."""
 
+import keras as keras3
 import numpy as np
 
 from safelayers import AutoCrossentropy, CTCLoss, KeepMask, SafeModel
@@ -436,6 +437,149 @@ def first_loss__regulariser(bug):
     penalty = keras.regularizers.L2(100.0 if bug else 1e-4)
     hidden = [layers.Dense(8, "tanh", kernel_regularizer=penalty) for _ in range(2)]
     return stack(x, *hidden, layers.Dense(3, "softmax", kernel_regularizer=penalty)), x, y
+
+
+def embedding_range__fractions(bug):
+    ids, y = tokens()
+    x = (ids / 10 - 0.95 if bug else ids).astype("float32")
+    return stack(x, layers.Embedding(20, 4), layers.Flatten(), layers.Dense(3, "softmax")), x, y
+
+
+def embedding_range__cut_by_the_input(bug):
+    ids, y = tokens()
+    model = stack(ids, layers.Embedding(20, 4), layers.Flatten(), layers.Dense(3, "softmax"))
+    return model, ids / (20 if bug else 1), y
+
+
+def embedding_range__in_every_batch(bug):
+    ids, y = tokens()
+    table = layers.Embedding(10 if bug else 20, 4)
+    return stack(ids, table, layers.Flatten(), layers.Dense(3, "softmax")), ids, y
+
+
+def dropped_logits__softmax(bug):
+    x, y = table()
+    parts = [layers.Dropout(0.5), layers.Dense(3)]
+    return stack(x, *parts[:: -1 if bug else 1], layers.Activation("softmax")), x, y
+
+
+def dropped_logits__one_unit(bug):
+    x, y = table(classes=2)
+    parts = [layers.Dropout(0.2), layers.Dense(1)]
+    loss = losses.BinaryCrossentropy(from_logits=True)
+    return stack(x, *parts[:: -1 if bug else 1], loss=loss), x, y
+
+
+def dropped_logits__regression(bug):
+    x, y = amounts()
+    parts = [layers.Dropout(0.2), layers.Dense(1)]
+    return stack(x, *parts[:: -1 if bug else 1], loss="mse"), x, y
+
+
+def dropped_logits__by_hand(bug):
+    class Head(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(5)
+
+        def call(self, x, training=None):
+            def dropped(x):
+                return keras3.random.dropout(x, 0.5, seed=1) if training else x
+
+            return ops.softmax(dropped(self.dense(x)) if bug else self.dense(dropped(x)))
+
+    return compiled(Head()), *table()
+
+
+def linear_model__curve(bug):
+    x = np.linspace(0, 3, 200, dtype="float32")[:, None]
+    hidden = [layers.Dense(16, None if bug else "relu") for _ in range(2)]
+    return stack(x, *hidden, layers.Dense(1), loss="mse"), x, np.sin(2 * x)
+
+
+def linear_model__ring(bug):
+    x = normal(400, 6)
+    hidden = [layers.Dense(16), layers.BatchNormalization(), layers.Dropout(0.1)]
+    hidden += [] if bug else [layers.ReLU()]
+    model = stack(x, *hidden, layers.Dense(1, "sigmoid"), loss="binary_crossentropy")
+    return model, x, np.hypot(x[:, 0], x[:, 1]) > 1.2
+
+
+def linear_model__xor(bug):
+    x = np.float32([[0, 0], [0, 1], [1, 0], [1, 1]])
+    hidden = layers.Dense(8, None if bug else "tanh")
+    return stack(x, hidden, layers.Dense(1, "sigmoid"), loss="mse"), x, np.array([0, 1, 1, 0])
+
+
+def dead_units__one_in_the_middle(bug):
+    x, y = table()
+    narrow = layers.Dense(1, "relu" if bug else "leaky_relu")
+    return stack(x, layers.Dense(8, "tanh"), narrow, layers.Dense(3, "softmax")), x, y
+
+
+def dead_units__output(bug):
+    x, y = amounts()
+    start = {"kernel_initializer": "ones", "bias_initializer": keras.initializers.Constant(-2)}
+    return stack(x, layers.Dense(1, "relu" if bug else "softplus", **start), loss="mse"), x, y + 5
+
+
+def unreachable_targets__poisson(bug):
+    x, _ = table()
+    model = mlp(x, 3, "softmax" if bug else None, loss="poisson" if bug else "mse")
+    return model, x, 100 * x[:, :3]
+
+
+def unreachable_targets__negative_counts(bug):
+    x, y = amounts()
+    return mlp(x, 1, None, loss="msle" if bug else "mse"), x, y
+
+
+def unreachable_targets__softplus(bug):
+    x, y = amounts()
+    return mlp(x, 1, "softplus" if bug else None, loss="mae"), x, y
+
+
+def unreachable_targets__own_loss(bug):
+    def root(y_true, y_pred):
+        return ops.sqrt(ops.mean((y_true - y_pred) ** 2))
+
+    x, y = amounts()
+    return mlp(x, 1, "tanh" if bug else None, loss=root), x, 3 * y[:, None]
+
+
+def zero_targets__mape(bug):
+    x, y = amounts()
+    return mlp(x, 1, None, loss="mape" if bug else "mae"), x, np.maximum(y, 0)
+
+
+def zero_targets__rare_with_own_loss(bug):
+    def relative(y_true, y_pred):
+        return ops.mean(ops.abs(y_true - y_pred) / (y_true + (0 if bug else 1)))
+
+    x = normal(5000, 6)
+    y = np.exp(x[:, :1] / 4)
+    y[777] = 0
+    return mlp(x, 1, None, loss=relative), x, y
+
+
+def wrong_metric__mape(bug):
+    x, y = amounts()
+    return mlp(x, 1, None, loss="mse", metrics=["mape" if bug else "mae"]), x, np.maximum(y, 0)
+
+
+def logits_mismatch__relu(bug):
+    x, y = table()
+    return mlp(x, 3, "relu" if bug else "softmax"), x, y
+
+
+def logits_mismatch__divergence(bug):
+    x, y = table()
+    return mlp(x, 3, None if bug else "softmax", loss="kl_divergence"), x, np.eye(3)[y]
+
+
+def wrong_head__one_unit(bug):
+    x, y = table(classes=2)
+    return mlp(x, 1, "sigmoid", loss=("categorical" if bug else "binary") + "_crossentropy"), x, y
 
 
 def reload__config(bug):

@@ -1,18 +1,24 @@
-"""The rules, causes before symptoms. A rule's name is the code of its findings.
+"""The rules: cheap before dear, and causes before symptoms.
 
-A rule yields findings, or raises `NotRun`. One that yields nothing has passed.
+A rule's name is the code of its findings. It yields findings, or raises `NotRun`. One that yields
+nothing has passed.
 """
 
 from collections.abc import Callable, Iterator
 
 from safelayers.checks.report import Finding
 from safelayers.checks.rules import (
+    capacity,
     dependence,
     endings,
     inputs,
     labelling,
+    leaks,
     learning,
+    length,
     masking,
+    validation,
+    weighing,
     weights,
 )
 from safelayers.checks.subject import Subject
@@ -24,6 +30,7 @@ STAGES: dict[str, list[Rule]] = {
         inputs.unknown_rank,
         inputs.unbatched_data,
         inputs.unreadable_data,
+        validation.unreadable_validation,
         inputs.sorted_labels,
         inputs.repeated_augmentation,
         inputs.recompilation,
@@ -42,31 +49,43 @@ STAGES: dict[str, list[Rule]] = {
         labelling.label_form,
         labelling.label_range,
         labelling.unreachable_targets,
+        endings.zero_targets,
         labelling.regression_on_classes,
         labelling.broadcast,
         labelling.ctc_targets,
+        weighing.class_weight,
         endings.refused_by_loss,
         endings.inverted_loss,
-        endings.wrong_metric,
     ],
-    "varying flags, padding and batch": [
-        dependence.off_in_training,
-        dependence.random_inference,
+    "comparing training and validation": [
+        validation.validation_classes,
+        validation.validation_inputs,
+        leaks.leaked_label,
+        leaks.shared_rows,
+    ],
+    "looking at the layers": [
+        capacity.dead_units,
+        capacity.dropped_logits,
+        capacity.linear_model,
+        length.stale_statistics,
         masking.unused_mask,
         masking.lost_mask,
+    ],
+    "making a step": [
+        endings.wrong_metric,
+        dependence.off_in_training,
+        dependence.random_inference,
         dependence.mixed_samples,
         dependence.batch_size,
         learning.crash,
-    ],
-    "training a few steps": [
         learning.nonfinite_loss,
-        weights.dead_units,
         weights.no_gradient,
         weights.vanishing_gradients,
         weights.exploding_gradients,
         learning.first_loss,
-        learning.learning_rate,
-        learning.cannot_fit,
+        validation.validation_crash,
     ],
+    "training a few steps": [learning.learning_rate, learning.cannot_fit],
     "saving and reloading": [dependence.reload],
+    "trying the run": [length.slow_run],
 }

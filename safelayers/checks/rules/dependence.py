@@ -11,7 +11,7 @@ import numpy as np
 
 from safelayers.checks import compare, feeds, passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.subject import Subject, describe, gist, minds_the_flag
+from safelayers.checks.subject import Subject, describe, evidence, gist, minds_the_flag
 from safelayers.frameworks import inventory, keras, traces
 from safelayers.guarding import snapshots
 from safelayers.layers import axes
@@ -38,7 +38,7 @@ def moved_axes(subject: Subject) -> Iterator[Finding]:
 
 
 def _training_flags(subject: Subject, layers: list[Any]) -> dict[int, bool]:
-    if subject.survey[0].failure is not None:
+    if subject.opening.failure is not None:
         raise NotRun("the training step fails")
     if not isinstance(subject.model, SafeModel):
         return subject.flags
@@ -78,8 +78,10 @@ def off_in_training(subject: Subject) -> Iterator[Finding]:
         )
 
 
+@evidence
 def _varies(subject: Subject) -> passes.Pass | None:
     """A second pass in inference, if other random numbers make it differ from the first."""
+    subject.inference  # noqa: B018
     again = subject.forward(subject.batch.x, reseed=True)
     return again if compare.output_gap(subject.inference, again, 1e-5) else None
 
@@ -173,7 +175,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
             compare.parting(first, alone, lambda a, b: differ(a, np.atleast_1d(b)))
         )
         yield error(f"At a batch size of 1, not {size}, a prediction {how}, from {where} on.", fix)
-    elif subject.survey[0].failure is None and (cause := _fails_on_a_short_batch(subject)):
+    elif subject.opening.failure is None and (cause := _fails_on_a_short_batch(subject)):
         yield error(
             f"The step needs a fixed batch size, so a short last batch fails. {gist(cause)}", fix
         )
@@ -181,10 +183,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
 
 def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
     targets, batch = subject.known_targets, subject.batch
-    by_hand = any(t.is_custom for t in targets) or any(
-        inventory.is_custom(type(x)) or isinstance(x, keras.layers.Lambda)
-        for x in [subject.model, *subject.layers]
-    )
+    by_hand = any(t.is_custom for t in targets) or probes.has_own_layers(subject.model)
     if not targets or not by_hand:
         return None
     try:
@@ -209,17 +208,18 @@ def _reloaded(model: Any) -> Any:
 
 def reload(subject: Subject) -> Iterator[Finding]:
     model, x = subject.model, subject.batch.x
-    require_repeatable(subject)
     if sum(math.prod(weight.shape) for weight in model.weights) > _MAX_SAVED_WEIGHTS:
         raise NotRun("the model is too large to save in seconds")
+    require_repeatable(subject)
     fix = "Return every constructor argument from get_config, and make all state with add_weight."
-    try:
-        with contextlib.suppress(NotRun):  # so that no weight is as a new model would have it
-            if not subject.found("learning_rate"):
-                subject.train([subject.batch], steps=1)
+    can_train = not subject.survey[-1].has_failed and not subject.found("learning_rate")
+    with subject.taken_back():
+        if can_train:  # so that no weight is as a new model would have it
+            subject.step(subject.batch)
         for layer in subject.stateful_layers:  # no file holds their states
             layer.reset_states()
         before = subject.forward(x)
+        subject.clock.require_time()
         try:
             twin = _reloaded(model)
             if len(twin.weights) < len(model.weights):
@@ -231,8 +231,6 @@ def reload(subject: Subject) -> Iterator[Finding]:
                 raise NotRun("the model was not written to be saved and loaded") from failure
             yield warning(f"The model cannot be saved and loaded. {gist(failure)}", fix)
             return
-    finally:
-        subject.reset()
     tolerance = compare.tolerance(subject)
     if change := compare.output_gap(before, after, tolerance):
         call = compare.parting(before, after, lambda a, b: compare.gap(a, b, tolerance))

@@ -1,7 +1,9 @@
 """A head, a loss and metrics that do not suit each other."""
 
+import dataclasses
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -10,15 +12,31 @@ from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject, cause_and_fix
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Metric, containers, inventory, to_tensor
+from safelayers.frameworks import Metric, inventory
 from safelayers.models.compiled import given_as_string
 from safelayers.reading import stock
 from safelayers.reading.contradictions import Pairing
-from safelayers.reading.evidence import Scored
+from safelayers.reading.evidence import Check
 from safelayers.reading.proofs import SQUASHED, Kind
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
-LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets")
+LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets", "zero_targets")
+
+
+def refused(t: Target, *attempts: Callable[[], object]) -> list[Finding]:
+    """The first error that one of these raises, in the words of a guarded step."""
+    try:
+        for attempt in attempts:
+            attempt()
+    except SafeLayersError as refusal:
+        cause, fix = cause_and_fix(refusal)
+        return [error(f"On the {t.name}: {cause or fix}", fix)]
+    return []
+
+
+def _run(t: Target, checks: Iterable[Check], weighted: bool = True) -> None:
+    for check in checks if np.isfinite(t.values).all() else ():
+        check(t.scored(weighted))
 
 
 def single_softmax_unit(subject: Subject) -> Iterator[Finding]:
@@ -47,36 +65,43 @@ def double_activation(subject: Subject) -> Iterator[Finding]:
 
 def logits_mismatch(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.stock_family not in (*CROSSENTROPIES, "ctc") or not np.isfinite(t.values).all():
-            continue
-        plausible = t.in_unit_range if t.family == "binary" else t.sums_to_one and t.units > 1
-        squashed = t.head.kind in SQUASHED or (t.head.kind is Kind.PROBABILITIES and plausible)
-        if t.gives_logits or t.family == "ctc":
-            if squashed or (plausible and t.family != "binary"):
-                yield error(
-                    f"The {t.name} holds probabilities, but {t.loss_name} takes them for logits, "
-                    "so a softmax or sigmoid is applied twice.",
-                    "Remove the last layer's activation"
-                    + ("." if t.family == "ctc" else ", or remove from_logits=True."),
-                )
-        elif t.head.kind is not Kind.DROPPED and (
-            not t.in_unit_range
-            or t.head.kind in (Kind.RELU, Kind.TANH)
-            or (t.head.kind is Kind.LOGITS and (t.family == "binary" or not plausible))
-        ):
-            activation = "sigmoid" if t.family == "binary" else "softmax"
-            yield error(
-                f"The {t.name} comes from no {activation} (it runs from {t.values.min():.3g} to "
-                f"{t.values.max():.3g}), but {t.loss_name} takes it for probabilities, not logits.",
-                f'Give the last layer activation="{activation}", or none and the loss '
-                "from_logits=True. AutoCrossentropy() reads either.",
+        if (pairing := t.pairing) is not None and np.isfinite(t.values).all():
+            by_values = functools.partial(_run, t, pairing.output_checks())
+            yield from (
+                refused(t, pairing.refuse_scale) or [*_unlike_its_loss(t)] or refused(t, by_values)
             )
+
+
+def _unlike_its_loss(t: Target) -> Iterator[Finding]:
+    """What a step lets pass, since it could be meant for a batch or two."""
+    kind, binary = t.head.kind, t.family == "binary"
+    if t.family not in (*CROSSENTROPIES, "ctc") or kind is Kind.DROPPED:
+        return
+    plausible = t.in_unit_range if binary else t.sums_to_one and t.units > 1
+    if t.gives_logits or t.family == "ctc":
+        if plausible and (kind is Kind.PROBABILITIES or not binary):
+            yield error(
+                f"The {t.name} holds probabilities, but {t.loss_name} takes them for logits.",
+                "Remove the last activation" + ", or from_logits=True" * (t.family != "ctc") + ".",
+            )
+    elif (
+        kind in (Kind.RELU, Kind.TANH)
+        or not t.in_unit_range
+        or (kind is Kind.LOGITS and (binary or not plausible))
+    ):
+        activation = "sigmoid" if binary else "softmax"
+        yield error(
+            f"The {t.name} comes from no {activation} (it runs from {t.values.min():.3g} to "
+            f"{t.values.max():.3g}), but {t.loss_name} takes it for probabilities, not logits.",
+            f'Give the last layer activation="{activation}", or none and the loss '
+            "from_logits=True.",
+        )
 
 
 def wrong_head(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.stock_family in CROSSENTROPIES and not subject.found("single_softmax_unit"):
-            yield from _wrong_head(subject, t)
+        if t.pairing is not None and not subject.found("single_softmax_unit"):
+            yield from refused(t, t.pairing.refuse_head) or _doubtful_head(subject, t)
         elif t.loss_name in ("hinge", "squared_hinge") and t.head.kind in SQUASHED:
             yield warning(
                 f"The {t.name} is a {t.head.kind.value}, which is never negative, but "
@@ -85,28 +110,19 @@ def wrong_head(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _wrong_head(subject: Subject, t: Target) -> Iterator[Finding]:
+def _doubtful_head(subject: Subject, t: Target) -> Iterator[Finding]:
+    if t.family not in CROSSENTROPIES:
+        return
     kind, binary = t.head.kind, t.family == "binary"
     logits = kind if t.gives_logits else t.head.source()
     pooled = any("Pooling" in type(call.layer).__name__ for call in subject.typical.calls[-3:])
-    if kind is Kind.DROPPED:
-        yield error(
-            f"The {t.name} went through Dropout after its softmax or sigmoid, so in training some "
-            "probabilities are 0 and others above 1.",
-            "Move the Dropout before the last Dense or convolution.",
-        )
-    elif logits is Kind.RELU and (binary or not pooled):
+    if logits is Kind.RELU and (binary or not pooled):
         yield (error if binary else warning)(
             f"The logits of the {t.name} went through a ReLU. They are never negative, so the "
             'model can never say "no" to a class.',
             'Remove activation="relu" from the last Dense or convolution.',
         )
-    elif not binary and t.units == 1:
-        yield error(
-            f"The {t.name} has one unit, but {t.loss_name} chooses among its units.",
-            'Use loss="binary_crossentropy", or give the last layer one unit a class.',
-        )
-    elif not binary and kind is Kind.SOFTMAX and t.head.axis != t.axis:
+    elif not binary and kind is Kind.SOFTMAX and np.abs(t.values.sum(t.axis) - 1).max() > 0.02:
         yield error(
             f"The softmax of the {t.name} is not over axis {t.axis}, where {t.loss_name} reads "
             "the classes.",
@@ -132,15 +148,15 @@ def refused_by_loss(subject: Subject) -> Iterator[Finding]:
     if not any(t.is_ours for t in subject.targets):
         return
     subject.unless_explained(*HEAD_CODES, *LABEL_CODES)
-    training = subject.uses_batch_statistics
     for batch in subject.data.batches:
-        for t in subject.targets_of(batch, subject.forward(batch.x, training)):
-            try:
-                if t.is_ours and np.isfinite(t.values).all():
-                    t.score(t.values)
-            except SafeLayersError as refusal:
-                cause, fix = cause_and_fix(refusal)
-                yield error(f"On the {t.name}: {cause or fix}", fix)
+        is_first = batch is subject.batch
+        result = (
+            subject.typical if is_first else subject.forward(batch.x, subject.uses_batch_statistics)
+        )
+        for t in subject.targets_of(batch, result):
+            is_judged = t.is_ours and np.isfinite(t.values).all()
+            if is_judged and (found := refused(t, functools.partial(t.score, t.values))):
+                yield from found
                 return
 
 
@@ -165,18 +181,18 @@ def inverted_loss(subject: Subject) -> Iterator[Finding]:
 def wrong_metric(subject: Subject) -> Iterator[Finding]:
     targets, model = subject.targets, subject.model
     subject.unless_explained(*HEAD_CODES, *LABEL_CODES, "refused_by_loss")
-    subject.survey  # noqa: B018
+    if not probes.has_metrics(model):
+        return
+    subject.opening  # noqa: B018
     doubtful = []
     for t in targets:
         for metric, weighted in probes.metrics(model, subject.typical, t.index):
             # Ours are right or have stopped the step, and so are the strings of a guarded model.
             if isinstance(metric, Metric) or given_as_string(model, metric):
                 continue
-            if (refusal := _refusal(t, metric, weighted)) is None:
-                doubtful.append((t, metric, weighted))
-            else:
-                cause, fix = cause_and_fix(refusal)
-                yield error(f"On the {t.name}: {cause or fix}", fix)
+            found = refused(t, functools.partial(_try_stock_metric, t, metric, weighted))
+            yield from found or divides_by_zeros(t, metric)
+            doubtful += [] if found else [(t, metric, weighted)]
     if doubtful:
         subject.require_a_step()
     for t, metric, weighted in doubtful:
@@ -184,22 +200,42 @@ def wrong_metric(subject: Subject) -> Iterator[Finding]:
             yield from _short_of_its_best(t, metric, weighted, perfect)
 
 
-def _refusal(t: Target, metric: object, weighted: bool) -> SafeLayersError | None:
-    """What a guarded step would say of a stock metric on the first batch."""
-    if (assumed := stock.assumption_of(metric)) is None or not np.isfinite(t.values).all():
-        return None
-    shapes = t.labels.shape, t.values.shape
-    said = stock.statement_of(t.loss, t.head, *shapes)
-    weights = containers.weights_handed(t.weights if weighted else None, t.mask)
-    labels, values, weights, mask = (
-        None if x is None else to_tensor(x) for x in (t.labels, t.values, weights, t.mask)
-    )
-    try:
-        for check in Pairing(assumed, t.head, *shapes, said).checks():
-            check(Scored(labels, values, weights, mask, excused=True))
-    except SafeLayersError as refusal:
-        return refusal
-    return None
+def _try_stock_metric(t: Target, metric: object, weighted: bool) -> None:
+    if (assumed := stock.assumption_of(metric)) is not None:
+        shapes = t.labels.shape, t.values.shape
+        said = stock.statement_of(t.loss, t.head, *shapes)
+        _run(t, Pairing(assumed, t.head, *shapes, said).checks(), weighted)
+
+
+def zero_targets(subject: Subject) -> Iterator[Finding]:
+    for t in subject.targets:
+        yield from divides_by_zeros(t, t.loss)
+
+
+def divides_by_zeros(t: Target, part: object) -> Iterator[Finding]:
+    """Whether one error counts for vastly more where the target is 0, and some targets are."""
+    if t.is_ours or t.family in (*CROSSENTROPIES, "ctc") or not t.same_shape:
+        return
+    sizes = np.abs(t.real_labels)
+    zeros = sizes <= 1e-6 * sizes.mean()
+    if not zeros.any() or len(np.unique(sizes[~zeros][:1000])) < 2:
+        return  # labels of 0 and 1 are no amounts
+    usual = float(np.median(sizes[~zeros]))
+    labels = usual * np.random.default_rng(0).uniform(1, 2, t.labels.shape).astype("float32")
+    guess = 1.1 * labels.reshape(t.values.shape)
+
+    def score(first: float) -> float:
+        labels.flat[0] = first
+        return abs(dataclasses.replace(t, labels=labels, mask=None).score(guess, part, False))
+
+    if np.isfinite(control := score(2 * guess.flat[0])) and not score(0) <= 100 * control + 1e-3:
+        function = inventory.function_of(part)
+        yield error(
+            f"{zeros.sum()} of {zeros.size} targets for the {t.name} are zero, and "
+            f"{getattr(function, '__name__', 'the score')} divides by each target or takes its "
+            "logarithm. Those zeros outweigh all other rows.",
+            'Use "mae" in its place, or "msle" for a relative error of positive targets.',
+        )
 
 
 def _short_of_its_best(

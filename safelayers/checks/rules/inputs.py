@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import feeds, probes
+from safelayers.checks import census, feeds, passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.subject import Subject, describe
-from safelayers.frameworks import keras
+from safelayers.checks.subject import Subject, describe, multiplies
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import dataset_kinds
 
@@ -32,7 +31,7 @@ def unbatched_data(subject: Subject) -> Iterator[Finding]:
     fault, source = subject.data_fault, subject.source.x
     if not fault and is_dataset(source) and dataset_kinds.is_never_batched(source):
         try:
-            failure = subject.survey[0].failure
+            failure = subject.opening.failure
         except Exception as unbuilt:
             failure = unbuilt
         if failure is not None and "shape" in str(failure):
@@ -51,18 +50,6 @@ def unreadable_data(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def _classes(labels: Any) -> np.ndarray | None:
-    """One class id a row, if that is what the labels are."""
-    if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "biuf" or labels.ndim > 2:
-        return None
-    table = labels.reshape(len(labels), -1)
-    if not np.array_equal(table, table.astype(int)):
-        return None
-    if table.shape[1] == 1:
-        return table[:, 0].astype(int)
-    return table.argmax(1) if (table.sum(1) == 1).all() else None
-
-
 def _shuffles_between_epochs(source: Any) -> bool:
     hooks = [getattr(type(source), f"on_epoch_{end}", None) for end in ("begin", "end")]
     names = {name for hook in filter(inspect.isfunction, hooks) for name in hook.__code__.co_names}
@@ -71,11 +58,11 @@ def _shuffles_between_epochs(source: Any) -> bool:
 
 def sorted_labels(subject: Subject) -> Iterator[Finding]:
     data = subject.data
-    if not data.is_stream or subject.stateful_layers:
+    if (not data.is_stream and subject.plan.shuffle) or subject.stateful_layers:
         return  # fit shuffles arrays, and a stateful model needs its order
     for column in zip(*(feeds.leaves(batch.y) for batch in data.seen), strict=False):
-        parts = [part for part in map(_classes, column) if part is not None]
-        if len(parts) < max(len(column), 2):
+        parts = [part for part in map(census.classes_of, column) if part is not None]
+        if len(parts) < max(len(column), 1 + data.is_stream):
             continue
         ids = np.concatenate(parts)
         shares = np.unique(ids, return_counts=True)[1] / len(ids)
@@ -85,12 +72,18 @@ def sorted_labels(subject: Subject) -> Iterator[Finding]:
                 return  # a series of whole numbers
             if _shuffles_between_epochs(subject.source.x):
                 raise NotRun("the data is shuffled only while fit runs")
-            yield warning(
-                f"The dataset's labels come sorted: in {len(ids)} samples the class changes "
-                f"{changes} times, so a batch holds one class. fit does not shuffle the samples "
-                "of a dataset.",
-                "Shuffle all of it before batching: dataset.shuffle(number_of_samples).batch(32)",
+            order = (
+                f"labels come sorted: in {len(ids)} samples the class changes {changes} times, so "
+                "a batch holds one class."
             )
+            if data.is_stream:
+                yield warning(
+                    f"The dataset's {order} fit does not shuffle the samples of a dataset.",
+                    "Shuffle all of it before batching: "
+                    "dataset.shuffle(number_of_samples).batch(32)",
+                )
+            else:
+                yield warning(f"The {order}", "Remove shuffle=False.")
             return
 
 
@@ -116,7 +109,7 @@ def repeated_augmentation(subject: Subject) -> Iterator[Finding]:
             "Cache first: dataset.cache().shuffle(...).map(augment)",
         )
     elif source.cardinality() != -1:  # an endless dataset is never started anew
-        again, _ = feeds.first_batches(data.dataset, len(data.seen))
+        again, _ = feeds.first_batches(data.dataset, subject.reading_seconds, len(data.seen))
         count = min(len(again), len(data.seen))
         first, second = _fingerprints(data.seen[:count]), _fingerprints(again[:count])
         if len(first) >= 8 and first == second:
@@ -166,34 +159,58 @@ def nonfinite_data(subject: Subject) -> Iterator[Finding]:
 def embedding_range(subject: Subject) -> Iterator[Finding]:
     inputs = feeds.leaves(subject.batch.x)
     for call in subject.inference.calls:
-        if type(call.layer).call is not keras.layers.Embedding.call:
+        if not passes.looks_up_ids(layer := call.layer):
             continue
         ids = [call.x]
         for index, x in enumerate(inputs):  # fed directly, so the rest of the data can tell too
-            if isinstance(x, np.ndarray) and np.array_equal(x, call.x):
-                ids += [feeds.sampled(feeds.leaves(b.x)[index]) for b in subject.data.seen]
-        if (largest := int(max(part.max(initial=0) for part in ids))) >= call.layer.input_dim:
+            if _is_fed(x, call.x):
+                seen = (batch for side in subject.sides for batch in side.seen)
+                ids += [feeds.sampled(feeds.leaves(batch.x)[index]) for batch in seen]
+        ids = [x for x in ids if x.size]
+        low, high = min(float(np.nanmin(x)) for x in ids), max(float(np.nanmax(x)) for x in ids)
+        fractions = any(x.dtype.kind == "f" and (x % 1 > 0).any() for x in ids)
+        # Amounts may be cut to whole numbers on purpose, if that spreads them over the table.
+        if fractions and (low < 0 or high < max(layer.input_dim / 4, 1.001)):
+            ends = f"{int(low)} to {int(high)}, of {layer.input_dim}"
             yield error(
-                f"The {describe(call.layer)} gets the id {largest}, but has input_dim="
-                f"{call.layer.input_dim}. Under XLA such an id gives another row, or NaN.",
-                f"Pass input_dim={largest + 1} or more; padding and unknown words have ids too.",
+                f"The {describe(layer)} gets fractions from {low:.3g} to {high:.3g}, and cuts them "
+                f"to whole ids: {'every id is 0' if int(low) == int(high) == 0 else ends}.",
+                "Give it the token ids as they were before any scaling. For amounts, use a Dense "
+                "in its place.",
             )
+        elif high >= layer.input_dim or low < -layer.input_dim:
+            is_above = high >= layer.input_dim
+            yield error(
+                f"The {describe(layer)} gets the id {int(high if is_above else low)}, but has "
+                f"input_dim={layer.input_dim}. Under XLA such an id gives another row, or NaN.",
+                f"Pass input_dim={int(high) + 1} or more; padding and unknown words have ids too."
+                if is_above
+                else "Number the tokens from 0, padding and unknown words too.",
+            )
+
+
+def _is_fed(x: Any, ids: np.ndarray) -> bool:
+    """Whether an input arrives as these ids, be it cut to whole numbers on the way."""
+    is_numbers = isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and x.size == ids.size
+    return is_numbers and np.array_equal(np.trunc(x).ravel(), np.trunc(ids).ravel())
 
 
 def input_scale(subject: Subject) -> Iterator[Finding]:
     calls = subject.typical.calls
     raw = [x for x in feeds.leaves(subject.batch.x) if getattr(x.dtype, "kind", "O") in "iuf"]
     largest = max((np.abs(np.nan_to_num(x.astype("float32"))).max() for x in raw), default=1.0)
-    weighted = [i for i, call in enumerate(calls) if _multiplies(call.layer)]
+    weighted = [i for i, call in enumerate(calls) if multiplies(call.layer)]
     for i in weighted:
-        layer, x = calls[i].layer, calls[i].x.astype("float64")
+        layer, x = calls[i].layer, calls[i].x
+        if i != weighted[0] and not (largest > _LARGE and any(_holds(x, part) for part in raw)):
+            continue
+        x = x.astype("float64")
         if calls[i].x_mask is not None and calls[i].x_mask.shape == x.shape[: calls[i].x_mask.ndim]:
             x = x[calls[i].x_mask.astype(bool)]
         if not layer.trainable or not x.size or x.ndim < 2:
             continue
         sizes = np.sqrt(np.mean(np.square(x.reshape(-1, x.shape[-1])), axis=0))
-        fed_directly = i == weighted[0] or any(_holds(calls[i].x, part) for part in raw)
-        large = min(sizes.max(), largest) > _LARGE and fed_directly
+        large = min(sizes.max(), largest) > _LARGE
         tiny = i == weighted[0] and 0 < np.abs(x).max() < _TINY
         following = [type(call.layer).__name__ for call in calls[i + 1 : i + 2]]
         evened = set(following) & set(_NORMALISERS) and sizes.max() < 100 * np.median(sizes)
@@ -205,12 +222,6 @@ def input_scale(subject: Subject) -> Iterator[Finding]:
                 "norm.adapt(x) as the first layer.",
             )
             return
-
-
-def _multiplies(layer: Any) -> bool:
-    recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
-    inner = getattr(layer, "layer", layer)  # of a wrapper
-    return recurrent or hasattr(inner, "kernel_initializer") or hasattr(inner, "forward_layer")
 
 
 def _holds(x: np.ndarray, part: np.ndarray) -> bool:

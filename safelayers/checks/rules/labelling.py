@@ -1,6 +1,8 @@
 """Labels that the loss, or the head, cannot do justice to."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 
@@ -8,12 +10,21 @@ import numpy as np
 
 from safelayers.checks import feeds, probes
 from safelayers.checks.report import Finding, error, warning
-from safelayers.checks.scored import Target
+from safelayers.checks.rules.endings import refused
+from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
-from safelayers.guarding.faults import number
+from safelayers.frameworks import inventory, to_numpy, to_tensor
+from safelayers.reading import evidence, stock
 from safelayers.reading.proofs import Kind
 
 _REACH = {Kind.SIGMOID: (0, 1), Kind.SOFTMAX: (0, 1), Kind.TANH: (-1, 1), Kind.RELU: (0, math.inf)}
+_FOR_POSITIVES = "poisson", "mean_squared_logarithmic_error"
+# Our crossentropy asks of labels what these do.
+_STOCK_TWIN: dict[str | None, str] = {
+    "sparse": "sparsecategoricalcrossentropy",
+    "categorical": "categoricalcrossentropy",
+    "binary": "binarycrossentropy",
+}
 
 
 def _shapes(t: Target) -> str:
@@ -23,81 +34,116 @@ def _shapes(t: Target) -> str:
 def label_form(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         family = t.stock_family
-        if family == "sparse" and t.units > 1 and not t.has_ids:
+        if t.pairing is not None and (found := refused(t, t.pairing.refuse_form)):
+            yield from found
+        elif family in CROSSENTROPIES and not (t.has_ids or t.same_shape):
             yield error(
-                f"{_shapes(t)}, but {t.loss_name} wants one class id a position.",
-                'For one-hot labels use loss="categorical_crossentropy", or AutoCrossentropy().'
-                if t.same_shape
-                else f"Change the labels or the model so that the labels are {t.positions}.",
-            )
-        elif family in ("categorical", "binary") and not t.same_shape:
-            yield error(
-                f"{_shapes(t)}, but {t.loss_name} wants one label a unit.",
-                'For class ids use loss="sparse_categorical_crossentropy", or AutoCrossentropy().'
-                if t.has_ids
+                f"{_shapes(t)}, so they are neither class ids nor one label a unit.",
+                f"Change the labels or the model so that the labels are {t.positions}."
+                if family == "sparse"
                 else "Give the last layer as many units as the labels have columns.",
             )
         elif t.family == "categorical" and t.units > 1 and t.same_shape:
-            sums = t.real_labels.sum(axis=-1)
-            # In a sequence or an image, a row of zeros is padding.
-            odd = sums[(np.abs(sums - 1) > 1e-2) & ((sums != 0) | (t.values.ndim == 2))]
-            if len(odd):
-                yield error(
-                    f"{len(odd)} of {len(sums)} rows of labels for the {t.name} do not sum to 1 "
-                    f"(one sums to {odd[0]:.3g}), but {t.loss_name} wants one class a row.",
-                    "One-hot coding of 1-based labels makes rows of zeros: subtract 1 first."
-                    if not odd.any()
-                    else 'For several classes a sample use a sigmoid and "binary_crossentropy".',
-                )
+            yield from _in_any_labels(subject, t)
 
 
 def label_range(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.family == "sparse" and t.has_ids:
-            ids = t.real_labels
-            bad = ids[(ids < 0) | (ids >= t.units) | (ids != np.floor(ids))]
-            if len(bad):
-                yield error(
-                    f"The labels hold {number(float(bad[0]))}, but the {t.name} has {t.units} "
-                    f"units, so they must be whole numbers from 0 to {t.units - 1}.",
-                    _mend_ids(ids, float(bad[0]), t.units),
-                )
-        elif t.family == "binary" and t.same_shape and t.real_labels.size:
-            low, high = t.real_labels.min(), t.real_labels.max()
-            if low < -1e-3 or high > 1 + 1e-3:
-                yield error(
-                    f"The labels for the {t.name} run from {low:.4g} to {high:.4g}, but a binary "
-                    "crossentropy needs them in the range [0, 1].",
-                    "Recode two classes as 0 and 1, give more classes a softmax of one unit each, "
-                    "or scale the targets: y = (y - y.min()) / (y.max() - y.min())",
-                )
+        is_shares = t.pairing is not None and t.pairing.part.holds is stock.Holds.SHARES
+        if (
+            t.has_ids
+            if t.family == "sparse"
+            else t.same_shape and (is_shares or t.family == "binary")
+        ):
+            yield from _in_any_labels(subject, t)
 
 
-def _mend_ids(ids: np.ndarray, bad: float, units: int) -> str:
-    if not bad.is_integer():
-        return "Resize a mask with nearest-neighbour interpolation; give soft labels as rows."
-    if ids.min() == 1 and ids.max() == units:
-        return "They look 1-based. Subtract 1: y = y - 1"
-    if bad < 0 or bad == 255:
-        return f"If it marks padding, give the loss ignore_class={number(bad)}."
-    return (
-        f"Give the last layer {number(float(ids.max()) + 1)} units, or number the classes from 0."
-    )
+def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
+    """What a guarded step would say of the labels, at whichever batch."""
+    assumed = t.pairing.part if t.pairing else stock.KNOWN[_STOCK_TWIN[t.family]]
+    name, instead = (t.loss_name, None) if t.is_ours else (assumed.name, assumed.instead)
+    assumed = assumed.but(name=name, instead=instead, axis=-1, ignore_class=None)
+
+    def look(t: Target) -> None:
+        labels = t.real_labels
+        if t.family == "categorical" and t.values.ndim > 2:
+            labels = labels[labels.any(axis=-1)]  # in a sequence or an image, zeros are padding
+        batch = evidence.Scored(to_tensor(labels), to_tensor(np.zeros((1, 1))), None, None)
+        if t.family == "sparse":
+            evidence.ids(assumed, t.units, False, batch)
+        else:
+            evidence.shares(assumed, batch)
+
+    found = refused(t, functools.partial(look, t))
+    for held_out in subject.sides[1:] if t.mask is None and not found else ():
+        other = next(
+            x
+            for x in subject.targets_with(held_out.labels)
+            if x.loss is t.loss and x.index == t.index
+        )
+        if (
+            t.has_ids
+            or all(y.shape[-1] == t.labels.shape[-1] for y, _ in other.pool)
+            or t.units == 1
+        ):
+            other = dataclasses.replace(other, name=f"validation labels of the {t.name}")
+            found = refused(other, functools.partial(look, other))
+    return found
+
+
+def _reach(subject: Subject, t: Target) -> tuple[str, float, float] | None:
+    """The last activation, and the range of what it gives."""
+    if t.head.kind in _REACH:
+        return t.head.kind.value, *_REACH[t.head.kind]
+    for call in subject.typical.calls[::-1]:
+        activation = getattr(call.layer, "activation", None)
+        if inventory.is_built_in(call.layer) and activation and np.array_equal(call.y, t.values):
+            wide = np.geomspace(1e-2, 1e30, 200, dtype="float32")
+            values = to_numpy(activation(to_tensor(np.concatenate([-wide, wide])[None])))
+            low, high = np.nanmin(values), np.nanmax(values)
+            name = getattr(activation, "__name__", "activation")
+            if name != "log_softmax" and (low > -1e3 or high < 1e3):
+                return (
+                    name,
+                    round(float(low), 2) if low > -1e3 else -math.inf,
+                    round(float(high), 2) if high < 1e3 else math.inf,
+                )
+    return None
+
+
+def _aims_at_the_labels(t: Target, low: float, high: float) -> bool:
+    """Whether the loss would rather have the labels than what the head can give of them."""
+    if t.family == "regression" or t.loss_name == "poisson":
+        return True
+    if not t.is_custom or (truth := t.perfect()) is None:
+        return False
+    best, *others = map(t.score, (truth, truth.clip(low, high), truth * 0.9, truth * 1.1))
+    return all(best < other - 1e-3 * abs(other) for other in others)
 
 
 def unreachable_targets(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.head.kind not in _REACH or not t.same_shape or not t.real_labels.size:
+        if t.is_ours or not t.same_shape or not t.real_labels.size:
             continue
-        labels, (low, high) = t.real_labels, _REACH[t.head.kind]
-        slack = 0.05 * (labels.std() if high == math.inf else high - low)
+        labels, (name, low, high) = t.real_labels, _reach(subject, t) or ("", -math.inf, math.inf)
+        slack = 0.05 * (labels.std() if math.isinf(high - low) else high - low)
         outside = np.mean((labels < low - slack) | (labels > high + slack))
-        if t.family == "regression" and outside > 0.02:
+        span = f"they run from {labels.min():.3g} to {labels.max():.3g}"
+        needs_positive = t.loss_name in _FOR_POSITIVES and np.mean(labels < -slack) > 0.02
+        if outside > 0.02 and _aims_at_the_labels(t, low, high):
             yield error(
-                f"The {t.name} comes from a {t.head.kind.value}, which stays in [{low}, {high}], "
-                f"but {outside:.0%} of the targets lie outside: they run from {labels.min():.3g} "
-                f"to {labels.max():.3g}.",
-                "Remove the last layer's activation, or scale the targets to its range.",
+                f"The {t.name} comes from a {name}, which stays in [{low:g}, {high:g}], but "
+                f"{outside:.0%} of the targets lie outside: {span}.",
+                f'Remove that activation, and use "mse": {t.loss_name} takes no negative targets.'
+                if needs_positive
+                else 'Give the last layer activation="softplus".'
+                if t.loss_name == "poisson"
+                else "Remove the last layer's activation, or scale the targets to its range.",
+            )
+        elif needs_positive:
+            yield error(
+                f"{t.loss_name} is for targets of 0 or more, but for the {t.name} {span}.",
+                'Use "mse", or shift the targets: y = y - y.min()',
             )
         elif (
             t.head.kind is Kind.SOFTMAX

@@ -1,17 +1,18 @@
 """Training that fails, diverges or gets nowhere."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds, probes
+from safelayers.checks import feeds, probes, trials
+from safelayers.checks.clock import OutOfTime
 from safelayers.checks.feeds import Batch
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
 from safelayers.checks.scored import CROSSENTROPIES
-from safelayers.checks.subject import Step, Subject, cause_and_fix, describe, gist
+from safelayers.checks.subject import Step, Subject, cause_and_fix, gist
+from safelayers.checks.trials import Setting
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import probing
 from safelayers.guarding import optimizers
@@ -25,6 +26,7 @@ _EXPLANATIONS = (
     "embedding_range",
     "label_range",
     "ctc_targets",
+    "zero_targets",
     "refused_by_loss",
 )
 
@@ -63,23 +65,24 @@ def crash(subject: Subject) -> Iterator[Finding]:
 
 
 def nonfinite_loss(subject: Subject) -> Iterator[Finding]:
-    if any(step.failure for step in subject.survey):
+    step = subject.survey[-1]
+    if step.failure:
         raise NotRun("the training step fails")
-    if all(math.isfinite(step.loss) for step in subject.survey):
-        return
-    subject.unless_explained(*_EXPLANATIONS)
-    where = "The outputs are finite, so it arises in the loss."
-    with contextlib.suppress(NotRun):
-        bad = (
-            c for c in subject.typical.calls if c.y.dtype.kind == "f" and not np.isfinite(c.y).all()
+    if step.has_failed:
+        subject.unless_explained(
+            *_EXPLANATIONS, "unreachable_targets", *{*HEAD_CODES} & {*subject.errors}
         )
-        if (call := next(bad, None)) is not None:
-            where = f"The first such values come out of {describe(call.layer)}."
-    yield error(
-        f"The loss of the very first step is NaN or inf. {where}",
-        "Look for a log, sqrt or division at 0, an exp of a large value, or a row with no real "
-        "step. Add an epsilon: ops.log(x + 1e-7)",
-    )
+        yield _origin(subject, "The very first step has a loss of NaN or inf.", [step.batch], 1)
+
+
+def _origin(subject: Subject, symptom: str, cycle: list[Batch], steps: int) -> Finding:
+    try:
+        fault = trials.told_by_guard(subject, cycle, steps)
+    except OutOfTime:
+        fault = None
+    cause, fix = cause_and_fix(fault) if fault else ("", trials.LOOK_FOR_ZEROS)
+    origin = cause.partition("though the data is finite.")[2] or cause
+    return error(f"{symptom} {origin.strip()}".strip(), fix)
 
 
 def first_loss(subject: Subject) -> Iterator[Finding]:
@@ -113,7 +116,7 @@ def first_loss(subject: Subject) -> Iterator[Finding]:
 def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
     if probes.has_own_objective(subject.model) or not probing.count_regularisers(subject.model):
         return
-    total, fit = subject.survey[0].loss, sum(t.score(t.values) for t in subject.targets)
+    total, fit = subject.opening.loss, sum(t.score(t.values) for t in subject.targets)
     if (
         total > 20 * max(fit, 1)
         and len(subject.targets) == 1
@@ -124,14 +127,6 @@ def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
             "comes from regularizers, which will drive the weights to 0.",
             "Weaken them: kernel_regularizer=keras.regularizers.L2(1e-4)",
         )
-
-
-def _rate(subject: Subject) -> float | None:
-    """The learning rate, or None under a schedule."""
-    if len(optimizers.of(subject.model)) != 1:
-        raise NotRun("the step does not have one optimizer")
-    variable = optimizers.rate_variable(subject.model.optimizer)
-    return None if variable is None else float(variable.numpy())
 
 
 def _trouble(subject: Subject, steps: list[Step], boldness: float) -> str | None:
@@ -157,7 +152,9 @@ def _trouble(subject: Subject, steps: list[Step], boldness: float) -> str | None
 
 
 def learning_rate(subject: Subject) -> Iterator[Finding]:
-    trial, rate = subject.trial, _rate(subject)
+    subject.require_a_step()
+    subject.unless_explained("zero_targets")
+    rate, (trial, move) = trials.rate_of(subject), trials.as_compiled(subject)
     default = optimizers.default_rate(subject.model.optimizer)
     if trouble := _trouble(subject, trial, (rate or default) / default):
         rise = f"The loss goes from {trial[0].loss:.3g} to {trouble}"
@@ -165,10 +162,8 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
             yield error(f"{rise}: training diverges.", "Lower the schedule's learning rate.")
             return
         for lower in (rate / 10**power for power in (1, 2, 3, 5, 8)):
-            try:
-                steps = subject.train(subject.data.batches, lower)
-            finally:
-                subject.reset()
+            with trials.running(subject, Setting(lower)):
+                steps = trials.train(subject, subject.data.batches)
             if not _trouble(subject, steps, rate / default):
                 start, end = abs(trial[0].loss), trial[-1].loss
                 worse = not end < 3 * start or max(step.loss for step in trial) > 100 * start
@@ -178,13 +173,12 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
                     f"Pass the optimizer learning_rate={min(lower, 10 * default):.3g} or less.",
                 )
                 return
-        if not math.isfinite(trial[-1].loss) and not subject.has_error:
-            yield error(
-                f"{rise}, at any learning rate.",
-                "Look for a log, sqrt or division at 0 in the loss or a layer.",
+        if trial[-1].has_failed and not subject.errors:
+            yield _origin(
+                subject, f"{rise}, at any learning rate.", subject.data.batches, len(trial)
             )
     elif rate is not None and rate < default / 50 and not subject.is_trained:
-        move = max(subject.moves, default=0) / len(trial)
+        move /= len(trial)
         if move < 3e-6 and not subject.found("no_gradient"):
             yield (warning if move else error)(
                 f"At a learning rate of {rate:.3g}, weights move by at most {move:.1g} a step.",
@@ -219,29 +213,28 @@ def _tells_apart(subject: Subject, batch: Batch) -> bool:
 
 def cannot_fit(subject: Subject) -> Iterator[Finding]:
     subject.require_a_step()
-    errors = [finding.code for finding in subject.findings if finding.severity == "error"]
-    subject.unless_explained(*errors, "input_scale", "vanishing_gradients", "learning_rate")
+    causes = "input_scale", "dead_units", "vanishing_gradients", "learning_rate"
+    subject.unless_explained(*subject.errors, *causes)
     if subject.is_trained or subject.stateful_layers:
         return
-    rate, small = _rate(subject), _small_batch(subject)
-    # Only a model that fails at every one of these rates is to blame.
-    for trying in [None] if rate is None else [None, 1e-2, 1e-1, 1e-3, 1.0]:
-        try:
+    rate, small = trials.rate_of(subject), _small_batch(subject)
+    # Only a model that fails with every one of these is to blame.
+    others = [*map(Setting, (1e-2, 1e-1, 1e-3, 1.0)), *trials.with_adam(subject, 1e-2, 1e-1, 1e-3)]
+    for setting in [Setting(), *([] if rate is None else others)]:
+        with trials.running(subject, setting):
             if small is None:
-                steps = subject.train([subject.batch], trying, _FIT_STEPS, _has_fallen)
+                steps = trials.train(subject, [subject.batch], _FIT_STEPS, _has_fallen)
                 fits = _has_fallen(steps)
             else:
-                steps = subject.train(
-                    [small], trying, _FIT_STEPS // 4 if trying is None else _FIT_STEPS
+                steps = trials.train(
+                    subject, [small], _FIT_STEPS if setting.rate else _FIT_STEPS // 4
                 )
-                fits = math.isfinite(steps[-1].loss) and _tells_apart(subject, small)
-        finally:
-            subject.reset()
+                fits = not steps[-1].has_failed and _tells_apart(subject, small)
         if fits:
             return
-        if trying is None:
+        if setting.rate is None:
             first = steps
-        elif len(steps) < _FIT_STEPS and math.isfinite(steps[-1].loss):
+        elif len(steps) < _FIT_STEPS and not steps[-1].has_failed:
             raise NotRun("the steps are too slow to tell in seconds")
     if rate is None:
         raise NotRun("the learning rate follows a schedule, which starts too slowly to tell")

@@ -1,49 +1,16 @@
-"""Weights and units that cannot learn."""
+"""Gradients that are missing, too small or too large."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from safelayers.checks import passes, probes
+from safelayers.checks import probes, trials
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.subject import Subject, describe
+from safelayers.checks.rules.capacity import dead_shares
+from safelayers.checks.subject import Subject, cause_and_fix, describe
 from safelayers.frameworks import inventory, keras
 from safelayers.guarding import optimizers
-
-
-def _is_relu(layer: Any) -> bool:
-    activation = getattr(layer, "activation", None)
-    plain = isinstance(layer, keras.layers.ReLU) and not layer.negative_slope
-    return plain or getattr(activation, "__name__", "") in ("relu", "relu6")
-
-
-def _dead_shares(subject: Subject) -> Iterator[tuple[Any, int, float]]:
-    """Each ReLU layer, its number of units, and the share of them that never fire."""
-    for call in subject.typical.calls:
-        if _is_relu(call.layer) and call.y.ndim > 1:
-            first = getattr(call.layer, "data_format", "") == "channels_first"
-            units = np.moveaxis(call.y, 1 if first else -1, 0)
-            yield call.layer, len(units), 1 - units.reshape(len(units), -1).any(axis=1).mean()
-
-
-def ignores_its_input(result: passes.Pass) -> bool:
-    return all(y.ndim > 0 and len(y) > 1 and (y == y[:1]).all() for y in result.outputs)
-
-
-def dead_units(subject: Subject) -> Iterator[Finding]:
-    blind, rows = ignores_its_input(subject.typical), subject.batch.size
-    for layer, units, share in _dead_shares(subject):
-        # A narrow layer beside the main path, as in a gate, may start dead by chance.
-        mostly = units >= 16 and rows >= 16 and share >= 0.9 and not subject.is_trained
-        if layer.trainable and (mostly or (share == 1 and (blind or units >= 8))):
-            yield (error if share == 1 else warning)(
-                f"{share:.0%} of the {units} units of {describe(layer)} are dead: their ReLU "
-                f"gives 0 for all {rows} samples, so they get no gradient.",
-                "Use the default kernel_initializer and bias_initializer, centre the inputs, or "
-                'use activation="leaky_relu". If training killed them, lower the learning rate.',
-            )
-            return
 
 
 def _owners(subject: Subject) -> list[tuple[Any, list[int]]]:
@@ -57,9 +24,12 @@ def _owners(subject: Subject) -> list[tuple[Any, list[int]]]:
     return found[::-1]
 
 
-def _peaks(subject: Subject) -> np.ndarray:
-    """The gradients' peaks, a row a step of the trial. A loss scale may overflow at first."""
-    rows = [step.peaks for step in subject.trial if len(step.peaks)]
+def _peaks(subject: Subject, first: bool = False) -> np.ndarray:
+    """The gradients' peaks, a row a step. A loss scale may overflow at first."""
+    subject.require_a_step()
+    is_enough = first and not subject.tap.scales_loss
+    steps = [subject.opening] if is_enough else trials.as_compiled(subject).steps
+    rows = [step.peaks for step in steps if len(step.peaks)]
     rows = [row for row in rows if np.isfinite(row).all() or not subject.tap.scales_loss]
     if not rows or not subject.tap.offered:
         raise NotRun("no gradient was seen to reach a Keras optimizer")
@@ -83,7 +53,14 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
             "The model has no trainable weights.", "Set layer.trainable = True, and compile."
         )
         return
-    if subject.trial and not tap.offered and not any(subject.moves):
+    subject.require_a_step()
+    if (
+        all(subject.opening.peaks[places].any() for _, places in _owners(subject))
+        and not tap.scales_loss
+    ):
+        return
+    trial = trials.as_compiled(subject)
+    if not tap.offered and not trial.move:
         yield error(
             "The training step changes no weight: no gradient reaches the optimizer.",
             "In train_step, call self.optimizer.apply_gradients(zip(gradients, weights)).",
@@ -93,12 +70,12 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
         np.nan_to_num(_peaks(subject), posinf=1).max(axis=0),
         _left_out_on_purpose(subject),
     )
-    if not peaks.any() and (subject.is_trained or subject.trial[0].loss == 0):
+    if not peaks.any() and (subject.is_trained or trial.steps[0].loss == 0):
         raise NotRun("the loss is at its least already")
     idle = [x for x, places in _owners(subject) if not peaks[places].any() and id(x) not in excused]
     if idle and (targets := subject.known_targets):
         ran = {id(call.layer) for call in subject.typical.calls}
-        chance = any(share == 1 for *_, share in _dead_shares(subject)) and not subject.found(
+        chance = any(share == 1 for *_, share in dead_shares(subject)) and not subject.found(
             "dead_units"
         )
         if chance or not probes.weighs_every_output(subject.model, subject.typical, len(targets)):
@@ -106,14 +83,14 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
     if idle:
         names = ", ".join(describe(x) for x in idle[:4]) + (", and more" if len(idle) > 4 else "")
         yield error(
-            f"In {len(subject.trial)} steps no gradient reached the weights of {names}.",
+            f"In {len(trial.steps)} steps no gradient reached the weights of {names}.",
             "Look for a layer whose result is not used, a stop_gradient, argmax, round or cast "
             "after it, or weights that start at zero. Or freeze it: layer.trainable = False",
         )
 
 
 def vanishing_gradients(subject: Subject) -> Iterator[Finding]:
-    peaks = _peaks(subject)[0]
+    peaks = _peaks(subject, first=True)[0]
     owners = {id(layer): places for layer, places in _owners(subject)}
     ordered = [call.layer for call in subject.typical.calls if id(call.layer) in owners]
     if len(ordered) < 3 or subject.is_trained or not np.isfinite(peaks).all():
@@ -129,18 +106,20 @@ def vanishing_gradients(subject: Subject) -> Iterator[Finding]:
 
 
 def exploding_gradients(subject: Subject) -> Iterator[Finding]:
-    peaks = _peaks(subject)[0]
+    subject.unless_explained("zero_targets")
+    peaks = _peaks(subject, first=True)[0]
     optimizer = optimizers.inner(subject.model.optimizer)
     clipped = any(getattr(optimizer, x, None) for x in ("clipnorm", "clipvalue", "global_clipnorm"))
     layer, places = max(_owners(subject), key=lambda owner: peaks[owner[1]].max())
     peak = peaks[places].max()
     labels = [np.nan_to_num(t.labels.astype("float64")) for t in subject.known_targets]
     if np.isinf(peak) and not subject.found("nonfinite_data"):
-        yield error(
-            f"The loss is finite, but the gradient of {describe(layer)} is NaN or inf.",
-            "Look for a sqrt, log, power or division at 0, also in the unused branch of a where, "
-            "and add an epsilon: ops.sqrt(x + 1e-7)",
-        )
+        if fault := trials.told_by_guard(
+            subject, [subject.batch], 30 if subject.tap.scales_loss else 1
+        ):
+            yield error(*cause_and_fix(fault))
+        else:
+            yield error(f"The gradient of {describe(layer)} is NaN or inf.", trials.LOOK_FOR_ZEROS)
     elif (
         np.isfinite(peak)
         and not clipped

@@ -1,0 +1,137 @@
+"""What makes a validation score better than the model is."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from safelayers.checks import census, feeds, probes
+from safelayers.checks.census import Census
+from safelayers.checks.report import Finding, NotRun, warning
+from safelayers.checks.scored import CROSSENTROPIES, Target
+from safelayers.checks.subject import Subject
+
+_FEW_ROWS = 20
+
+
+def shared_rows(subject: Subject) -> Iterator[Finding]:
+    subject.held_out  # noqa: B018
+    training, validation = census.of_both_sides(subject)
+    keys, firsts, counts = np.unique(training.keys, return_index=True, return_counts=True)
+    tested = validation.keys
+    shared = keys[np.searchsorted(keys, tested).clip(max=len(keys) - 1)] == tested
+    # A new row matches by chance about as often as a training row matches another.
+    twins = int(counts[counts > 1].sum())
+    if _exceeds(int(shared.sum()), len(tested), twins, len(training.prints)) or (
+        _cannot_recur(training, firsts)
+        and len(np.unique(tested[shared])) >= (max(3, 0.02 * len(tested)) if twins else 1)
+    ):
+        yield warning(
+            f"{shared.sum()} of {len(tested)} validation rows are also training rows, the first of "
+            f"them row {shared.argmax()}. The validation score will reward memorising them.",
+            "Drop them from one side. Split before any oversampling, and before a shuffle that "
+            "changes with each epoch: safelayers.data.split(data, 0.2)",
+        )
+    elif gap := training.gap or validation.gap:
+        raise NotRun(gap)
+
+
+def _exceeds(shared: int, tested: int, twins: int, trained: int) -> bool:
+    rate = (shared + twins) / (tested + trained)
+    variance = 2 * rate * (1 - rate) * (1 / tested + 1 / trained)  # twins come in pairs
+    return shared >= 5 and shared / tested - twins / trained > 4.5 * math.sqrt(variance) + 1e-9
+
+
+def _cannot_recur(training: Census, firsts: np.ndarray) -> bool:
+    """Whether either half of a row tells it from all others, unlike in a small discrete table."""
+    halves = training.prints[firsts, :2].T
+    many = len(firsts) >= max(_FEW_ROWS, len(training.prints) / 3)
+    return many and all(len(np.unique(half)) >= 0.99 * len(firsts) for half in halves)
+
+
+def leaked_label(subject: Subject) -> Iterator[Finding]:
+    subject.targets  # noqa: B018
+    rows = feeds.joined(subject.data.some_rows())
+    inputs = [x for x in feeds.leaves(rows.x) if isinstance(x, np.ndarray)]
+    inputs = [x for x in inputs if x.dtype.kind in "biuf" and len(x) == rows.size]
+    if rows.size < _FEW_ROWS or not inputs:
+        return
+    table = np.column_stack([x.reshape(len(x), -1) for x in inputs]).astype("float32", copy=False)
+    for t in subject.targets_with([rows]):
+        labels = t.pool[0][0]
+        if labels.dtype.kind not in "biuf":
+            continue
+        is_an_input = any(x.shape == labels.shape and (x == labels).all() for x in inputs)
+        if is_an_input and _is_copied_step_by_step(subject, t):
+            yield warning(
+                f"The labels for the {t.name} are its inputs, step for step, so the model need "
+                "only copy them.",
+                "Shift them, to predict the next step: x, y = tokens[:, :-1], tokens[:, 1:]",
+            )
+        elif is_an_input and probes.has_own_layers(subject.model):
+            continue  # a layer may need the labels, as one that adds a margin does
+        elif columns := _telling_columns(subject, t, table, labels):
+            yield warning(
+                f"{_place(inputs, columns[0])} gives away the label of the {t.name}, in all "
+                f"{rows.size} rows that were tried. The score will be perfect, and mean nothing.",
+                "Drop it from the inputs, unless it is known before the label is"
+                + (f": x = np.delete(x, {columns}, axis=1)" if _is_a_table(inputs) else "."),
+            )
+
+
+def _is_a_table(inputs: list[np.ndarray]) -> bool:
+    return len(inputs) == 1 and inputs[0].ndim == 2
+
+
+def _place(inputs: list[np.ndarray], column: int) -> str:
+    starts = np.cumsum([0, *(x[0].size for x in inputs)])
+    index = int(np.searchsorted(starts, column, "right")) - 1
+    x, owner = inputs[index], "the inputs" if len(inputs) == 1 else f"input {index}"
+    at = tuple(map(int, np.unravel_index(column - starts[index], x.shape[1:] or (1,))))
+    return f"Column {at[0]} of {owner}" if len(at) == 1 else f"The value at {at} of {owner}"
+
+
+def _is_copied_step_by_step(subject: Subject, t: Target) -> bool:
+    """An autoencoder's labels are its inputs too, but it has a layer without their steps."""
+    is_tagger = t.family == "sparse" and t.values.ndim == 3 and subject.plan.is_validated
+    return is_tagger and all(c.y.shape[:2] == t.values.shape[:2] for c in subject.typical.calls)
+
+
+def _telling_columns(
+    subject: Subject, t: Target, table: np.ndarray, labels: np.ndarray
+) -> list[int]:
+    if t.family in CROSSENTROPIES and (ids := census.classes_of(labels)) is not None:
+        return _telling_classes(table, np.unique(ids, return_inverse=True)[1])
+    # A model may be meant to give back an amount. Only its validation would mislead.
+    if t.family == "regression" and labels.size == len(labels) and subject.plan.is_validated:
+        return _telling_amounts(table, labels.ravel().astype("float64"))
+    return []
+
+
+def _telling_classes(table: np.ndarray, ids: np.ndarray) -> list[int]:
+    """A column with one value for each class, or else a one-hot copy of the labels."""
+    counts = np.bincount(ids)
+    orders = math.lgamma(len(ids) + 1) - sum(math.lgamma(count + 1) for count in counts)
+    if not 2 <= len(counts) <= len(ids) / 4 or orders < math.log(1e6 * table.shape[1]):
+        return []
+    members = [table[ids == label] for label in range(len(counts))]
+    means = np.stack([x.mean(axis=0, dtype="float64") for x in members])
+    noise = np.sqrt(sum(len(x) * x.var(axis=0, dtype="float64") for x in members) / len(ids))
+    nearest = np.diff(np.sort(means, axis=0), axis=0).min(axis=0)
+    found = np.flatnonzero((nearest > 15 * noise) & (nearest > 1e-6 * np.abs(means).max(axis=0)))
+    most = 3  # more would be a table in which classes are simply far apart
+    if not len(found):
+        flags = (noise == 0) & (np.count_nonzero(means, axis=0) == 1)
+        found, most = np.flatnonzero(flags & means[:, flags].any(axis=1).all()), len(counts)
+    return found.tolist() if len(found) <= most and len(found) < table.shape[1] else []
+
+
+def _telling_amounts(table: np.ndarray, y: np.ndarray) -> list[int]:
+    """The column on a line with the targets, if no other comes near, as in a series one would."""
+    known = np.isfinite(y)
+    x, y = table[known] - table[known].mean(axis=0, dtype="float64"), y[known] - y[known].mean()
+    if table.shape[1] < 2 or len(np.unique(y)) < 3:
+        return []
+    left = np.sqrt(np.abs(1 - np.nan_to_num((y @ x) ** 2 / np.square(x).sum(axis=0) / (y @ y))))
+    best, second = np.argsort(left)[:2]
+    return [int(best)] if left[best] < min(0.05, left[second] / 10) else []

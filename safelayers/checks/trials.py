@@ -1,0 +1,116 @@
+"""Short runs of training from the start: as compiled, at another rate, or with Adam."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safelayers.checks import isolation
+from safelayers.checks.clock import countdown
+from safelayers.checks.feeds import Batch
+from safelayers.checks.report import NotRun
+from safelayers.checks.subject import Step, Subject, evidence
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import keras, native, shadowed
+from safelayers.guarding import optimizers, snapshots
+from safelayers.models.guarded import guard
+
+_STEPS, _SECONDS = 20, 3.0
+LOOK_FOR_ZEROS = "Look for a log, root or division that can meet 0, and add an epsilon."
+_MOST_WEIGHTS_FOR_ADAM = 2**22  # its slots are memory that the planned run does not need
+
+
+class Setting(NamedTuple):
+    """By default, as compiled."""
+
+    rate: float | None = None
+    adam: bool = False  # in place of the model's own optimizer
+
+
+class Trial(NamedTuple):
+    steps: list[Step]
+    move: float  # the largest that any weight made
+
+
+def rate_of(subject: Subject) -> float | None:
+    """The learning rate, or None under a schedule."""
+    if len(optimizers.of(subject.model)) != 1:
+        raise NotRun("the step does not have one optimizer")
+    if subject.plan.has_callback(keras.callbacks.LearningRateScheduler):
+        raise NotRun("a callback sets the learning rate")
+    variable = optimizers.rate_variable(subject.model.optimizer)
+    return None if variable is None else float(variable.numpy())
+
+
+def with_adam(subject: Subject, *rates: float) -> list[Setting]:
+    """None where that would cost too much memory, or lose a loss scale."""
+    size = sum(math.prod(variable.shape) for variable in subject.tap.variables)
+    if size > _MOST_WEIGHTS_FOR_ADAM or subject.tap.scales_loss:
+        return []
+    return [Setting(rate, adam=True) for rate in rates]
+
+
+@evidence
+def _adam(subject: Subject) -> dict[str, Any]:
+    """The model's attributes while Adam trains it."""
+    adam, step = keras.optimizers.Adam(), subject.model.train_step
+    # JAX keeps its traces by function, and must not take one optimizer's for another's.
+    own = {"train_step": lambda *args: step(*args)} if native.steps == "function" else {}
+    with shadowed(subject.model, optimizer=adam):
+        subject.keep_optimizers()
+    return {"optimizer": adam, "train_function": None, **own}
+
+
+@contextlib.contextmanager
+def running(subject: Subject, setting: Setting) -> Iterator[None]:
+    """Steps made inside use this setting, and are taken back at the end."""
+    subject.require_a_step()
+    model, attributes = subject.model, _adam(subject) if setting.adam else {}
+    with shadowed(model, **attributes), subject.taken_back():
+        if setting.rate is not None:
+            optimizers.rate_variable(model.optimizer).assign(setting.rate)
+        yield
+        if setting.adam:
+            attributes["train_function"] = model.train_function
+
+
+def train(
+    subject: Subject,
+    cycle: Iterable[Batch],
+    steps: int = _STEPS,
+    enough: Callable[[list[Step]], bool] = lambda steps: False,
+) -> list[Step]:
+    """Some steps, fewer if they are slow."""
+    is_late, made = countdown(_SECONDS), []
+    for batch in itertools.islice(itertools.cycle(cycle), steps):
+        made.append(subject.step(batch))
+        if (len(made) >= 3 and is_late()) or not math.isfinite(made[-1].loss) or enough(made):
+            break
+    return made
+
+
+@evidence
+def as_compiled(subject: Subject) -> Trial:
+    with running(subject, Setting()):
+        steps, moves = train(subject, subject.data.batches), [0.0]
+        for variable in subject.tap.variables:
+            change = snapshots.read(variable)
+            change -= subject.values.of(variable)
+            moves.append(float(np.abs(change, out=change).max(initial=0)))
+    return Trial(steps, max(moves))
+
+
+def told_by_guard(subject: Subject, cycle: list[Batch], steps: int = 1) -> Exception | None:
+    """The fault at which a guarded run stops. It says where a NaN is born."""
+    subject.clock.require_time()
+    with isolation.model_kept(subject.model, subject.values):
+        guard(subject.model, stock_parts=False)
+        for batch in itertools.islice(itertools.cycle(cycle), steps):
+            try:
+                subject.model.train_on_batch(*subject.plan.weighted(batch))
+            except SafeLayersError as fault:
+                return fault.with_traceback(None)
+    return None
