@@ -134,7 +134,8 @@ class Forward:
         if key not in self._programs:
             facts: list[Any] = []
 
-            changing = [v for v in isolation.training_state(self.model) if not v.trainable]
+            steady = {id(v) for v in self.model.weights if v.trainable}  # be their layer frozen
+            changing = [v for v in isolation.training_state(self.model) if id(v) not in steady]
 
             def run(values: Any, x: Any, nudges: Any) -> Any:
                 with snapshots.stateless(changing, list(zip(variables, values, strict=True))):

@@ -18,7 +18,7 @@ from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun
 from safelayers.checks.scored import Target
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import inventory, keras
+from safelayers.frameworks import inventory, keras, probing
 from safelayers.guarding import optimizers, snapshots
 from safelayers.models import batches
 from safelayers.models.safe_model import SafeModel
@@ -234,6 +234,7 @@ class Subject:
         try:
             yield
         finally:
+            probing.drop_last_state(self.model)
             for restore in self._restorers:
                 restore()
 

@@ -30,11 +30,6 @@ class Setting(NamedTuple):
     adam: bool = False  # in place of the model's own optimizer
 
 
-class Trial(NamedTuple):
-    steps: list[Step]
-    move: float  # the largest that any weight made
-
-
 def rate_of(subject: Subject) -> float | None:
     """The learning rate, or None under a schedule."""
     if len(optimizers.of(subject.model)) != 1:
@@ -93,14 +88,17 @@ def train(
 
 
 @evidence
-def as_compiled(subject: Subject) -> Trial:
+def as_compiled(subject: Subject) -> list[Step]:
     with running(subject, Setting()):
-        steps, moves = train(subject, subject.data.batches), [0.0]
-        for variable in subject.tap.variables:
-            change = snapshots.read(variable)
-            change -= subject.values.of(variable)
-            moves.append(float(np.abs(change, out=change).max(initial=0)))
-    return Trial(steps, max(moves))
+        return train(subject, subject.data.batches)
+
+
+def largest_move(subject: Subject) -> float:
+    """Of any weight, in a step of a trial."""
+    with running(subject, Setting()):
+        steps, start = train(subject, subject.data.batches), subject.values.of
+        moves = (np.abs(snapshots.read(v) - start(v)).max(initial=0) for v in subject.tap.variables)
+        return float(max(moves, default=0)) / len(steps)
 
 
 def told_by_guard(subject: Subject, cycle: list[Batch], steps: int = 1) -> Exception | None:

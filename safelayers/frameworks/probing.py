@@ -1,8 +1,10 @@
 """What `check` must read of a compiled model, and the ways in which it runs one."""
 
+import contextlib
 import inspect
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from safelayers.frameworks import inventory
 from safelayers.frameworks.active import internals
 from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, keras, tree
+from safelayers.frameworks.patching import shadowed
 from safelayers.frameworks.tensors import get_mask, to_numpy
 
 if FRAMEWORK == "tensorflow":
@@ -112,12 +115,29 @@ def step_afresh(model: Any) -> None:
                 vars(layer)[name] = types.MethodType(method.python_function, layer)
 
 
+def drop_last_state(model: Any) -> None:
+    """On JAX a model holds on to its last step's values, though its variables get others."""
+    if FRAMEWORK == "jax":
+        model._jax_state = None
+
+
 def for_few_calls(function: Callable[..., Any], eager: bool) -> Callable[..., Any]:
     """A pure function that no one will differentiate, in the form that is soonest done."""
     if FRAMEWORK == "jax" and not eager:
         quick = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
         return jax.jit(function, compiler_options=quick)
     return torch.no_grad()(function) if FRAMEWORK == "torch" else function
+
+
+@contextlib.contextmanager
+def tensorflow_left_alone() -> Iterator[None]:
+    """To save a model, Keras would import it only to ask whether a value is one of its types."""
+    if "tensorflow" in sys.modules:
+        yield
+        return
+    lazy = keras.src.utils.module_utils
+    with shadowed(lazy.tensorflow, _available=False), shadowed(lazy.gfile, _available=False):
+        yield
 
 
 def trace_with_open_batch(function: Callable[..., None], *data: Any) -> None:

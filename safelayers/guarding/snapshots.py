@@ -14,7 +14,7 @@ from typing import Any
 import keras as keras3
 import numpy as np
 
-from safelayers.frameworks import generators, native, probing
+from safelayers.frameworks import generators, native, ops, probing
 
 Undo = Callable[[], Any]
 
@@ -39,7 +39,7 @@ class Values:
     def of(self, variable: Any) -> np.ndarray:
         if id(variable) not in self._saved:
             value = read(variable)
-            if value.dtype.kind == "f" and not value.any():  # as a new optimizer's slots are
+            if value.dtype == "float32" and not value.any():  # as a new optimizer's slots are
                 value = np.broadcast_to(np.zeros((), value.dtype), value.shape)
             self._saved[id(variable)] = variable, value
         return self._saved[id(variable)][1]
@@ -49,9 +49,16 @@ class Values:
 
         def undo() -> None:
             for variable, value in saved:
-                variable.assign(value.copy())  # JAX may share an array's memory and later donate it
+                variable.assign(_to_assign(value))
 
         return undo
+
+
+def _to_assign(value: np.ndarray) -> Any:
+    if not value.flags.writeable:
+        return ops.zeros(value.shape, value.dtype.name)
+    # JAX may share an array's memory and later donate it.
+    return value.copy() if native.steps == "function" else value
 
 
 def keep_generator(x: Any) -> Undo | None:

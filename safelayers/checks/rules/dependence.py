@@ -12,7 +12,7 @@ import numpy as np
 from safelayers.checks import compare, feeds, passes, probes
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, describe, evidence, gist, minds_the_flag
-from safelayers.frameworks import inventory, keras, traces
+from safelayers.frameworks import inventory, keras, probing, traces
 from safelayers.guarding import snapshots
 from safelayers.layers import axes
 from safelayers.models.safe_model import SafeModel
@@ -199,7 +199,7 @@ def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
 def _reloaded(model: Any) -> Any:
     classes = {type(x).__name__: type(x) for x in inventory.layers_in(model)}
     own = {name: cls for name, cls in classes.items() if inventory.is_custom(cls)}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, probing.tensorflow_left_alone():
         path = str(pathlib.Path(folder, "model.keras"))
         model.save(path)
         # Not safe_mode, which is for files of others: this one was written a moment ago.

@@ -68,6 +68,8 @@ def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
         labels = t.real_labels
         if t.family == "categorical" and t.values.ndim > 2:
             labels = labels[labels.any(axis=-1)]  # in a sequence or an image, zeros are padding
+        if _are_plain(t, labels):
+            return  # which spares JAX a compilation of each operation
         batch = evidence.Scored(to_tensor(labels), to_tensor(np.zeros((1, 1))), None, None)
         if t.family == "sparse":
             evidence.ids(assumed, t.units, False, batch)
@@ -89,6 +91,12 @@ def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
             other = dataclasses.replace(other, name=f"validation labels of the {t.name}")
             found = refused(other, functools.partial(look, other))
     return found
+
+
+def _are_plain(t: Target, labels: np.ndarray) -> bool:
+    most = t.units - 1 if t.family == "sparse" else 1
+    is_whole = ((labels >= 0) & (labels <= most) & (labels % 1 == 0)).all()
+    return bool(is_whole and (t.family != "categorical" or (labels.sum(axis=-1) == 1).all()))
 
 
 def _reach(subject: Subject, t: Target) -> tuple[str, float, float] | None:

@@ -154,7 +154,7 @@ def _trouble(subject: Subject, steps: list[Step], boldness: float) -> str | None
 def learning_rate(subject: Subject) -> Iterator[Finding]:
     subject.require_a_step()
     subject.unless_explained("zero_targets")
-    rate, (trial, move) = trials.rate_of(subject), trials.as_compiled(subject)
+    rate, trial = trials.rate_of(subject), trials.as_compiled(subject)
     default = optimizers.default_rate(subject.model.optimizer)
     if trouble := _trouble(subject, trial, (rate or default) / default):
         rise = f"The loss goes from {trial[0].loss:.3g} to {trouble}"
@@ -178,7 +178,7 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
                 subject, f"{rise}, at any learning rate.", subject.data.batches, len(trial)
             )
     elif rate is not None and rate < default / 50 and not subject.is_trained:
-        move /= len(trial)
+        move = trials.largest_move(subject)
         if move < 3e-6 and not subject.found("no_gradient"):
             yield (warning if move else error)(
                 f"At a learning rate of {rate:.3g}, weights move by at most {move:.1g} a step.",

@@ -50,7 +50,10 @@ def validation_crash(subject: Subject) -> Iterator[Finding]:
     except Exception as failure:
         cause, fix = cause_and_fix(failure)
         if not isinstance(failure, SafeLayersError) or not cause:
-            cause, fix = gist(failure), "Write a test_step that suits it." if is_usual else _FORM
+            cause, fix = (
+                gist(failure),
+                "Write a test_step that suits your train_step." if is_usual else _FORM,
+            )
         yield error(
             f"Validation would fail after the first epoch, on data of the shapes {batch.shapes}, "
             f"where training has {subject.batch.shapes}. {cause}",
@@ -61,6 +64,11 @@ def validation_crash(subject: Subject) -> Iterator[Finding]:
         yield error(
             "The validation data holds NaN or inf, and so val_loss is not finite.",
             "Drop those rows, or fill them in as those of the training data are.",
+        )
+    elif loss == 0 and not model.loss and not inventory.overrides(model, "test_step"):
+        yield warning(
+            "Only train_step computes a loss, so validation has none, or always 0.",
+            "Write a test_step that computes the same loss.",
         )
 
 

@@ -28,7 +28,7 @@ def _peaks(subject: Subject, first: bool = False) -> np.ndarray:
     """The gradients' peaks, a row a step. A loss scale may overflow at first."""
     subject.require_a_step()
     is_enough = first and not subject.tap.scales_loss
-    steps = [subject.opening] if is_enough else trials.as_compiled(subject).steps
+    steps = [subject.opening] if is_enough else trials.as_compiled(subject)
     rows = [step.peaks for step in steps if len(step.peaks)]
     rows = [row for row in rows if np.isfinite(row).all() or not subject.tap.scales_loss]
     if not rows or not subject.tap.offered:
@@ -60,7 +60,7 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
     ):
         return
     trial = trials.as_compiled(subject)
-    if not tap.offered and not trial.move:
+    if not tap.offered and not trials.largest_move(subject):
         yield error(
             "The training step changes no weight: no gradient reaches the optimizer.",
             "In train_step, call self.optimizer.apply_gradients(zip(gradients, weights)).",
@@ -70,7 +70,7 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
         np.nan_to_num(_peaks(subject), posinf=1).max(axis=0),
         _left_out_on_purpose(subject),
     )
-    if not peaks.any() and (subject.is_trained or trial.steps[0].loss == 0):
+    if not peaks.any() and (subject.is_trained or trial[0].loss == 0):
         raise NotRun("the loss is at its least already")
     idle = [x for x, places in _owners(subject) if not peaks[places].any() and id(x) not in excused]
     if idle and (targets := subject.known_targets):
@@ -83,7 +83,7 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
     if idle:
         names = ", ".join(describe(x) for x in idle[:4]) + (", and more" if len(idle) > 4 else "")
         yield error(
-            f"In {len(trial.steps)} steps no gradient reached the weights of {names}.",
+            f"In {len(trial)} steps no gradient reached the weights of {names}.",
             "Look for a layer whose result is not used, a stop_gradient, argmax, round or cast "
             "after it, or weights that start at zero. Or freeze it: layer.trainable = False",
         )
