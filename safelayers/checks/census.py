@@ -29,6 +29,10 @@ class Census:
     def keys(self) -> np.ndarray:
         return self.prints.sum(axis=1)
 
+    @property
+    def inputs(self) -> np.ndarray:
+        return self.prints[:, :2].sum(axis=1)
+
 
 @functools.lru_cache(8)
 def _factors(place: int, count: int) -> np.ndarray:

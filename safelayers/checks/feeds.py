@@ -167,7 +167,11 @@ def are_alike(a: Batch, b: Batch) -> bool:
     """Whether inputs and labels come as the same arrays, of the same rank and kind."""
 
     def form(structure: Any) -> list[Any]:
-        return [(len(x.shape), getattr(x.dtype, "kind", "") in "OSU") for x in leaves(structure)]
+        parts = [(len(x.shape), getattr(x.dtype, "kind", "f") in "OSU") for x in leaves(structure)]
+        # Those of a dict come by name, which need not be the order of a list.
+        return (
+            parts + sorted(structure) if isinstance(structure, dict) and len(parts) > 1 else parts
+        )
 
     return form(a.x) == form(b.x) and form(a.y) == form(b.y)
 

@@ -75,7 +75,7 @@ class Plan:
         if data is None and feeds.is_stream(self.data.x):
             raise SafeLayersError(
                 "validation_split cannot divide a dataset. Pass validation_data, such as the "
-                "second part of safelayers.data.split(dataset, 0.2)."
+                "second part of safelayers.data.split(dataset, 0.2, seed=0)."
             )
         if data is None:
             training, held_out = feeds.split(self.data, self.split)

@@ -107,7 +107,7 @@ def test_training_afterwards_reaches_exactly_the_same_weights(program):
         keras.utils.set_random_seed(3)
         model, *data = program()
         if checked:
-            was_built, report = model.built, check(model, *data, verbose=False)
+            was_built, report = model.built, parts.checked(model, *data)
             assert not report.findings, report
             assert "learning_rate" in report.passed
             assert model.built == was_built

@@ -1,4 +1,4 @@
-"""`check` finds nothing in the models of our own examples."""
+"""`check` finds nothing in the runs of our own examples."""
 
 import runpy
 import sys
@@ -27,11 +27,11 @@ class AllChecked(Exception):
 def test_an_example_has_no_finding(path, tmp_path, monkeypatch):
     reports, fit = [], keras.Model.fit
 
-    def check_first(model, x, y=None, *args, **kwargs):
-        reports.append(check(model, x, y, verbose=False))
+    def check_first(model, *args, **kwargs):
+        reports.append(check(model, *args, **kwargs))
         if len(reports) == FITS.get(path.stem, 1):
             raise AllChecked
-        return fit(model, x, y, *args, **kwargs)
+        return fit(model, *args, **kwargs)
 
     monkeypatch.setattr(keras.Model, "fit", check_first)
     monkeypatch.setattr(sys, "argv", [path.name, "--quick"])
@@ -40,3 +40,4 @@ def test_an_example_has_no_finding(path, tmp_path, monkeypatch):
         runpy.run_path(str(path), run_name="__main__")
     for report in reports:
         assert not report.findings, report
+        assert not any(reason.startswith("it met") for reason in report.not_run.values()), report

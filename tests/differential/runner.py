@@ -27,7 +27,7 @@ class Result:
     weights: list[np.ndarray]
 
 
-def _arguments(program, rows, batch=slice(None)):
+def arguments(program, rows, batch=slice(None)):
     """`x`, `y` and `sample_weight`."""
     y = models.packed(program, [labels.given[batch] for labels in rows.labels])
     if all(labels.weights is None for labels in rows.labels):
@@ -47,17 +47,17 @@ def _train(model, program, training, test, guarded):
         logs = []
         for start in range(0, len(training.x), BATCH):
             model.reset_metrics()
-            batch = _arguments(program, training, slice(start, start + BATCH))
+            batch = arguments(program, training, slice(start, start + BATCH))
             logs.append(model.train_on_batch(*batch, return_dict=True))
         return logs
-    x, y, sample_weight = _arguments(program, training)
+    x, y, sample_weight = arguments(program, training)
     history = model.fit(
         x,
         y,
         sample_weight=sample_weight,
         batch_size=BATCH,
         epochs=2 if program.loop == "two_epochs" else 1,
-        validation_data=_arguments(program, test) if program.loop == "validated" else None,
+        validation_data=arguments(program, test) if program.loop == "validated" else None,
         callbacks=[Guard()] if guarded else None,
         shuffle=False,
         verbose=0,
@@ -79,7 +79,7 @@ def _run(program, ours, training, test):
     guarded = ours and program.safety == "guard"
     for index, each in enumerate(_train(model, program, training, test, guarded), 1):
         logs |= _named(f"training {index}", each)
-    x, y, sample_weight = _arguments(program, test)
+    x, y, sample_weight = arguments(program, test)
     options = {"batch_size": BATCH, "verbose": 0}
     tested = model.evaluate(x, y, sample_weight=sample_weight, return_dict=True, **options)
     predictions = model.predict(x, **options)

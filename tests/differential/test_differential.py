@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.differential import heads, runner, scoring, soak, variants
+from tests.differential import alarms, heads, runner, scoring, soak, variants
 from tests.differential.agreement import Disagreement
 from tests.differential.bodies import PARTS
 from tests.differential.configurations import command
@@ -50,6 +50,11 @@ def check(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_program(seed):
     check(seed)
+
+
+def test_check_raises_no_false_alarm():
+    reports = alarms.reports(SEEDS[:50] if CONFIGURATION == "torch" else SEEDS[:1])
+    assert alarms.complaints(reports) == []
 
 
 def weighs_its_own_penalties(program, output):

@@ -1,5 +1,6 @@
 """A model that cannot express what it is to learn."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -164,11 +165,10 @@ def _ties(output: np.ndarray, axis: int) -> float:
 def linear_model(subject: Subject) -> Iterator[Finding]:
     targets, calls = subject.targets, subject.inference.calls
     stack = [c for c in calls if multiplies(c.layer) and c.layer.trainable_weights]
-    if (
-        len(stack) < 2
-        or len(targets) > 1
-        or any(_activation(c.layer) != "linear" for c in stack[:-1])
-    ):
+    if len(stack) < 2 or len(targets) > 1:
+        return
+    hidden = (call.layer for call in itertools.takewhile(lambda call: call is not stack[-1], calls))
+    if any(_is_relu(layer) or _activation(layer) != "linear" for layer in hidden):
         return
     widths = [stack[0].x.shape[-1], *(call.y.shape[-1] for call in stack)]
     if len(stack) == 2 and widths[1] < min(widths[0], widths[2]):
@@ -222,7 +222,10 @@ def _is_affine(subject: Subject, t: Target) -> bool:
         x[-count:] = mix(x)
         return x
 
-    result = subject.forward(tree.map_structure(probe, subject.batch.x))
+    try:
+        result = subject.forward(tree.map_structure(probe, subject.batch.x))
+    except Exception:
+        return False  # it takes only some numbers, such as lengths
     output, is_squashed = result.outputs[t.index], t.head.kind in SQUASHED
     if is_squashed and t.head.source() is not Kind.LOGITS:
         return False

@@ -218,8 +218,11 @@ def divides_by_zeros(t: Target, part: object) -> Iterator[Finding]:
         return
     sizes = np.abs(t.real_labels)
     zeros = sizes <= 1e-6 * sizes.mean()
-    if not zeros.any() or len(np.unique(sizes[~zeros][:1000])) < 2:
-        return  # labels of 0 and 1 are no amounts
+    name = getattr(inventory.function_of(part), "__name__", "the score")
+    # To any other score, labels of 0 and 1 are no amounts.
+    are_amounts = "percentage" in name.lower() or len(np.unique(sizes[~zeros][:1000])) > 1
+    if not zeros.any() or zeros.all() or not are_amounts:
+        return
     usual = float(np.median(sizes[~zeros]))
     labels = usual * np.random.default_rng(0).uniform(1, 2, t.labels.shape).astype("float32")
     guess = 1.1 * labels.reshape(t.values.shape)
@@ -228,12 +231,10 @@ def divides_by_zeros(t: Target, part: object) -> Iterator[Finding]:
         labels.flat[0] = first
         return abs(dataclasses.replace(t, labels=labels, mask=None).score(guess, part, False))
 
-    if np.isfinite(control := score(2 * guess.flat[0])) and not score(0) <= 100 * control + 1e-3:
-        function = inventory.function_of(part)
+    if 0 < (control := score(2 * guess.flat[0])) < np.inf and not score(0) <= 100 * control:
         yield error(
-            f"{zeros.sum()} of {zeros.size} targets for the {t.name} are zero, and "
-            f"{getattr(function, '__name__', 'the score')} divides by each target or takes its "
-            "logarithm. Those zeros outweigh all other rows.",
+            f"{zeros.sum()} of {zeros.size} targets for the {t.name} are zero, and {name} divides "
+            "by each target or takes its logarithm. Those zeros outweigh all other rows.",
             'Use "mae" in its place, or "msle" for a relative error of positive targets.',
         )
 

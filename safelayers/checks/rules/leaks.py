@@ -17,20 +17,21 @@ _FEW_ROWS = 20
 def shared_rows(subject: Subject) -> Iterator[Finding]:
     subject.held_out  # noqa: B018
     training, validation = census.of_both_sides(subject)
-    keys, firsts, counts = np.unique(training.keys, return_index=True, return_counts=True)
-    tested = validation.keys
-    shared = keys[np.searchsorted(keys, tested).clip(max=len(keys) - 1)] == tested
+    _, firsts, counts = np.unique(training.keys, return_index=True, return_counts=True)
+    is_various = _cannot_recur(training, firsts)  # then the inputs alone tell a row
+    known, tested = (x.inputs if is_various else x.keys for x in (training, validation))
+    shared = np.isin(tested, known)
     # A new row matches by chance about as often as a training row matches another.
     twins = int(counts[counts > 1].sum())
-    if _exceeds(int(shared.sum()), len(tested), twins, len(training.prints)) or (
-        _cannot_recur(training, firsts)
+    if _exceeds(int(shared.sum()), len(tested), twins, len(known)) or (
+        is_various
         and len(np.unique(tested[shared])) >= (max(3, 0.02 * len(tested)) if twins else 1)
     ):
         yield warning(
             f"{shared.sum()} of {len(tested)} validation rows are also training rows, the first of "
             f"them row {shared.argmax()}. The validation score will reward memorising them.",
             "Drop them from one side. Split before any oversampling, and before a shuffle that "
-            "changes with each epoch: safelayers.data.split(data, 0.2)",
+            "changes with each epoch: safelayers.data.split(data, 0.2, seed=0)",
         )
     elif gap := training.gap or validation.gap:
         raise NotRun(gap)
@@ -71,16 +72,17 @@ def leaked_label(subject: Subject) -> Iterator[Finding]:
         elif is_an_input and probes.has_own_layers(subject.model):
             continue  # a layer may need the labels, as one that adds a margin does
         elif columns := _telling_columns(subject, t, table, labels):
+            place, cure = _place(inputs, columns[0]), "."
+            if (names := getattr(subject.source.x, "columns", None)) is not None:
+                place = f"The column {names[columns[0]]!r}"
+                cure = f": x = x.drop(columns={names[columns].tolist()})"
+            elif len(inputs) == 1 and inputs[0].ndim == 2:
+                cure = f": x = np.delete(x, {columns}, axis=1)"
             yield warning(
-                f"{_place(inputs, columns[0])} gives away the label of the {t.name}, in all "
-                f"{rows.size} rows that were tried. The score will be perfect, and mean nothing.",
-                "Drop it from the inputs, unless it is known before the label is"
-                + (f": x = np.delete(x, {columns}, axis=1)" if _is_a_table(inputs) else "."),
+                f"{place} gives away the label of the {t.name}, in all {rows.size} rows that were "
+                "tried. The score will be perfect, and mean nothing.",
+                f"Unless it is known before the label is, drop it from the inputs{cure}",
             )
-
-
-def _is_a_table(inputs: list[np.ndarray]) -> bool:
-    return len(inputs) == 1 and inputs[0].ndim == 2
 
 
 def _place(inputs: list[np.ndarray], column: int) -> str:
@@ -118,8 +120,11 @@ def _telling_classes(table: np.ndarray, ids: np.ndarray) -> list[int]:
     means = np.stack([x.mean(axis=0, dtype="float64") for x in members])
     noise = np.sqrt(sum(len(x) * x.var(axis=0, dtype="float64") for x in members) / len(ids))
     nearest = np.diff(np.sort(means, axis=0), axis=0).min(axis=0)
-    found = np.flatnonzero((nearest > 15 * noise) & (nearest > 1e-6 * np.abs(means).max(axis=0)))
-    most = 3  # more would be a table in which classes are simply far apart
+    clearness = nearest / (noise + 1e-6 * np.abs(means).max(axis=0) + 1e-30)
+    found, most = np.flatnonzero(clearness > 18), 3
+    # Classes that simply lie far apart do so in several columns, each a little less than the last.
+    if len(found) and clearness.max() < min(4 * np.delete(clearness, found).max(initial=0), 1e3):
+        return []
     if not len(found):
         flags = (noise == 0) & (np.count_nonzero(means, axis=0) == 1)
         found, most = np.flatnonzero(flags & means[:, flags].any(axis=1).all()), len(counts)
@@ -134,4 +139,4 @@ def _telling_amounts(table: np.ndarray, y: np.ndarray) -> list[int]:
         return []
     left = np.sqrt(np.abs(1 - np.nan_to_num((y @ x) ** 2 / np.square(x).sum(axis=0) / (y @ y))))
     best, second = np.argsort(left)[:2]
-    return [int(best)] if left[best] < min(0.05, left[second] / 10) else []
+    return [int(best)] if left[best] < min(0.02, left[second] / 10) else []

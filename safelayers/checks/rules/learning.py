@@ -1,5 +1,6 @@
 """Training that fails, diverges or gets nowhere."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 
@@ -10,8 +11,8 @@ from safelayers.checks.clock import OutOfTime
 from safelayers.checks.feeds import Batch
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
-from safelayers.checks.scored import CROSSENTROPIES
-from safelayers.checks.subject import Step, Subject, cause_and_fix, gist
+from safelayers.checks.scored import CROSSENTROPIES, Target
+from safelayers.checks.subject import Step, Subject, cause_and_fix, gist, multiplies
 from safelayers.checks.trials import Setting
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import probing
@@ -94,7 +95,7 @@ def first_loss(subject: Subject) -> Iterator[Finding]:
             continue
         if t.family in CROSSENTROPIES and not getattr(t.loss, "class_weight", None):
             loss, chance = t.score(t.values), math.log(2 if t.family == "binary" else t.units)
-            if loss > chance + max(4, chance):
+            if loss > chance + max(4, chance) and not _is_scaled_on_purpose(subject, t):
                 yield warning(
                     f"The first loss of the {t.name} is {loss:.3g}, where chance gives "
                     f"{chance:.3g}: the model starts out confidently wrong.",
@@ -111,6 +112,13 @@ def first_loss(subject: Subject) -> Iterator[Finding]:
                     "Scale inputs and targets, y = (y - y.mean()) / y.std(), and use the default "
                     "initializers.",
                 )
+
+
+def _is_scaled_on_purpose(subject: Subject, t: Target) -> bool:
+    """Whether every kernel gives values of a usual size, and a temperature or the like follows."""
+    made = [call.y for call in subject.typical.calls if multiplies(call.layer)]
+    is_usual = all(np.square(y).mean() < 25 and not np.array_equal(y, t.values) for y in made)
+    return bool(made) and is_usual
 
 
 def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
@@ -211,6 +219,13 @@ def _tells_apart(subject: Subject, batch: Batch) -> bool:
     return any(t.score(t.values) < 0.999 * t.blind_score(t.values) for t in targets)
 
 
+def _ignores_its_input(subject: Subject) -> bool:
+    with contextlib.suppress(NotRun):
+        outputs = map(np.atleast_1d, subject.inference.outputs)
+        return all(np.allclose(y, y[:1], 1e-4, 1e-6 * (np.abs(y).max() < 1e-3)) for y in outputs)
+    return False
+
+
 def cannot_fit(subject: Subject) -> Iterator[Finding]:
     subject.require_a_step()
     causes = "input_scale", "dead_units", "vanishing_gradients", "learning_rate"
@@ -239,7 +254,9 @@ def cannot_fit(subject: Subject) -> Iterator[Finding]:
     if rate is None:
         raise NotRun("the learning rate follows a schedule, which starts too slowly to tell")
     result = "does not fall" if small is None else "shows no sign of telling its samples apart"
-    yield error(
+    is_flat = np.ptp([step.loss for step in first]) <= 1e-5 * abs(first[0].loss)
+    is_proved = is_flat or _ignores_its_input(subject) or any(_drowned_by_regularisers(subject))
+    yield (error if is_proved else warning)(
         f"The model cannot fit one small batch at any learning rate: the loss "
         f"({first[0].loss:.3g}, then {first[-1].loss:.3g}) {result}.",
         "Look for a layer that wipes out the input, such as a normalisation or softmax over one "

@@ -39,7 +39,7 @@ def stale_statistics(subject: Subject) -> Iterator[Finding]:
         if isinstance(layer := call.layer, keras.layers.BatchNormalization) and layer.trainable:
             left = layer.momentum ** (steps * sum(other.layer is layer for other in calls))
             has_moving_input = any(other.layer.trainable_weights for other in calls[:index])
-            if 2 * _FORGOTTEN < left < 1 and _is_stale(call, left, has_moving_input):
+            if 0.05 < left < 1 and _is_stale(call, left, has_moving_input):
                 stale[id(layer)] = layer, left
     if stale:
         layer, left = next(iter(stale.values()))
@@ -117,7 +117,7 @@ def slow_run(subject: Subject) -> Iterator[Finding]:
         return
     subject.require_a_step()
     start = _standing(subject)
-    enough = max(start.gain, 0) + 0.05
+    enough = start.gain + 0.025
     planned = _after(subject, Setting(), _PATIENCE, enough)
     if not planned.gain < enough or (cure := _cure(subject, rate, steps, planned)) is None:
         return

@@ -19,7 +19,7 @@ _PREPARE = (
     "Prepare both alike: put the scaling inside the model, as Rescaling(1 / 255) or an adapted "
     "Normalization(), or apply the training data's scaler to the validation data."
 )
-_STRATIFY = "Give both sides every class: safelayers.data.split((x, y), 0.2, stratify=y)"
+_STRATIFY = "Give both sides every class: safelayers.data.split((x, y), 0.2, seed=0, stratify=y)"
 _FORM = "Give it the form of the training data: validation_data=(x, y), or a dataset of batches."
 
 
@@ -89,7 +89,8 @@ def validation_classes(subject: Subject) -> Iterator[Finding]:
         (trained, gap), (tested, other_gap) = census.classes(subject, labels.index(id(t.labels)))
         if trained is None or tested is None:
             continue
-        ids = np.setdiff1d(np.union1d(trained, tested), [t.setting("ignore_class", -1), -1])
+        ids = np.union1d(trained, tested)
+        ids = ids[(ids >= 0) & (ids != t.setting("ignore_class"))]
         if not gap and len(lone := _only_in(tested, trained, ids, always=True)):
             yield warning(
                 f"{_classes(lone, tested, 'validation')} The {t.name} is never trained on that, so "
