@@ -9,12 +9,13 @@ from numbers import Real
 from typing import Any
 
 from safelayers.callbacks.guard import Guard
-from safelayers.checks import feeds, isolation
+from safelayers.checks import feeds, isolation, slicing
 from safelayers.checks.clock import Clock, OutOfTime
 from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
-from safelayers.checks.subject import Subject, gist
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, probing
 from safelayers.frameworks.parts import refuse_other_generation
@@ -70,7 +71,7 @@ def check(
         )
     clock = Clock(seconds)
     plan = Plan(
-        feeds.Batch(x, y, sample_weight),
+        slicing.Batch(x, y, sample_weight),
         batch_size,
         epochs,
         callbacks,

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import feeds
-from safelayers.checks.feeds import Batch
+from safelayers.checks import feeds, slicing
 from safelayers.checks.report import NotRun
+from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Subject, evidence
 from safelayers.models.arguments import class_ids
 
@@ -57,7 +57,7 @@ def _words(x: Any) -> np.ndarray:
 
 def _prints(batch: Batch) -> np.ndarray:
     """Sums of products, so that zeros which pad the end of a row do not count."""
-    inputs, parts = len(feeds.leaves(batch.x)), feeds.leaves(batch[:2])
+    inputs, parts = len(slicing.leaves(batch.x)), slicing.leaves(batch[:2])
     if any(part.shape[0] != batch.size for part in parts):
         raise NotRun("the inputs do not have one row a sample")
     prints = np.zeros((batch.size, 3), "uint64")
@@ -81,7 +81,7 @@ def _take(sample: feeds.Sample, steps: int | None, is_late: Callable[[], bool]) 
                     gap = "the time ran out before all rows were read"
                     break
                 prints.append(_prints(batch))
-                ids.append(list(map(classes_of, feeds.leaves(batch.y))))
+                ids.append(list(map(classes_of, slicing.leaves(batch.y))))
     except NotRun as reason:
         if not prints:
             raise
@@ -103,7 +103,7 @@ def classes(subject: Subject, place: int) -> list[tuple[Any, str]]:
         raise NotRun("the validation data does not have the form of the training data")
     if any(side.is_stream for side in subject.sides):
         return [(each.ids[place], each.gap) for each in of_both_sides(subject)]
-    return [(classes_of(feeds.leaves(side.seen[0].y)[place]), "") for side in subject.sides]
+    return [(classes_of(slicing.leaves(side.seen[0].y)[place]), "") for side in subject.sides]
 
 
 @evidence

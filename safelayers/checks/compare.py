@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from safelayers.checks.passes import Call, Pass
-from safelayers.checks.subject import Subject, describe
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import describe
 from safelayers.frameworks import inventory
 
 

@@ -9,40 +9,31 @@ import math
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from safelayers.checks.clock import countdown
 from safelayers.checks.report import NotRun
+from safelayers.checks.slicing import (
+    Batch,
+    arrays,
+    bad_rows,
+    check_rows,
+    count_values,
+    leaves,
+    rows_a_chunk,
+    sampled,
+)
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, stack, to_numpy, tree
+from safelayers.frameworks import keras, stack
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import dataset_kinds, streams
 
 BATCHES = 4  # that the model is run on
 READ_SECONDS = 1.5
 _READ_BATCHES, _READ_VALUES = 200, 2**25
-_SCAN_VALUES, _CHUNK_VALUES = 2**28, 2**22
-_POOL_VALUES, _COPIED_VALUES = 2**23, 2**26
+_COPIED_VALUES = 2**26
 _BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 2**19, 2000
-
-
-class Batch(NamedTuple):
-    x: Any
-    y: Any = None
-    weights: Any = None
-
-    @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(leaf.shape) for leaf in leaves(self))
-
-    @property
-    def size(self) -> int:
-        return leaves(self)[0].shape[0]
-
-    def rows(self, index: Any) -> "Batch":
-        return Batch(*(rows(part, index) for part in self))
 
 
 @dataclasses.dataclass
@@ -63,7 +54,7 @@ class Sample:
     def some_rows(self, most: int = _SOME_ROWS) -> list[Batch]:
         """In order, and as many as are cheap to work on: evenly spread over what was seen."""
         first = self.seen[0]
-        wanted = min(max(_CHUNK_VALUES * first.size // max(_count(first), 1), _BATCH_ROWS), most)
+        wanted = min(max(rows_a_chunk(first), _BATCH_ROWS), most)
         if not self.is_stream:
             return [first.rows(slice(0, None, math.ceil(first.size / wanted)))]
         count = math.ceil(wanted / first.size)
@@ -82,118 +73,8 @@ class Sample:
                         yield batch.rows(order[end - first.size : end])
 
 
-def leaves(structure: Any) -> list[Any]:
-    return [leaf for leaf in tree.flatten(structure) if leaf is not None]
-
-
-def rows(structure: Any, index: Any) -> Any:
-    return tree.map_structure(lambda x: None if x is None else _take(x, index), structure)
-
-
-def _take(x: Any, index: Any) -> Any:
-    if isinstance(x, np.ndarray):
-        return _as_fit_would(np.array(x[index]))
-    index = np.arange(*index.indices(x.shape[0])) if isinstance(index, slice) else np.asarray(index)
-    if hasattr(x, "nrows"):
-        return type(x).from_row_lengths(*_ragged_rows(x, index))
-    wanted, order = np.unique(index, return_inverse=True)  # as a file-backed array needs them
-    part = x[wanted].toarray() if hasattr(x, "toarray") else np.asarray(x[wanted])
-    return _as_fit_would(part[order])
-
-
-def _ragged_rows(x: Any, index: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    picked = [x[int(i)].numpy() for i in index]
-    return np.concatenate(picked), [len(row) for row in picked]
-
-
-def _as_fit_would(x: np.ndarray) -> np.ndarray:
-    if x.dtype == object and x.size and not isinstance(x.flat[0], str | bytes):
-        values = [np.nan if value is None else value for value in x.flat]
-        x = np.array(values).reshape(*x.shape, *np.shape(values[0]))
-    return x.astype(keras.backend.floatx()) if x.dtype == "float64" else x
-
-
-def _arrays(data: Any) -> Any:
-    """`data` with every leaf an array, or something that is indexed as one."""
-    if isinstance(data, dict):
-        return {key: _arrays(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        if all(
-            isinstance(part, dict | tuple | None) or len(getattr(part, "shape", ()))
-            for part in data
-        ) and not _is_rows(data):
-            return (list if isinstance(data, list) else tuple)(map(_arrays, data))
-        return np.asarray(data)
-    if hasattr(data, "tocsr"):
-        return data.tocsr()
-    if hasattr(data, "dense_shape"):  # a tf.SparseTensor
-        dense = np.zeros(data.dense_shape, data.dtype.as_numpy_dtype)
-        dense[tuple(data.indices.numpy().T)] = data.values.numpy()
-        return dense
-    if hasattr(data, "to_numpy"):  # pandas, whose Series Keras makes a column
-        return data.to_numpy().reshape(len(data), -1)
-    if data is None or hasattr(data, "nrows") or isinstance(getattr(data, "dtype", 0), np.dtype):
-        return data
-    if hasattr(data, "detach"):
-        return to_numpy(data.detach().cpu())
-    return np.asarray(data)
-
-
-def _is_rows(data: Any) -> bool:
-    """Whether a list holds rows of plain numbers, written as tuples."""
-    return any(isinstance(part, tuple) and part and np.isscalar(part[0]) for part in data[:1])
-
-
-def joined(batches: list[Batch]) -> Batch:
-    """Those that have the first one's widths, as one."""
-    first = batches[0]
-    if not all(isinstance(x, np.ndarray) for x in leaves(first)):
-        return first
-    alike = [x for x in batches if x.shapes == tuple((x.size, *s[1:]) for s in first.shapes)]
-
-    def join(*parts: Any) -> Any:
-        return None if parts[0] is None else np.concatenate(parts)
-
-    return Batch(
-        *(tree.map_structure(join, *parts) for parts in zip(*alike or [first], strict=True))
-    )
-
-
-def arrays(data: Batch) -> Batch:
-    return Batch(*map(_arrays, data))
-
-
-def are_alike(a: Batch, b: Batch) -> bool:
-    """Whether inputs and labels come as the same arrays, of the same rank and kind."""
-
-    def form(structure: Any) -> list[Any]:
-        parts = [(len(x.shape), getattr(x.dtype, "kind", "f") in "OSU") for x in leaves(structure)]
-        # Those of a dict come by name, which need not be the order of a list.
-        return (
-            parts + sorted(structure) if isinstance(structure, dict) and len(parts) > 1 else parts
-        )
-
-    return form(a.x) == form(b.x) and form(a.y) == form(b.y)
-
-
 def is_stream(x: Any) -> bool:
     return not isinstance(x, dict | list | tuple) and not hasattr(x, "shape")
-
-
-def split(data: Batch, fraction: float) -> tuple[Batch, Batch]:
-    """As `validation_split` does, with no copy. If a side would be empty, both are `data`."""
-    whole = arrays(data)
-    _check_rows(whole)
-    kept = math.floor(whole.size * (1 - fraction))
-    if not 0 < kept < whole.size:
-        return data, data
-
-    def part(index: slice) -> Batch:
-        return Batch(
-            *(tree.map_structure(lambda x: x if x is None else x[index], p) for p in whole)
-        )
-
-    return part(slice(kept)), part(slice(kept, None))
 
 
 def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
@@ -277,7 +158,7 @@ def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
     sample = _read_stream(lambda: dataset, batch_size or declared, seconds, length)
     if dataset is not given and copies.has_miniature(given):
         sample.is_whole = False
-        if 0 <= count * _count(sample.seen[0]) <= _COPIED_VALUES:
+        if 0 <= count * count_values(sample.seen[0]) <= _COPIED_VALUES:
             sample.walk = lambda: map(_batch_of, copies.detached(given, whole=True))
         else:
             disturbed = True
@@ -295,7 +176,7 @@ def _only_some(seen: list[Batch]) -> Iterator[Batch]:
 
 def _batch_of(element: Any) -> Batch:
     element = tuple(element) if isinstance(element, list) else element
-    batch = Batch(*map(_arrays, keras.utils.unpack_x_y_sample_weight(element)))
+    batch = arrays(Batch(*keras.utils.unpack_x_y_sample_weight(element)))
     if any(not len(leaf.shape) for leaf in leaves(batch)):
         raise SafeLayersError(
             f"The data is not batched: an element has the shapes {batch.shapes}. Make each "
@@ -318,41 +199,26 @@ def first_batches(
                 "math.ceil(samples / batch_size)."
             )
         batches.append(batch)
-        values += _count(batch)
+        values += count_values(batch)
         if len(batches) > limit or values > _READ_VALUES or time.monotonic() > deadline:
             return batches, False
     return batches, True
 
 
-def _count(structure: Any) -> int:
-    return sum(math.prod(n or 1 for n in leaf.shape) for leaf in leaves(structure))
-
-
 def affordable_rows(batch: Batch) -> int:
     """How many rows like these are quick to run."""
-    return max(_BATCH_VALUES * batch.size // max(_count(batch), 1), 4)
+    return max(_BATCH_VALUES * batch.size // max(count_values(batch), 1), 4)
 
 
 def _rows_to_run(batch: Batch) -> int:
     return min(batch.size, _BATCH_ROWS, affordable_rows(batch))
 
 
-def _check_rows(batch: Batch) -> None:
-    counts = {shape[0] if shape else 0 for shape in batch.shapes}
-    if counts <= {0}:
-        raise SafeLayersError("The data is empty. Look for a filter or a split that leaves no row.")
-    if len(counts) > 1:
-        raise SafeLayersError(
-            f"The arrays have the shapes {batch.shapes}, so not one number of rows. Give every "
-            "input and label one row a sample."
-        )
-
-
 def _read_stream(
     start: Callable[[], Iterable[Any]], batch_size: int | None, seconds: float, length: int | None
 ) -> Sample:
     seen, is_whole = first_batches(start(), seconds)
-    _check_rows(Batch(None) if not seen else Batch(leaves(seen[0])[0]))
+    check_rows(Batch(None) if not seen else Batch(leaves(seen[0])[0]))
     first = seen[0]
     # Inputs of several sizes, such as the edges and nodes of a graph, cannot be cut to fewer rows.
     fixed = batch_size is not None or len({shape[0] for shape in first.shapes}) > 1
@@ -377,37 +243,8 @@ def _read_stream(
     )
 
 
-def _rows_a_chunk(structure: Any) -> int:
-    return max(_CHUNK_VALUES * leaves(structure)[0].shape[0] // max(_count(structure), 1), 1)
-
-
-def bad_rows(batch: Batch) -> np.ndarray:
-    """Rows with NaN or inf. Huge arrays are scanned in evenly spread chunks."""
-    found = [np.zeros(0, int)]
-    for x in leaves(batch):
-        if getattr(x.dtype, "kind", None) not in ("f", "O") or hasattr(x, "tocsr"):
-            continue
-        step = _rows_a_chunk(x)
-        is_late = countdown(READ_SECONDS)
-        for start in range(0, x.shape[0], step * math.ceil(max(_count(x), 1) / _SCAN_VALUES)):
-            chunk = np.asarray(x[start : start + step])
-            chunk = _as_fit_would(chunk) if chunk.dtype == object else chunk
-            if chunk.dtype.kind == "f" and not np.isfinite(chunk).all():
-                bad = ~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1)
-                found.append(start + np.flatnonzero(bad))
-                break
-            if is_late():
-                break
-    return np.unique(np.concatenate(found))
-
-
-def sampled(structure: Any) -> Any:
-    """All rows, or as many as are cheap to look at, evenly spread."""
-    return rows(structure, slice(0, None, math.ceil(_count(structure) / _POOL_VALUES) or 1))
-
-
 def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
-    _check_rows(data)
+    check_rows(data)
     size = min(batch_size or _rows_to_run(data), data.size)
     generator = np.random.default_rng(0)
     count = min(BATCHES, data.size // size)
@@ -416,7 +253,7 @@ def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
     bad = bad_rows(data)
     odd = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
     fixed = batch_size is not None and data.size % size == 0
-    step = _rows_a_chunk(data)
+    step = rows_a_chunk(data)
 
     def walk() -> Iterator[Batch]:
         return (data.rows(slice(start, start + step)) for start in range(0, data.size, step))

@@ -8,6 +8,7 @@ import keras as keras3
 import numpy as np
 
 from safelayers.checks import isolation
+from safelayers.checks.layer_kinds import looks_up_ids
 from safelayers.frameworks import (
     Tensor,
     dtype_of,
@@ -17,7 +18,6 @@ from safelayers.frameworks import (
     internals,
     inventory,
     is_dense,
-    keras,
     native,
     ops,
     probing,
@@ -82,10 +82,6 @@ def _array(x: Any) -> Any:
 
 def _dense(x: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(x) if ops.is_tensor(leaf) and is_dense(leaf)]
-
-
-def looks_up_ids(layer: Any) -> bool:
-    return type(layer).call is keras.layers.Embedding.call
 
 
 def build(model: Any, x: Any) -> None:

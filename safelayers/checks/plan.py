@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import feeds
-from safelayers.checks.feeds import Batch
+from safelayers.checks import feeds, slicing
+from safelayers.checks.slicing import Batch
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, tree
 
@@ -68,7 +68,7 @@ class Plan:
     def training(self) -> Batch:
         if not self.split or feeds.is_stream(self.data.x):
             return self.data
-        return feeds.split(self.data, self.split)[0]
+        return slicing.split(self.data, self.split)[0]
 
     def validation(self) -> Batch:
         data = self.validation_data
@@ -78,7 +78,7 @@ class Plan:
                 "second part of safelayers.data.split(dataset, 0.2, seed=0)."
             )
         if data is None:
-            training, held_out = feeds.split(self.data, self.split)
+            training, held_out = slicing.split(self.data, self.split)
             if training is self.data:
                 raise SafeLayersError(
                     f"validation_split={self.split:g} leaves one side with no row. Pass more data."

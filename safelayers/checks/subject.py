@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from safelayers.checks import feeds, isolation, passes, probes
+from safelayers.checks import feeds, isolation, passes, probes, slicing
 from safelayers.checks.clock import Clock, countdown
-from safelayers.checks.feeds import Batch, Sample
+from safelayers.checks.feeds import Sample
+from safelayers.checks.layer_kinds import minds_the_flag
 from safelayers.checks.passes import Pass
 from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun
 from safelayers.checks.scored import Target
-from safelayers.errors import SafeLayersError
+from safelayers.checks.slicing import Batch
+from safelayers.checks.wording import describe, gist
 from safelayers.frameworks import inventory, keras, probing
 from safelayers.guarding import optimizers, snapshots
 from safelayers.models import batches
@@ -25,53 +26,10 @@ from safelayers.models.safe_model import SafeModel
 
 T = TypeVar("T")
 _SURVEY_SECONDS = 3.0
-_RANDOM = ("Dropout", "AlphaDropout", "Gaussian", "Random")
-
-
-def describe(layer: Any) -> str:
-    return f"layer '{layer.name}' ({type(layer).__name__})"
-
-
-def minds_the_flag(layer: Any) -> bool:
-    """Whether this is a layer of Keras's that acts otherwise in training."""
-    if isinstance(layer, keras.layers.BatchNormalization):
-        return True
-    if isinstance(layer, keras.layers.RNN):
-        return any(getattr(layer.cell, name, 0) for name in ("dropout", "recurrent_dropout"))
-    names = [cls.__name__ for cls in type(layer).__mro__ if not inventory.is_custom(cls)]
-    return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
-
-
-def multiplies(layer: Any) -> bool:
-    """Whether a layer has a kernel."""
-    recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
-    inner = getattr(layer, "layer", layer)  # of a wrapper
-    return recurrent or hasattr(inner, "kernel_initializer") or hasattr(inner, "forward_layer")
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape == b.shape and a.tobytes() == b.tobytes()
-
-
-def gist(failure: BaseException) -> str:
-    """An exception's own words, without the stack and the arguments that Keras adds."""
-    text = re.sub(r"\x1b\[\d+m|\u200b", "", str(failure))
-    text = re.split(
-        r"(?:Call a|A)rguments received by|\[\[\{\{node|\n[\w ]+ stopped at step", text
-    )[0]
-    text = re.sub(
-        r'(?m)^\s*File ".*\n.*\n(?:\s*[~^]+\n)?|in user code:|Detected at node.*', "", text
-    )
-    text = " ".join(text.split())
-    text = text if len(text) <= 700 else f"{text[:200]} ... {text[-480:]}"
-    kind = "" if isinstance(failure, SafeLayersError) else f"{type(failure).__name__}: "
-    return kind + text.removeprefix(kind)
-
-
-def cause_and_fix(failure: BaseException) -> tuple[str, str]:
-    """An error of ours ends in its fix. The cause is empty if there is only one sentence."""
-    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(failure))
-    return " ".join(cause), fix
 
 
 def evidence(gather: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
@@ -189,7 +147,7 @@ class Subject:
     def sides(self) -> list[Sample]:
         """The data, and the validation data if that has the same form."""
         with contextlib.suppress(NotRun):
-            if feeds.are_alike(self.batch, self.held_out.batches[0]):
+            if slicing.are_alike(self.batch, self.held_out.batches[0]):
                 return [self.data, self.held_out]
         return [self.data]
 
@@ -203,7 +161,7 @@ class Subject:
     @evidence
     def batch(self) -> Batch:
         """The batch that most rules look at: one free of NaN, if there is one."""
-        clean = (batch for batch in self.data.batches if not len(feeds.bad_rows(batch)))
+        clean = (batch for batch in self.data.batches if not len(slicing.bad_rows(batch)))
         return next(clean, self.data.batches[0])
 
     def _build(self) -> None:

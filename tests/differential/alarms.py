@@ -3,6 +3,7 @@
 import argparse
 import gc
 import sys
+import warnings
 
 from safelayers import check
 from tests.differential import data, generator, models, pieces, runner
@@ -40,6 +41,7 @@ def main():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
+    warnings.simplefilter("ignore")
     found = reports(range(options.first, options.first + options.count))
     print(*complaints(found), sep="\n\n")
     warned = {seed: report.findings[0].code for seed, report in found.items() if report.findings}

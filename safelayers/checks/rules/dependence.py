@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import compare, feeds, passes, probes
+from safelayers.checks import compare, passes, probes, slicing
+from safelayers.checks.layer_kinds import minds_the_flag
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.subject import Subject, describe, evidence, gist, minds_the_flag
+from safelayers.checks.subject import Subject, evidence
+from safelayers.checks.wording import describe, gist
 from safelayers.frameworks import inventory, keras, probing, traces
 from safelayers.guarding import snapshots
 from safelayers.layers import axes
@@ -120,7 +122,7 @@ def _leading_rows(count: int, size: int, tolerance: float) -> Any:
 
 def _rows_or_not_run(subject: Subject) -> int:
     batch = subject.batch
-    if batch.size < 2 or any(x.shape[0] != batch.size for x in feeds.leaves(batch.x)):
+    if batch.size < 2 or any(x.shape[0] != batch.size for x in slicing.leaves(batch.x)):
         raise NotRun("the batch has no rows to vary")
     require_repeatable(subject)
     return batch.size
@@ -130,14 +132,14 @@ def _pairs_samples(subject: Subject, size: int) -> bool:
     """Whether an output is a table of every sample against every other, as in retrieval."""
     if not any(y.shape[:2] == (size, size) for y in subject.inference.outputs):
         return False
-    fewer = subject.forward(feeds.rows(subject.batch.x, slice(size - 1)))
+    fewer = subject.forward(slicing.rows(subject.batch.x, slice(size - 1)))
     return any(y.shape[:2] == (size - 1, size - 1) for y in fewer.outputs)
 
 
 def mixed_samples(subject: Subject) -> Iterator[Finding]:
     size, first = _rows_or_not_run(subject), subject.inference
     half = size // 2
-    second = subject.forward(feeds.rows(subject.batch.x, [*range(half), *[0] * (size - half)]))
+    second = subject.forward(slicing.rows(subject.batch.x, [*range(half), *[0] * (size - half)]))
     differ = _leading_rows(half, size, compare.tolerance(subject))
     change = max(map(differ, first.outputs, second.outputs))
     if change and not _pairs_samples(subject, size):
@@ -161,7 +163,7 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
         "or safelayers.flatten in place of a reshape."
     )
     try:
-        alone = subject.forward(feeds.rows(subject.batch.x, [0]))
+        alone = subject.forward(slicing.rows(subject.batch.x, [0]))
     except Exception as failure:
         yield error(f"The model takes a batch size of {size}, but not of 1. {gist(failure)}", fix)
         return

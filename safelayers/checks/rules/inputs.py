@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import census, feeds, passes, probes
+from safelayers.checks import census, feeds, probes, slicing
+from safelayers.checks.layer_kinds import looks_up_ids, multiplies
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.subject import Subject, describe, multiplies
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import describe
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import dataset_kinds
 
@@ -60,7 +62,7 @@ def sorted_labels(subject: Subject) -> Iterator[Finding]:
     data = subject.data
     if (not data.is_stream and subject.plan.shuffle) or subject.stateful_layers:
         return  # fit shuffles arrays, and a stateful model needs its order
-    for column in zip(*(feeds.leaves(batch.y) for batch in data.seen), strict=False):
+    for column in zip(*(slicing.leaves(batch.y) for batch in data.seen), strict=False):
         parts = [part for part in map(census.classes_of, column) if part is not None]
         if len(parts) < max(len(column), 1 + data.is_stream):
             continue
@@ -87,8 +89,8 @@ def sorted_labels(subject: Subject) -> Iterator[Finding]:
             return
 
 
-def _fingerprints(batches: list[feeds.Batch]) -> list[int]:
-    inputs = [[x for x in feeds.leaves(b.x) if isinstance(x, np.ndarray)] for b in batches]
+def _fingerprints(batches: list[slicing.Batch]) -> list[int]:
+    inputs = [[x for x in slicing.leaves(b.x) if isinstance(x, np.ndarray)] for b in batches]
     return sorted(
         hash(tuple(part.tobytes() for part in row)) for x in inputs for row in zip(*x, strict=False)
     )
@@ -144,8 +146,8 @@ def nonfinite_data(subject: Subject) -> Iterator[Finding]:
     if math.isfinite(step.loss) and (subject.tap.scales_loss or np.isfinite(step.peaks).all()):
         return  # masked, or filled in by the model
     for name, part in zip(("inputs", "labels", "sample weights"), batch, strict=True):
-        for x in feeds.leaves(part):
-            if len(feeds.bad_rows(feeds.Batch(x))):
+        for x in slicing.leaves(part):
+            if len(slicing.bad_rows(slicing.Batch(x))):
                 where = np.argwhere(~np.isfinite(x))[0]
                 column = f", at {tuple(where[1:].tolist())} of a sample" if x.ndim > 1 else ""
                 kind = "NaN" if np.isnan(x[tuple(where)]) else "inf"
@@ -157,15 +159,15 @@ def nonfinite_data(subject: Subject) -> Iterator[Finding]:
 
 
 def embedding_range(subject: Subject) -> Iterator[Finding]:
-    inputs = feeds.leaves(subject.batch.x)
+    inputs = slicing.leaves(subject.batch.x)
     for call in subject.inference.calls:
-        if not passes.looks_up_ids(layer := call.layer):
+        if not looks_up_ids(layer := call.layer):
             continue
         ids = [call.x]
         for index, x in enumerate(inputs):  # fed directly, so the rest of the data can tell too
             if _is_fed(x, call.x):
                 seen = (batch for side in subject.sides for batch in side.seen)
-                ids += [feeds.sampled(feeds.leaves(batch.x)[index]) for batch in seen]
+                ids += [slicing.sampled(slicing.leaves(batch.x)[index]) for batch in seen]
         ids = [x for x in ids if x.size]
         low, high = min(float(np.nanmin(x)) for x in ids), max(float(np.nanmax(x)) for x in ids)
         fractions = any(x.dtype.kind == "f" and (x % 1 > 0).any() for x in ids)
@@ -197,7 +199,7 @@ def _is_fed(x: Any, ids: np.ndarray) -> bool:
 
 def input_scale(subject: Subject) -> Iterator[Finding]:
     calls = subject.typical.calls
-    raw = [x for x in feeds.leaves(subject.batch.x) if getattr(x.dtype, "kind", "O") in "iuf"]
+    raw = [x for x in slicing.leaves(subject.batch.x) if getattr(x.dtype, "kind", "O") in "iuf"]
     largest = max((np.abs(np.nan_to_num(x.astype("float32"))).max() for x in raw), default=1.0)
     weighted = [i for i, call in enumerate(calls) if multiplies(call.layer)]
     for i in weighted:

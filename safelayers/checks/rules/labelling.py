@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds, probes
+from safelayers.checks import probes, slicing
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.rules.endings import refused
 from safelayers.checks.scored import CROSSENTROPIES, Target
@@ -222,7 +222,7 @@ def _broadcast_in_step(subject: Subject, fix: str) -> Iterator[Finding]:
         orders = batch.y, batch.y[::-1].copy(), np.roll(batch.y, 1, 0), np.roll(batch.y, 2, 0)
         *shuffled, constant = (
             subject.first_step(batch._replace(y=y)).loss
-            for y in (*orders, feeds.rows(batch.y, [0] * batch.size))
+            for y in (*orders, slicing.rows(batch.y, [0] * batch.size))
         )
         if _all_equal(shuffled) and not _all_equal([shuffled[0], constant]):
             yield error(

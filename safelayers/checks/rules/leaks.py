@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import census, feeds, probes
+from safelayers.checks import census, probes, slicing
 from safelayers.checks.census import Census
 from safelayers.checks.report import Finding, NotRun, warning
 from safelayers.checks.scored import CROSSENTROPIES, Target
@@ -52,8 +52,8 @@ def _cannot_recur(training: Census, firsts: np.ndarray) -> bool:
 
 def leaked_label(subject: Subject) -> Iterator[Finding]:
     subject.targets  # noqa: B018
-    rows = feeds.joined(subject.data.some_rows())
-    inputs = [x for x in feeds.leaves(rows.x) if isinstance(x, np.ndarray)]
+    rows = slicing.joined(subject.data.some_rows())
+    inputs = [x for x in slicing.leaves(rows.x) if isinstance(x, np.ndarray)]
     inputs = [x for x in inputs if x.dtype.kind in "biuf" and len(x) == rows.size]
     if rows.size < _FEW_ROWS or not inputs:
         return

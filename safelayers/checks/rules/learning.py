@@ -6,14 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds, probes, trials
+from safelayers.checks import probes, short_runs, slicing
 from safelayers.checks.clock import OutOfTime
-from safelayers.checks.feeds import Batch
+from safelayers.checks.layer_kinds import multiplies
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
 from safelayers.checks.scored import CROSSENTROPIES, Target
-from safelayers.checks.subject import Step, Subject, cause_and_fix, gist, multiplies
-from safelayers.checks.trials import Setting
+from safelayers.checks.short_runs import Setting
+from safelayers.checks.slicing import Batch
+from safelayers.checks.subject import Step, Subject
+from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import probing
 from safelayers.guarding import optimizers
@@ -57,7 +59,7 @@ def crash(subject: Subject) -> Iterator[Finding]:
             "Pass them as for fit: check(model, x, y), or a dataset of (x, y).",
         )
     else:
-        shapes = [x.shape for x in feeds.leaves(subject.batch.x)]
+        shapes = [x.shape for x in slicing.leaves(subject.batch.x)]
         yield error(
             f"The training step fails on inputs of shape {', '.join(map(str, shapes))}. "
             f"{gist(failure)}",
@@ -78,10 +80,10 @@ def nonfinite_loss(subject: Subject) -> Iterator[Finding]:
 
 def _origin(subject: Subject, symptom: str, cycle: list[Batch], steps: int) -> Finding:
     try:
-        fault = trials.told_by_guard(subject, cycle, steps)
+        fault = short_runs.told_by_guard(subject, cycle, steps)
     except OutOfTime:
         fault = None
-    cause, fix = cause_and_fix(fault) if fault else ("", trials.LOOK_FOR_ZEROS)
+    cause, fix = cause_and_fix(fault) if fault else ("", short_runs.LOOK_FOR_ZEROS)
     origin = cause.partition("though the data is finite.")[2] or cause
     return error(f"{symptom} {origin.strip()}".strip(), fix)
 
@@ -162,7 +164,7 @@ def _trouble(subject: Subject, steps: list[Step], boldness: float) -> str | None
 def learning_rate(subject: Subject) -> Iterator[Finding]:
     subject.require_a_step()
     subject.unless_explained("zero_targets")
-    rate, trial = trials.rate_of(subject), trials.as_compiled(subject)
+    rate, trial = short_runs.rate_of(subject), short_runs.as_compiled(subject)
     default = optimizers.default_rate(subject.model.optimizer)
     if trouble := _trouble(subject, trial, (rate or default) / default):
         rise = f"The loss goes from {trial[0].loss:.3g} to {trouble}"
@@ -170,8 +172,8 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
             yield error(f"{rise}: training diverges.", "Lower the schedule's learning rate.")
             return
         for lower in (rate / 10**power for power in (1, 2, 3, 5, 8)):
-            with trials.running(subject, Setting(lower)):
-                steps = trials.train(subject, subject.data.batches)
+            with short_runs.running(subject, Setting(lower)):
+                steps = short_runs.train(subject, subject.data.batches)
             if not _trouble(subject, steps, rate / default):
                 start, end = abs(trial[0].loss), trial[-1].loss
                 worse = not end < 3 * start or max(step.loss for step in trial) > 100 * start
@@ -186,7 +188,7 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
                 subject, f"{rise}, at any learning rate.", subject.data.batches, len(trial)
             )
     elif rate is not None and rate < default / 50 and not subject.is_trained:
-        move = trials.largest_move(subject)
+        move = short_runs.largest_move(subject)
         if move < 3e-6 and not subject.found("no_gradient"):
             yield (warning if move else error)(
                 f"At a learning rate of {rate:.3g}, weights move by at most {move:.1g} a step.",
@@ -201,10 +203,10 @@ def _small_batch(subject: Subject) -> Batch | None:
         return None  # a loss of unknown meaning may compare the samples with each other
     labels = targets[0].labels.reshape(batch.size, -1)
     picks = np.sort(np.unique(labels, axis=0, return_index=True)[1])
-    features = sum(math.prod(n or 1 for n in x.shape[1:]) for x in feeds.leaves(batch.x))
+    features = sum(math.prod(n or 1 for n in x.shape[1:]) for x in slicing.leaves(batch.x))
     picks = picks[: 4 if features >= 4 else 2]
     small = batch.rows(np.resize(picks, batch.size))
-    inputs = [x for x in feeds.leaves(small.x) if isinstance(x, np.ndarray)]
+    inputs = [x for x in slicing.leaves(small.x) if isinstance(x, np.ndarray)]
     return small if len(picks) > 1 and any((x != x[:1]).any() for x in inputs) else None
 
 
@@ -232,16 +234,19 @@ def cannot_fit(subject: Subject) -> Iterator[Finding]:
     subject.unless_explained(*subject.errors, *causes)
     if subject.is_trained or subject.stateful_layers:
         return
-    rate, small = trials.rate_of(subject), _small_batch(subject)
+    rate, small = short_runs.rate_of(subject), _small_batch(subject)
     # Only a model that fails with every one of these is to blame.
-    others = [*map(Setting, (1e-2, 1e-1, 1e-3, 1.0)), *trials.with_adam(subject, 1e-2, 1e-1, 1e-3)]
+    others = [
+        *map(Setting, (1e-2, 1e-1, 1e-3, 1.0)),
+        *short_runs.with_adam(subject, 1e-2, 1e-1, 1e-3),
+    ]
     for setting in [Setting(), *([] if rate is None else others)]:
-        with trials.running(subject, setting):
+        with short_runs.running(subject, setting):
             if small is None:
-                steps = trials.train(subject, [subject.batch], _FIT_STEPS, _has_fallen)
+                steps = short_runs.train(subject, [subject.batch], _FIT_STEPS, _has_fallen)
                 fits = _has_fallen(steps)
             else:
-                steps = trials.train(
+                steps = short_runs.train(
                     subject, [small], _FIT_STEPS if setting.rate else _FIT_STEPS // 4
                 )
                 fits = not steps[-1].has_failed and _tells_apart(subject, small)

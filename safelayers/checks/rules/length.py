@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.checks import trials
+from safelayers.checks import short_runs
 from safelayers.checks.passes import Call
 from safelayers.checks.report import Finding, NotRun, warning
-from safelayers.checks.subject import Subject, describe
-from safelayers.checks.trials import Setting
+from safelayers.checks.short_runs import Setting
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import describe
 from safelayers.frameworks import keras
 from safelayers.guarding import optimizers, snapshots
 
@@ -99,7 +100,7 @@ def _standing(subject: Subject) -> _Standing:
 
 def _after(subject: Subject, setting: Setting, steps: int, enough: float = math.inf) -> _Standing:
     """Where training stands after so many steps, or once it has gained `enough`."""
-    with trials.running(subject, setting):
+    with short_runs.running(subject, setting):
         for done, batch in enumerate(itertools.islice(subject.data.drawn(), steps), 1):
             if not math.isfinite(subject.step(batch).loss):
                 return _Standing(math.nan, math.nan)
@@ -110,7 +111,7 @@ def _after(subject: Subject, setting: Setting, steps: int, enough: float = math.
 
 
 def slow_run(subject: Subject) -> Iterator[Finding]:
-    (steps, an_epoch), rate = _planned(subject), trials.rate_of(subject)
+    (steps, an_epoch), rate = _planned(subject), short_runs.rate_of(subject)
     subject.targets  # noqa: B018
     subject.unless_explained(*subject.errors, "input_scale", "learning_rate", "linear_model")
     if subject.is_trained or subject.stateful_layers or subject.batch.size < 2:
@@ -147,7 +148,7 @@ def _cure(
         settings = [Setting(faster) for faster in rates if faster > 2 * rate]
     else:
         own = [] if rate is None else [Setting(float(f"{rate * n:.2g}")) for n in (10, 100)]
-        settings = [*own, *trials.with_adam(subject, *rates)]
+        settings = [*own, *short_runs.with_adam(subject, *rates)]
     length = min(steps, _LONGEST_CURE)
     while True:
         results = [(each, length, _after(subject, each, length)) for each in settings]

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import compare, feeds
+from safelayers.checks import compare, slicing
 from safelayers.checks.passes import Call, Pass
 from safelayers.checks.report import Finding, error
 from safelayers.checks.rules.dependence import require_repeatable
 from safelayers.checks.scored import Target
-from safelayers.checks.subject import Subject, describe
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import describe
 from safelayers.frameworks import keras, tree
 
 _KEEP = (
@@ -136,7 +137,7 @@ def _same_without_padding(subject: Subject, mask: np.ndarray, tolerance: float) 
     with contextlib.suppress(Exception):  # the length may be fixed
         alone = subject.forward(tree.map_structure(cut, subject.batch.x))
         outputs = zip(subject.inference.outputs, alone.outputs, strict=True)
-        is_cut = any(x.shape[:2] == mask.shape for x in feeds.leaves(subject.batch.x))
+        is_cut = any(x.shape[:2] == mask.shape for x in slicing.leaves(subject.batch.x))
         return is_cut and not any(
             compare.gap(cut(a) if a.ndim > 2 else a[None, row], b, tolerance) for a, b in outputs
         )

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import feeds
+from safelayers.checks import slicing
 from safelayers.checks.report import Finding, error
 from safelayers.checks.scored import CROSSENTROPIES
-from safelayers.checks.subject import Subject, cause_and_fix, gist
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import probing
 from safelayers.models import arguments
@@ -20,7 +21,7 @@ def class_weight(subject: Subject) -> Iterator[Finding]:
     if given is None or (isinstance(given, dict) and not given):
         return
     try:
-        if len(feeds.leaves(batch.y)) > 1:
+        if len(slicing.leaves(batch.y)) > 1:
             raise SafeLayersError(arguments.ONE_OUTPUT_ONLY)
         if (table := subject.plan.class_weights()) is None:
             raise SafeLayersError(

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import probes, trials
+from safelayers.checks import probes, short_runs
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.rules.capacity import dead_shares
-from safelayers.checks.subject import Subject, cause_and_fix, describe
+from safelayers.checks.rules.relus import dead_shares
+from safelayers.checks.subject import Subject
+from safelayers.checks.wording import cause_and_fix, describe
 from safelayers.frameworks import inventory, keras
 from safelayers.guarding import optimizers
 
@@ -28,7 +29,7 @@ def _peaks(subject: Subject, first: bool = False) -> np.ndarray:
     """The gradients' peaks, a row a step. A loss scale may overflow at first."""
     subject.require_a_step()
     is_enough = first and not subject.tap.scales_loss
-    steps = [subject.opening] if is_enough else trials.as_compiled(subject)
+    steps = [subject.opening] if is_enough else short_runs.as_compiled(subject)
     rows = [step.peaks for step in steps if len(step.peaks)]
     rows = [row for row in rows if np.isfinite(row).all() or not subject.tap.scales_loss]
     if not rows or not subject.tap.offered:
@@ -59,8 +60,8 @@ def no_gradient(subject: Subject) -> Iterator[Finding]:
         and not tap.scales_loss
     ):
         return
-    trial = trials.as_compiled(subject)
-    if not tap.offered and not trials.largest_move(subject):
+    trial = short_runs.as_compiled(subject)
+    if not tap.offered and not short_runs.largest_move(subject):
         yield error(
             "The training step changes no weight: no gradient reaches the optimizer.",
             "In train_step, call self.optimizer.apply_gradients(zip(gradients, weights)).",
@@ -114,12 +115,14 @@ def exploding_gradients(subject: Subject) -> Iterator[Finding]:
     peak = peaks[places].max()
     labels = [np.nan_to_num(t.labels.astype("float64")) for t in subject.known_targets]
     if np.isinf(peak) and not subject.found("nonfinite_data"):
-        if fault := trials.told_by_guard(
+        if fault := short_runs.told_by_guard(
             subject, [subject.batch], 30 if subject.tap.scales_loss else 1
         ):
             yield error(*cause_and_fix(fault))
         else:
-            yield error(f"The gradient of {describe(layer)} is NaN or inf.", trials.LOOK_FOR_ZEROS)
+            yield error(
+                f"The gradient of {describe(layer)} is NaN or inf.", short_runs.LOOK_FOR_ZEROS
+            )
     elif (
         np.isfinite(peak)
         and not clipped

@@ -10,8 +10,8 @@ import numpy as np
 
 from safelayers.checks import isolation
 from safelayers.checks.clock import countdown
-from safelayers.checks.feeds import Batch
 from safelayers.checks.report import NotRun
+from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Step, Subject, evidence
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, native, shadowed

@@ -1,0 +1,37 @@
+"""What a layer of Keras's does, as its class and its settings tell."""
+
+from typing import Any
+
+from safelayers.frameworks import inventory, keras
+
+_RANDOM = ("Dropout", "AlphaDropout", "Gaussian", "Random")
+
+
+def minds_the_flag(layer: Any) -> bool:
+    """Whether this is a layer of Keras's that acts otherwise in training."""
+    if isinstance(layer, keras.layers.BatchNormalization):
+        return True
+    if isinstance(layer, keras.layers.RNN):
+        return any(getattr(layer.cell, name, 0) for name in ("dropout", "recurrent_dropout"))
+    names = [cls.__name__ for cls in type(layer).__mro__ if not inventory.is_custom(cls)]
+    return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
+
+
+def multiplies(layer: Any) -> bool:
+    """Whether a layer has a kernel."""
+    recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
+    inner = getattr(layer, "layer", layer)  # of a wrapper
+    return recurrent or hasattr(inner, "kernel_initializer") or hasattr(inner, "forward_layer")
+
+
+def is_relu(layer: Any) -> bool:
+    plain = type(layer).__name__ == "ReLU" and not getattr(layer, "negative_slope", 0)
+    return plain or activation_of(layer) in ("relu", "relu6")
+
+
+def activation_of(layer: Any) -> str:
+    return getattr(getattr(layer, "activation", None), "__name__", "linear")
+
+
+def looks_up_ids(layer: Any) -> bool:
+    return type(layer).call is keras.layers.Embedding.call

@@ -1,0 +1,31 @@
+"""Layers and exceptions, in the words of a finding."""
+
+import re
+from typing import Any
+
+from safelayers.errors import SafeLayersError
+
+
+def describe(layer: Any) -> str:
+    return f"layer '{layer.name}' ({type(layer).__name__})"
+
+
+def gist(failure: BaseException) -> str:
+    """An exception's own words, without the stack and the arguments that Keras adds."""
+    text = re.sub(r"\x1b\[\d+m|\u200b", "", str(failure))
+    text = re.split(
+        r"(?:Call a|A)rguments received by|\[\[\{\{node|\n[\w ]+ stopped at step", text
+    )[0]
+    text = re.sub(
+        r'(?m)^\s*File ".*\n.*\n(?:\s*[~^]+\n)?|in user code:|Detected at node.*', "", text
+    )
+    text = " ".join(text.split())
+    text = text if len(text) <= 700 else f"{text[:200]} ... {text[-480:]}"
+    kind = "" if isinstance(failure, SafeLayersError) else f"{type(failure).__name__}: "
+    return kind + text.removeprefix(kind)
+
+
+def cause_and_fix(failure: BaseException) -> tuple[str, str]:
+    """An error of ours ends in its fix. The cause is empty if there is only one sentence."""
+    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(failure))
+    return " ".join(cause), fix
