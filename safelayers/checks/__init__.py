@@ -45,6 +45,9 @@ def check(
     validation_freq: Any = 1,
     *,
     seconds: float | None = 30,
+    max_queue_size: int = 10,  # these three are tf_keras's
+    workers: int = 1,
+    use_multiprocessing: bool = False,
 ) -> Report:
     """Try the run that `model.fit` would make with these arguments, and report what is wrong.
 

@@ -32,7 +32,7 @@ from safelayers.reading import dataset_kinds, streams
 BATCHES = 4  # that the model is run on
 READ_SECONDS = 1.5
 _READ_BATCHES, _READ_VALUES = 200, 2**25
-_COPIED_VALUES = 2**26
+_COPIED_VALUES, _LIGHT_ROWS = 2**26, 1024
 _BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 2**19, 2000
 
 
@@ -50,6 +50,7 @@ class Sample:
     fixed_size: bool = False  # whether every batch of `fit` has one size
     dataset: Any = None  # a tf.data.Dataset that may be read freely
     disturbed: bool = False  # whether that is the user's own, which could not be copied
+    narrow: Batch | None = None  # one of the planned size, if `batches` have more rows
 
     def some_rows(self, most: int = _SOME_ROWS) -> list[Batch]:
         """In order, and as many as are cheap to work on: evenly spread over what was seen."""
@@ -61,8 +62,8 @@ class Sample:
         return self.seen[:: max(len(self.seen) // count, 1)][:count]
 
     def drawn(self) -> Iterator[Batch]:
-        """Batches of the shape of `batches`, with no end, and the same ones each time."""
-        first, generator = self.batches[0], np.random.default_rng(0)
+        """Batches to train on, with no end, and the same ones each time."""
+        first, generator = self.narrow or self.batches[0], np.random.default_rng(0)
         while True:
             for batch in self.seen:
                 if batch.shapes == first.shapes:
@@ -97,6 +98,15 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
         length=length,
         is_endless=length is None,
     )
+
+
+def widened(sample: Sample) -> Sample | None:
+    """With batches of the usual size, if its own are too small to judge by and rows are light."""
+    first = sample.batches[0]
+    if sample.is_stream or first.size >= _BATCH_ROWS / 2 or affordable_rows(first) < _LIGHT_ROWS:
+        return None
+    wider = _read_arrays(sample.seen[0], None).batches
+    return dataclasses.replace(sample, batches=wider, narrow=first)
 
 
 def _length(source: Any) -> int | None:

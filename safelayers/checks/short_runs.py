@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.checks import isolation
-from safelayers.checks.clock import countdown
-from safelayers.checks.report import NotRun
+from safelayers.checks.clock import OutOfTime, countdown
+from safelayers.checks.report import Finding, NotRun, error
 from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Step, Subject, evidence
+from safelayers.checks.wording import cause_and_fix
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, native, shadowed
 from safelayers.guarding import optimizers, snapshots
 from safelayers.models.guarded import guard
 
 _STEPS, _SECONDS = 20, 3.0
-LOOK_FOR_ZEROS = "Look for a log, root or division that can meet 0, and add an epsilon."
 _MOST_WEIGHTS_FOR_ADAM = 2**22  # its slots are memory that the planned run does not need
 
 
@@ -101,14 +101,18 @@ def largest_move(subject: Subject) -> float:
         return float(max(moves, default=0)) / len(steps)
 
 
-def told_by_guard(subject: Subject, cycle: list[Batch], steps: int = 1) -> Exception | None:
-    """The fault at which a guarded run stops. It says where a NaN is born."""
-    subject.clock.require_time()
-    with isolation.model_kept(subject.model, subject.values):
-        guard(subject.model, stock_parts=False)
-        for batch in itertools.islice(itertools.cycle(cycle), steps):
-            try:
-                subject.model.train_on_batch(*subject.plan.weighted(batch))
-            except SafeLayersError as fault:
-                return fault.with_traceback(None)
-    return None
+def with_origin(subject: Subject, symptom: str, cycle: list[Batch], steps: int = 1) -> Finding:
+    """The error for a NaN, and where a guarded run of these steps says that it is born."""
+    with contextlib.suppress(OutOfTime, Exception):  # the error stands, even if the search fails
+        subject.clock.require_time()
+        with isolation.model_kept(subject.model, subject.values):
+            guard(subject.model, stock_parts=False)
+            for batch in itertools.islice(itertools.cycle(cycle), steps):
+                subject.clock.require_time()
+                try:
+                    subject.model.train_on_batch(*subject.plan.weighted(batch))
+                except SafeLayersError as fault:
+                    cause, fix = cause_and_fix(fault)
+                    return error(f"{symptom} {cause}", fix)
+    fix = "Look for a log, root or division that can meet 0, and add an epsilon."
+    return error(f"{symptom} A loss or a gradient is NaN or inf.", fix)

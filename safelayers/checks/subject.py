@@ -102,6 +102,8 @@ class Subject:
         first = sample.batches[0]
         if (rows := feeds.affordable_rows(first)) < first.size and self._takes_rows(first, rows):
             sample.batches = [batch.rows(slice(rows)) for batch in sample.batches]
+        elif (wide := feeds.widened(sample)) and not self.stateful_layers:
+            return wide if self._takes_rows(wide.batches[0], wide.batches[0].size) else sample
         return sample
 
     @property
@@ -123,7 +125,7 @@ class Subject:
         return ""
 
     def _takes_rows(self, batch: Batch, rows: int) -> bool:
-        """Whether a step is sure to work on fewer rows than a batch has."""
+        """Whether a step is sure to work on so many rows of a batch, whatever size was planned."""
         model = self.model
         if self._declared_size or probes.has_own_objective(model) or probes.has_own_parts(model):
             return False

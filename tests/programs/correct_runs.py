@@ -121,6 +121,12 @@ def statistics_that_are_kept():
     return compiled(model), x, y, Planned(epochs=1)
 
 
+def heavy_class_weights_and_a_regulariser():
+    x, y = table()
+    model = stack(x, layers.Dense(3, "softmax", kernel_regularizer="l2"))
+    return model, x, y, Planned(class_weight={0: 100, 1: 50, 2: 80})
+
+
 def rate_that_a_callback_sets():
     x, y = table()
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 1e-2)

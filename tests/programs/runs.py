@@ -273,6 +273,12 @@ def stale_statistics__large_batches(bug):
     return model, 10 + x, y, Planned(epochs=20, batch_size=256 if bug else 32)
 
 
+def dead_units__in_batches_of_one(bug):
+    x, y = table()
+    model = stack(x, layers.Dense(1 if bug else 16, "relu"), layers.Dense(3, "softmax"))
+    return model, x, y, Planned(batch_size=1, epochs=1)
+
+
 def slow_run__sigmoids(bug):
     x, y = table(640)
     hidden = [layers.Dense(8, "sigmoid") for _ in range(3)]

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from safelayers.checks import probes, short_runs, slicing
-from safelayers.checks.clock import OutOfTime
 from safelayers.checks.layer_kinds import multiplies
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
@@ -75,17 +74,7 @@ def nonfinite_loss(subject: Subject) -> Iterator[Finding]:
         subject.unless_explained(
             *_EXPLANATIONS, "unreachable_targets", *{*HEAD_CODES} & {*subject.errors}
         )
-        yield _origin(subject, "The very first step has a loss of NaN or inf.", [step.batch], 1)
-
-
-def _origin(subject: Subject, symptom: str, cycle: list[Batch], steps: int) -> Finding:
-    try:
-        fault = short_runs.told_by_guard(subject, cycle, steps)
-    except OutOfTime:
-        fault = None
-    cause, fix = cause_and_fix(fault) if fault else ("", short_runs.LOOK_FOR_ZEROS)
-    origin = cause.partition("though the data is finite.")[2] or cause
-    return error(f"{symptom} {origin.strip()}".strip(), fix)
+        yield short_runs.with_origin(subject, "The very first step fails.", [step.batch])
 
 
 def first_loss(subject: Subject) -> Iterator[Finding]:
@@ -124,6 +113,8 @@ def _is_scaled_on_purpose(subject: Subject, t: Target) -> bool:
 
 
 def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
+    if subject.plan.class_weights():  # they are in the step's loss, and not in the targets'
+        return
     if probes.has_own_objective(subject.model) or not probing.count_regularisers(subject.model):
         return
     total, fit = subject.opening.loss, sum(t.score(t.values) for t in subject.targets)
@@ -184,7 +175,7 @@ def learning_rate(subject: Subject) -> Iterator[Finding]:
                 )
                 return
         if trial[-1].has_failed and not subject.errors:
-            yield _origin(
+            yield short_runs.with_origin(
                 subject, f"{rise}, at any learning rate.", subject.data.batches, len(trial)
             )
     elif rate is not None and rate < default / 50 and not subject.is_trained:

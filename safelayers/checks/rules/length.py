@@ -114,8 +114,10 @@ def slow_run(subject: Subject) -> Iterator[Finding]:
     (steps, an_epoch), rate = _planned(subject), short_runs.rate_of(subject)
     subject.targets  # noqa: B018
     subject.unless_explained(*subject.errors, "input_scale", "learning_rate", "linear_model")
-    if subject.is_trained or subject.stateful_layers or subject.batch.size < 2:
+    if subject.is_trained or subject.stateful_layers:
         return
+    if subject.batch.size < 2:
+        raise NotRun("the batch has no rows to vary")
     subject.require_a_step()
     start = _standing(subject)
     enough = start.gain + 0.025

@@ -9,7 +9,7 @@ from safelayers.checks import probes, short_runs
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.relus import dead_shares
 from safelayers.checks.subject import Subject
-from safelayers.checks.wording import cause_and_fix, describe
+from safelayers.checks.wording import describe
 from safelayers.frameworks import inventory, keras
 from safelayers.guarding import optimizers
 
@@ -115,14 +115,9 @@ def exploding_gradients(subject: Subject) -> Iterator[Finding]:
     peak = peaks[places].max()
     labels = [np.nan_to_num(t.labels.astype("float64")) for t in subject.known_targets]
     if np.isinf(peak) and not subject.found("nonfinite_data"):
-        if fault := short_runs.told_by_guard(
-            subject, [subject.batch], 30 if subject.tap.scales_loss else 1
-        ):
-            yield error(*cause_and_fix(fault))
-        else:
-            yield error(
-                f"The gradient of {describe(layer)} is NaN or inf.", short_runs.LOOK_FOR_ZEROS
-            )
+        symptom = f"The first step spoils the weights of {describe(layer)}."
+        steps = 30 if subject.tap.scales_loss else 1  # until the scale has fallen to 1
+        yield short_runs.with_origin(subject, symptom, [subject.batch], steps)
     elif (
         np.isfinite(peak)
         and not clipped
