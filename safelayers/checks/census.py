@@ -20,18 +20,10 @@ from safelayers.models.arguments import class_ids
 
 @dataclasses.dataclass
 class Census:
-    # For each row, hashes of the inputs' even values, of their odd values, and of the labels.
-    prints: np.ndarray
+    inputs: np.ndarray  # a hash of each row's; 0 if they are all zeros
+    keys: np.ndarray  # and of its inputs and labels together
     ids: list[np.ndarray | None]  # for each array of labels, if it has one class a row
     gap: str  # why not all rows were read, or empty
-
-    @property
-    def keys(self) -> np.ndarray:
-        return self.prints.sum(axis=1)
-
-    @property
-    def inputs(self) -> np.ndarray:
-        return self.prints[:, :2].sum(axis=1)
 
 
 @functools.lru_cache(8)
@@ -55,42 +47,61 @@ def _words(x: Any) -> np.ndarray:
     return words
 
 
-def _prints(batch: Batch) -> np.ndarray:
-    """Sums of products, so that zeros which pad the end of a row do not count."""
-    inputs, parts = len(slicing.leaves(batch.x)), slicing.leaves(batch[:2])
-    if any(part.shape[0] != batch.size for part in parts):
+def hashes(parts: list[Any], first: int = 0) -> np.ndarray:
+    """One for each row. They are sums of products, so zeros that pad a row do not count."""
+    each = enumerate(map(_words, parts), first)
+    return sum(words @ _factors(place, words.shape[1]) for place, words in each)  # type: ignore[return-value]
+
+
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In order, and how often each occurs. `np.unique` takes several times as long."""
+    ordered = np.sort(keys)
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))[: len(keys)]
+    return ordered[starts], np.diff(starts, append=len(keys))
+
+
+def _count(batch: Batch) -> tuple[Any, ...]:
+    x, y = slicing.leaves(batch.x), slicing.leaves(batch.y)
+    if any(part.shape[0] != batch.size for part in x + y):
         raise NotRun("the inputs do not have one row a sample")
-    prints = np.zeros((batch.size, 3), "uint64")
-    for place, words in enumerate(map(_words, parts)):
-        factors = _factors(place, words.shape[1])
-        for half in 0, 1:
-            prints[:, half if place < inputs else 2] += words[:, half::2] @ factors[half::2]
-    return prints
+    inputs = hashes(x)
+    return inputs, inputs + hashes(y, len(x)) if y else inputs, *map(classes_of, y)
 
 
-def _take(sample: feeds.Sample, steps: int | None, is_late: Callable[[], bool]) -> Census:
-    prints: list[np.ndarray] = []
-    ids, gap = [], ""
-    steps = steps if sample.is_stream else None
+def _only_repeats(counted: list[tuple[Any, ...]]) -> bool:
+    """Whether the later half of these batches has no row that the earlier one lacks."""
+    keys = [each[1] for each in counted]
+    earlier, all_ = (distinct(np.concatenate(x))[0] for x in (keys[: len(keys) // 2], keys))
+    return len(earlier) == len(all_)
+
+
+def _take(
+    sample: feeds.Sample, an_epoch: int | None, epochs: int, is_late: Callable[[], bool]
+) -> Census:
+    """Of a stream, as many batches as the run takes."""
+    counted: list[tuple[Any, ...]] = []
+    gap, steps = "", an_epoch * epochs if an_epoch and sample.is_stream else None
     if steps is None and sample.is_endless:
         steps, gap = len(sample.seen), "the data has no end, and its steps were not given"
     try:
         with contextlib.closing(batch for batch in sample.walk()) as batches:
-            for batch in itertools.islice(batches, steps):
-                if prints and is_late():
+            for done, batch in enumerate(itertools.islice(batches, steps)):
+                if done and is_late():
                     gap = "the time ran out before all rows were read"
                     break
-                prints.append(_prints(batch))
-                ids.append(list(map(classes_of, slicing.leaves(batch.y))))
+                is_due = steps and an_epoch and done > 2 * an_epoch and done.bit_count() == 1
+                if is_due and _only_repeats(counted):
+                    break
+                counted.append(_count(batch))
     except NotRun as reason:
-        if not prints:
+        if not counted:
             raise
         gap = str(reason)
-    columns = [
+    inputs, keys, *ids = (
         None if any(part is None for part in parts) else np.concatenate(parts)
-        for parts in zip(*ids, strict=True)
-    ]
-    return Census(np.concatenate(prints), columns, gap)
+        for parts in zip(*counted, strict=True)
+    )
+    return Census(inputs, keys, ids, gap)  # type: ignore[arg-type]
 
 
 def classes_of(labels: Any) -> Any:
@@ -108,13 +119,13 @@ def classes(subject: Subject, place: int) -> list[tuple[Any, str]]:
 
 @evidence
 def of_both_sides(subject: Subject) -> tuple[Census, Census]:
-    """Of training and of validation. Together they get up to half of the time that is left."""
+    """Of training and of validation. Reading gets less than half of the time that is left."""
     plan, held_out = subject.plan, subject.held_out
     if held_out.dataset is not None and held_out.dataset is not plan.validation_data:
         # In `fit`, `take` and `skip` of one shuffle never see the same pass of it. Copies would.
         for _ in range(2):
             next(iter(held_out.dataset))
-    validation = _take(held_out, plan.validation_steps, subject.clock.share(1 / 6))
+    validation = _take(held_out, plan.validation_steps, 1, subject.clock.share(1 / 8))
     # An epoch that is shorter than the data goes on where the last one ended.
-    steps = plan.steps_per_epoch if subject.data.length is None else None
-    return _take(subject.data, steps, subject.clock.share(2 / 5)), validation
+    an_epoch = plan.steps_per_epoch if subject.data.length is None else None
+    return _take(subject.data, an_epoch, plan.epochs or 1, subject.clock.share(1 / 3)), validation

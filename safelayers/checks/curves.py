@@ -8,13 +8,18 @@ import numpy as np
 _COMPONENTS, _FEW_ROWS = 16, 20
 
 
-def errors(x: np.ndarray, y: np.ndarray, classes: bool) -> tuple[float, float] | None:
+def errors(
+    x: np.ndarray, y: np.ndarray, classes: bool, bent_head: bool
+) -> tuple[float, float] | None:
     """Those of a linear fit and of a bent one, if the second is clearly less.
 
     `y` has a column for each target or class. The linear fit is scored on the rows that it was
-    fitted to, and the bent ones with each row left out, so chance favours the linear.
+    fitted to, and the bent ones with each row left out, so chance favours the linear. With
+    `bent_head` it may end in any rising function.
     """
-    x, spread = _standardised(x), y.var(axis=0).sum()
+    x, spread = x[:, x.std(axis=0) > 0], y.var(axis=0).sum()
+    columns = (x - x.mean(axis=0)) / x.std(axis=0)
+    x = _components(columns)
     if not x.size or not spread:
         return None
 
@@ -32,17 +37,23 @@ def errors(x: np.ndarray, y: np.ndarray, classes: bool) -> tuple[float, float] |
     linear = wrong(fitted)
     if classes:
         linear = min(linear, wrong(_logistic(design, y)), key=np.mean)
-    bent = min(map(wrong, _bent_fits(x[:, :_COMPONENTS], y)), key=np.mean)
+    elif bent_head:
+        ranks = fitted.argsort(axis=0).argsort(axis=0)
+        linear = min(linear, wrong(np.take_along_axis(np.sort(y, axis=0), ranks, 0)), key=np.mean)
+    views = [x[:, :_COMPONENTS]]
+    if _COMPONENTS < columns.shape[1] < len(x) / 5:  # a bend in a few would drown in the components
+        bends = np.abs(columns) - np.abs(columns).mean(axis=0)
+        telling = np.square(bends.T @ (y - fitted)).sum(axis=1).argsort()[-4:]
+        views.append(np.column_stack([columns[:, telling], fitted[:, :4] / np.sqrt(spread)]))
+    bent = min((wrong(fit) for view in views for fit in _bent_fits(view, y)), key=np.mean)
     gain = linear - bent
     is_sure = gain.mean() > 3 * gain.std() / np.sqrt(len(gain))
     is_large = gain.mean() > 0.02 and bent.mean() < 0.7 * linear.mean()
     return (float(linear.mean()), float(bent.mean())) if is_sure and is_large else None
 
 
-def _standardised(x: np.ndarray) -> np.ndarray:
+def _components(x: np.ndarray) -> np.ndarray:
     """Many columns are turned into their principal components, the largest first."""
-    x = x[:, x.std(axis=0) > 0]
-    x = (x - x.mean(axis=0)) / x.std(axis=0)
     if x.shape[1] <= _COMPONENTS:
         return x
     sizes, vectors = np.linalg.eigh(x @ x.T)

@@ -11,7 +11,7 @@ def between(parts: list[list[np.ndarray]], is_split: bool) -> str | None:
     """`parts` are the batches of one array, in training and in validation."""
     by_column = len({x.shape[-1] for side in parts for x in side}) == 1 and parts[0][0].ndim > 1
     (means, squares), (other_means, other_squares) = (_moments(x, by_column) for x in parts)
-    if min(len(means), len(other_means)) < 8:
+    if min(len(means), len(other_means)) < 2:
         return None
     centre, other_centre = np.median(means, axis=0), np.median(other_means, axis=0)
     gaps, other_gaps = (
@@ -19,7 +19,7 @@ def between(parts: list[list[np.ndarray]], is_split: bool) -> str | None:
         _distance(other_means, other_squares, other_centre),
     )
     sizes, other_sizes = np.sqrt(squares), np.sqrt(other_squares)
-    found = _apart(sizes, other_sizes, 20)
+    found = _apart(sizes, other_sizes, 20) | _rows_are_apart(squares, other_squares)
     # The end of a series may drift by itself, and one array that is split has one preparation.
     if not found.any() and not is_split:
         spread = np.quantile(gaps, 0.75, axis=0)
@@ -63,6 +63,14 @@ def _apart(a: np.ndarray, b: np.ndarray, factor: float) -> np.ndarray:
     """The columns in which one side's usual size is that many times the other's."""
     less, more = np.sort([np.quantile(x, 0.75, axis=0) for x in (a, b)], axis=0)
     return _ranks_differ(a, b, (more > factor * less) & (less > 0))
+
+
+def _rows_are_apart(squares: np.ndarray, other_squares: np.ndarray) -> bool:
+    """By the size of whole rows, which tells also of sparse columns, and with few rows."""
+    a, b = sorted(
+        (np.sqrt(x.mean(axis=1, keepdims=True)) for x in (squares, other_squares)), key=np.median
+    )
+    return bool(_apart(a, b, 20)[0] or (b.min() > 20 * a.max() > 0 and len(a) + len(b) >= 20))
 
 
 def _ranks_differ(a: np.ndarray, b: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -53,11 +53,15 @@ class Sample:
     narrow: Batch | None = None  # one of the planned size, if `batches` have more rows
 
     def some_rows(self, most: int = _SOME_ROWS) -> list[Batch]:
-        """In order, and as many as are cheap to work on: evenly spread over what was seen."""
+        """In order, and as many as are cheap to work on: spread over what was seen."""
         first = self.seen[0]
         wanted = min(max(rows_a_chunk(first), _BATCH_ROWS), most)
+        if first.size > wanted and len({shape[0] for shape in first.shapes}) == 1:
+            # Not by a stride, which may be the period of the labels.
+            picks = np.random.default_rng(0).choice(first.size, wanted, replace=False)
+            return [first.rows(np.sort(picks))]
         if not self.is_stream:
-            return [first.rows(slice(0, None, math.ceil(first.size / wanted)))]
+            return [first.rows(slice(None))]
         count = math.ceil(wanted / first.size)
         return self.seen[:: max(len(self.seen) // count, 1)][:count]
 

@@ -41,9 +41,9 @@ def rate_of(subject: Subject) -> float | None:
 
 
 def with_adam(subject: Subject, *rates: float) -> list[Setting]:
-    """None where that would cost too much memory, or lose a loss scale."""
+    """None where that would cost too much memory."""
     size = sum(math.prod(variable.shape) for variable in subject.tap.variables)
-    if size > _MOST_WEIGHTS_FOR_ADAM or subject.tap.scales_loss:
+    if size > _MOST_WEIGHTS_FOR_ADAM:
         return []
     return [Setting(rate, adam=True) for rate in rates]
 
@@ -52,6 +52,8 @@ def with_adam(subject: Subject, *rates: float) -> list[Setting]:
 def _adam(subject: Subject) -> dict[str, Any]:
     """The model's attributes while Adam trains it."""
     adam, step = keras.optimizers.Adam(), subject.model.train_step
+    if subject.tap.scales_loss:
+        adam = keras.mixed_precision.LossScaleOptimizer(adam)
     # JAX keeps its traces by function, and must not take one optimizer's for another's.
     own = {"train_step": lambda *args: step(*args)} if native.steps == "function" else {}
     with shadowed(subject.model, optimizer=adam):

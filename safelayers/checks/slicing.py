@@ -113,14 +113,17 @@ def arrays(data: Batch) -> Batch:
 
 
 def are_alike(a: Batch, b: Batch) -> bool:
-    """Whether inputs and labels come as the same arrays, of the same rank and kind."""
+    """Whether inputs and labels come as the same arrays, but for a last axis of size 1."""
+
+    def kind(x: Any) -> tuple[int, bool]:
+        is_column = len(x.shape) > 1 and x.shape[-1] == 1
+        return len(x.shape) - is_column, getattr(x.dtype, "kind", "f") in "OSU"
 
     def form(structure: Any) -> list[Any]:
-        parts = [(len(x.shape), getattr(x.dtype, "kind", "f") in "OSU") for x in leaves(structure)]
+        parts = leaves(structure)
         # Those of a dict come by name, which need not be the order of a list.
-        return (
-            parts + sorted(structure) if isinstance(structure, dict) and len(parts) > 1 else parts
-        )
+        names = sorted(structure) if isinstance(structure, dict) and len(parts) > 1 else []
+        return [*map(kind, parts), *names]
 
     return form(a.x) == form(b.x) and form(a.y) == form(b.y)
 

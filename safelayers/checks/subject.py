@@ -266,6 +266,16 @@ class Subject:
         self.targets  # noqa: B018
         return self.targets_of(self.batch, self.typical, labels)
 
+    def in_validation(self, t: Target) -> list[Target]:
+        """That target with the validation labels as its pool, if they can be read as its own."""
+        for side in self.sides[1:] if t.mask is None else ():
+            for other in self.targets_with(side.labels):
+                fits = t.has_ids or t.units == 1
+                fits = fits or all(y.shape[-1] == t.labels.shape[-1] for y, _ in other.pool)
+                if fits and other.loss is t.loss and other.index == t.index:
+                    return [dataclasses.replace(other, name=f"{t.name}, in validation")]
+        return []
+
     @staticmethod
     def _output_name(result: Pass, index: int) -> str:
         values = result.outputs[index]

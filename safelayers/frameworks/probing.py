@@ -103,8 +103,7 @@ def text_tensor(strings: np.ndarray) -> Any:
 def step_afresh(model: Any) -> None:
     """Have `train_on_batch` make one step, with no trace of an earlier one. This is not undone."""
     model.train_function = None
-    if LEGACY:
-        model.steps_per_execution = 1  # it would look for more batches
+    model.steps_per_execution = 1  # it would look for more batches
     if FRAMEWORK == "torch":
         model.jit_compile = False  # `torch.compile` alone would outlast the whole check
     # A method's `tf.function` would go on using variables that are about to be dropped.

@@ -19,7 +19,7 @@ COMPILED = {
         "batch_size__constant lost_mask__convolution mixed_precision no_gradient__stopped "
         "off_in_training__own_step random_inference__dropout "
         "distiller dropped_logits__softmax embedding_range__fractions linear_model__curve "
-        "nonfinite_loss__log validation_classes__dataset_tf_data"
+        "several_steps_an_execution nonfinite_loss__log validation_classes__dataset_tf_data"
     ),
     "tensorflow": (
         "bag_of_large_ids batch_size__constant guarded logits_mismatch__own_step "

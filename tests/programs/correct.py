@@ -14,7 +14,7 @@ from safelayers import (
 )
 from tests.programs import parts
 from tests.programs.parts import SPARSE, compiled, layers, mlp, normal, stack, table, tokens
-from tests.support import XLA, keras, ops
+from tests.support import CONFIGURATION, XLA, keras, ops
 
 
 def convnet():
@@ -301,6 +301,17 @@ def pair_of_low_rank():
 def linear_layers_on_linear_classes():
     x, y = table(500)
     return stack(x, layers.Dense(16), layers.Dense(8), layers.Dense(3, "softmax")), x, y
+
+
+def linear_layers_before_the_right_link():
+    x = normal(400, 3)
+    model = stack(x, layers.Dense(8), layers.Dense(1, "sigmoid"), loss="mse")
+    return model, x, 1 / (1 + np.exp(-6 * x[:, 0] + 3 * x[:, 1]))
+
+
+def several_steps_an_execution():
+    x, y = table()
+    return mlp(x, steps_per_execution=1 if CONFIGURATION == "torch" else 2), x, y
 
 
 def one_line_through_a_curve():

@@ -54,6 +54,18 @@ def blank_rows_on_both_sides():
     return mlp(x), x[100:], y[100:], Planned(validation_data=(x[:100], y[:100]))
 
 
+def one_blank_row_on_each_side():
+    x, y = table(500)
+    x[[5, 105]], y[[5, 105]] = 0, 0
+    return mlp(x), x[100:], y[100:], Planned(validation_data=(x[:100], y[:100]))
+
+
+def next_step_of_a_long_walk():
+    walk = np.cumsum(normal(20_001) + 0.05) / 500
+    x = np.column_stack([walk[:-1], normal(20_000, 3)])
+    return mlp(x, 1, None, loss="mse"), x, walk[1:], Planned(validation_split=0.2)
+
+
 def rare_class_that_validation_lacks():
     x, y = table(500, classes=2)
     y[[200, 300, 400]] = 2

@@ -162,6 +162,60 @@ def shared_rows__oversampled_before_the_split(bug):
     return _convnet(x), x[order], y[order], Planned(validation_split=0.1)
 
 
+def shared_rows__copies_in_a_mixed_table(bug):
+    x, y = table(300, 8)
+    x[:, 1:] = x[:, 1:] > 0
+    order = np.arange(300).repeat(4)
+    order = np.random.default_rng(0).permutation(order) if bug else order
+    return mlp(x), x[order], y[order], Planned(validation_split=0.2)
+
+
+def shared_rows__in_a_later_epoch(bug):
+    def cycle(x, y):
+        while True:
+            yield from _batches(x, y)
+
+    x, y = table(300)
+    planned = Planned(validation_data=(x[200:], y[200:]), steps_per_epoch=5, epochs=10**4)
+    return mlp(x), cycle(x[: 200 + 100 * bug], y[: 200 + 100 * bug]), planned
+
+
+def validation_inputs__sparse_pixels_and_a_column_of_labels(bug):
+    x, y = table(400, 64)
+    x = np.where(x > 1, x / 4, 0)
+    return _held_out(mlp(x), x, y, 5, lambda x, y: (x * 255**bug, y[:, None]))
+
+
+def leaked_label__brier_and_alternating(bug):
+    x, y = normal(4000, 6), np.arange(4000) % 2
+    x[:, 2] += y if not bug else y - x[:, 2]
+    return mlp(x, 1, "sigmoid", loss="mse"), x, y
+
+
+def leaked_label__two_columns_of_one_target(bug):
+    x = normal(300, 6)
+    y = np.column_stack([x[:, 0] + x[:, 1], x[:, 2] - x[:, 3]])
+    x = np.column_stack([x, y[:, 1], y[:, 1] / 3]) if bug else x
+    return mlp(x, 2, None, loss="mse"), x, y, Planned(validation_split=0.2)
+
+
+def zero_targets__in_validation(bug):
+    x = normal(300, 6)
+    y = np.exp((x[:, 0] + x[:, 1]) / 4)
+    y[3] *= not bug
+    return _held_out(mlp(x, 1, None, loss="mape"), x, y)
+
+
+def slow_run__low_rate(bug):
+    x, y = table(640)
+    return mlp(x, optimizer=keras.optimizers.Adam(1e-4 if bug else 1e-2)), x, y, Planned(epochs=2)
+
+
+def slow_run__mixed_precision(bug):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    return slow_run__sigmoids(bug)
+
+
 def shared_rows__discrete(bug):
     x = np.random.default_rng(0).integers(0, 3, (600, 8))
     y = x.sum(axis=1) % 3

@@ -517,6 +517,34 @@ def dead_units__one_in_the_middle(bug):
     return stack(x, layers.Dense(8, "tanh"), narrow, layers.Dense(3, "softmax")), x, y
 
 
+def linear_model__behind_a_sigmoid_with_many_columns(bug):
+    x = normal(600, 30)
+    hidden = layers.Dense(32, None if bug else "relu")
+    return stack(x, hidden, layers.Dense(1, "sigmoid"), loss="mse"), x, np.tanh(x[:, 0] ** 2)
+
+
+def linear_model__two_outputs(bug):
+    x, y = table(300)
+    inputs = keras.Input((6,))
+    hidden = layers.Dense(16, None if bug else "relu")(inputs)
+    model = keras.Model(inputs, [layers.Dense(3, "softmax")(hidden), layers.Dense(1)(hidden)])
+    return compiled(model, [SPARSE, "mse"]), x, [y, x[:, 0] * x[:, 1]]
+
+
+def dead_units__bare_relu(bug):
+    x, y = table()
+    inputs = keras.Input((6,))
+    hidden = keras.activations.relu(layers.Dense(1 if bug else 16)(inputs))
+    return compiled(keras.Model(inputs, layers.Dense(3, "softmax")(hidden))), x, y
+
+
+def embedding_range__cast_of_some_columns(bug):
+    ids, y = tokens()
+    x = (ids / (20 if bug else 1)).astype("float32")
+    body = [Apply(lambda x: ops.cast(x[:, :3], "int32")), layers.Embedding(20, 4), layers.Flatten()]
+    return stack(x, *body, layers.Dense(3, "softmax")), x, y
+
+
 def dead_units__output(bug):
     x, y = amounts()
     start = {"kernel_initializer": "ones", "bias_initializer": keras.initializers.Constant(-2)}

@@ -1,5 +1,6 @@
 """Faults of the data, and of the way in which it is fed."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from safelayers.checks.layer_kinds import looks_up_ids, multiplies
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
+from safelayers.frameworks import tree
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.reading import dataset_kinds
 
@@ -160,7 +162,7 @@ def nonfinite_data(subject: Subject) -> Iterator[Finding]:
 
 def embedding_range(subject: Subject) -> Iterator[Finding]:
     inputs = slicing.leaves(subject.batch.x)
-    for call in subject.inference.calls:
+    for place, call in enumerate(subject.inference.calls):
         if not looks_up_ids(layer := call.layer):
             continue
         ids = [call.x]
@@ -168,11 +170,13 @@ def embedding_range(subject: Subject) -> Iterator[Finding]:
             if _is_fed(x, call.x):
                 seen = (batch for side in subject.sides for batch in side.seen)
                 ids += [slicing.sampled(slicing.leaves(batch.x)[index]) for batch in seen]
+        if len(ids) == 1 and call.x.dtype.kind != "f" and not call.x.any():
+            ids += _before_the_cast(subject, place)
         ids = [x for x in ids if x.size]
         low, high = min(float(np.nanmin(x)) for x in ids), max(float(np.nanmax(x)) for x in ids)
         fractions = any(x.dtype.kind == "f" and (x % 1 > 0).any() for x in ids)
         # Amounts may be cut to whole numbers on purpose, if that spreads them over the table.
-        if fractions and (low < 0 or high < max(layer.input_dim / 4, 1.001)):
+        if fractions and (low < 0 or high < np.clip(layer.input_dim / 4, 1.001, 10)):
             ends = f"{int(low)} to {int(high)}, of {layer.input_dim}"
             yield error(
                 f"The {describe(layer)} gets fractions from {low:.3g} to {high:.3g}, and cuts them "
@@ -189,6 +193,21 @@ def embedding_range(subject: Subject) -> Iterator[Finding]:
                 if is_above
                 else "Number the tokens from 0, padding and unknown words too.",
             )
+
+
+def _before_the_cast(subject: Subject, place: int) -> list[np.ndarray]:
+    """The fractions behind ids that are all 0, if larger inputs give ids in proportion."""
+
+    def ids_at(factor: int) -> np.ndarray:
+        def scaled(x: Any) -> Any:
+            return x * factor if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x
+
+        return subject.forward(tree.map_structure(scaled, subject.batch.x)).calls[place].x
+
+    with contextlib.suppress(Exception):
+        if (small := ids_at(64)).any() and np.abs(ids_at(128) - 2 * small).max() <= 1:
+            return [small / 64] if np.abs(small).max() > 1 else []
+    return []
 
 
 def _is_fed(x: Any, ids: np.ndarray) -> bool:

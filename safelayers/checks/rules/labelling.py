@@ -1,7 +1,6 @@
 """Labels that the loss, or the head, cannot do justice to."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -76,21 +75,10 @@ def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
         else:
             evidence.shares(assumed, batch)
 
-    found = refused(t, functools.partial(look, t))
-    for held_out in subject.sides[1:] if t.mask is None and not found else ():
-        other = next(
-            x
-            for x in subject.targets_with(held_out.labels)
-            if x.loss is t.loss and x.index == t.index
-        )
-        if (
-            t.has_ids
-            or all(y.shape[-1] == t.labels.shape[-1] for y, _ in other.pool)
-            or t.units == 1
-        ):
-            other = dataclasses.replace(other, name=f"validation labels of the {t.name}")
-            found = refused(other, functools.partial(look, other))
-    return found
+    for each in t, *subject.in_validation(t):
+        if found := refused(each, functools.partial(look, each)):
+            return found
+    return []
 
 
 def _are_plain(t: Target, labels: np.ndarray) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from safelayers.checks import census, probes, slicing
-from safelayers.checks.census import Census
 from safelayers.checks.report import Finding, NotRun, warning
-from safelayers.checks.scored import CROSSENTROPIES, Target
+from safelayers.checks.scored import Target
+from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Subject
+from safelayers.reading.proofs import SQUASHED
 
 _FEW_ROWS = 20
 
@@ -17,18 +18,20 @@ _FEW_ROWS = 20
 def shared_rows(subject: Subject) -> Iterator[Finding]:
     subject.held_out  # noqa: B018
     training, validation = census.of_both_sides(subject)
-    _, firsts, counts = np.unique(training.keys, return_index=True, return_counts=True)
-    is_various = _cannot_recur(training, firsts)  # then the inputs alone tell a row
-    known, tested = (x.inputs if is_various else x.keys for x in (training, validation))
-    shared = np.isin(tested, known)
+    tested, (known, counts) = len(validation.keys), census.distinct(training.keys)
     # A new row matches by chance about as often as a training row matches another.
-    twins = int(counts[counts > 1].sum())
-    if _exceeds(int(shared.sum()), len(tested), twins, len(known)) or (
-        is_various
-        and len(np.unique(tested[shared])) >= (max(3, 0.02 * len(tested)) if twins else 1)
-    ):
+    shared, twins = _among(validation.keys, known), int(counts[counts > 1].sum())
+    is_excess = _exceeds(int(shared.sum()), tested, twins, len(training.keys))
+    # Unless those are copies too. Then the inputs must show that they cannot recur.
+    is_various = len(known) >= min(max(len(training.keys) / 3, _FEW_ROWS), 100)
+    if not is_excess and is_various and (chance := _chance_of_a_match(subject) * len(known)) < 0.1:
+        shared = _among(validation.inputs, census.distinct(training.inputs)[0])
+        shared &= validation.inputs != 0
+        least = 4 * chance * tested + (max(2, 0.02 * tested) if twins else 0)
+        is_excess = len(census.distinct(validation.inputs[shared])[0]) > least
+    if is_excess:
         yield warning(
-            f"{shared.sum()} of {len(tested)} validation rows are also training rows, the first of "
+            f"{shared.sum()} of {tested} validation rows are also training rows, the first of "
             f"them row {shared.argmax()}. The validation score will reward memorising them.",
             "Drop them from one side. Split before any oversampling, and before a shuffle that "
             "changes with each epoch: safelayers.data.split(data, 0.2, seed=0)",
@@ -43,21 +46,44 @@ def _exceeds(shared: int, tested: int, twins: int, trained: int) -> bool:
     return shared >= 5 and shared / tested - twins / trained > 4.5 * math.sqrt(variance) + 1e-9
 
 
-def _cannot_recur(training: Census, firsts: np.ndarray) -> bool:
-    """Whether either half of a row tells it from all others, unlike in a small discrete table."""
-    halves = training.prints[firsts, :2].T
-    many = len(firsts) >= max(_FEW_ROWS, len(training.prints) / 3)
-    return many and all(len(np.unique(half)) >= 0.99 * len(firsts) for half in halves)
+def _among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered[np.searchsorted(ordered, keys).clip(max=len(ordered) - 1)] == keys
+
+
+def _chance_of_a_match(subject: Subject) -> float:
+    """At most, that two rows agree though neither is a copy: by how seldom parts of rows do."""
+    rows = slicing.joined(subject.data.some_rows())
+    firsts = np.unique(census.hashes(slicing.leaves(rows[:2])), return_index=True)[1]
+    table = _as_table(_numeric_inputs(rows))[firsts] if _numeric_inputs(rows) else np.zeros((0, 0))
+    if len(table) < _FEW_ROWS or np.count_nonzero(np.ptp(table, axis=0)) < 2:
+        return 1.0
+
+    def chance(values: np.ndarray) -> float:
+        counts = census.distinct(values)[1]
+        return float((counts @ (counts - 1) + 2) / (len(values) * (len(values) - 1)))
+
+    halves = [chance(census.hashes([table[:, start::2]])) for start in (0, 1)]
+    fractions = table.T[(table % 1 > 0).any(axis=0)][:64]
+    # Halves that often repeat may be two views of one key, and so repeat together.
+    both = [math.prod(halves)] * (max(halves) * len(table) < 0.01 + 2.2 / len(table))
+    return min([1.0, *both, *map(chance, fractions)])
+
+
+def _numeric_inputs(rows: Batch) -> list[np.ndarray]:
+    inputs = [x for x in slicing.leaves(rows.x) if isinstance(x, np.ndarray)]
+    return [x for x in inputs if x.dtype.kind in "biuf" and len(x) == rows.size]
+
+
+def _as_table(inputs: list[np.ndarray]) -> np.ndarray:
+    return np.column_stack([x.reshape(len(x), -1) for x in inputs]).astype("float32", copy=False)
 
 
 def leaked_label(subject: Subject) -> Iterator[Finding]:
     subject.targets  # noqa: B018
     rows = slicing.joined(subject.data.some_rows())
-    inputs = [x for x in slicing.leaves(rows.x) if isinstance(x, np.ndarray)]
-    inputs = [x for x in inputs if x.dtype.kind in "biuf" and len(x) == rows.size]
-    if rows.size < _FEW_ROWS or not inputs:
+    if rows.size < _FEW_ROWS or not (inputs := _numeric_inputs(rows)):
         return
-    table = np.column_stack([x.reshape(len(x), -1) for x in inputs]).astype("float32", copy=False)
+    table = _as_table(inputs)
     for t in subject.targets_with([rows]):
         labels = t.pool[0][0]
         if labels.dtype.kind not in "biuf":
@@ -102,12 +128,18 @@ def _is_copied_step_by_step(subject: Subject, t: Target) -> bool:
 def _telling_columns(
     subject: Subject, t: Target, table: np.ndarray, labels: np.ndarray
 ) -> list[int]:
-    if t.family in CROSSENTROPIES and (ids := census.classes_of(labels)) is not None:
+    are_amounts = t.family == "regression" and t.head.kind not in SQUASHED
+    if not are_amounts and t.family != "ctc" and (ids := census.classes_of(labels)) is not None:
         return _telling_classes(table, np.unique(ids, return_inverse=True)[1])
     # A model may be meant to give back an amount. Only its validation would mislead.
-    if t.family == "regression" and labels.size == len(labels) and subject.plan.is_validated:
-        return _telling_amounts(table, labels.ravel().astype("float64"))
-    return []
+    is_comparable = t.same_shape and labels.ndim <= 2 and t.units <= 64 and not t.is_custom
+    if not subject.plan.is_validated or not is_comparable:
+        return []
+    each = [_telling_amounts(table, y) for y in labels.reshape(len(labels), -1).T.astype("float64")]
+    found = sorted({column for columns in each for column in columns})
+    # An autoencoder has most of its targets among its inputs, and so has a shifted window.
+    is_meant = len(found) == table.shape[1] or sum(map(bool, each)) > max(len(each) / 2, 1)
+    return [] if is_meant else found
 
 
 def _telling_classes(table: np.ndarray, ids: np.ndarray) -> list[int]:
@@ -132,11 +164,13 @@ def _telling_classes(table: np.ndarray, ids: np.ndarray) -> list[int]:
 
 
 def _telling_amounts(table: np.ndarray, y: np.ndarray) -> list[int]:
-    """The column on a line with the targets, if no other comes near, as in a series one would."""
+    """The columns on a line with the targets: exactly, or nearly where no other one comes near."""
     known = np.isfinite(y)
     x, y = table[known] - table[known].mean(axis=0, dtype="float64"), y[known] - y[known].mean()
-    if table.shape[1] < 2 or len(np.unique(y)) < 3:
+    if table.shape[1] < 2 or np.count_nonzero(y != np.median(y)) < 8:
         return []
     left = np.sqrt(np.abs(1 - np.nan_to_num((y @ x) ** 2 / np.square(x).sum(axis=0) / (y @ y))))
     best, second = np.argsort(left)[:2]
-    return [int(best)] if left[best] < min(0.02, left[second] / 10) else []
+    is_series = np.square(np.diff(y)).mean() < y.var()  # whose next value is near its last
+    is_near = not is_series and left[best] < min(0.012, left[second] / 10)
+    return [int(best)] if is_near and left[best] >= 1e-5 else np.flatnonzero(left < 1e-5).tolist()

@@ -19,6 +19,8 @@ from safelayers.guarding import optimizers, snapshots
 _FORGOTTEN = 1e-3  # of the statistics that a layer starts with
 # A run that learns within the first number of steps is only short. No cure gets over the second.
 _PATIENCE, _LONGEST_CURE = 200, 500
+_A_RUN = 20  # fewer steps are not expected to show anything
+_LEARNING = 0.025  # of the loss, gained over predictions that ignore the input
 
 
 def _planned(subject: Subject) -> tuple[int, int]:
@@ -120,19 +122,26 @@ def slow_run(subject: Subject) -> Iterator[Finding]:
         raise NotRun("the batch has no rows to vary")
     subject.require_a_step()
     start = _standing(subject)
-    enough = start.gain + 0.025
-    planned = _after(subject, Setting(), _PATIENCE, enough)
+    tried, enough = _PATIENCE, start.gain + _LEARNING
+    planned = _after(subject, Setting(), tried, enough)
+    if not planned.gain < enough and _A_RUN <= steps < _PATIENCE:
+        # It would learn in the end, but may end on a plateau, or too soon for a low rate.
+        is_low = rate is not None and rate < optimizers.default_rate(subject.model.optimizer) / 3
+        tried, enough = steps, start.gain + _LEARNING / (1 if is_low else 6)
+        planned = _after(subject, Setting(), tried, enough)
     if not planned.gain < enough or (cure := _cure(subject, rate, steps, planned)) is None:
         return
     setting, length, cured = cure
-    if steps > _PATIENCE:
-        planned = _after(subject, Setting(), steps, enough)
+    if steps > tried:
+        tried, planned = steps, _after(subject, Setting(), steps, enough)
         if not planned.gain < enough or cured.loss > 0.75 * planned.loss:
             return
+    elif length > tried < _PATIENCE:
+        return  # it is only short
     epochs = math.ceil(length / an_epoch) + subject.plan.initial_epoch
     longer = f", and train for epochs={epochs}" if length > steps else ""
     yield warning(
-        f"The run is too slow for its {steps} steps. In {max(steps, _PATIENCE)} the loss went from "
+        f"The run is too slow for its {steps} steps. In {tried} the loss went from "
         f"{start.loss:.3g} to {planned.loss:.3g}, and predictions that ignore the input give "
         f"{planned.blind:.3g}. With {_spelt(subject, setting)} it was {cured.loss:.3g} after "
         f"{length}.",

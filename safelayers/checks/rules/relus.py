@@ -57,10 +57,16 @@ def _dead_outputs(subject: Subject) -> Iterator[Finding]:
 
 def _dead_narrows(subject: Subject) -> Iterator[Finding]:
     """A ReLU that the whole of a sample must pass, and that is shut for many."""
-    pairs = zip(subject.typical.calls, subject.inference.calls, strict=False)
-    for index, (call, inferred) in enumerate(pairs):
-        y, is_last = call.y, any(np.array_equal(call.y, out) for out in subject.typical.outputs)
-        if not is_relu(call.layer) or y.ndim < 2 or is_last or call.layer is not inferred.layer:
+    calls = subject.typical.calls
+    for index, (call, inferred) in enumerate(zip(calls, subject.inference.calls, strict=False)):
+        y = call.y
+        if y.ndim < 2 or call.layer is not inferred.layer or y.shape[-1] > 64:
+            continue
+        if not is_relu(call.layer):  # a bare one may follow
+            y, given = np.maximum(y, 0), [other.x for other in calls[index + 1 : index + 2]]
+            if (call.y >= 0).all() or not any(np.array_equal(x, y) for x in given):
+                continue
+        if any(np.array_equal(y, output) for output in subject.typical.outputs):
             continue
         if call.x.shape[:-1] != y.shape[:-1] or (y.ndim > 2 and y.shape[-1] > 1):
             continue

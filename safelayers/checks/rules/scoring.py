@@ -50,7 +50,7 @@ def wrong_metric(subject: Subject) -> Iterator[Finding]:
             if isinstance(metric, Metric) or given_as_string(model, metric):
                 continue
             found = refused(t, functools.partial(_try_stock_metric, t, metric, weighted))
-            yield from found or _divides_by_zeros(t, metric)
+            yield from found or _on_either_side(subject, t, metric)
             doubtful += [] if found else [(t, metric, weighted)]
     if doubtful:
         subject.require_a_step()
@@ -68,13 +68,17 @@ def _try_stock_metric(t: Target, metric: object, weighted: bool) -> None:
 
 def zero_targets(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        yield from _divides_by_zeros(t, t.loss)
+        yield from _on_either_side(subject, t, t.loss)
+
+
+def _on_either_side(subject: Subject, t: Target, part: object) -> list[Finding]:
+    if t.is_ours or t.family in (*CROSSENTROPIES, "ctc") or not t.same_shape:
+        return []
+    return [x for each in (t, *subject.in_validation(t)) for x in _divides_by_zeros(each, part)][:1]
 
 
 def _divides_by_zeros(t: Target, part: object) -> Iterator[Finding]:
     """Whether one error counts for vastly more where the target is 0, and some targets are."""
-    if t.is_ours or t.family in (*CROSSENTROPIES, "ctc") or not t.same_shape:
-        return
     sizes = np.abs(t.real_labels)
     zeros = sizes <= 1e-6 * sizes.mean()
     name = getattr(inventory.function_of(part), "__name__", "the score")
@@ -92,7 +96,7 @@ def _divides_by_zeros(t: Target, part: object) -> Iterator[Finding]:
 
     if 0 < (control := score(2 * guess.flat[0])) < np.inf and not score(0) <= 100 * control:
         yield error(
-            f"{zeros.sum()} of {zeros.size} targets for the {t.name} are zero, and {name} divides "
+            f"{zeros.sum()} of {zeros.size} targets are zero for the {t.name}, and {name} divides "
             "by each target or takes its logarithm. Those zeros outweigh all other rows.",
             'Use "mae" in its place, or "msle" for a relative error of positive targets.',
         )

@@ -129,7 +129,7 @@ def validation_inputs(subject: Subject) -> Iterator[Finding]:
     amounts = [t.labels for t in subject.known_targets if t.family == "regression"]
     inputs = slicing.leaves(subject.batch.x)
     for place, example in enumerate(slicing.leaves(subject.batch[:2])):
-        is_numbers = isinstance(example, np.ndarray) and example.dtype.kind in "iuf"
+        is_numbers = isinstance(example, np.ndarray) and example.dtype.kind in "biuf"
         if not is_numbers or not (place < len(inputs) or any(example is y for y in amounts)):
             continue
         parts = [[slicing.leaves(batch)[place] for batch in side] for side in sides]
