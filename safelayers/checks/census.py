@@ -50,7 +50,7 @@ def _words(x: Any) -> np.ndarray:
 def hashes(parts: list[Any], first: int = 0) -> np.ndarray:
     """One for each row. They are sums of products, so zeros that pad a row do not count."""
     each = enumerate(map(_words, parts), first)
-    return sum(words @ _factors(place, words.shape[1]) for place, words in each)  # type: ignore[return-value]
+    return np.sum([words @ _factors(place, words.shape[1]) for place, words in each], axis=0)
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -97,11 +97,9 @@ def _take(
         if not counted:
             raise
         gap = str(reason)
-    inputs, keys, *ids = (
-        None if any(part is None for part in parts) else np.concatenate(parts)
-        for parts in zip(*counted, strict=True)
-    )
-    return Census(inputs, keys, ids, gap)  # type: ignore[arg-type]
+    inputs, keys, *ids = zip(*counted, strict=True)
+    columns = [None if any(x is None for x in parts) else np.concatenate(parts) for parts in ids]
+    return Census(np.concatenate(inputs), np.concatenate(keys), columns, gap)
 
 
 def classes_of(labels: Any) -> Any:
@@ -121,6 +119,8 @@ def classes(subject: Subject, place: int) -> list[tuple[Any, str]]:
 def of_both_sides(subject: Subject) -> tuple[Census, Census]:
     """Of training and of validation. Reading gets less than half of the time that is left."""
     plan, held_out = subject.plan, subject.held_out
+    if any(side.is_stream for side in (subject.data, held_out)):
+        subject.clock.require_time()
     if held_out.dataset is not None and held_out.dataset is not plan.validation_data:
         # In `fit`, `take` and `skip` of one shuffle never see the same pass of it. Copies would.
         for _ in range(2):

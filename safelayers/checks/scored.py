@@ -44,6 +44,10 @@ class Target:
     def is_custom(self) -> bool:
         return inventory.is_custom(inventory.function_of(self.loss))
 
+    @property
+    def is_poisson(self) -> bool:
+        return self.loss_name == "poisson" and not self.is_custom
+
     def setting(self, name: str, default: Any = None) -> Any:
         if (reader := stock.own_reader(self.loss)) is not None:
             return getattr(reader, name, default)

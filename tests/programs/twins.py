@@ -531,6 +531,19 @@ def linear_model__two_outputs(bug):
     return compiled(model, [SPARSE, "mse"]), x, [y, x[:, 0] * x[:, 1]]
 
 
+def dead_units__one_that_starts_open(bug):
+    x, y = table()
+    opening = keras.initializers.Constant(0 if bug else 2)
+    narrow = layers.Dense(1, "relu", kernel_initializer="ones", bias_initializer=opening)
+    return stack(x, narrow, layers.Dense(3, "softmax")), x / 20 + 0.2, y
+
+
+def unreachable_targets__poisson_on_a_column(bug):
+    x, y = amounts()
+    model = mlp(x, 4, "softmax", loss="poisson") if bug else mlp(x, 1, None, loss="mse")
+    return model, x, 100 * y[:, None]
+
+
 def dead_units__bare_relu(bug):
     x, y = table()
     inputs = keras.Input((6,))

@@ -49,11 +49,8 @@ def label_form(subject: Subject) -> Iterator[Finding]:
 def label_range(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         is_shares = t.pairing is not None and t.pairing.part.holds is stock.Holds.SHARES
-        if (
-            t.has_ids
-            if t.family == "sparse"
-            else t.same_shape and (is_shares or t.family == "binary")
-        ):
+        is_shares = t.same_shape and (is_shares or t.family == "binary")
+        if is_shares or (t.family == "sparse" and t.has_ids):
             yield from _in_any_labels(subject, t)
 
 
@@ -82,9 +79,10 @@ def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
 
 
 def _are_plain(t: Target, labels: np.ndarray) -> bool:
-    most = t.units - 1 if t.family == "sparse" else 1
-    is_whole = ((labels >= 0) & (labels <= most) & (labels % 1 == 0)).all()
-    return bool(is_whole and (t.family != "categorical" or (labels.sum(axis=-1) == 1).all()))
+    if t.family == "sparse":
+        return bool(((labels >= 0) & (labels < t.units) & (labels % 1 == 0)).all())
+    sums_are_one = t.family != "categorical" or np.allclose(labels.sum(axis=-1), 1, atol=1e-2)
+    return sums_are_one and bool((np.abs(labels - 0.5) <= 0.501).all())
 
 
 def _reach(subject: Subject, t: Target) -> tuple[str, float, float] | None:
@@ -96,20 +94,17 @@ def _reach(subject: Subject, t: Target) -> tuple[str, float, float] | None:
         if inventory.is_built_in(call.layer) and activation and np.array_equal(call.y, t.values):
             wide = np.geomspace(1e-2, 1e30, 200, dtype="float32")
             values = to_numpy(activation(to_tensor(np.concatenate([-wide, wide])[None])))
-            low, high = np.nanmin(values), np.nanmax(values)
+            ends = np.array([np.nanmin(values), np.nanmax(values)], "float64").round(2) + 0.0
+            low, high = np.where(np.abs(ends) < 1e3, ends, [-np.inf, np.inf]).tolist()
             name = getattr(activation, "__name__", "activation")
-            if name != "log_softmax" and (low > -1e3 or high < 1e3):
-                return (
-                    name,
-                    round(float(low), 2) if low > -1e3 else -math.inf,
-                    round(float(high), 2) if high < 1e3 else math.inf,
-                )
+            if name != "log_softmax" and (low, high) != (-math.inf, math.inf):
+                return name, low, high
     return None
 
 
 def _aims_at_the_labels(t: Target, low: float, high: float) -> bool:
     """Whether the loss would rather have the labels than what the head can give of them."""
-    if t.family == "regression" or t.loss_name == "poisson":
+    if t.family == "regression" or t.is_poisson:
         return True
     if not t.is_custom or (truth := t.perfect()) is None:
         return False
@@ -119,7 +114,9 @@ def _aims_at_the_labels(t: Target, low: float, high: float) -> bool:
 
 def unreachable_targets(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.is_ours or not t.same_shape or not t.real_labels.size:
+        # Where a regression's labels are broadcast, that is the fault to name.
+        is_comparable = t.same_shape or (t.has_ids and t.is_poisson)
+        if t.is_ours or not is_comparable or not t.real_labels.size:
             continue
         labels, (name, low, high) = t.real_labels, _reach(subject, t) or ("", -math.inf, math.inf)
         slack = 0.05 * (labels.std() if math.isinf(high - low) else high - low)
@@ -127,14 +124,15 @@ def unreachable_targets(subject: Subject) -> Iterator[Finding]:
         span = f"they run from {labels.min():.3g} to {labels.max():.3g}"
         needs_positive = t.loss_name in _FOR_POSITIVES and np.mean(labels < -slack) > 0.02
         if outside > 0.02 and _aims_at_the_labels(t, low, high):
+            fix = "Remove the last layer's activation, or scale the targets to its range."
+            if needs_positive:
+                fix = 'Remove the last activation, and use "mse", which takes negative targets.'
+            elif t.is_poisson:
+                fix = 'Give the last layer activation="softplus".'
             yield error(
                 f"The {t.name} comes from a {name}, which stays in [{low:g}, {high:g}], but "
                 f"{outside:.0%} of the targets lie outside: {span}.",
-                f'Remove that activation, and use "mse": {t.loss_name} takes no negative targets.'
-                if needs_positive
-                else 'Give the last layer activation="softplus".'
-                if t.loss_name == "poisson"
-                else "Remove the last layer's activation, or scale the targets to its range.",
+                fix,
             )
         elif needs_positive:
             yield error(
@@ -176,7 +174,7 @@ def broadcast(subject: Subject) -> Iterator[Finding]:
     fix = "Give both one shape. In a loss of your own: y_true, y_pred = align(y_true, y_pred)"
     targets = subject.known_targets
     for t in targets:
-        if t.family == "regression" and not t.same_shape:
+        if (t.family == "regression" or t.is_poisson) and not t.same_shape:
             yield error(f"{_shapes(t)}, so {t.loss_name} broadcasts them, or fails.", fix)
         elif t.is_custom and _one_a_row(t.labels) and _one_a_row(t.values):
             guess = np.linspace(0.1, 0.9, len(t.values), dtype="float32").reshape(t.values.shape)

@@ -221,7 +221,7 @@ def _ignores_its_input(subject: Subject) -> bool:
 
 def cannot_fit(subject: Subject) -> Iterator[Finding]:
     subject.require_a_step()
-    causes = "input_scale", "dead_units", "vanishing_gradients", "learning_rate"
+    causes = "input_scale", "dead_units", "linear_model", "vanishing_gradients", "learning_rate"
     subject.unless_explained(*subject.errors, *causes)
     if subject.is_trained or subject.stateful_layers:
         return

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from safelayers.checks.layer_kinds import is_relu
+from safelayers.checks.passes import Call
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
+from safelayers.guarding import snapshots
 from safelayers.reading.proofs import Kind
 
 
@@ -74,17 +76,23 @@ def _dead_narrows(subject: Subject) -> Iterator[Finding]:
         if len(y) < 16 or not call.layer.trainable:
             continue
         share = np.mean(~y.any(axis=-1))
-        # One unit that is open by a hair will shut as it learns.
-        is_shut = share >= 0.4 or (y.shape[-1] == 1 and y.mean() < 3 * y.std())
+        is_shut = share >= 0.4 or (y.shape[-1] == 1 and not _is_held_open(calls[: index + 1], y))
         if is_shut and _carries_everything(subject, index):
+            when = f"as for {share:.0%} of the samples" if share else "as it may be after any step"
             yield warning(
                 f"All that the model sees must pass the {y.shape[-1]} ReLU "
                 f"unit{'s' * (y.shape[-1] > 1)} of {describe(call.layer)}. Where that is 0, "
-                f"{f'as for {share:.0%} of the samples' if share else 'as it nearly is for some'}, "
-                "all samples look alike and give it no gradient.",
+                f"{when}, all samples look alike and give it no gradient.",
                 'Give it more units, such as 16, or activation="leaky_relu".',
             )
             return
+
+
+def _is_held_open(calls: list[Call], y: np.ndarray) -> bool:
+    """One unit that is open by a hair, or by the luck of its first kernel, shuts as it learns."""
+    biases = [getattr(call.layer, "bias", None) for call in calls[-2:]]
+    has_bias = any(bias is not None and snapshots.read(bias).any() for bias in biases)
+    return has_bias and bool(y.mean() > 3 * y.std())
 
 
 def _carries_everything(subject: Subject, index: int) -> bool:
