@@ -33,13 +33,19 @@ def first_seed(wanted):
     return next(p.seed for p in programs if is_small(p) and wanted(p, p.outputs[0]))
 
 
-def check(seed):
-    program = generate(seed)
+def fault_of_this_keras(program):
     if CONFIGURATION != "tf_keras" and KERAS < (3, 12):
         if any(x.padded for x in program.outputs):
-            pytest.skip("this Keras misweighs a mask in its own losses and metrics")
+            return "this Keras misweighs a mask in its own losses and metrics"
         if program.padding and program.policy != "float32":
-            pytest.skip("this Keras loses a mask where it casts, which a SafeModel refuses")
+            return "this Keras loses a mask where it casts, which a SafeModel refuses"
+    return None
+
+
+def check(seed):
+    program = generate(seed)
+    if fault := fault_of_this_keras(program):
+        pytest.skip(fault)
     try:
         runner.check(program)
     except Exception as error:
@@ -53,7 +59,8 @@ def test_a_generated_program(seed):
 
 
 def test_check_raises_no_false_alarm():
-    reports = alarms.reports(SEEDS[:50] if CONFIGURATION == "torch" else SEEDS[:1])
+    sound = [seed for seed in range(80) if not fault_of_this_keras(generate(seed))]
+    reports = alarms.reports(sound[: 50 if CONFIGURATION == "torch" else 1])
     assert alarms.complaints(reports) == []
 
 
