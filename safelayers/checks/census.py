@@ -62,7 +62,7 @@ def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _count(batch: Batch) -> tuple[Any, ...]:
     x, y = slicing.leaves(batch.x), slicing.leaves(batch.y)
-    if any(part.shape[0] != batch.size for part in x + y):
+    if not Batch(batch.x, batch.y).is_aligned:
         raise NotRun("the inputs do not have one row a sample")
     inputs = hashes(x)
     return inputs, inputs + hashes(y, len(x)) if y else inputs, *map(classes_of, y)
@@ -108,11 +108,10 @@ def classes_of(labels: Any) -> Any:
 
 def classes(subject: Subject, place: int) -> list[tuple[Any, str]]:
     """For each side, the class of every row in one array of labels, and what was not read."""
-    if len(subject.sides) < 2:
-        raise NotRun("the validation data does not have the form of the training data")
-    if any(side.is_stream for side in subject.sides):
+    sides = subject.both_sides
+    if any(side.is_stream for side in sides):
         return [(each.ids[place], each.gap) for each in of_both_sides(subject)]
-    return [(classes_of(slicing.leaves(side.seen[0].y)[place]), "") for side in subject.sides]
+    return [(classes_of(slicing.leaves(side.seen[0].y)[place]), "") for side in sides]
 
 
 @evidence

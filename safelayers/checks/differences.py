@@ -25,7 +25,7 @@ def between(parts: list[list[np.ndarray]], is_split: bool) -> str | None:
         spread = np.quantile(gaps, 0.75, axis=0)
         moved = (np.abs(centre - other_centre) > 1.2 * spread) & (spread > 0)
         found = _apart(gaps, other_gaps, 1.8) | _ranks_differ(means, other_means, moved)
-        found &= ~_is_series(other_means)
+        found &= ~is_series(other_means)
         found &= found.sum() >= min(2, len(found))
     if found.any():
         column = int(found.argmax())
@@ -83,7 +83,7 @@ def _ranks_differ(a: np.ndarray, b: np.ndarray, columns: np.ndarray) -> np.ndarr
     return found
 
 
-def _is_series(x: np.ndarray) -> np.ndarray:
+def is_series(x: np.ndarray) -> np.ndarray:
     """The columns in which a row is much like the one before."""
     return np.square(np.diff(x, axis=0)).mean(axis=0) <= x.var(axis=0)
 

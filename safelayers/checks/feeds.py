@@ -44,7 +44,6 @@ class Sample:
     walk: Callable[[], Iterator[Batch]]  # all of the data, a piece at a time
     not_finite: Batch | None = None  # rows that hold NaN or inf
     is_stream: bool = False
-    is_whole: bool = True  # whether `seen` is all there is
     length: int | None = None  # of a stream, in batches
     is_endless: bool = False
     fixed_size: bool = False  # whether every batch of `fit` has one size
@@ -56,7 +55,7 @@ class Sample:
         """In order, and as many as are cheap to work on: spread over what was seen."""
         first = self.seen[0]
         wanted = min(max(rows_a_chunk(first), _BATCH_ROWS), most)
-        if first.size > wanted and len({shape[0] for shape in first.shapes}) == 1:
+        if first.size > wanted and first.is_aligned:
             # Not by a stride, which may be the period of the labels.
             picks = np.random.default_rng(0).choice(first.size, wanted, replace=False)
             return [first.rows(np.sort(picks))]
@@ -98,7 +97,6 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
     return dataclasses.replace(
         sample,
         walk=lambda: (_batch_of(x[i]) for i in itertools.islice(itertools.count(), length)),
-        is_whole=sample.is_whole and len(spread) == length,
         length=length,
         is_endless=length is None,
     )
@@ -170,17 +168,12 @@ def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
     declared = leaves(dataset.element_spec)[0].shape[0]
     length = count if count >= 0 else None
     sample = _read_stream(lambda: dataset, batch_size or declared, seconds, length)
-    if dataset is not given and copies.has_miniature(given):
-        sample.is_whole = False
-        if 0 <= count * count_values(sample.seen[0]) <= _COPIED_VALUES:
-            sample.walk = lambda: map(_batch_of, copies.detached(given, whole=True))
-        else:
-            disturbed = True
-    if disturbed:
+    is_miniature = dataset is not given and copies.has_miniature(given)
+    if is_miniature and 0 <= count * count_values(sample.seen[0]) <= _COPIED_VALUES:
+        sample.walk = lambda: map(_batch_of, copies.detached(given, whole=True))
+    elif is_miniature or disturbed:
         sample.walk = functools.partial(_only_some, sample.seen)
-    return dataclasses.replace(
-        sample, dataset=dataset, disturbed=dataset is given and disturbed, is_endless=count == -1
-    )
+    return dataclasses.replace(sample, dataset=dataset, disturbed=disturbed, is_endless=count == -1)
 
 
 def _only_some(seen: list[Batch]) -> Iterator[Batch]:
@@ -235,7 +228,7 @@ def _read_stream(
     check_rows(Batch(None) if not seen else Batch(leaves(seen[0])[0]))
     first = seen[0]
     # Inputs of several sizes, such as the edges and nodes of a graph, cannot be cut to fewer rows.
-    fixed = batch_size is not None or len({shape[0] for shape in first.shapes}) > 1
+    fixed = batch_size is not None or not first.is_aligned
 
     def cut(batch: Batch) -> Batch:
         return batch if fixed else batch.rows(slice(_rows_to_run(first)))
@@ -250,9 +243,8 @@ def _read_stream(
         seen,
         lambda: map(_batch_of, start()),
         odd,
-        True,
-        is_whole,
-        length,
+        is_stream=True,
+        length=length,
         fixed_size=fixed,
     )
 

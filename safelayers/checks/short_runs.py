@@ -84,7 +84,7 @@ def train(
     is_late, made = countdown(_SECONDS), []
     for batch in itertools.islice(itertools.cycle(cycle), steps):
         made.append(subject.step(batch))
-        if (len(made) >= 3 and is_late()) or not math.isfinite(made[-1].loss) or enough(made):
+        if (len(made) >= 3 and is_late()) or made[-1].has_failed or enough(made):
             break
     return made
 

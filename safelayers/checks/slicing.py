@@ -27,6 +27,11 @@ class Batch(NamedTuple):
     def size(self) -> int:
         return leaves(self)[0].shape[0]
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every array has as many rows, which the edges and nodes of a graph do not."""
+        return len({shape[0] for shape in self.shapes}) == 1
+
     def rows(self, index: Any) -> "Batch":
         return Batch(*(rows(part, index) for part in self))
 
@@ -106,6 +111,11 @@ def joined(batches: list[Batch]) -> Batch:
     return Batch(
         *(tree.map_structure(join, *parts) for parts in zip(*alike or [first], strict=True))
     )
+
+
+def as_table(parts: list[np.ndarray], dtype: str) -> np.ndarray:
+    """All values of each row, side by side."""
+    return np.column_stack([x.reshape(len(x), -1) for x in parts]).astype(dtype, copy=False)
 
 
 def arrays(data: Batch) -> Batch:

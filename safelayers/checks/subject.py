@@ -129,9 +129,7 @@ class Subject:
         model = self.model
         if self._declared_size or probes.has_own_objective(model) or probes.has_own_parts(model):
             return False
-        if any(shape[0] != batch.size for shape in batch.shapes):
-            return False
-        return passes.keeps_rows(model, batch.rows(slice(rows)).x, rows)
+        return batch.is_aligned and passes.keeps_rows(model, batch.rows(slice(rows)).x, rows)
 
     @property
     @evidence
@@ -152,6 +150,14 @@ class Subject:
             if slicing.are_alike(self.batch, self.held_out.batches[0]):
                 return [self.data, self.held_out]
         return [self.data]
+
+    @property
+    def both_sides(self) -> list[Sample]:
+        """For a rule that compares them."""
+        self.held_out  # noqa: B018
+        if len(sides := self.sides) < 2:
+            raise NotRun("the validation data does not have the form of the training data")
+        return sides
 
     @property
     def data(self) -> Sample:
@@ -260,6 +266,10 @@ class Subject:
             for i, (loss, given, index, weights) in enumerate(own)
             if isinstance(given, np.ndarray) and result.outputs[index].ndim
         ]
+
+    def targets_on(self, batch: Batch) -> list[Target]:
+        """From a new typical pass, with the weights as they are now."""
+        return self.targets_of(batch, self.forward(batch.x, self.uses_batch_statistics))
 
     def targets_with(self, labels: Sequence[Batch]) -> list[Target]:
         """The targets, with these labels as their pool."""

@@ -122,7 +122,7 @@ def _leading_rows(count: int, size: int, tolerance: float) -> Any:
 
 def _rows_or_not_run(subject: Subject) -> int:
     batch = subject.batch
-    if batch.size < 2 or any(x.shape[0] != batch.size for x in slicing.leaves(batch.x)):
+    if batch.size < 2 or not slicing.Batch(batch.x).is_aligned:
         raise NotRun("the batch has no rows to vary")
     require_repeatable(subject)
     return batch.size

@@ -29,8 +29,10 @@ def refused(t: Target, *attempts: Callable[[], object]) -> list[Finding]:
 
 
 def run_checks(t: Target, checks: Iterable[Check], weighted: bool = True) -> None:
-    for check in checks if np.isfinite(t.values).all() else ():
-        check(t.scored(weighted))
+    if np.isfinite(t.values).all() and (checks := list(checks)):
+        batch = t.scored(weighted)
+        for check in checks:
+            check(batch)
 
 
 def single_softmax_unit(subject: Subject) -> Iterator[Finding]:
@@ -143,11 +145,7 @@ def refused_by_loss(subject: Subject) -> Iterator[Finding]:
         return
     subject.unless_explained(*HEAD_CODES, *LABEL_CODES)
     for batch in subject.data.batches:
-        is_first = batch is subject.batch
-        result = (
-            subject.typical if is_first else subject.forward(batch.x, subject.uses_batch_statistics)
-        )
-        for t in subject.targets_of(batch, result):
+        for t in subject.targets if batch is subject.batch else subject.targets_on(batch):
             is_judged = t.is_ours and np.isfinite(t.values).all()
             if is_judged and (found := refused(t, functools.partial(t.score, t.values))):
                 yield from found

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import census, probes, slicing
+from safelayers.checks import census, differences, probes, slicing
 from safelayers.checks.report import Finding, NotRun, warning
 from safelayers.checks.scored import Target
 from safelayers.checks.slicing import Batch
@@ -54,7 +54,9 @@ def _chance_of_a_match(subject: Subject) -> float:
     """At most, that two rows agree though neither is a copy: by how seldom parts of rows do."""
     rows = slicing.joined(subject.data.some_rows())
     firsts = np.unique(census.hashes(slicing.leaves(rows[:2])), return_index=True)[1]
-    table = _as_table(_numeric_inputs(rows))[firsts] if _numeric_inputs(rows) else np.zeros((0, 0))
+    if not (inputs := _numeric_inputs(rows)):
+        return 1.0
+    table = slicing.as_table(inputs, "float32")[firsts]
     if len(table) < _FEW_ROWS or np.count_nonzero(np.ptp(table, axis=0)) < 2:
         return 1.0
 
@@ -74,16 +76,12 @@ def _numeric_inputs(rows: Batch) -> list[np.ndarray]:
     return [x for x in inputs if x.dtype.kind in "biuf" and len(x) == rows.size]
 
 
-def _as_table(inputs: list[np.ndarray]) -> np.ndarray:
-    return np.column_stack([x.reshape(len(x), -1) for x in inputs]).astype("float32", copy=False)
-
-
 def leaked_label(subject: Subject) -> Iterator[Finding]:
     subject.targets  # noqa: B018
     rows = slicing.joined(subject.data.some_rows())
     if rows.size < _FEW_ROWS or not (inputs := _numeric_inputs(rows)):
         return
-    table = _as_table(inputs)
+    table = slicing.as_table(inputs, "float32")
     for t in subject.targets_with([rows]):
         labels = t.pool[0][0]
         if labels.dtype.kind not in "biuf":
@@ -171,6 +169,6 @@ def _telling_amounts(table: np.ndarray, y: np.ndarray) -> list[int]:
         return []
     left = np.sqrt(np.abs(1 - np.nan_to_num((y @ x) ** 2 / np.square(x).sum(axis=0) / (y @ y))))
     best, second = np.argsort(left)[:2]
-    is_series = np.square(np.diff(y)).mean() < y.var()  # whose next value is near its last
+    is_series = differences.is_series(y)  # whose next value is near its last
     is_near = not is_series and left[best] < min(0.012, left[second] / 10)
     return [int(best)] if is_near and left[best] >= 1e-5 else np.flatnonzero(left < 1e-5).tolist()

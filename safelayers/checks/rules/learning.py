@@ -208,7 +208,7 @@ def _has_fallen(steps: list[Step]) -> bool:
 
 def _tells_apart(subject: Subject, batch: Batch) -> bool:
     """Whether the predictions now suit their own labels better than each other's."""
-    targets = subject.targets_of(batch, subject.forward(batch.x, subject.uses_batch_statistics))
+    targets = subject.targets_on(batch)
     return any(t.score(t.values) < 0.999 * t.blind_score(t.values) for t in targets)
 
 

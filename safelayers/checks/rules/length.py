@@ -91,11 +91,10 @@ class _Standing(NamedTuple):
 
 
 def _standing(subject: Subject) -> _Standing:
-    training = subject.uses_batch_statistics
     scores = [
         [(t.score(t.values), t.blind_score(t.values)) for t in targets]
         for batch in subject.data.batches
-        if (targets := subject.targets_of(batch, subject.forward(batch.x, training)))
+        if (targets := subject.targets_on(batch))
     ]
     return _Standing(*np.mean(scores, axis=0).sum(axis=0))
 
@@ -104,7 +103,7 @@ def _after(subject: Subject, setting: Setting, steps: int, enough: float = math.
     """Where training stands after so many steps, or once it has gained `enough`."""
     with short_runs.running(subject, setting):
         for done, batch in enumerate(itertools.islice(subject.data.drawn(), steps), 1):
-            if not math.isfinite(subject.step(batch).loss):
+            if subject.step(batch).has_failed:
                 return _Standing(math.nan, math.nan)
             is_due = done >= 8 and done.bit_count() == 1 and enough < math.inf
             if is_due and (standing := _standing(subject)).gain >= enough:

@@ -34,7 +34,7 @@ def linear_model(subject: Subject) -> Iterator[Finding]:
     if not _is_affine(subject):
         return
     rows = slicing.joined(subject.data.some_rows(_ROWS_TO_FIT))
-    x = np.column_stack([x.reshape(len(x), -1) for x in slicing.leaves(rows.x)]).astype("float64")
+    x = slicing.as_table(slicing.leaves(rows.x), "float64")
     for t in subject.targets_with([rows]):
         if (columns := _as_columns(t, t.pool[0][0])) is None:
             continue
@@ -73,7 +73,7 @@ def _is_affine(subject: Subject) -> bool:
     """Whether a mix of two inputs gives that mix everywhere, up to the head. They are far from the
     data, on all of which a ReLU may be linear."""
     size, generator = subject.batch.size, np.random.default_rng(0)
-    if size < 3 or any(x.shape[0] != size for x in slicing.leaves(subject.batch.x)):
+    if size < 3 or not slicing.Batch(subject.batch.x).is_aligned:
         raise NotRun("the batch has no rows to vary")
     if any(getattr(x.dtype, "kind", "O") not in "biuf" for x in slicing.leaves(subject.batch.x)):
         return False

@@ -23,15 +23,19 @@ _STRATIFY = "Give both sides every class: safelayers.data.split((x, y), 0.2, see
 _FORM = "Give it the form of the training data: validation_data=(x, y), or a dataset of batches."
 
 
+def _explained(failure: BaseException, fix: str) -> tuple[str, str]:
+    """Its cause, and its own fix if it is an error of ours that has one."""
+    cause, own = cause_and_fix(failure)
+    return (cause, own) if isinstance(failure, SafeLayersError) and cause else (gist(failure), fix)
+
+
 def unreadable_validation(subject: Subject) -> Iterator[Finding]:
     try:
         subject.held_out  # noqa: B018
     except NotRun as reason:
         if (failure := reason.__cause__) is None:
             raise
-        cause, fix = cause_and_fix(failure)
-        if not isinstance(failure, SafeLayersError) or not cause:
-            cause, fix = gist(failure), _FORM
+        cause, fix = _explained(failure, _FORM)
         yield error(f"Reading the validation data fails. {cause}", fix)
 
 
@@ -48,12 +52,8 @@ def validation_crash(subject: Subject) -> Iterator[Finding]:
         with subject.taken_back():
             loss = probes.loss_in(model.test_on_batch(*batch, return_dict=True))
     except Exception as failure:
-        cause, fix = cause_and_fix(failure)
-        if not isinstance(failure, SafeLayersError) or not cause:
-            cause, fix = (
-                gist(failure),
-                "Write a test_step that suits your train_step." if is_usual else _FORM,
-            )
+        usual_fix = "Write a test_step that suits your train_step." if is_usual else _FORM
+        cause, fix = _explained(failure, usual_fix)
         yield error(
             f"Validation would fail after the first epoch, on data of the shapes {batch.shapes}, "
             f"where training has {subject.batch.shapes}. {cause}",
@@ -122,10 +122,7 @@ def _classes(lone: np.ndarray, ids: np.ndarray, side: str) -> str:
 
 
 def validation_inputs(subject: Subject) -> Iterator[Finding]:
-    subject.held_out  # noqa: B018
-    if len(subject.sides) < 2:
-        raise NotRun("the validation data does not have the form of the training data")
-    sides = [side.some_rows() for side in subject.sides]
+    sides = [side.some_rows() for side in subject.both_sides]
     amounts = [t.labels for t in subject.known_targets if t.family == "regression"]
     inputs = slicing.leaves(subject.batch.x)
     for place, example in enumerate(slicing.leaves(subject.batch[:2])):
