@@ -26,6 +26,7 @@ ORDER = [
     {"images"},
     {"ctc"},
     {"reading"},
+    {"inputs"},
     {"guarding"},
     {"frameworks"},
     {"errors"},

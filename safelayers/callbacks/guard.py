@@ -5,7 +5,7 @@ from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import stack
-from safelayers.models import arguments
+from safelayers.models import fit_arguments
 from safelayers.models.guarded import guard
 from safelayers.models.loops import Lookout
 
@@ -44,4 +44,4 @@ class Guard(Lookout):
         guard(model)
         # A first `fit` has begun before anything of ours stood round it.
         if (names := stack.loop()).get("function") == "fit" and names["self"] is model:
-            arguments.check_fit(model, names)
+            fit_arguments.check_fit(model, names)

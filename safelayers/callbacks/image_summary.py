@@ -9,12 +9,12 @@ import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Callback
-from safelayers.frameworks.inventory import layers_in
+from safelayers.frameworks.introspection import layers_in
 from safelayers.images.formats import checked_range
 from safelayers.images.pictures import Exposure
 from safelayers.images.preview import Preview
+from safelayers.inputs.structures import is_count
 from safelayers.layers.image_tap import ImageTap
-from safelayers.reading.structures import is_count
 
 
 class ImageSummary(Callback):

@@ -17,10 +17,11 @@ from safelayers.checks.rules import STAGES
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import gist
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, probing
-from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.frameworks import check_support, keras
+from safelayers.frameworks.base_classes import refuse_other_generation
+from safelayers.inputs import stream_state
 from safelayers.models.guarded import guard
-from safelayers.reading import outputs, streams
+from safelayers.reading import outputs
 
 __all__ = ["Finding", "Report", "check"]
 
@@ -86,7 +87,7 @@ def check(
         steps_per_epoch,
         validation_steps,
     )
-    if not probing.is_compiled(model):
+    if not check_support.is_compiled(model):
         finding = Finding(
             "not_compiled", "error", f"Model '{model.name}' is not compiled.", "Call model.compile."
         )
@@ -104,7 +105,7 @@ def check(
         scopes.enter_context(isolation.model_kept(model, subject.values, outputs.carrying))
         for source in x, validation_data:
             if source is not None and feeds.is_stream(source):
-                scopes.enter_context(streams.kept(*streams.python_code(source)))
+                scopes.enter_context(stream_state.kept(*stream_state.python_code(source)))
         if plan.has_callback(Guard):
             guard(model)
         report = _judge(subject, show)

@@ -15,7 +15,7 @@ from safelayers.checks import feeds, slicing
 from safelayers.checks.report import NotRun
 from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Subject, evidence
-from safelayers.models.arguments import class_ids
+from safelayers.models.fit_arguments import class_ids
 
 
 @dataclasses.dataclass

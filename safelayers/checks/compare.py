@@ -7,12 +7,12 @@ import numpy as np
 from safelayers.checks.passes import Call, Pass
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
-from safelayers.frameworks import inventory
+from safelayers.frameworks import introspection
 
 
 def tolerance(subject: Subject) -> float:
     """What rounding may change, relative to the largest value."""
-    layers = inventory.layers_in(subject.model)
+    layers = introspection.layers_in(subject.model)
     return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
 
 

@@ -27,7 +27,7 @@ from safelayers.checks.slicing import (
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, stack
 from safelayers.frameworks.dataset_steps import is_dataset
-from safelayers.reading import dataset_kinds, streams
+from safelayers.inputs import dataset_inspection, stream_state
 
 BATCHES = 4  # that the model is run on
 READ_SECONDS = 1.5
@@ -123,7 +123,7 @@ def _afresh(stream: Any) -> Iterator[Any]:
         yield from stream
         return
     function, arguments = _maker_of(stream)
-    with streams.kept(function, *arguments.values()):
+    with stream_state.kept(function, *arguments.values()):
         yield from function(*arguments.values())
 
 
@@ -157,20 +157,20 @@ def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
-    from safelayers.reading import copies  # which imports TensorFlow
+    from safelayers.inputs import dataset_copies
 
     dataset, disturbed, count = given, False, int(given.cardinality())
-    if dataset_kinds.remembers_its_passes(given):
+    if dataset_inspection.remembers_its_passes(given):
         try:
-            dataset = copies.detached(given)
+            dataset = dataset_copies.detached(given)
         except SafeLayersError:
             disturbed = True
     declared = leaves(dataset.element_spec)[0].shape[0]
     length = count if count >= 0 else None
     sample = _read_stream(lambda: dataset, batch_size or declared, seconds, length)
-    is_miniature = dataset is not given and copies.has_miniature(given)
+    is_miniature = dataset is not given and dataset_copies.has_miniature(given)
     if is_miniature and 0 <= count * count_values(sample.seen[0]) <= _COPIED_VALUES:
-        sample.walk = lambda: map(_batch_of, copies.detached(given, whole=True))
+        sample.walk = lambda: map(_batch_of, dataset_copies.detached(given, whole=True))
     elif is_miniature or disturbed:
         sample.walk = functools.partial(_only_some, sample.seen)
     return dataclasses.replace(sample, dataset=dataset, disturbed=disturbed, is_endless=count == -1)

@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import generators, internals, inventory, native, probing, tree
+from safelayers.frameworks import (
+    check_support,
+    internals,
+    introspection,
+    native,
+    random_state,
+    tree,
+)
 from safelayers.guarding import snapshots
 
 _SEED = 7
@@ -18,7 +25,7 @@ _SEED = 7
 def model_kept(model: Any, values: snapshots.Values, *others: Any) -> Iterator[None]:
     """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
     with snapshots.kept(model, *others, values=values, tensors=True):
-        probing.step_afresh(model)
+        check_support.step_afresh(model)
         yield
 
 
@@ -27,9 +34,9 @@ def own_randomness() -> Iterator[None]:
     """Draw from a fixed seed, and leave every global generator and name counter as it was."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(snapshots.global_generators_kept())
-        stack.enter_context(snapshots.kept(*stack.enter_context(generators.keras_globals())))
+        stack.enter_context(snapshots.kept(*stack.enter_context(random_state.keras_globals())))
         # A seeded kernel counts its calls. Under another seed, ours are other kernels.
-        stack.enter_context(generators.tensorflow_seed(2**30 + _SEED))
+        stack.enter_context(random_state.tensorflow_seed(2**30 + _SEED))
         random.seed(_SEED)
         np.random.seed(_SEED)
         if torch := sys.modules.get("torch"):
@@ -45,7 +52,9 @@ def training_state(model: Any, trainers: Iterable[Any] = ()) -> list[Any]:
         *(v for each in trainers for v in internals.optimizer_state(each)),
     ]
     # Keras 3 does not count these among a model's variables.
-    states = [getattr(x, "states", None) for x in inventory.layers_in(model) if hasattr(x, "cell")]
+    states = [
+        getattr(x, "states", None) for x in introspection.layers_in(model) if hasattr(x, "cell")
+    ]
     return list(
         {id(v): v for v in [*variables, *tree.flatten(states)] if native.is_variable(v)}.values()
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safelayers.frameworks import inventory, keras
+from safelayers.frameworks import introspection, keras
 
 _RANDOM = ("Dropout", "AlphaDropout", "Gaussian", "Random")
 
@@ -13,7 +13,7 @@ def minds_the_flag(layer: Any) -> bool:
         return True
     if isinstance(layer, keras.layers.RNN):
         return any(getattr(layer.cell, name, 0) for name in ("dropout", "recurrent_dropout"))
-    names = [cls.__name__ for cls in type(layer).__mro__ if not inventory.is_custom(cls)]
+    names = [cls.__name__ for cls in type(layer).__mro__ if not introspection.is_custom(cls)]
     return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
 
 

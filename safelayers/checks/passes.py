@@ -11,25 +11,24 @@ from safelayers.checks import isolation
 from safelayers.checks.layer_kinds import looks_up_ids
 from safelayers.frameworks import (
     Tensor,
+    check_support,
     dtype_of,
-    generators,
     get_mask,
-    intercepted,
     internals,
-    inventory,
+    introspection,
     is_dense,
     native,
     ops,
-    probing,
+    random_state,
     set_mask,
     to_numpy,
     to_tensor,
-    traces,
     tree,
+    wrap_method,
 )
-from safelayers.guarding import snapshots
+from safelayers.guarding import dry_runs, snapshots
 from safelayers.reading import outputs
-from safelayers.reading.proofs import Head
+from safelayers.reading.head_inference import Head
 
 
 @dataclasses.dataclass
@@ -61,7 +60,7 @@ class Pass:
 def tensors(data: Any) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, np.ndarray) and x.dtype.kind in "OSU":
-            return probing.text_tensor(x)
+            return check_support.text_tensor(x)
         return to_tensor(x) if isinstance(x, np.ndarray) else x
 
     return tree.map_structure(convert, data)
@@ -86,7 +85,7 @@ def _dense(x: Any) -> list[Tensor]:
 
 def build(model: Any, x: Any) -> None:
     if native.steps == "function":  # there each operation by itself would be compiled
-        traces.rehearse(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
+        dry_runs.dry_run(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
     else:
         internals.call_as_keras_does(model, tensors(x), False)
 
@@ -98,7 +97,7 @@ def keeps_rows(model: Any, x: Any, rows: int) -> bool:
         return {y.shape[0] for y in _dense(internals.call_as_keras_does(model, x, False))}
 
     try:
-        return traces.rehearse(sizes, tensors(x)) == {rows}
+        return dry_runs.dry_run(sizes, tensors(x)) == {rows}
     except Exception:
         return False
 
@@ -113,7 +112,7 @@ class Forward:
 
     def __init__(self, model: Any, record: bool = True, eager: bool = False) -> None:
         self.model, self.eager = model, eager or model.run_eagerly
-        self.layers = inventory.visible_layers(model) if record else []
+        self.layers = introspection.user_layers(model) if record else []
         self._programs: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}
 
     def __call__(
@@ -137,7 +136,7 @@ class Forward:
                 with snapshots.stateless(changing, list(zip(variables, values, strict=True))):
                     return self._record(x, training, nudges, facts)
 
-            self._programs[key] = probing.for_few_calls(run, self.eager), facts
+            self._programs[key] = check_support.for_few_calls(run, self.eager), facts
         program, facts = self._programs[key]
         structure, masks, arrays = tree.map_structure(_array, program(values, x, nudges))
         *callers, has_added_losses = facts
@@ -147,7 +146,7 @@ class Forward:
     def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
         """Keras 3's variables, and the values that they have in this pass."""
         own = [v for v in self.model.variables if isinstance(v, keras3.Variable)]
-        variables = list({id(v): v for v in [*generators.shared_states(), *own]}.values())
+        variables = list({id(v): v for v in [*random_state.shared_states(), *own]}.values())
         return variables, [
             snapshots.read(v) + np.uint8(101)
             if reseed and v.name == "seed_generator_state"
@@ -177,7 +176,7 @@ class Forward:
             seen.append((layer, len(given), given[0], y, masks[0] if masks else None))
             return result
 
-        with intercepted(self.layers, around):
+        with wrap_method(self.layers, around):
             result = internals.call_as_keras_does(self.model, x, training)
         # One layer's output is the next one's input, and is copied out only once.
         recorded: dict[int, tuple[int, Tensor]] = {}
@@ -185,5 +184,5 @@ class Forward:
             parts = x, y, mask, get_mask(y)
             keys = [recorded.setdefault(id(part), (len(recorded), part))[0] for part in parts]
             facts.append((layer, count, keys))
-        facts.append(len(self.model.losses) > probing.count_regularisers(self.model))
+        facts.append(len(self.model.losses) > check_support.count_regularisers(self.model))
         return result, [get_mask(y) for y in tree.flatten(result)], dict(recorded.values())

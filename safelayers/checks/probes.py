@@ -10,30 +10,29 @@ import numpy as np
 from safelayers.checks import isolation, passes
 from safelayers.frameworks import (
     Tensor,
+    check_support,
     containers,
-    intercepted,
     internals,
-    inventory,
+    introspection,
     keras,
     native,
     ops,
-    probing,
+    patch_attributes,
     setting,
-    shadowed,
     to_numpy,
-    traces,
     tree,
+    wrap_method,
 )
-from safelayers.guarding import optimizers, snapshots
+from safelayers.guarding import dry_runs, optimizers, snapshots
 from safelayers.reading import outputs
-from safelayers.reading.proofs import Head
+from safelayers.reading.head_inference import Head
 
 _STEP_METHODS = ("train_step", "compute_step", "compute_loss", "compute_loss_and_updates")
 
 
 def has_own_objective(model: Any) -> bool:
     """Whether the user wrote the step or its loss."""
-    return inventory.overrides(model, *_STEP_METHODS)
+    return introspection.overrides(model, *_STEP_METHODS)
 
 
 def has_own_parts(model: Any) -> bool:
@@ -41,7 +40,8 @@ def has_own_parts(model: Any) -> bool:
     metrics = containers.given_metrics(internals.metric_container(model))
     given = (x for x in [*tree.flatten(model.loss), *metrics] if callable(x))
     return any(
-        inventory.is_custom(x if inspect.isroutine(x) else inventory.function_of(x)) for x in given
+        introspection.is_custom(x if inspect.isroutine(x) else introspection.function_of(x))
+        for x in given
     )
 
 
@@ -50,8 +50,10 @@ def has_metrics(model: Any) -> bool:
 
 
 def has_own_layers(model: Any) -> bool:
-    layers = [model, *inventory.visible_layers(model)]
-    return any(inventory.is_custom(type(x)) or isinstance(x, keras.layers.Lambda) for x in layers)
+    layers = [model, *introspection.user_layers(model)]
+    return any(
+        introspection.is_custom(type(x)) or isinstance(x, keras.layers.Lambda) for x in layers
+    )
 
 
 def loss_in(logs: dict[str, Any]) -> float:
@@ -80,7 +82,7 @@ class GradientTap:
         self.places = {id(v): i for i, v in enumerate(self.variables)}
         self.offered: set[int] = set()  # the places of those that went to an optimizer
         self.connected: set[int] = set()  # and of those whose gradient was not None
-        self.peaks = probing.Outlet(len(self.variables))
+        self.peaks = check_support.Outlet(len(self.variables))
 
     def _tapped(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         gradients, variables, run = internals.read_update(optimizer, apply, *args, **kwargs)
@@ -114,7 +116,7 @@ class GradientTap:
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> tuple[dict[str, Any], np.ndarray]:
         """Train on one batch. Gives the logs, and a peak for each of `variables`."""
-        scaled = self.scales_loss and probing.APPLIES_SCALED_GRADIENTS
+        scaled = self.scales_loss and check_support.APPLIES_SCALED_GRADIENTS
         divisor = float(to_numpy(internals.loss_scale(self.model.optimizer))) if scaled else 1.0
         self.model.reset_metrics()
         stateless = native.steps == "function"
@@ -123,7 +125,7 @@ class GradientTap:
             if stateless
             else (self._tapped, internals.apply)
         )
-        with intercepted(optimizers.of(self.model), *tap):
+        with wrap_method(optimizers.of(self.model), *tap, all_threads=True):
             logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
         peaks = self.peaks.read()
         return logs, np.where(np.isnan(peaks), np.inf, peaks) / divisor
@@ -140,7 +142,7 @@ def flags_seen(layers: list[Any]) -> Iterator[dict[int, bool]]:
         seen[id(layer)] = seen.get(id(layer), False) or ops.is_tensor(flag) or flag in (True,)
         return call(*args, **kwargs)
 
-    with intercepted(layers, around):
+    with wrap_method(layers, around):
         yield seen
 
 
@@ -153,7 +155,7 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
     if container is None or not has_own_objective(model):
         yield seen
         return
-    name = probing.SCORING_METHOD
+    name = check_support.SCORING_METHOD
     train_step, score = native.with_autograph(model.train_step), getattr(container, name)
 
     def step(*args: Any) -> Any:
@@ -171,9 +173,9 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
         return score(*args)
 
     with (
-        shadowed(model, train_step=step),
-        shadowed(container, **{name: scored}),
-        intercepted([model], around),
+        patch_attributes(model, train_step=step),
+        patch_attributes(container, **{name: scored}),
+        wrap_method([model], around),
     ):
         yield seen
 
@@ -198,8 +200,8 @@ def trace_open_batch(model: Any, x: Any, y: Any) -> None:
         internals.compiled_loss(model, y, internals.call_as_keras_does(model, x, False))
 
     if native.steps == "graph" and not model.run_eagerly:
-        with traces.unobserved():
-            probing.trace_with_open_batch(run, *passes.tensors((x, y)))
+        with dry_runs.as_dry_run():
+            check_support.trace_with_open_batch(run, *passes.tensors((x, y)))
 
 
 def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[Any, ...]]:
@@ -208,7 +210,7 @@ def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[
     if container is None or y is None:
         return []
     if not container.built:
-        with contextlib.suppress(Exception), traces.unobserved():  # it is built before it fails
+        with contextlib.suppress(Exception), dry_runs.as_dry_run():  # it is built before it fails
             internals.compiled_loss(model, passes.tensors(y), passes.tensors(result.structure))
     places = {id(output): index for index, output in enumerate(result.outputs)}
     rows = internals.compiled_losses(model, y, result.structure, weights)
@@ -220,13 +222,13 @@ def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[
 
 
 def weighs_every_output(model: Any, result: passes.Pass, scored: int) -> bool:
-    weights = probing.loss_weights(model)
+    weights = check_support.loss_weights(model)
     return scored >= len(result.outputs) and not any(weight == 0 for weight in weights)
 
 
 def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool]]:
     """The compiled metrics of one output, and whether each is weighted. A step must have run."""
-    groups = probing.metrics_of(model, result.structure, index)
+    groups = check_support.metrics_of(model, result.structure, index)
     return [
         (m, weighted)
         for group, weighted in zip(groups, (False, True), strict=True)
@@ -239,7 +241,7 @@ def score(part: Any, y: Any, y_pred: Tensor, weights: Any, head: Head) -> np.nda
     """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
     y, weights = passes.tensors((y, weights))
     ours = type(part).__module__.startswith("safelayers.")
-    y, y_pred, weights = probing.as_handed_over(y, y_pred, weights, reads_mask=ours)
+    y, y_pred, weights = check_support.as_handed_over(y, y_pred, weights, reads_mask=ours)
     with setting(outputs.script, iter([head])):
         if not isinstance(part, keras.metrics.Metric):
             return to_numpy(part(y, y_pred, weights))

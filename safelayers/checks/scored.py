@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from safelayers.checks import passes, probes
-from safelayers.frameworks import containers, inventory, to_tensor
+from safelayers.frameworks import containers, introspection, to_tensor
 from safelayers.losses.base import SafeLoss
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
-from safelayers.reading import stock
-from safelayers.reading.contradictions import Pairing
-from safelayers.reading.evidence import Scored
-from safelayers.reading.proofs import SQUASHED, Head, Kind
+from safelayers.reading import builtin_specs
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+from safelayers.reading.static_checks import StaticCheck
+from safelayers.reading.value_checks import ScoredBatch
 
 CROSSENTROPIES = ("sparse", "categorical", "binary")
 
@@ -33,7 +33,7 @@ class Target:
 
     @property
     def loss_name(self) -> str:
-        function = inventory.function_of(self.loss)
+        function = introspection.function_of(self.loss)
         return getattr(function, "__name__", type(function).__name__)
 
     @property
@@ -42,16 +42,16 @@ class Target:
 
     @property
     def is_custom(self) -> bool:
-        return inventory.is_custom(inventory.function_of(self.loss))
+        return introspection.is_custom(introspection.function_of(self.loss))
 
     @property
     def is_poisson(self) -> bool:
         return self.loss_name == "poisson" and not self.is_custom
 
     def setting(self, name: str, default: Any = None) -> Any:
-        if (reader := stock.own_reader(self.loss)) is not None:
+        if (reader := builtin_specs.own_reader(self.loss)) is not None:
             return getattr(reader, name, default)
-        return inventory.arguments_of(self.loss).get(name, default)
+        return introspection.arguments_of(self.loss).get(name, default)
 
     @functools.cached_property
     def family(self) -> str | None:
@@ -59,7 +59,7 @@ class Target:
         if isinstance(self.loss, CTCLoss):
             return "ctc"
         if not isinstance(self.loss, AutoCrossentropy):
-            family = getattr(stock.assumption_of(self.loss), "family", None)
+            family = getattr(builtin_specs.builtin_spec(self.loss), "family", None)
             return None if family == "hinge" else family
         if task := self.setting("task"):
             return "binary" if task == "multilabel" else task
@@ -68,21 +68,23 @@ class Target:
         return "categorical" if self.same_shape else "sparse"
 
     @functools.cached_property
-    def pairing(self) -> Pairing | None:
+    def pairing(self) -> StaticCheck | None:
         """What a guarded step knows of a loss of Keras's on this output."""
-        if (assumed := stock.assumption_of(self.loss)) is None:
+        if (assumed := builtin_specs.builtin_spec(self.loss)) is None:
             return None
-        pairing = Pairing(assumed, self.head, self.labels.shape, self.values.shape)
+        pairing = StaticCheck(assumed, self.head, self.labels.shape, self.values.shape)
         return (
-            pairing if pairing.is_readable and assumed.takes is not stock.Takes.ANYTHING else None
+            pairing
+            if pairing.is_readable and assumed.takes is not builtin_specs.Takes.ANYTHING
+            else None
         )
 
-    def scored(self, weighted: bool = True) -> Scored:
+    def scored(self, weighted: bool = True) -> ScoredBatch:
         """The batch, as a stock part is handed it."""
         weights = containers.weights_handed(self.weights if weighted else None, self.mask)
         parts = self.labels, self.values, weights, self.mask
         labels, values, weights, mask = (None if x is None else to_tensor(x) for x in parts)
-        return Scored(labels, values, weights, mask, excused=True)
+        return ScoredBatch(labels, values, weights, mask, excused=True)
 
     @property
     def stock_family(self) -> str | None:
@@ -159,7 +161,9 @@ class Target:
 
     def score(self, values: np.ndarray, part: Any = None, weighted: bool = True) -> float:
         """The loss, or a metric, on the batch's labels, were the output these values."""
-        if self.is_ours and self.head.kind in SQUASHED:  # in a step it would have the logits
+        if (
+            self.is_ours and self.head.kind in SOFTMAX_OR_SIGMOID
+        ):  # in a step it would have the logits
             values = values.clip(1e-28, 1 - 2.0**-23)
         y_pred, weights = passes.masked(values, self.mask), self.weights if weighted else None
         part = self.loss if part is None else part

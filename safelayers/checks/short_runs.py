@@ -15,7 +15,7 @@ from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Step, Subject, evidence
 from safelayers.checks.wording import cause_and_fix
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, native, shadowed
+from safelayers.frameworks import keras, native, patch_attributes
 from safelayers.guarding import optimizers, snapshots
 from safelayers.models.guarded import guard
 
@@ -56,7 +56,7 @@ def _adam(subject: Subject) -> dict[str, Any]:
         adam = keras.mixed_precision.LossScaleOptimizer(adam)
     # JAX keeps its traces by function, and must not take one optimizer's for another's.
     own = {"train_step": lambda *args: step(*args)} if native.steps == "function" else {}
-    with shadowed(subject.model, optimizer=adam):
+    with patch_attributes(subject.model, optimizer=adam):
         subject.keep_optimizers()
     return {"optimizer": adam, "train_function": None, **own}
 
@@ -66,7 +66,7 @@ def running(subject: Subject, setting: Setting) -> Iterator[None]:
     """Steps made inside use this setting, and are taken back at the end."""
     subject.require_a_step()
     model, attributes = subject.model, _adam(subject) if setting.adam else {}
-    with shadowed(model, **attributes), subject.taken_back():
+    with patch_attributes(model, **attributes), subject.taken_back():
         if setting.rate is not None:
             optimizers.rate_variable(model.optimizer).assign(setting.rate)
         yield

@@ -19,9 +19,9 @@ from safelayers.checks.report import Finding, NotRun
 from safelayers.checks.scored import Target
 from safelayers.checks.slicing import Batch
 from safelayers.checks.wording import describe, gist
-from safelayers.frameworks import inventory, keras, probing
+from safelayers.frameworks import check_support, introspection, keras
 from safelayers.guarding import optimizers, snapshots
-from safelayers.models import batches
+from safelayers.models import batch_checks
 from safelayers.models.safe_model import SafeModel
 
 T = TypeVar("T")
@@ -93,12 +93,12 @@ class Subject:
         model = self.model
         inputs = None if probes.has_own_objective(model) else getattr(model, "inputs", None)
         if feeds.is_stream(data.x):
-            batches.check_source(inputs, data.x)
+            batch_checks.check_source(inputs, data.x)
         size = self.plan.batch_size or self._declared_size
         sample = feeds.read(data, size, self.reading_seconds)
         sample.fixed_size |= self._declared_size is not None
         if sample.is_stream:
-            batches.check_batch(inputs, tuple(sample.seen[0]))
+            batch_checks.check_batch(inputs, tuple(sample.seen[0]))
         first = sample.batches[0]
         if (rows := feeds.affordable_rows(first)) < first.size and self._takes_rows(first, rows):
             sample.batches = [batch.rows(slice(rows)) for batch in sample.batches]
@@ -200,7 +200,7 @@ class Subject:
         try:
             yield
         finally:
-            probing.drop_last_state(self.model)
+            check_support.drop_last_state(self.model)
             for restore in self._restorers:
                 restore()
 
@@ -227,17 +227,17 @@ class Subject:
 
     @property
     def layers(self) -> list[Any]:
-        return inventory.visible_layers(self.model)
+        return introspection.user_layers(self.model)
 
     @property
     def stateful_layers(self) -> list[Any]:
-        inner = inventory.sublayers(self.model)
+        inner = introspection.sublayers(self.model)
         return [x for x in inner if isinstance(x, keras.layers.RNN) and x.stateful]
 
     @property
     def uses_batch_statistics(self) -> bool:
         norm = keras.layers.BatchNormalization
-        return any(isinstance(x, norm) and x.trainable for x in inventory.sublayers(self.model))
+        return any(isinstance(x, norm) and x.trainable for x in introspection.sublayers(self.model))
 
     @property
     @evidence
@@ -355,7 +355,7 @@ class Subject:
         """The first step, on the batch that most rules look at."""
         self.tap  # noqa: B018
         # A SafeModel follows the layers' calls itself, and has settled the flags by then.
-        watched = [] if isinstance(self.model, SafeModel) else inventory.sublayers(self.model)
+        watched = [] if isinstance(self.model, SafeModel) else introspection.sublayers(self.model)
         with (
             probes.flags_seen(list(filter(minds_the_flag, watched))) as self.flags,
             probes.handovers_seen(self.model) as self.handovers,

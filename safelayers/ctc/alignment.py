@@ -6,9 +6,9 @@ from safelayers.ctc.frames import read_frames
 from safelayers.ctc.lattice import BEST_PATH, Lattice
 from safelayers.ctc.loss import read_targets
 from safelayers.ctc.transcripts import PAD
-from safelayers.frameworks import Tensor, keeping_weights, native, ops
+from safelayers.frameworks import Tensor, native, ops, restore_weights_on_error
 from safelayers.guarding import faults
-from safelayers.reading.shifting import below, largest_of, log_sum
+from safelayers.reading.log_softmax import below, largest_of, log_sum
 
 
 class Alignment(NamedTuple):
@@ -19,7 +19,7 @@ class Alignment(NamedTuple):
 
 
 @native.uncompiled
-@keeping_weights()
+@restore_weights_on_error()
 def ctc_align(
     labels: Any,
     logits: Any,

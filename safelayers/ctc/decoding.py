@@ -8,9 +8,9 @@ from safelayers.ctc.frames import Frames, class_id, integer, read_frames
 from safelayers.ctc.lexicon import Trie, read_lexicon
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, keeping_weights, native, ops
+from safelayers.frameworks import Tensor, native, ops, restore_weights_on_error
 from safelayers.guarding import faults
-from safelayers.reading.shifting import log_sum, shifted
+from safelayers.reading.log_softmax import log_sum, shifted
 
 # Each prefix is compared with every other, so a frame's work grows with the square of the width.
 MAX_BEAM_WIDTH = 4096
@@ -65,7 +65,7 @@ def separator_id(given: Any, classes: int, blank: int, owner: str) -> int:
 
 
 @native.uncompiled
-@keeping_weights()
+@restore_weights_on_error()
 def ctc_decode(
     logits: Any,
     blank: int = 0,

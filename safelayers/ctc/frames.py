@@ -11,10 +11,10 @@ from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.guarding import faults
-from safelayers.reading.heads import class_logits
+from safelayers.inputs.ragged import in_foreign_graph
+from safelayers.reading.broadcasting import fits, sample_weights
+from safelayers.reading.output_logits import class_logits
 from safelayers.reading.outputs import output_mask
-from safelayers.reading.ragged import in_foreign_graph
-from safelayers.reading.weighting import fits, sample_weights
 
 
 class Frames(NamedTuple):

@@ -13,7 +13,7 @@ from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy
 from safelayers.guarding import faults
-from safelayers.reading.ragged import fill_rows
+from safelayers.inputs.ragged import fill_rows
 
 
 class Trie(NamedTuple):

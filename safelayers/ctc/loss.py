@@ -10,9 +10,9 @@ from safelayers.ctc.host import on_host
 from safelayers.ctc.lattice import ALL_PATHS, Lattice
 from safelayers.ctc.transcripts import PAD, read_labels, too_long
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, Tensors, keeping_weights, native, ops, to_tensor
+from safelayers.frameworks import Tensor, Tensors, native, ops, restore_weights_on_error, to_tensor
 from safelayers.guarding import faults
-from safelayers.reading.shifting import below, largest_of, log_of
+from safelayers.reading.log_softmax import below, largest_of, log_of
 
 
 class Targets(NamedTuple):
@@ -25,7 +25,7 @@ class Targets(NamedTuple):
 
 
 @native.uncompiled
-@keeping_weights()
+@restore_weights_on_error()
 def ctc_loss(
     labels: Any,
     logits: Any,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.frameworks import Tensor, dtype_of, ops, to_float
-from safelayers.reading.heads import SUM_TOLERANCE
+from safelayers.reading.output_logits import SUM_TOLERANCE
 
 # The blank's value and that of the other classes. Each is finite and exact in every float type.
 _AS_LOGITS, _AS_PROBABILITIES = (-0.0, -9984.0), (1.0, -0.0)

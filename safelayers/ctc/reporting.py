@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, native, ops, traces
-from safelayers.guarding import faults
+from safelayers.frameworks import Tensor, native, ops
+from safelayers.guarding import dry_runs, faults
 
 
 def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | bool:
@@ -15,7 +15,7 @@ def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | 
     A clean array gives plain False, which costs an eager framework nothing.
     """
     if isinstance(bad, np.ndarray):
-        if not bad.any() or traces.rehearsing():
+        if not bad.any() or dry_runs.in_dry_run():
             return False
         index = tuple(np.argwhere(bad)[0])
         found = [float(x) for x in (*index, *(value[index] for value in values))]

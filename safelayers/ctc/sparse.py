@@ -8,8 +8,8 @@ from safelayers.ctc.reporting import report_first
 from safelayers.ctc.transcripts import PAD, as_rows, count, extent, read_labels, too_long
 from safelayers.frameworks import Tensor, ops
 from safelayers.guarding import faults
+from safelayers.inputs.ragged import call_from_graph, in_foreign_graph, to_tensorflow
 from safelayers.reading.outputs import output_mask
-from safelayers.reading.ragged import call_from_graph, in_foreign_graph, to_tensorflow
 
 
 class CTCInputs(NamedTuple):

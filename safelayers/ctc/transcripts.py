@@ -11,9 +11,9 @@ from safelayers.ctc.reporting import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, ops, to_numpy
 from safelayers.guarding import faults
+from safelayers.inputs.ragged import fill_rows, in_foreign_graph
+from safelayers.reading.broadcasting import fits
 from safelayers.reading.labels import EXACT_UP_TO
-from safelayers.reading.ragged import fill_rows, in_foreign_graph
-from safelayers.reading.weighting import fits
 
 PAD = -1
 

@@ -17,8 +17,8 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, setting
 from safelayers.images import image_layers, pixel_range
 from safelayers.images.targets import as_keys
+from safelayers.inputs import stream_state, structures
 from safelayers.layers.augment import Augment, flattened
-from safelayers.reading import streams, structures
 
 _SURVEYED = 1024  # samples among which to look for one that is not dark
 
@@ -43,7 +43,7 @@ def label_keys(augment: Any) -> list[str]:
 @contextlib.contextmanager
 def _no_draws_in_python(function: Any) -> Iterator[None]:
     """The function runs only once, while it is traced, so such a draw would never change."""
-    used = streams.reachable(function)
+    used = stream_state.reachable(function)
     own = [
         x
         for x in used

@@ -9,9 +9,8 @@ import tensorflow as tf
 from safelayers.data.elements import each, first
 from safelayers.data.padding import Padding, question
 from safelayers.errors import SafeLayersError
-from safelayers.guarding import assertions
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import dataset_assertions, structures
+from safelayers.inputs.structures import Path
 
 _FIX = (
     "Only one axis is padded: the first, or with `buckets` whichever varies. "
@@ -42,7 +41,7 @@ def ranked(samples: Any, padding: Padding) -> Any:
             value, x = padding.value(path, example), tf.cast(x, padding.dtype(path, example))
             if value is None:
                 is_full = tf.reduce_prod(x.bounding_shape()) == tf.size(x, x.row_splits.dtype)
-                assertions.require(is_full, [question(path, example)])
+                dataset_assertions.require(is_full, [question(path, example)])
             return x.to_tensor(None if value is None else np.array(value, x.dtype.as_numpy_dtype))
         x = tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else x
         return tf.ensure_shape(x, [None] * structures.at(example, path).shape.rank)
@@ -93,7 +92,7 @@ def measure(samples: Any) -> dict[Path, np.ndarray]:
     paths = list(_unknown(samples))
     if not paths:
         return {}
-    with assertions.our_errors():
+    with dataset_assertions.our_errors():
         chunks = list(each(samples, lambda sample: _shapes(sample, paths)).batch(4096))
     return {path: np.concatenate([chunk[i] for chunk in chunks]) for i, path in enumerate(paths)}
 
@@ -120,8 +119,10 @@ def padded(
             message = [start, sizes[0], " in one and ", sizes[tf.argmax(differs)], " in another. "]
             if padding.value(path, spec) is None:
                 other_axes = tf.reduce_any((sizes != sizes[0])[:, 1:])
-                assertions.require(other_axes | ~tf.reduce_any(differs), [question(path, spec)])
-            assertions.require(~tf.reduce_any(differs), [*message, _FIX])
+                dataset_assertions.require(
+                    other_axes | ~tf.reduce_any(differs), [question(path, spec)]
+                )
+            dataset_assertions.require(~tf.reduce_any(differs), [*message, _FIX])
         return batch
 
     with_shapes = each(samples, lambda sample: (sample, _shapes(sample, rigid)))

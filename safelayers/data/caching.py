@@ -21,7 +21,7 @@ from safelayers.data.fingerprints import fingerprint
 from safelayers.data.sample_files import Layout, Records, checksum
 from safelayers.data.sources import Source, Stored
 from safelayers.errors import SafeLayersError
-from safelayers.guarding import assertions
+from safelayers.inputs import dataset_assertions
 
 _CHUNK = 16  # samples that go to Python at a time
 _log = logging.getLogger("safelayers")
@@ -73,7 +73,7 @@ def _write(samples: Any, records: Records) -> bytes:
     """Store all the samples, and give their checksums."""
     checksums = array.array("I")
     chunks = records.layout.encoded(samples, _CHUNK)
-    with assertions.our_errors():
+    with dataset_assertions.our_errors():
         for chunk in chunks.prefetch(1).as_numpy_iterator():
             records.write(chunk)
             checksums.extend(checksum(chunk, row) for row in range(len(chunk[0])))

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.errors import SafeLayersError
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import structures
+from safelayers.inputs.structures import Path
 
 EMPTY = "The source is empty. Check the file pattern, filter or split that made it."
 _MOST_INPUTS = 4  # where a few samples and a few of a model's inputs would look alike

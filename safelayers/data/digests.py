@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from safelayers.frameworks import datasets
-from safelayers.reading.copies import from_graph, graph_of
+from safelayers.inputs.dataset_copies import from_graph, graph_of
 
 # The input in which each of these operations gets the names of its files.
 _READERS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.frameworks import Tensor, datasets, generators
+from safelayers.frameworks import Tensor, datasets, random_state
 
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniform",
@@ -19,7 +19,7 @@ _STATELESS = {
 
 def seeded_by_argument(seed: int | None) -> contextlib.AbstractContextManager[None]:
     """TensorFlow mixes its global seed into a dataset's own. With one given, it is hidden."""
-    return contextlib.nullcontext() if seed is None else generators.tensorflow_seed(None)
+    return contextlib.nullcontext() if seed is None else random_state.tensorflow_seed(None)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from safelayers.data.columns import EMPTY
 from safelayers.errors import SafeLayersError
-from safelayers.guarding.assertions import our_errors
+from safelayers.inputs.dataset_assertions import our_errors
 
 
 def whole(dataset: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -40,8 +40,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if _listeners and event in ("open", "os.listdir", "os.scandir"):
         path = "." if arguments[0] is None else arguments[0]
         if not isinstance(path, int) and not (event == "open" and arguments[2] & os.O_WRONLY):
-            for listener in _listeners:
-                listener.add(path)
+            for gradient_hook in _listeners:
+                gradient_hook.add(path)
 
 
 @functools.cache

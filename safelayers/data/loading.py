@@ -18,18 +18,17 @@ from safelayers.data.sources import Source
 from safelayers.data.storage import describe
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import datasets
-from safelayers.frameworks.inventory import layers_in
-from safelayers.guarding import assertions
+from safelayers.frameworks.introspection import layers_in
 from safelayers.images import image_layers, randomness
-from safelayers.reading import streams, structures
-from safelayers.reading.dataset_kinds import OUR_OWN
+from safelayers.inputs import dataset_assertions, stream_state, structures
+from safelayers.inputs.dataset_inspection import OUR_OWN
 
 _WINDOW = 1024
 _FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
 
 
 def _layers_of(function: Any) -> list[Any]:
-    found = filter(image_layers.is_layer, streams.reachable(function))
+    found = filter(image_layers.is_layer, stream_state.reachable(function))
     return list({id(part): part for x in found for part in layers_in(x)}.values())
 
 
@@ -55,7 +54,7 @@ def _built_outside(function: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _no_mixing(function: Any, role: str) -> Iterator[None]:
     """Keras's mixing layers pass over a single image in silence."""
-    names = streams.names_in(function.__code__) if inspect.isfunction(function) else ()
+    names = stream_state.names_in(function.__code__) if inspect.isfunction(function) else ()
     idle = [name for name in names if name in ("CutMix", "MixUp")]  # made on the spot
 
     def watched(layer: Any) -> Callable[..., Any]:
@@ -94,7 +93,8 @@ def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any)
     except Exception as error:
         given = structures.mapped(lambda _, x: f"{x.dtype.name} {x.shape}", sample)
         raise SafeLayersError(
-            f"`{role}` failed on a symbolic sample: {assertions.cause(error)}\nLike a function for "
+            f"`{role}` failed on a symbolic sample: {dataset_assertions.cause(error)}\n"
+            "Like a function for "
             f"Dataset.map, it gets tensors, here {given}, with a tuple unpacked. For NumPy, PIL "
             "or OpenCV code, use safelayers.data.py_map."
         ) from error
@@ -158,7 +158,7 @@ def loaded(
                 retry(key)
             except tf.errors.OpError as error:
                 sample = f"sample {int(source.row(own(key)))} ({describe(source.sample(own(key)))})"
-                cause = assertions.cause(error)
+                cause = dataset_assertions.cause(error)
                 return f"`{role}` failed on {sample}: {cause} Mend it, or leave it out."
         return ""
 
@@ -166,7 +166,7 @@ def loaded(
         return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string, OUR_OWN), ())
 
     def raises(message: Any) -> bool:
-        assertions.require_empty(message)
+        dataset_assertions.require_empty(message)
         return False
 
     def load_window(parts: Any) -> Any:

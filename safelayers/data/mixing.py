@@ -9,11 +9,10 @@ import tensorflow as tf
 from safelayers.data.elements import each
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras
-from safelayers.guarding import assertions
 from safelayers.images import image_layers, randomness
+from safelayers.inputs import dataset_assertions, structures
+from safelayers.inputs.structures import Path
 from safelayers.layers.augment import flattened
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
 
 _MOST_CLASSES = 10**6
 
@@ -92,7 +91,7 @@ class Mixer:
                 f"{self._kind} cannot count the labels of an endless source. {ask}"
             )
         labels = each(samples, lambda sample: tf.reshape(structures.at(sample, self._paths[1]), ()))
-        with assertions.our_errors():
+        with dataset_assertions.our_errors():
             found = np.concatenate(list(labels.batch(4096).as_numpy_iterator()))
         if self._labels.dtype.is_integer and found.max() < _MOST_CLASSES:
             return max(int(found.max()) + 1, 2)
@@ -143,5 +142,5 @@ class Mixer:
         bad = (ids < 0) | (ids >= classes) | (ids != tf.floor(ids))
         cure = f", but it mixes class ids from 0 to {classes - 1}. Mend the label, or `classes`."
         message = [f"{self._kind} got the label ", ids[tf.argmax(bad)], cure]
-        assertions.require(~tf.reduce_any(bad), message)
+        dataset_assertions.require(~tf.reduce_any(bad), message)
         return tf.one_hot(tf.cast(ids, tf.int32), classes)

@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from safelayers.data.elements import each
 from safelayers.data.padding import Padding
-from safelayers.guarding import assertions
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import dataset_assertions, structures
+from safelayers.inputs.structures import Path
 
 _SURVEYED = 1024  # a stream need not end, so later samples are checked as they are batched
 
@@ -28,7 +27,7 @@ def _holds(samples: Any, path: Path) -> bool:
         return _are_distributions(structures.at(sample, path))
 
     any_rows = False
-    with assertions.our_errors():
+    with dataset_assertions.our_errors():
         for rows in each(samples.take(_SURVEYED), verdicts).as_numpy_iterator():
             if not rows.all():
                 return False
@@ -63,7 +62,7 @@ def checked(batches: Any, paths: list[Path]) -> Any:
                 "samples, which are padded with zeros, but other rows in a later one. Mend that "
                 "label, or say how to pad, as in pad=(0, -1) for several labels a step."
             )
-            assertions.require(tf.reduce_all(fit), [message])
+            dataset_assertions.require(tf.reduce_all(fit), [message])
         return batch
 
     return each(batches, check) if paths else batches

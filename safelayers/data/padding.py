@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.errors import SafeLayersError
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import structures
+from safelayers.inputs.structures import Path
 
 
 class Padding:

@@ -20,10 +20,10 @@ from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras
-from safelayers.guarding.assertions import WithOurErrors
+from safelayers.inputs.dataset_assertions import WithOurErrors
+from safelayers.inputs.stream_state import reachable
+from safelayers.inputs.structures import is_count
 from safelayers.layers.augment import Augment
-from safelayers.reading.streams import reachable
-from safelayers.reading.structures import is_count
 
 
 def pipeline(

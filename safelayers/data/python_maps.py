@@ -17,10 +17,9 @@ from safelayers.data.python_values import (
     stacked,
 )
 from safelayers.errors import SafeLayersError
-from safelayers.guarding import assertions
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
-from safelayers.reading.weighting import fits
+from safelayers.inputs import dataset_assertions, structures
+from safelayers.inputs.structures import Path
+from safelayers.reading.broadcasting import fits
 
 _ARRAYS = (np.ndarray, np.generic)
 _MOST_TRIES = 256  # samples to look through for a result with no empty part
@@ -68,7 +67,7 @@ class _Mapper:
         return self._fn, self._many, repr(self._spec), repr(self.specs)
 
     def learn(self, elements: Any, shapes: Any) -> None:
-        with assertions.our_errors():
+        with dataset_assertions.our_errors():
             for row, element in elements:
                 flat = [part.numpy() for part in _flat(element)]
                 self.example = self._result(row, flat)
@@ -223,7 +222,7 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
         specs = list(mapper.specs.values())
         dtypes = [tf.string, *(spec.dtype for spec in specs), *[tf.int32] * len(specs) * many]
         message, *parts = tf.numpy_function(mapper, [row, *_flat(element)], dtypes)
-        assertions.require_empty(message)
+        dataset_assertions.require_empty(message)
         arrays, shapes = parts[: len(specs)], parts[len(specs) :]
         for array, spec in zip(arrays, specs, strict=True):
             array.set_shape(spec.shape)

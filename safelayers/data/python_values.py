@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data import columns, storage
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import structures
+from safelayers.inputs.structures import Path
 
 
 class Text(str):

@@ -13,8 +13,8 @@ from safelayers.data import chains
 from safelayers.data.elements import each, first, size_of
 from safelayers.data.sample_files import Layout, Records
 from safelayers.errors import SafeLayersError
-from safelayers.guarding import assertions
-from safelayers.reading.dataset_kinds import OUR_OWN, python_functions
+from safelayers.inputs import dataset_assertions
+from safelayers.inputs.dataset_inspection import OUR_OWN, python_functions
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
 _BUFFER_BYTES = 128 * 2**20
@@ -49,7 +49,7 @@ def fits(dataset: Any) -> bool:
     ):
         return count <= buffer_size(first(dataset))
     count = size = 0
-    with assertions.our_errors():
+    with dataset_assertions.our_errors():
         for sizes in each(dataset, size_of).batch(_LEAST_SAMPLES).as_numpy_iterator():
             count, size = count + len(sizes), size + sizes.sum()
             if size > _BUFFER_BYTES and count > _LEAST_SAMPLES:
@@ -78,7 +78,7 @@ class Shuffler:
         """Likewise, if the samples of each row come together, and the rows in a random order."""
         if self.buffer is None:
             size = buffer_size(first(keys))
-            with assertions.our_errors():
+            with dataset_assertions.our_errors():
                 rows = keys.map(lambda row, _: row).take(size)
                 found = len(first(rows.unique().take(_ENOUGH_RUNS).batch(_ENOUGH_RUNS)))
             if found == _ENOUGH_RUNS:
@@ -98,7 +98,7 @@ class Shuffler:
 
 
 def _at_most(count: int, dataset: Any) -> bool:
-    with assertions.our_errors():
+    with dataset_assertions.our_errors():
         return not list(dataset.skip(count).take(1))
 
 
@@ -121,7 +121,7 @@ class _Spool:
             message, *outputs = tf.numpy_function(
                 function, inputs, [tf.string, *dtypes], name=OUR_OWN
             )
-            assertions.require_empty(message)
+            dataset_assertions.require_empty(message)
             return outputs
 
         def begin(number: Any) -> Any:

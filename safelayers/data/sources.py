@@ -12,9 +12,9 @@ from safelayers.data import chains, columns, shuffling, storage
 from safelayers.data.elements import each, first, size_of, whole
 from safelayers.data.sample_files import Records
 from safelayers.data.shuffling import Shuffler
-from safelayers.guarding.assertions import WithOurErrors
-from safelayers.reading import structures
-from safelayers.reading.dataset_kinds import OUR_OWN
+from safelayers.inputs import structures
+from safelayers.inputs.dataset_assertions import WithOurErrors
+from safelayers.inputs.dataset_inspection import OUR_OWN
 
 CORES = os.cpu_count() or 1
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from safelayers.data import chains, columns, strata
 from safelayers.errors import SafeLayersError
-from safelayers.guarding import assertions
+from safelayers.inputs import dataset_assertions
 
 
 def split(
@@ -87,7 +87,7 @@ def _split_dataset(
         return tf.strings.to_hash_bucket_strong(tf.strings.join(list(parts)), 2**62, [seed, 1])
 
     def digests() -> np.ndarray:
-        with assertions.our_errors():
+        with dataset_assertions.our_errors():
             chunks = list(dataset.map(digest, tf.data.AUTOTUNE).batch(4096))
         if not chunks:
             raise SafeLayersError(columns.EMPTY)
@@ -116,7 +116,9 @@ def _split_dataset(
 
     def side(inside: bool, size: int) -> Any:
         kept = dataset.filter(lambda *element: (digest(*element) <= values[cut]) == inside)
-        return assertions.WithOurErrors(kept.apply(tf.data.experimental.assert_cardinality(size)))
+        return dataset_assertions.WithOurErrors(
+            kept.apply(tf.data.experimental.assert_cardinality(size))
+        )
 
     return side(False, len(found) - sizes[cut]), side(True, sizes[cut])
 
@@ -126,6 +128,6 @@ def _at_rows(dataset: Any, flags: np.ndarray) -> Any:
         return tf.data.Dataset.from_tensor_slices(columns.select(tensors, np.flatnonzero(flags)))
     flagged = tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices(flags), dataset)
     kept = flagged.filter(lambda flag, _: flag).map(lambda _, element: element)
-    return assertions.WithOurErrors(
+    return dataset_assertions.WithOurErrors(
         kept.apply(tf.data.experimental.assert_cardinality(flags.sum()))
     )

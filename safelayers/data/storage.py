@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import to_numpy
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import structures
+from safelayers.inputs.structures import Path
 
 _TEXT = str | bytes | os.PathLike
 

@@ -7,10 +7,23 @@ of Keras does not offer in public (`keras_3.py`).
 """
 
 from safelayers.frameworks.active import internals, native, ops
-from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, Tensors, keras, tree
-from safelayers.frameworks.parts import Callback, Layer, Loss, Metric, register
-from safelayers.frameworks.patching import intercepted, setting, shadowed
-from safelayers.frameworks.stack import keeping_weights
+from safelayers.frameworks.base_classes import Callback, Layer, Loss, Metric, register
+from safelayers.frameworks.config import (
+    FRAMEWORK,
+    LEGACY,
+    KerasLayer,
+    KerasLoss,
+    KerasMetric,
+    KerasModel,
+    KerasOptimizer,
+    KerasVariable,
+    Tensor,
+    Tensors,
+    keras,
+    tree,
+)
+from safelayers.frameworks.patching import patch_attributes, setting, wrap_method
+from safelayers.frameworks.stack import restore_weights_on_error
 from safelayers.frameworks.tensors import (
     dtype_of,
     get_mask,
@@ -27,6 +40,12 @@ __all__ = [
     "FRAMEWORK",
     "LEGACY",
     "Callback",
+    "KerasLayer",
+    "KerasLoss",
+    "KerasMetric",
+    "KerasModel",
+    "KerasOptimizer",
+    "KerasVariable",
     "Layer",
     "Loss",
     "Metric",
@@ -34,21 +53,21 @@ __all__ = [
     "Tensors",
     "dtype_of",
     "get_mask",
-    "intercepted",
     "internals",
     "is_concrete",
     "is_dense",
     "is_symbolic",
-    "keeping_weights",
     "keras",
     "native",
     "ops",
+    "patch_attributes",
     "register",
+    "restore_weights_on_error",
     "set_mask",
     "setting",
-    "shadowed",
     "to_float",
     "to_numpy",
     "to_tensor",
     "tree",
+    "wrap_method",
 ]

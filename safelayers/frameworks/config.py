@@ -12,6 +12,13 @@ from safelayers.errors import SafeLayersError
 
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = Sequence[Tensor]
+# These are for annotations. Under tf_keras the objects are of its classes of the same names.
+KerasModel: TypeAlias = keras3.Model
+KerasLayer: TypeAlias = keras3.layers.Layer
+KerasVariable: TypeAlias = keras3.Variable
+KerasOptimizer: TypeAlias = keras3.optimizers.Optimizer
+KerasLoss: TypeAlias = keras3.losses.Loss
+KerasMetric: TypeAlias = keras3.metrics.Metric
 
 # The spellings that TensorFlow itself accepts.
 LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")

@@ -8,7 +8,7 @@ import numpy as np
 from safelayers.frameworks.config import LEGACY, keras, tree
 
 
-class StandIn:
+class LossProxy:
     """Takes a loss's place in its container. A call of the loss itself cannot be intercepted."""
 
     def __init__(self, loss: Any, output: str | None, around: Callable[..., Any]) -> None:
@@ -22,15 +22,15 @@ class StandIn:
 
 
 def bare(loss: Any) -> Any:
-    return loss.loss if isinstance(loss, StandIn) else loss
+    return loss.loss if isinstance(loss, LossProxy) else loss
 
 
-def with_stand_ins(container: Any, around: Callable[..., Any]) -> dict[str, Any]:
+def with_proxies(container: Any, around: Callable[..., Any]) -> dict[str, Any]:
     """What to shadow in a built container. Of several outputs, each stand-in knows its own."""
     if LEGACY:
         names = container._output_names if len(container._losses) > 1 else [None]
         pairs = zip(container._losses, names, strict=False)
-        return {"_losses": [loss and StandIn(loss, name, around) for loss, name in pairs]}
+        return {"_losses": [loss and LossProxy(loss, name, around) for loss, name in pairs]}
 
     def name(row: Any) -> str | None:
         if len(container._flat_losses) < 2:
@@ -38,7 +38,7 @@ def with_stand_ins(container: Any, around: Callable[..., Any]) -> dict[str, Any]
         return row.name if container.output_names else "/".join(map(str, row.path))
 
     rows = container._flat_losses
-    return {"_flat_losses": [x._replace(loss=StandIn(x.loss, name(x), around)) for x in rows]}
+    return {"_flat_losses": [x._replace(loss=LossProxy(x.loss, name(x), around)) for x in rows]}
 
 
 def _groups(container: Any) -> list[tuple[Any, bool]]:

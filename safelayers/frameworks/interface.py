@@ -125,7 +125,7 @@ class Framework(abc.ABC):
         return found
 
     @abc.abstractmethod
-    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+    def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         """`function(*data)`, on tensors that have a history but no meaning. No state changes."""
 
     @abc.abstractmethod
@@ -172,7 +172,7 @@ class Framework(abc.ABC):
         type. They are cast only after the upstream gradient, and so a loss scale, is applied.
         """
 
-    def with_row_slopes(
+    def with_row_gradients(
         self, value: Callable[..., Tensor], slope: Any, x: Tensor, *constants: Tensor
     ) -> Tensor:
         """`value(x, *constants)`, a number for each row, with a gradient that XLA fuses whole.
@@ -183,8 +183,13 @@ class Framework(abc.ABC):
         return value(x, *constants)
 
     @abc.abstractmethod
-    def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
-        """Zeros to add to `like`. A gradient with respect to `anchor` hands theirs to `hear`."""
+    def gradient_hook(
+        self, like: Tensor, anchor: Tensor, on_gradient: Callable[[Tensor], None]
+    ) -> Tensor:
+        """Return zeros to add to `like`.
+
+        A backward pass towards `anchor` calls `on_gradient` with the gradient of that sum.
+        """
 
     @abc.abstractmethod
     def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -230,7 +235,7 @@ class Framework(abc.ABC):
         """Whether `x` is a variable that has its value. It reads no attribute of other objects."""
         return issubclass(type(x), keras3.Variable) and x._value is not None
 
-    def own_copy(self, variable: Any) -> Any:
+    def local_variable(self, variable: Any) -> Any:
         """The variable that this replica writes to."""
         return variable
 
@@ -241,7 +246,7 @@ class Framework(abc.ABC):
         """`x`, safe from later updates in place."""
         return x
 
-    def take_back(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
+    def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
         """Put these snapshots back if `stop`, with no word to the host. They are used up."""
         for variable, value in zip(variables, before, strict=True):
             variable.assign(self.ops.where(stop, value, self.read(variable)))

@@ -18,7 +18,7 @@ from safelayers.frameworks.config import Tensor, keras, tree
 from safelayers.frameworks.containers import bare
 from safelayers.frameworks.interface import Function, Objective, on_tensors
 from safelayers.frameworks.keras_3 import Keras3, Scope
-from safelayers.frameworks.patching import shadowed
+from safelayers.frameworks.patching import patch_attributes
 
 
 class UnderKeras2(on_tensorflow.Native):
@@ -26,7 +26,7 @@ class UnderKeras2(on_tensorflow.Native):
         autograph = tf.__internal__.autograph
         return autograph.tf_convert(function, autograph.control_status_ctx())
 
-    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+    def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         tf.function(function).get_concrete_function(*on_tensors(on_tensorflow.spec_of, data))
 
     def scaled(self, optimizer: Any, loss: Tensor) -> Tensor:
@@ -77,12 +77,12 @@ class Keras2(Keras3):
         # It clears the losses on a call that no other encloses.
         enclosed = {"in_call": True} if watchful else {}
         state = _with_flag(context._state, training)
-        return shadowed(context, _state=state, enter=enter, **enclosed)
+        return patch_attributes(context, _state=state, enter=enter, **enclosed)
 
     def outside_phase(self) -> Scope:
         if self.inside_layer():
             return contextlib.nullcontext()
-        return shadowed(call_context(), _state=_with_flag(call_context()._state, None))
+        return patch_attributes(call_context(), _state=_with_flag(call_context()._state, None))
 
     def takes_flag(self, model: Any) -> bool:
         return True

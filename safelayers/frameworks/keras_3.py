@@ -11,13 +11,14 @@ import keras as keras3
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 from keras.src.backend.common.masking import set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.common.symbolic_scope import SymbolicScope, in_symbolic_scope
 from keras.src.models import functional
 from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
 from safelayers.frameworks.call_context import Observer, ScopedContext
 from safelayers.frameworks.config import Tensor, keras, tree
 from safelayers.frameworks.containers import bare
-from safelayers.frameworks.patching import shadowed
+from safelayers.frameworks.patching import patch_attributes
 
 Scope = contextlib.AbstractContextManager[Any]
 _CONTEXT = "current_call_ctx"
@@ -31,6 +32,9 @@ class Keras3:
     optimizer_arguments: Any = {"learning_rate": 0.0}  # noqa: RUF012 (what the base class demands)
     takes_python_iterators = True  # in `train_function` on TensorFlow
     divides_mean_losses = False  # among the replicas, after the loss has returned
+    # Inside this scope Keras knows that tensors are placeholders, as when it builds a model.
+    symbolic_scope = SymbolicScope
+    in_symbolic_scope = staticmethod(in_symbolic_scope)
 
     # The training flag
 
@@ -78,7 +82,7 @@ class Keras3:
 
     def frozen(self, layer: Any) -> Scope:
         """For BatchNorm, whose `trainable` would also change its weights'."""
-        return shadowed(layer, _trainable=False)
+        return patch_attributes(layer, _trainable=False)
 
     # The state of layers
 
@@ -103,7 +107,7 @@ class Keras3:
 
     def losses_kept(self, layer: Any) -> Scope:
         """Another call of a layer would clear the `add_loss` terms that a step has yet to add."""
-        return shadowed(layer, _losses=[], _loss_ids=set())
+        return patch_attributes(layer, _losses=[], _loss_ids=set())
 
     def added_losses(self, layer: Any) -> list[Tensor]:
         """The layer's own `add_loss` terms and activity losses."""

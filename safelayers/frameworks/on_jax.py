@@ -82,7 +82,7 @@ class Native(Framework):
 
         return run
 
-    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+    def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         specs = on_tensors(lambda x: keras3.KerasTensor(tuple(x.shape), x.dtype), data)
         keras3.src.backend.compute_output_spec(function, *specs)
 
@@ -130,7 +130,7 @@ class Native(Framework):
         run.defvjp(lambda *x: function(*x, wanted=(True,) * count), pull)  # XLA drops unused ones
         return run(*inputs, *constants)
 
-    def with_row_slopes(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
+    def with_row_gradients(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
         def with_tangent(inputs: Tensors, tangents: Tensors) -> tuple[Tensor, Tensor]:
             rows = value(*inputs)
             return rows, jnp.sum(slope(jnp.ones_like(rows), *inputs) * tangents[0], -1)
@@ -139,11 +139,13 @@ class Native(Framework):
         function.defjvp(with_tangent)
         return function(x, *constants)
 
-    def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
+    def gradient_hook(
+        self, like: Tensor, anchor: Tensor, on_gradient: Callable[[Tensor], None]
+    ) -> Tensor:
         zeros = functools.partial(jnp.zeros, like.shape, like.dtype)
 
         def pull(_: None, slope: Tensor) -> tuple[None]:
-            hear(slope)
+            on_gradient(slope)
             return (None,)
 
         function = jax.custom_vjp(lambda _: zeros())

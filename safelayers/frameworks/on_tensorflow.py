@@ -124,7 +124,7 @@ class Native(Framework):
 
         return found if self.in_xla() else tf.cond(found, fail, lambda: found)
 
-    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+    def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         specs = on_tensors(spec_of, data)
         with keras3.StatelessScope():
             tf.function(function, autograph=False).get_concrete_function(*specs)
@@ -176,17 +176,19 @@ class Native(Framework):
 
         return run(*map(tf.convert_to_tensor, inputs))  # a variable must be read outside
 
-    def with_row_slopes(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
+    def with_row_gradients(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
         def run(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
             return value(x, *constants), lambda up: slope(tf.convert_to_tensor(up), x, *constants)
 
         return tf.custom_gradient(run)(x) if self.in_xla() else value(x, *constants)
 
-    def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
+    def gradient_hook(
+        self, like: Tensor, anchor: Tensor, on_gradient: Callable[[Tensor], None]
+    ) -> Tensor:
         zeros = tf.zeros_like(like)
 
         def backward(slope: Any) -> list[None]:
-            hear(tf.convert_to_tensor(slope))
+            on_gradient(tf.convert_to_tensor(slope))
             return [None]
 
         return tf.custom_gradient(lambda _: (tf.identity(zeros), backward))(anchor)
@@ -219,7 +221,7 @@ class Native(Framework):
     def is_variable(self, x: Any) -> bool:
         return issubclass(type(x), tf.Variable) or super().is_variable(x)
 
-    def own_copy(self, variable: Any) -> Any:
+    def local_variable(self, variable: Any) -> Any:
         if isinstance(variable, keras3.Variable):
             variable = variable._value
         elif hasattr(variable, "_cast_dtype"):  # tf_keras's, under mixed precision
@@ -228,9 +230,9 @@ class Native(Framework):
         return variable._get() if mirrored else variable
 
     def read(self, variable: Any) -> Tensor:
-        return self.own_copy(variable).read_value()
+        return self.local_variable(variable).read_value()
 
-    def take_back(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
+    def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
         """A choice fuses with the update under XLA. In a plain graph it would copy everything."""
 
         def assign() -> None:
@@ -238,7 +240,7 @@ class Native(Framework):
                 variable.assign(value)
 
         if self.in_xla() or self.replicas() > 1:  # replicas cannot write inside a branch
-            super().take_back(stop, variables, before)
+            super().rollback_if(stop, variables, before)
         elif variables:
             tf.cond(stop, assign, lambda: None)
 
@@ -246,7 +248,7 @@ class Native(Framework):
         sparse = isinstance(gradient, tf.IndexedSlices) and variable.constraint is None
         if not sparse or self.in_xla() or self.replicas() > 1:
             return variable
-        return _Rows(self.own_copy(variable), gradient.indices)
+        return _Rows(self.local_variable(variable), gradient.indices)
 
     def replicas(self, model: Any = None) -> int:
         if tf.distribute.in_cross_replica_context():

@@ -20,7 +20,7 @@ from safelayers.frameworks.interface import (
     on_tensors,
     refuse_second_derivative,
 )
-from safelayers.frameworks.patching import shadowed
+from safelayers.frameworks.patching import patch_attributes
 from safelayers.frameworks.torch_shortcuts import Operations
 
 
@@ -68,7 +68,7 @@ class Native(Framework):
     def uncompiled(self, function: Function) -> Function:
         return torch.compiler.disable(function)
 
-    def run_on_stand_ins(self, function: Callable[..., None], data: Any) -> None:
+    def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         def ones(x: Tensor) -> Tensor:
             dtype = keras3.backend.standardize_dtype(x.dtype)
             return of_torch.tracked(self.ops.ones([n or 2 for n in x.shape], dtype))
@@ -108,8 +108,10 @@ class Native(Framework):
         wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in inputs)
         return _WithGradients.apply(lambda: function(*inputs, *constants, wanted=wanted), *inputs)
 
-    def listener(self, like: Tensor, anchor: Tensor, hear: Callable[[Tensor], None]) -> Tensor:
-        return _Listener.apply(anchor, like.detach(), hear)
+    def gradient_hook(
+        self, like: Tensor, anchor: Tensor, on_gradient: Callable[[Tensor], None]
+    ) -> Tensor:
+        return _Listener.apply(anchor, like.detach(), on_gradient)
 
     def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
         with torch.enable_grad():
@@ -138,7 +140,7 @@ class Native(Framework):
         if (ddp := _ddp(model)) is None:
             loss, rest = objective()
         else:  # it sums only what passed through it, and a step may go round the model's `call`
-            with shadowed(ddp, _run_ddp_forward=lambda _: objective()):
+            with patch_attributes(ddp, _run_ddp_forward=lambda _: objective()):
                 loss, rest = ddp(None)
         model.zero_grad()
         if weights := model.trainable_weights:
@@ -155,7 +157,7 @@ class Native(Framework):
     def snapshot(self, x: Tensor) -> Tensor:
         return x.detach().clone()
 
-    def take_back(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
+    def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
         factor = stop.int()
         for variable, old in zip(variables, before, strict=True):
             new = variable.value.detach()
@@ -236,11 +238,11 @@ class _Slope(torch.autograd.Function):
 
 class _Listener(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, anchor: Tensor, like: Tensor, hear: Any) -> Tensor:
-        context.hear = hear
+    def forward(context: Any, anchor: Tensor, like: Tensor, on_gradient: Any) -> Tensor:
+        context.on_gradient = on_gradient
         return torch.zeros_like(like)
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[None, None, None]:
-        context.hear(slope.detach())
+        context.on_gradient(slope.detach())
         return None, None, None

@@ -1,6 +1,13 @@
-"""Changes that last for one `with` block."""
+"""Changes to an object that last for one `with` block.
+
+The blocks may overlap, end in any order and run in several threads. When the last one has ended,
+the object is as it was before the first.
+"""
 
 import contextlib
+import dataclasses
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -8,10 +15,18 @@ from typing import Any, TypeVar
 from safelayers.frameworks.config import LEGACY
 
 T = TypeVar("T")
+# A wrapper is called as `wrapper(owner, method, *args, **kwargs)`, in place of the method.
+Wrapper = Callable[..., Any]
+
+_ABSENT = object()
+_lock = threading.RLock()
+# For an object's id and an attribute's name, what each open block has covered, the oldest first.
+_covered: dict[tuple[int, str], list["_Patch"]] = {}
 
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Give a context variable this value inside the block."""
     token = variable.set(value)
     try:
         yield value
@@ -19,47 +34,115 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
         variable.reset(token)
 
 
+def _write(owner: object, name: str, value: object) -> None:
+    """Set or delete an attribute without Keras's `__setattr__`, which would track the value."""
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    elif value is _ABSENT:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = value
+
+
+class _Patch:
+    """One attribute that has been replaced. Its users hold the lock."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self.owner, self.name, self.previous = owner, name, vars(owner).get(name, _ABSENT)
+        _covered.setdefault((id(owner), name), []).append(self)
+        _write(owner, name, value)
+
+    def undo(self) -> None:
+        patches = _covered[id(self.owner), self.name]
+        index = patches.index(self)
+        del patches[index]
+        if index < len(patches):  # A later patch is still open, and will restore the value.
+            patches[index].previous = self.previous
+        else:
+            _write(self.owner, self.name, self.previous)
+        if not patches:
+            del _covered[id(self.owner), self.name]
+
+
 @contextlib.contextmanager
-def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes on one object, out of sight of Keras's tracking."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+def patch_attributes(owner: object, **attributes: object) -> Iterator[None]:
+    """Set attributes on one object. Every thread sees them."""
+    with _lock:
+        patches = [_Patch(owner, name, value) for name, value in attributes.items()]
     try:
         yield
     finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(before)
+        with _lock:
+            for patch in patches:
+                patch.undo()
+
+
+@dataclasses.dataclass(eq=False)
+class _Registration:
+    wrapper: Wrapper
+    thread: int | None  # With None, the wrapper applies in every thread.
+
+
+class _WrappedMethod:
+    """A method that passes each call through the wrappers of the calling thread."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.registrations: tuple[_Registration, ...] = ()
+        # tf_keras runs a layer's `call` through autograph, which would stop at our function.
+        converts = LEGACY and name == "call" and hasattr(owner, "_autographed_call")
+        original = owner._autographed_call() if converts else getattr(owner, name)
+
+        def on_instance(*args: Any, **kwargs: Any) -> Any:
+            return self._chain(owner, original)(*args, **kwargs)
+
+        def on_class(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            return self._chain(instance, original.__get__(instance))(*args, **kwargs)
+
+        replacement = on_class if isinstance(owner, type) else on_instance
+        vars(replacement)["wrapped_method"] = self
+        self.patch = _Patch(owner, name, replacement)
+
+    def _chain(self, owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
+        thread = threading.get_ident()
+        for registration in self.registrations:
+            if registration.thread in (thread, None):
+                method = functools.partial(registration.wrapper, owner, method)
+        return method
+
+    def remove(self, registration: _Registration) -> None:
+        self.registrations = tuple(x for x in self.registrations if x is not registration)
+        if not self.registrations:
+            self.patch.undo()
+
+
+def is_wrapped(method: object) -> bool:
+    """Whether this attribute was put in place by `wrap_method`."""
+    return hasattr(method, "wrapped_method")
 
 
 @contextlib.contextmanager
-def intercepted(
-    owners: Iterable[Any], around: Callable[..., Any], method: str = "call", any_call: bool = False
+def wrap_method(
+    owners: Iterable[object], wrapper: Wrapper, name: str = "call", all_threads: bool = False
 ) -> Iterator[None]:
-    """Have `around(owner, method, *args, **kwargs)` run in place of each owner's method.
+    """Have `wrapper(owner, method, *args, **kwargs)` run in place of each owner's method.
 
-    This is the only way to see into objects that the user made: their layers and optimizers.
-    A `call` of the instance's own may be traced already, and is left alone unless `any_call`.
+    An owner is an instance, or a class that defines the method. Calls from other threads go
+    straight to the method unless `all_threads` is set. The newest wrapper is the outermost, and
+    one that is in place already is not added again.
     """
-
-    def replacement(owner: Any, name: str, earlier: list[Any]) -> Callable[..., Any]:
-        converts = LEGACY and not earlier and name == "call" and hasattr(owner, "_autographed_call")
-        inner = owner._autographed_call() if converts else getattr(owner, name)
-
-        def replaced(*args: Any, **kwargs: Any) -> Any:
-            return around(owner, inner, *args, **kwargs)
-
-        vars(replaced)["arounds"] = [*earlier, around]
-        return replaced
-
-    with contextlib.ExitStack() as undo:
-        for owner in owners:
-            quantised = method == "call" and getattr(owner, "quantization_mode", None)
-            name = "quantized_call" if quantised else method
-            own = vars(owner).get(name)
-            earlier = getattr(own, "arounds", [])
-            is_open = own is None or earlier or method != "call" or any_call
-            if is_open and around not in earlier:  # else another replica's thread has it
-                undo.enter_context(shadowed(owner, **{name: replacement(owner, name, earlier)}))
+    registration = _Registration(wrapper, None if all_threads else threading.get_ident())
+    methods = []
+    try:
+        with _lock:
+            for owner in owners:
+                method = getattr(vars(owner).get(name), "wrapped_method", None)
+                method = method or _WrappedMethod(owner, name)
+                known = [(x.wrapper, x.thread) for x in method.registrations]
+                if (wrapper, registration.thread) not in known:
+                    method.registrations += (registration,)
+                    methods.append(method)
         yield
+    finally:
+        with _lock:
+            for method in methods:
+                method.remove(registration)

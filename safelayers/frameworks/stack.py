@@ -132,7 +132,7 @@ class _PastKeras(SafeLayersError):
 
 
 @contextlib.contextmanager
-def keeping_weights() -> Iterator[None]:
+def restore_weights_on_error() -> Iterator[None]:
     """Surrounds a part that may raise inside the step of a model that has no guard."""
     try:
         yield

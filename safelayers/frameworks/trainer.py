@@ -6,7 +6,7 @@ from typing import Any
 
 from safelayers.frameworks.active import ops
 from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, keras, tree
-from safelayers.frameworks.patching import shadowed
+from safelayers.frameworks.patching import patch_attributes
 
 
 class Trainer(keras.Model):
@@ -46,7 +46,7 @@ class Trainer(keras.Model):
         """On JAX they are those of the forward pass, whatever `compute_loss` goes on to call."""
         if FRAMEWORK != "jax":
             return contextlib.nullcontext()
-        return shadowed(self, _losses_override=self.losses)
+        return patch_attributes(self, _losses_override=self.losses)
 
     if LEGACY:
 
@@ -90,4 +90,4 @@ def with_one_more_sharding(model: Any, group: int, sharding: Any) -> Any:
         groups[group] = [*groups[group], sharding]
         return tuple(groups)
 
-    return shadowed(model, _get_state_sharding_spec=shardings)
+    return patch_attributes(model, _get_state_sharding_spec=shardings)

@@ -15,7 +15,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, is_concrete, native, ops, setting, to_numpy, traces
+from safelayers.frameworks import Tensor, is_concrete, native, ops, setting, to_numpy
+from safelayers.guarding import dry_runs
 
 MAX_EVIDENCE = 6
 # A patient step keeps tensors up to this size, so that only a fault pays for its evidence.
@@ -33,7 +34,7 @@ class Fault(NamedTuple):
 
 
 class Unexplained(str):
-    """A message that tells what is not finite, but not why. `origins.py` can search for that."""
+    """A message that tells what is not finite, but not why. `nan_trace.py` can search for that."""
 
 
 @dataclasses.dataclass
@@ -99,7 +100,7 @@ def report(
     as Python floats. Neither function may hold a tensor of the batch, since both outlast the step.
     A layer passes `assertion=False`: an assertion calls Python, which an exported graph cannot.
     """
-    if traces.rehearsing():
+    if dry_runs.in_dry_run():
         return ops.zeros((), "bool")
     ledger: Ledger | None = running.get()
     if notes := _notes.get():
@@ -134,7 +135,7 @@ def report_first(bad: Tensor, describe: Describe, values: Tensor, assertion: boo
 def can_report(x: Tensor) -> bool:
     """Whether a fault in `x` would reach a guarded step: not from inside a loop or a branch."""
     ledger = running.get()
-    if ledger is None or traces.rehearsing():
+    if ledger is None or dry_runs.in_dry_run():
         return False
     return is_concrete(x) or native.trace_of(native.primal(x)) is ledger.trace
 

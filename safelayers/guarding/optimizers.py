@@ -10,13 +10,13 @@ from safelayers.frameworks import (
     Tensor,
     Tensors,
     internals,
-    inventory,
+    introspection,
     keras,
     native,
     ops,
-    shadowed,
+    patch_attributes,
 )
-from safelayers.guarding.several import Several
+from safelayers.guarding.optimizer_dict import OptimizerDict
 
 _WRITES = {"assign": lambda _, new: new, "assign_add": operator.add, "assign_sub": operator.sub}
 
@@ -25,7 +25,9 @@ def of(model: Any) -> list[Any]:
     """The model's optimizer, and any that a hand-written step keeps beside it."""
     kinds = internals.optimizer_classes
     held = (x for x in vars(model).values() if isinstance(x, kinds))
-    members = (x for each in held for x in (each.values() if isinstance(each, Several) else [each]))
+    members = (
+        x for each in held for x in (each.values() if isinstance(each, OptimizerDict) else [each])
+    )
     return list({id(x): x for x in members}.values())
 
 
@@ -39,7 +41,9 @@ def dense_values(gradient: Any) -> Tensor | None:
 
 
 def _stock_name(optimizer: Any) -> str | None:
-    stock = isinstance(optimizer, keras.optimizers.Optimizer) and inventory.is_built_in(optimizer)
+    stock = isinstance(optimizer, keras.optimizers.Optimizer) and introspection.is_built_in(
+        optimizer
+    )
     return type(optimizer).__name__ if stock else None
 
 
@@ -104,7 +108,9 @@ def void_if(stop: Tensor, optimizer: Any, voided: set[int]) -> Iterator[None]:
         return assign
 
     names = filter(lambda name: hasattr(optimizer, name), _WRITES)  # tf_keras's write directly
-    with shadowed(optimizer, **{x: voidable(getattr(optimizer, x), _WRITES[x]) for x in names}):
+    with patch_attributes(
+        optimizer, **{x: voidable(getattr(optimizer, x), _WRITES[x]) for x in names}
+    ):
         yield
     voided -= plain
 

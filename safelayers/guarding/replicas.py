@@ -3,9 +3,9 @@
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from safelayers.frameworks import Tensor, internals, inventory, keras, native, ops, stack
-from safelayers.frameworks.traces import rehearsing
+from safelayers.frameworks import Tensor, internals, introspection, keras, native, ops, stack
 from safelayers.guarding import faults
+from safelayers.guarding.dry_runs import in_dry_run
 
 
 class Weighing(NamedTuple):
@@ -27,7 +27,7 @@ def _model() -> Any:
 def count() -> int:
     """How many replicas run this code side by side."""
     replicas = native.replicas(_model())
-    return 1 if replicas == 1 or rehearsing() else replicas
+    return 1 if replicas == 1 or in_dry_run() else replicas
 
 
 def keras_divisor() -> int:
@@ -41,7 +41,7 @@ def total(x: Tensor) -> Tensor:
         return x
     model = _model() or stack.stepping_model("train_step", "test_step")
     if native.steps == "graph" and isinstance(model, keras.Model):
-        for layer in inventory.layers_in(model):
+        for layer in introspection.layers_in(model):
             internals.keep_losses_apart(layer)
     return native.replica_sum(x, model)
 

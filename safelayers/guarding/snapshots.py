@@ -14,7 +14,7 @@ from typing import Any
 import keras as keras3
 import numpy as np
 
-from safelayers.frameworks import generators, native, ops, probing
+from safelayers.frameworks import check_support, native, ops, random_state
 
 Undo = Callable[[], Any]
 
@@ -113,7 +113,7 @@ def _keep(roots: list[Any], values: Values, tensors: bool) -> list[Undo]:
             undos.append(undo)
         elif _is(x, "torch", "Tensor"):
             undos += [_keep_torch_tensor(x)] if tensors else []
-        elif probing.is_dict_proxy(x):
+        elif check_support.is_dict_proxy(x):
             pending.append(x.__wrapped__)
         else:
             kind = next((k for k in (list, dict, set, tuple) if issubclass(cls, k)), None)
@@ -129,7 +129,7 @@ def _keep(roots: list[Any], values: Values, tensors: bool) -> list[Undo]:
 def _has_state(cls: type) -> bool:
     """Other objects may be shared with threads or files, and are left alone."""
     return issubclass(cls, threading.local | types.SimpleNamespace) or any(
-        base.__module__.startswith(probing.STATEFUL_MODULES) for base in cls.__mro__
+        base.__module__.startswith(check_support.STATEFUL_MODULES) for base in cls.__mro__
     )
 
 
@@ -153,7 +153,7 @@ def kept(
 def global_generators_kept() -> Iterator[None]:
     """Undo whatever is drawn from the generators of Python, NumPy, torch and TensorFlow."""
     torch = sys.modules.get("torch")
-    with kept(torch and torch.default_generator, generators.operation_seeds()):
+    with kept(torch and torch.default_generator, random_state.operation_seeds()):
         python, numpy = random.getstate(), np.random.get_state()
         try:
             yield

@@ -10,18 +10,17 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     Tensor,
     Tensors,
-    intercepted,
     internals,
-    inventory,
+    introspection,
     keras,
     native,
     ops,
+    patch_attributes,
     setting,
-    shadowed,
-    traces,
+    wrap_method,
 )
-from safelayers.guarding import faults, finite, lookups, optimizers, replicas
-from safelayers.guarding.screening import screen
+from safelayers.guarding import dry_runs, embedding_ids, faults, finite_checks, optimizers, replicas
+from safelayers.guarding.all_finite import screen
 
 # What a kind of model does around each of its steps.
 Scope = Callable[["Step"], contextlib.AbstractContextManager[Any]]
@@ -65,18 +64,17 @@ class Step(faults.Ledger):
         self.model, self.data, self.stopped = model, data, stopped
         self.training, self.predicting = task is Task.TRAIN, task is Task.PREDICT
         self.skips = skips if self.training else None
-        self.by_hand = inventory.overrides(model, f"{task.value}_step")
+        self.by_hand = introspection.overrides(model, f"{task.value}_step")
         # The variables that it may have changed, with the values that they had before.
         self.kept: dict[int, tuple[Any, Tensor]] = {}
         # The slots whose update was void by the verdict of so many checks.
         self._voided: tuple[set[int], int] = set(), 0
         self.checks_own_loss = self._has_checked_loss = self._scaled = False
-        # For other parts: see `models/flags.py`, `reading/outputs.py` and `reading/tasks.py`.
         self.lends_flag, self.has_lent_flag = self.by_hand, False
         self.passes: list[tuple[Any, Any, Any, bool]] = []
         self.readings: list[Any] = []
         self.tallies: dict[Any, Any] = {}
-        self.probe: Any = None  # in a search, see `origins.py`
+        self.probe: Any = None  # in a search, see `nan_trace.py`
         self.may_change: list[Any] = []  # besides statistics, and what the optimizers change
 
     @contextlib.contextmanager
@@ -89,11 +87,11 @@ class Step(faults.Ledger):
                 scopes.enter_context(scope(self))
                 gated = "stateless_apply" if native.steps == "function" else internals.apply
                 gate = _stateless_gate if native.steps == "function" else _gate
-                scopes.enter_context(intercepted(optimizers.of(self.model), gate, gated))
-            self._layers = inventory.layers_in(self.model)
-            scopes.enter_context(lookups.checked(self._layers))
+                scopes.enter_context(wrap_method(optimizers.of(self.model), gate, gated))
+            self._layers = introspection.layers_in(self.model)
+            scopes.enter_context(embedding_ids.checked(self._layers))
             if self.by_hand and self.trace is None:
-                scopes.enter_context(intercepted([self.model], _note_pass))
+                scopes.enter_context(wrap_method([self.model], _note_pass))
             yield
 
     def attempt(self, method: Callable[[], Any]) -> Any:
@@ -124,19 +122,19 @@ class Step(faults.Ledger):
 
     def _check_batch(self) -> None:
         x, *rest = unpacked(self.data)
-        size = finite.batch_size(x)
+        size = finite_checks.batch_size(x)
         if not isinstance(size, int) or replicas.count() > 1:
-            finite.report_empty(size)
+            finite_checks.report_empty(size)
         elif size == 0:  # many layers would fail on it, so it cannot wait
-            self.raised = faults.Fault(finite.EMPTY)
-            raise SafeLayersError(finite.EMPTY)
-        self.checks = finite.Checks(x, rest)
+            self.raised = faults.Fault(finite_checks.EMPTY)
+            raise SafeLayersError(finite_checks.EMPTY)
+        self.checks = finite_checks.Checks(x, rest)
         scaler = keras.mixed_precision.LossScaleOptimizer
         self._scaled = self.training and any(
             isinstance(x, scaler) for x in optimizers.of(self.model)
         )
         # A ReLU can turn NaN into 0. Only a gradient would show it, and only one that counts.
-        if (self._scaled or not self.training) and not finite.may_mend_inputs(self.model):
+        if (self._scaled or not self.training) and not finite_checks.may_mend_inputs(self.model):
             self.checks.inputs()
 
     def check_loss(self, loss: Tensor, name: str = "The loss") -> None:
@@ -162,7 +160,7 @@ class Step(faults.Ledger):
             overflow = self.checks.gradients(screened, owners, scale)
             if scale is not None and native.adds_up_gradients and replicas.count() > 1:
                 gradients = _overflowing_together(gradients, overflow)
-        is_first = not any(id(native.own_copy(v)) in self.kept for v in state)
+        is_first = not any(id(native.local_variable(v)) in self.kept for v in state)
         slots, touched = [v for v in state if len(v.shape)], weights
         if optimizers.is_plain_sgd(optimizer) and not self.by_hand:
             touched = list(map(native.touched, weights, gradients))
@@ -171,9 +169,9 @@ class Step(faults.Ledger):
         if not foreseen:
             result = run(gradients)
             after = list(map(native.read, [*touched, *slots]))
-            finite.check_update([*weights, *slots], before, after, rate)
+            finite_checks.check_update([*weights, *slots], before, after, rate)
             return result
-        finite.report_update(
+        finite_checks.report_update(
             optimizers.largest_terms(optimizer, values, screened, rate), owners, rate
         )
         if not (native.in_xla() and is_first and not self.by_hand and replicas.count() == 1):
@@ -194,7 +192,7 @@ class Step(faults.Ledger):
 
     def keep(self, variables: Sequence[Any]) -> list[Tensor]:
         """The values that these variables had before the step."""
-        own = list(map(native.own_copy, variables))
+        own = list(map(native.local_variable, variables))
         if native.current_trace() is not self.trace:  # they could not leave this branch
             return list(map(native.read, own))
         for variable in own:
@@ -214,11 +212,11 @@ class Step(faults.Ledger):
         for variable, value in self.kept.values():
             variable.assign(value)
 
-    def take_back(self, void: Tensor) -> None:
+    def rollback_if(self, void: Tensor) -> None:
         """`put_back` where only the device knows whether to."""
-        settled = {id(native.own_copy(variable)) for variable in self.settled()}
+        settled = {id(native.local_variable(variable)) for variable in self.settled()}
         pairs = [pair for key, pair in self.kept.items() if key not in settled]
-        native.take_back(void, [variable for variable, _ in pairs], [value for _, value in pairs])
+        native.rollback_if(void, [variable for variable, _ in pairs], [value for _, value in pairs])
 
     def marked(self, logs: Any, stop: Tensor) -> Any:
         """Once taken back: a stopped step logs a loss of NaN, and a skipped one what was before."""
@@ -234,7 +232,7 @@ def checked_loss(compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) ->
     step = faults.running.get()
     checks = step is not None and not (step.checks_own_loss or step.predicting)
     try:
-        with shadowed(step, checks_own_loss=True) if checks else contextlib.nullcontext():
+        with patch_attributes(step, checks_own_loss=True) if checks else contextlib.nullcontext():
             loss = native.with_autograph(compute_loss)(*args, **kwargs)
     except ValueError as error:
         if type(error) is ValueError and isinstance(error.__cause__, SafeLayersError):
@@ -264,7 +262,7 @@ def _trained_state(model: Any) -> list[Any]:
 def _note_pass(model: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
     """An eager output has no history, so a loss must be able to look up what made it."""
     outputs = call(*args, **kwargs)
-    if len(args) == 1 and not traces.rehearsing() and (step := faults.running.get()):
+    if len(args) == 1 and not dry_runs.in_dry_run() and (step := faults.running.get()):
         step.passes.append((model, args[0], outputs, bool(internals.current_flag())))
     return outputs
 

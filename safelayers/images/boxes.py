@@ -9,7 +9,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of
 from safelayers.images import box_layers, image_layers
 from safelayers.images.geometry import Frame
-from safelayers.reading.ragged import fill_rows
+from safelayers.inputs.ragged import fill_rows
 
 FORMATS = (
     "xyxy", "yxyx", "xywh", "center_xywh", "center_yxhw",

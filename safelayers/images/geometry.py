@@ -145,7 +145,7 @@ class Frame:
         """In `tf.data`, sizes may be known only when a sample arrives."""
         if not preprocessing.in_tf_data(mask):
             return mask
-        from safelayers.guarding.assertions import require
+        from safelayers.inputs.dataset_assertions import require
 
         xp = self.xp
         sizes = [xp.shape(x)[1:3] for x in (mask, self._last(images))]

@@ -12,14 +12,14 @@ import keras as keras3
 from safelayers.frameworks import (
     Layer,
     Tensor,
-    generators,
     internals,
     keras,
     native,
     ops,
     preprocessing,
+    random_state,
 )
-from safelayers.frameworks.inventory import layers_in
+from safelayers.frameworks.introspection import layers_in
 from safelayers.frameworks.preprocessing import comes_from, in_tf_data
 from safelayers.images.randomness import all_overridden, overridden, seeded
 
@@ -107,7 +107,7 @@ def is_stock_image_layer(layer: Any) -> bool:
 
 def is_random_image_layer(layer: Any) -> bool:
     named = type(layer).__name__.startswith("Random")  # as users' own layers tend to be
-    return named or (generators.has_own(layer) and is_stock_image_layer(layer))
+    return named or (random_state.has_own(layer) and is_stock_image_layer(layer))
 
 
 def value_range_of(layer: Any) -> tuple[float, float] | None:
@@ -212,7 +212,7 @@ class AugmentBase(Layer):
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self._first_seed = random.randrange(10**9) if seed is None else seed % 10**9
-        self._seeds = generators.new(self._first_seed)
+        self._seeds = random_state.new(self._first_seed)
 
     @property
     def masks(self) -> list[str]:
@@ -221,7 +221,7 @@ class AugmentBase(Layer):
 
     def next_seed(self, images: Tensor) -> Tensor:
         if not in_tf_data(images):
-            return generators.next_seed(self._seeds)
+            return random_state.next_seed(self._seeds)
         tf = sys.modules["tensorflow"]
         if (seeds := sample_seeds.get()) is not None:
             return next(seeds)

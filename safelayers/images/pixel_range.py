@@ -92,7 +92,7 @@ class PixelRange:
             "value_range=(0, 1) or (0, 255), or rescale the images.",
         )
         if preprocessing.in_tf_data(images):
-            from safelayers.guarding.assertions import require
+            from safelayers.inputs.dataset_assertions import require
 
             require(~bad, [words[0], least, words[1], most, words[2]])
             return None

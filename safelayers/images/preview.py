@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import inventory, keras, to_tensor
+from safelayers.frameworks import introspection, keras, to_tensor
 from safelayers.guarding import snapshots
 from safelayers.images import pictures, randomness, samples
 from safelayers.images.image_layers import AugmentBase, is_random_image_layer
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import structures
+from safelayers.inputs.structures import Path
 
 Arrays = dict[Path, np.ndarray]
 
@@ -128,10 +128,10 @@ def _augmentations(model: Any) -> list[Any]:
     """The model's outermost augmentation layers."""
     found = [
         layer
-        for layer in inventory.sublayers(model)
+        for layer in introspection.sublayers(model)
         if isinstance(layer, AugmentBase) or is_random_image_layer(layer)
     ]
-    inner = {id(part) for layer in found for part in inventory.sublayers(layer)}
+    inner = {id(part) for layer in found for part in introspection.sublayers(layer)}
     return [layer for layer in found if id(layer) not in inner]
 
 

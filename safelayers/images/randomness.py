@@ -9,9 +9,9 @@ from typing import Any
 
 import keras as keras3
 
-from safelayers.frameworks import Tensor, generators, keras, shadowed, traces
-from safelayers.frameworks.inventory import layers_in
-from safelayers.guarding import snapshots
+from safelayers.frameworks import Tensor, keras, patch_attributes, random_state
+from safelayers.frameworks.introspection import layers_in
+from safelayers.guarding import dry_runs, snapshots
 
 # Overrides sit on the user's own layers, which several threads may be running.
 _lock = threading.RLock()
@@ -19,8 +19,8 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def overridden(target: Any, **attributes: Any) -> Iterator[None]:
-    """`shadowed`, for one thread at a time."""
-    with _lock, shadowed(target, **attributes):
+    """`patch_attributes`, for one thread at a time."""
+    with _lock, patch_attributes(target, **attributes):
         yield
 
 
@@ -34,7 +34,7 @@ def all_overridden(changes: Iterable[tuple[Any, dict[str, Any]]]) -> Iterator[No
 
 def fold(seed: Tensor, index: int) -> Tensor:
     """Another seed of shape `(2,)` for each index. The stride is long as torch sums the pair."""
-    return generators.as_seed(seed) + index * 1_000_003
+    return random_state.as_seed(seed) + index * 1_000_003
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng())
             torch.manual_seed(int(seed.sum()))
         for part in parts:
-            stack.enter_context(all_overridden(generators.drawing_from(part, next_seed)))
+            stack.enter_context(all_overridden(random_state.drawing_from(part, next_seed)))
         yield
 
 
@@ -60,5 +60,5 @@ def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
 def variables_kept(layer: Any) -> Iterator[None]:
     """Run `layer` for show: its statistics, seeds and taps stay as they are."""
     weights = layer.non_trainable_weights if isinstance(layer, keras.layers.Layer) else []
-    with traces.unobserved(), snapshots.stateless(weights):
+    with dry_runs.as_dry_run(), snapshots.stateless(weights):
         yield

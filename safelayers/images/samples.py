@@ -12,8 +12,8 @@ from safelayers.frameworks import keras, to_numpy
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.images.formats import CHANNELS, is_image_batch
 from safelayers.images.pictures import channels_last
-from safelayers.reading import streams, structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import stream_state, structures
+from safelayers.inputs.structures import Path
 
 _MASK_WORDS = ("mask", "label", "seg")
 _KEPT_BATCHES = 8
@@ -110,15 +110,15 @@ def reader(data: Any, count: int) -> Callable[[], Any]:
         single = len(sides) == 2 and last in CHANNELS and min(sides) >= _SMALLEST_LONE_IMAGE
         batches = [_head(data[None] if single else data, count)]
     else:
-        code, read = streams.python_code(data), _from_loader
+        code, read = stream_state.python_code(data), _from_loader
         if is_dataset(data):
-            from safelayers.reading.copies import detached
+            from safelayers.inputs.dataset_copies import detached
 
             data, read = detached(data), _from_dataset
             if not code:
                 return lambda: _taken(read(data, count), 1)[0]
         # Python's state cannot be copied, nor put back while training is reading it.
-        with streams.kept(*code), contextlib.closing(read(data, count)) as stream:
+        with stream_state.kept(*code), contextlib.closing(read(data, count)) as stream:
             batches = _taken(stream, _KEPT_BATCHES)
     turns = itertools.cycle(batches)
     return lambda: structures.mapped(

@@ -7,7 +7,7 @@ that no weights file holds.
 import sys
 from typing import Any
 
-from safelayers.frameworks import Tensor, generators, ops
+from safelayers.frameworks import Tensor, ops, random_state
 from safelayers.frameworks.preprocessing import in_tf_data
 
 FULL = 2**20  # a count stops here
@@ -15,7 +15,7 @@ FULL = 2**20  # a count stops here
 
 def add(tally: Any, amount: Tensor) -> Tensor:
     """Add an int32 of at most `FULL` to a generator that began at seed 0, and give the count."""
-    generator = generators.tensorflows(tally)
+    generator = random_state.tensorflows(tally)
     if generator is None and not in_tf_data(amount):
         count = ops.minimum(ops.cast(tally.state.value, "int32")[1] + amount, FULL)
         tally.state.assign(ops.cast(ops.stack([ops.zeros_like(count), count]), tally.state.dtype))

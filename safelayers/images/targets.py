@@ -9,8 +9,8 @@ import numpy as np
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import dtype_of, is_concrete, is_symbolic, preprocessing, to_numpy
 from safelayers.images import image_layers
-from safelayers.reading import structures
-from safelayers.reading.structures import Path
+from safelayers.inputs import structures
+from safelayers.inputs.structures import Path
 
 Key = str | int
 # The keys that Keras's own image layers read.
@@ -79,7 +79,7 @@ class Roles:
                 f"Augment(layers, keep={key!r})."
             )
             if preprocessing.in_tf_data(flagged):
-                from safelayers.guarding.assertions import require
+                from safelayers.inputs.dataset_assertions import require
 
                 require(~flagged, [message])
             elif flagged:

@@ -10,10 +10,10 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     Tensor,
     dtype_of,
-    generators,
     is_symbolic,
     keras,
     preprocessing,
+    random_state,
     register,
     setting,
     to_tensor,
@@ -24,7 +24,7 @@ from safelayers.images.formats import CHANNELS, checked_range
 from safelayers.images.image_layers import is_a
 from safelayers.images.pixel_range import PixelRange
 from safelayers.images.targets import Key, as_keys
-from safelayers.reading import structures
+from safelayers.inputs import structures
 
 _RESIZING = "CenterCrop Cropping2D RandomCrop Resizing ZeroPadding2D"
 # Whether an Augment was called by itself, so that its batch may be all the data that there is.
@@ -114,7 +114,7 @@ class Augment(image_layers.AugmentBase):
             self.bounding_box_format is not None,
         )
         self._range = PixelRange(steps, self.value_range)
-        self._dark_frames = generators.new(0) if self._range.fears_darkness else None
+        self._dark_frames = random_state.new(0) if self._range.fears_darkness else None
         formats = [step.data_format for step in steps if hasattr(step, "data_format")]
         self._channels_first = "channels_first" in formats
         self.supports_jit = all(map(image_layers.compiles, steps))

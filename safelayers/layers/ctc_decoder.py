@@ -13,7 +13,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Layer, Tensor, native, ops, register, setting, to_tensor
 from safelayers.guarding import faults
 from safelayers.layers.masking_base import placeholder
-from safelayers.reading.heads import check_from_logits
+from safelayers.reading.output_logits import check_from_logits
 
 
 @register

@@ -10,16 +10,16 @@ from safelayers.frameworks import (
     Layer,
     Tensor,
     dtype_of,
+    image_buffers,
     is_concrete,
     keras,
     native,
     ops,
     register,
     stack,
-    stores,
     to_float,
-    traces,
 )
+from safelayers.guarding import dry_runs
 from safelayers.images.formats import channel_axis, is_image_batch
 
 _HEADER = 4  # the shape of the images, stored before their pixels
@@ -61,7 +61,7 @@ class ImageTap(Layer):
             self._room = math.prod(shape[1:])
         else:  # the shape of one batch, and later ones may be larger
             self._room = max(4 * math.prod(shape[1:]), 64 * 64 * channels)
-        self._store = stores.Store()
+        self._store = image_buffers.Store()
         self._allocate()
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
@@ -146,7 +146,7 @@ def _is_training(training: Any) -> bool:
 
     The flag alone does not tell: Keras 3 may not pass it, and a SavedModel traces it as True.
     """
-    if traces.rehearsing():
+    if dry_runs.in_dry_run():
         return False
     if stack.stepping_model("train_step") is not None:
         return True

@@ -19,7 +19,7 @@ from safelayers.frameworks import (
 from safelayers.layers.masking_base import MaskingLayer, placeholder
 from safelayers.layers.reshaping import Shape
 from safelayers.reading import sequences
-from safelayers.reading.normalising import NORMALISERS, normalise
+from safelayers.reading.masked_normalization import NORMALISERS, normalise
 
 
 def _family(*patterns: str) -> Any:

@@ -7,7 +7,7 @@ from safelayers.frameworks import Tensor, dtype_of, is_symbolic, register
 from safelayers.layers import axes
 from safelayers.layers.masking_base import MaskingLayer, placeholder
 from safelayers.layers.reshaping import Reshaping, Shape, read_target
-from safelayers.reading.weighting import known_shape
+from safelayers.reading.broadcasting import known_shape
 
 
 @register

@@ -8,7 +8,7 @@ import numpy as np
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_concrete, ops, set_mask, to_numpy
 from safelayers.layers import axes
-from safelayers.reading.weighting import known_shape
+from safelayers.reading.broadcasting import known_shape
 
 Shape = tuple[int | None, ...]
 

@@ -8,7 +8,7 @@ from safelayers.guarding import faults
 from safelayers.layers.masking_base import MaskingLayer, placeholder
 from safelayers.layers.reshaping import Shape
 from safelayers.reading import sequences
-from safelayers.reading.weighting import fits, known_shape
+from safelayers.reading.broadcasting import fits, known_shape
 
 
 @register

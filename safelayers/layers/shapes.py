@@ -9,17 +9,17 @@ from safelayers.frameworks import (
     dtype_of,
     get_mask,
     is_symbolic,
-    keeping_weights,
     ops,
+    restore_weights_on_error,
     set_mask,
     to_tensor,
 )
 from safelayers.layers.reshape import SafeReshape
 from safelayers.layers.reshaping import Reshaping, read_target
-from safelayers.reading.weighting import fits, known_shape
+from safelayers.reading.broadcasting import fits, known_shape
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def reshape(x: Any, shape: Sequence[int], check_axes: bool = True) -> Tensor:
     """Reshape each sample of `x`, `(B, ...)`, to give `(B, *shape)`, and carry its mask.
 
@@ -47,7 +47,7 @@ def flatten(x: Any) -> Tensor:
     return reshape(x, (-1,))
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def align(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     """Labels and predictions with one shape and one dtype, for a hand-written loss.
 

@@ -8,13 +8,13 @@ from safelayers.frameworks import (
     Loss,
     Tensor,
     is_symbolic,
-    keeping_weights,
     keras,
     native,
     ops,
     register,
+    restore_weights_on_error,
 )
-from safelayers.frameworks.parts import refuse_other_generation
+from safelayers.frameworks.base_classes import refuse_other_generation
 from safelayers.frameworks.tensors import compute_dtype
 from safelayers.guarding import faults, replicas
 
@@ -69,7 +69,7 @@ class SafeLoss(Loss):
         return faults.poison(ops.where(real, values, 0.0), fault)
 
     @native.uncompiled
-    @keeping_weights()
+    @restore_weights_on_error()
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         refuse_other_generation(self, y_pred)
         if is_symbolic(y_pred):

@@ -11,9 +11,9 @@ from safelayers.frameworks import Tensor, ops, register
 from safelayers.guarding import faults
 from safelayers.losses import focal, kernels
 from safelayers.losses.base import SafeLoss, Terms
-from safelayers.reading.heads import report_saturation
+from safelayers.reading.label_reader import LabeledLogits, LabelReader
+from safelayers.reading.output_logits import report_saturation
 from safelayers.reading.outputs import WEIGHED_TWICE, weighted_by_class
-from safelayers.reading.tasks import Reader, Reading
 
 
 @register
@@ -58,7 +58,7 @@ class AutoCrossentropy(SafeLoss):
         focal_gamma: float = 0.0,
     ) -> None:
         super().__init__(reduction, name, dtype)
-        self.reader = Reader.of(
+        self.reader = LabelReader.of(
             "AutoCrossentropy", task, from_logits, ignore_class, -1 if axis is None else axis
         )
         if not 0 <= label_smoothing <= 1:
@@ -92,7 +92,7 @@ class AutoCrossentropy(SafeLoss):
             fault = faults.either(fault, self._misweighted(tuple(y_true.shape), reading))
         return Terms(values, real, weights, fault)
 
-    def _misweighted(self, shape: tuple[Any, ...], reading: Reading) -> Tensor:
+    def _misweighted(self, shape: tuple[Any, ...], reading: LabeledLogits) -> Tensor:
         """Keras's own `class_weight` takes any last axis of the labels for a one-hot row."""
         if self.class_weight is not None:
             raise SafeLayersError(WEIGHED_TWICE)
@@ -108,7 +108,7 @@ class AutoCrossentropy(SafeLoss):
             raise SafeLayersError(message)
         return faults.report(ops.any(ops.sum(reading.targets, -1) > 1.5), lambda: message)
 
-    def _values(self, reading: Reading) -> Tensor:
+    def _values(self, reading: LabeledLogits) -> Tensor:
         task, logits, targets = reading.task, self.widened(reading.logits), reading.targets
         targets = targets if task == "sparse" else self.widened(targets)
         table = self._weight_table(2 if task == "binary" else logits.shape[-1], logits)
@@ -162,7 +162,7 @@ class AutoCrossentropy(SafeLoss):
         }
 
 
-def plain_terms(reading: Reading, owner: str) -> tuple[Tensor, Tensor]:
+def plain_terms(reading: LabeledLogits, owner: str) -> tuple[Tensor, Tensor]:
     """Each position's crossentropy, with no smoothing, weight or focus, and the fault flag."""
     logits, targets = reading.logits, reading.targets
     if reading.has_classes:
@@ -171,7 +171,7 @@ def plain_terms(reading: Reading, owner: str) -> tuple[Tensor, Tensor]:
     return kernels.binary(logits, targets, 1 - targets, reading.scored, 0.0), _fault(reading, owner)
 
 
-def _fault(reading: Reading, owner: str) -> Tensor:
+def _fault(reading: LabeledLogits, owner: str) -> Tensor:
     if not reading.lost_logits:
         return reading.fault
     logits, targets, scored = reading.logits, reading.targets, reading.scored

@@ -6,7 +6,7 @@ from safelayers.ctc.frames import integer, read_frames, row_weights
 from safelayers.ctc.loss import check_infeasible, read_targets, row_losses
 from safelayers.frameworks import ops, register
 from safelayers.losses.base import SafeLoss, Terms
-from safelayers.reading.heads import check_from_logits
+from safelayers.reading.output_logits import check_from_logits
 
 
 @register

@@ -2,7 +2,7 @@
 
 from safelayers.frameworks import Tensor, ops
 from safelayers.losses import kernels
-from safelayers.reading.shifting import log_sum, shifted
+from safelayers.reading.log_softmax import log_sum, shifted
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:

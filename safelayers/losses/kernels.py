@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from safelayers.frameworks import Tensor, native, ops
-from safelayers.reading.shifting import below, largest_of, shifted
+from safelayers.reading.log_softmax import below, largest_of, shifted
 
 
 def _least_loss(shifted: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
     def slope(upstream: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
         return sparse_with_slope(logits, ids, smoothing)[1](upstream)  # XLA shares the work
 
-    return native.with_row_slopes(value, slope, logits, ids)
+    return native.with_row_gradients(value, slope, logits, ids)
 
 
 def sparse_with_slope(logits: Tensor, ids: Tensor, smoothing: float) -> tuple[Tensor, Any]:

@@ -15,16 +15,16 @@ from safelayers.frameworks import (
     dtype_of,
     get_mask,
     is_symbolic,
-    keeping_weights,
     native,
     ops,
+    restore_weights_on_error,
     to_tensor,
 )
 from safelayers.guarding import faults, replicas
 from safelayers.losses import kernels
-from safelayers.models import suspects
+from safelayers.models import mask_analysis
+from safelayers.reading import broadcasting
 from safelayers.reading import labels as label_checks
-from safelayers.reading import weighting
 
 _OWNER = "linear_crossentropy"
 # A chunk has at least so many rows, to keep the matmuls fast, and so many logits.
@@ -32,7 +32,7 @@ _LEAST_ROWS, _LEAST_LOGITS = 128, 2**17
 
 
 @native.uncompiled
-@keeping_weights()
+@restore_weights_on_error()
 def linear_crossentropy(
     labels: Any,
     hidden: Any,
@@ -59,8 +59,8 @@ def linear_crossentropy(
     """
     _check_settings(ignore_class, label_smoothing)
     mask = get_mask(hidden)
-    if following := suspects.trail.get():  # so that a SafeModel notices if that mask was lost
-        following.scored += suspects.floats(hidden)
+    if following := mask_analysis.trail.get():  # so that a SafeModel notices if that mask was lost
+        following.scored += mask_analysis.floats(hidden)
     hidden, kernel, bias = _layer(hidden, kernel, bias)
     ids, real, fault = _read_labels(labels, hidden, mask, kernel.shape[1], ignore_class)
     total = native.with_gradients(
@@ -99,7 +99,7 @@ def _floats(x: Any, name: str) -> Tensor:
 
 def _layer(hidden: Any, kernel: Any, bias: Any) -> Tensors:
     hidden, kernel = _floats(hidden, "hidden"), _floats(kernel, "kernel")
-    given, shape = weighting.known_shape(hidden), weighting.known_shape(kernel)
+    given, shape = broadcasting.known_shape(hidden), broadcasting.known_shape(kernel)
     if len(given) < 2 or len(shape) != 2 or None in shape or given[-1] not in (None, shape[0]):
         turned = len(given) > 1 and len(shape) == 2 and shape[1] == given[-1]
         raise SafeLayersError(
@@ -131,19 +131,19 @@ def _read_labels(
     """Class ids, with -1 where nothing is scored; the real positions; and the fault flag."""
     if labels is None:
         raise SafeLayersError(f"{_OWNER} got no labels. Pass y, or batches of (x, y).")
-    y, rows = weighting.dense_labels(labels, hidden, _OWNER)
-    given, positions = weighting.known_shape(y), weighting.known_shape(hidden)[:-1]
-    if not weighting.fits(given, positions) and not weighting.fits(given, (*positions, 1)):
+    y, rows = broadcasting.dense_labels(labels, hidden, _OWNER)
+    given, positions = broadcasting.known_shape(y), broadcasting.known_shape(hidden)[:-1]
+    if not broadcasting.fits(given, positions) and not broadcasting.fits(given, (*positions, 1)):
         raise SafeLayersError(
             f"{_OWNER} got labels of shape {given} for hidden states of shape "
             f"{tuple(hidden.shape)}. It takes one class id a position, shape {positions}. If the "
             "labels are one-hot, take their argmax; to predict the next token, shift the inputs."
         )
     real = ops.ones_like(ops.stop_gradient(hidden)[..., 0], dtype="bool")
-    y, misfit = weighting.fit_labels(y, real, _OWNER)
+    y, misfit = broadcasting.fit_labels(y, real, _OWNER)
     for known in mask, rows:
         if known is not None:
-            real = real & weighting.spread(ops.cast(known, "bool"), real, "The mask of hidden")
+            real = real & broadcasting.spread(ops.cast(known, "bool"), real, "The mask of hidden")
     y = label_checks.widen_ids(y, classes, _OWNER)
     if ignore_class is not None:
         real = real & ops.not_equal(y, int(ignore_class))

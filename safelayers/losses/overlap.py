@@ -5,8 +5,8 @@ from typing import Any
 from safelayers.frameworks import Tensor, ops, register
 from safelayers.guarding import replicas
 from safelayers.losses.base import SafeLoss, Terms
-from safelayers.reading.shifting import shifted
-from safelayers.reading.tasks import Reader
+from safelayers.reading.label_reader import LabelReader
+from safelayers.reading.log_softmax import shifted
 
 # So that a class which is neither there nor predicted scores 1, and padding alone costs nothing.
 _EPSILON = 1e-7
@@ -33,7 +33,7 @@ class AutoDice(SafeLoss):
         dtype: Any = None,
     ) -> None:
         super().__init__("sum_over_batch_size", name, dtype)
-        self.reader = Reader.of(
+        self.reader = LabelReader.of(
             "AutoDice", task, from_logits, ignore_class, -1 if axis is None else axis
         )
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keeping_weights, native, register
-from safelayers.frameworks.parts import HigherIsBetter, refuse_other_generation
+from safelayers.frameworks import native, register, restore_weights_on_error
+from safelayers.frameworks.base_classes import HigherIsBetter, refuse_other_generation
+from safelayers.inputs.structures import is_count
 from safelayers.metrics.ratio import Ratio
-from safelayers.reading.hits import right_and_count
-from safelayers.reading.structures import is_count
-from safelayers.reading.tasks import Reader
+from safelayers.reading.correct_predictions import right_and_count
+from safelayers.reading.label_reader import LabelReader
 
 
 @register
@@ -37,13 +37,13 @@ class AutoAccuracy(HigherIsBetter, Ratio):
         top_k: int = 1,
     ) -> None:
         super().__init__(name, ("right", "count"))
-        self.reader = Reader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
+        self.reader = LabelReader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
         if not is_count(top_k):
             raise SafeLayersError(f"AutoAccuracy got top_k={top_k!r}. Pass a whole number from 1.")
         self.top_k = int(top_k)
 
     @native.uncompiled
-    @keeping_weights()
+    @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         reading = self.reader.read_for_metric(y_true, y_pred, sample_weight, order_only=True)

@@ -11,9 +11,9 @@ import numpy as np
 
 from safelayers.frameworks import Tensor, native, ops, register
 from safelayers.metrics.totals import ClassMetric, share, sums
-from safelayers.reading.hits import true_classes
-from safelayers.reading.shifting import shifted
-from safelayers.reading.tasks import Reading
+from safelayers.reading.correct_predictions import true_classes
+from safelayers.reading.label_reader import LabeledLogits
+from safelayers.reading.log_softmax import shifted
 
 _STEPS = 128  # within a bin
 _TIED = 0.05  # a spread, in squared steps, that only rounding makes
@@ -84,7 +84,7 @@ class AutoAUC(ClassMetric):
         if self.curve not in ("ROC", "PR"):
             raise self.error(f'got curve={curve!r}. Choose "ROC", or "PR" for average precision.')
 
-    def _columns(self, reading: Reading, classes: int) -> tuple[Tensor, Tensor]:
+    def _columns(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         """The log-odds and the truth of each class that is needed, along a last axis."""
         logits, truth, only = reading.logits, true_classes(reading), self.class_id
         if reading.task == "multilabel":
@@ -102,7 +102,7 @@ class AutoAUC(ClassMetric):
         part = slice(None) if only is None else slice(only, only + 1)
         return odds[..., part], truth[..., part]
 
-    def tally(self, reading: Reading, classes: int) -> tuple[Tensor, Tensor]:
+    def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         odds, truth = self._columns(reading, classes)
         if reading.task == "multilabel" and self.class_id is not None:
             part = slice(self.class_id, self.class_id + 1)

@@ -8,8 +8,8 @@ import numpy as np
 from safelayers.frameworks import Tensor, native, ops, register
 from safelayers.guarding import faults
 from safelayers.metrics.totals import ClassMetric, share, sums
-from safelayers.reading.hits import true_classes
-from safelayers.reading.tasks import Reading
+from safelayers.reading.correct_predictions import true_classes
+from safelayers.reading.label_reader import LabeledLogits
 
 # Up to here one pass fills a whole confusion matrix. Beyond, two passes fill its margins.
 _FEW_CLASSES = 64
@@ -53,7 +53,7 @@ class Confusion(ClassMetric):
         logit = math.log(p / (1 - p))
         return logit and logit + 4e-7 * (1 + abs(logit))
 
-    def _said(self, reading: Reading, classes: int) -> tuple[Tensor, Tensor]:
+    def _said(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         """The predicted class of each position, and whether its output is NaN."""
         logits = reading.logits
         if reading.has_classes and self.threshold == 0.5:
@@ -66,7 +66,7 @@ class Confusion(ClassMetric):
         odds = logits[..., 1] - logits[..., 0] if reading.has_classes else logits
         return ops.cast(odds > self._cut(), "int32"), ops.isnan(odds)
 
-    def tally(self, reading: Reading, classes: int) -> tuple[Tensor, Tensor]:
+    def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         """Within a guarded step, the metrics that share a reading share its counts too."""
         if not faults.can_report(reading.scored):
             return self._counts(reading, classes)
@@ -75,7 +75,7 @@ class Confusion(ClassMetric):
             known[key] = self._counts(reading, classes), reading  # which keeps its id in use
         return known[key][0]
 
-    def _counts(self, reading: Reading, classes: int) -> tuple[Tensor, Tensor]:
+    def _counts(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         (said, unreadable), truth = self._said(reading, classes), true_classes(reading)
         if reading.task == "multilabel":
             cells = (truth * 2 + said) * classes + ops.arange(classes, dtype="int32")

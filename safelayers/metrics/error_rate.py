@@ -7,12 +7,12 @@ from safelayers.ctc.edits import greedy_edits
 from safelayers.ctc.frames import integer, read_frames, row_weights
 from safelayers.ctc.transcripts import PAD, read_labels
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keeping_weights, native, ops, register, to_tensor
-from safelayers.frameworks.parts import LowerIsBetter, refuse_other_generation
+from safelayers.frameworks import native, ops, register, restore_weights_on_error, to_tensor
+from safelayers.frameworks.base_classes import LowerIsBetter, refuse_other_generation
 from safelayers.guarding import faults
 from safelayers.losses.ctc import CTCLoss
 from safelayers.metrics.ratio import Ratio
-from safelayers.reading.heads import check_from_logits
+from safelayers.reading.output_logits import check_from_logits
 from safelayers.reading.outputs import beside
 
 
@@ -25,7 +25,7 @@ class _ErrorRate(LowerIsBetter, Ratio):
     def separator_among(self, classes: int, blank: int) -> int | None:
         return None
 
-    @keeping_weights()
+    @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         owner = type(self).__name__

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from safelayers.frameworks import Tensor, keeping_weights, native, ops, register
-from safelayers.frameworks.parts import LowerIsBetter, refuse_other_generation
+from safelayers.frameworks import Tensor, native, ops, register, restore_weights_on_error
+from safelayers.frameworks.base_classes import LowerIsBetter, refuse_other_generation
 from safelayers.guarding import faults
 from safelayers.losses.crossentropy import plain_terms
 from safelayers.metrics.ratio import Ratio
-from safelayers.reading.hits import weight_of
-from safelayers.reading.tasks import Reader
+from safelayers.reading.correct_predictions import weight_of
+from safelayers.reading.label_reader import LabelReader
 
 
 @register
@@ -32,10 +32,10 @@ class Perplexity(LowerIsBetter, Ratio):
         dtype: Any = None,
     ) -> None:
         super().__init__(name, ("surprise", "count"))
-        self.reader = Reader.of("Perplexity", task, from_logits, ignore_class, axis)
+        self.reader = LabelReader.of("Perplexity", task, from_logits, ignore_class, axis)
 
     @native.uncompiled
-    @keeping_weights()
+    @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         reading = self.reader.read_for_metric(y_true, y_pred, sample_weight)

@@ -4,16 +4,18 @@ import math
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Metric, Tensor, keeping_weights, native, ops, traces
-from safelayers.frameworks.parts import HigherIsBetter, refuse_other_generation
-from safelayers.guarding import faults
+from safelayers.frameworks import Metric, Tensor, native, ops, restore_weights_on_error
+from safelayers.frameworks.base_classes import HigherIsBetter, refuse_other_generation
+from safelayers.guarding import dry_runs, faults
 from safelayers.metrics.ratio import accumulate
-from safelayers.reading.tasks import Reader, Reading
+from safelayers.reading.label_reader import LabeledLogits, LabelReader
 
 AVERAGES = ("auto", "macro", "micro", "weighted", None)
 
 
-def sums(places: Tensor, size: int, reading: Reading, *factors: Tensor | None) -> list[Tensor]:
+def sums(
+    places: Tensor, size: int, reading: LabeledLogits, *factors: Tensor | None
+) -> list[Tensor]:
     """For each factor: the sum, at each place, of the scored positions' weights times it.
 
     `places` and the factors are int32. They may have one more axis than the positions.
@@ -59,7 +61,7 @@ class ClassMetric(HigherIsBetter, Metric):
     def __init__(self, name: str, average: Any, class_id: Any, *reading: Any) -> None:
         super().__init__(name=name, dtype="float32")
         self.owner = type(self).__name__
-        self.reader = Reader.of(self.owner, *reading)
+        self.reader = LabelReader.of(self.owner, *reading)
         if average not in AVERAGES:
             raise self.error(f"got average={average!r}. Choose one of {AVERAGES}.")
         if class_id is not None:
@@ -74,7 +76,7 @@ class ClassMetric(HigherIsBetter, Metric):
     def error(self, message: str) -> SafeLayersError:
         return SafeLayersError(f"{self.owner} {message}")
 
-    def tally(self, reading: Reading, classes: int) -> tuple[Tensor, Tensor]:
+    def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         """What this batch adds, and which of its positions have an output of NaN."""
         raise NotImplementedError
 
@@ -83,7 +85,7 @@ class ClassMetric(HigherIsBetter, Metric):
         raise NotImplementedError
 
     @native.uncompiled
-    @keeping_weights()
+    @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         reading = self.reader.read_for_metric(y_true, y_pred, sample_weight, self.order_only)
@@ -107,7 +109,7 @@ class ClassMetric(HigherIsBetter, Metric):
 
     def _make_totals(self, shape: tuple[int, ...], classes: int, multilabel: bool) -> None:
         traced = native.steps == "function" and native.current_trace() is not None
-        if traced and not traces.rehearsing():
+        if traced and not dry_runs.in_dry_run():
             raise self.error(
                 "learns the number of classes from its first batch, which is too late inside a "
                 "step that JAX is compiling. Pass it to compile, or call it once before fit."

@@ -4,13 +4,13 @@ import numbers
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, internals, keeping_weights, ops, setting, tree
+from safelayers.frameworks import Tensor, internals, ops, restore_weights_on_error, setting, tree
 from safelayers.guarding import faults, replicas
-from safelayers.models.gradients import Linearised, as_tensors
+from safelayers.models.gradients import Linearization, as_tensors
 from safelayers.reading import outputs
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def loss_gradient(model: Any, x: Any, y: Any) -> Any:
     """The gradient of the batch's compiled loss with respect to `x`, shaped like `x`.
 
@@ -47,13 +47,13 @@ def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
         with outputs.carry_logits():
             return model(x)
 
-    linear = Linearised(owner, forward, x, loss_of)
+    linear = Linearization(owner, forward, x, loss_of)
     # A faulty loss is NaN with a gradient of 0, which would pass for a result.
     faulty = ops.isnan(linear.outputs[0])
     return linear.pack([faults.poison(g, faulty) for g in linear.pull()])
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def fgsm(
     model: Any, x: Any, y: Any, epsilon: float, clip: tuple[float, float] | None = None
 ) -> Any:

@@ -12,24 +12,24 @@ from safelayers.frameworks import (
     dtype_of,
     get_mask,
     internals,
-    keeping_weights,
     native,
     ops,
+    restore_weights_on_error,
     set_mask,
     setting,
     to_float,
     to_tensor,
     tree,
 )
-from safelayers.models import flags
-from safelayers.reading.weighting import fits
+from safelayers.models import training_flag
+from safelayers.reading.broadcasting import fits
 
 # Tried on the backward pass in float16, where a small gradient would round to 0.
 _SCALES = (2.0**7, 2.0**15, 2.0**23)
 _FLOAT16_MAX = 65504
 
 # The derivative whose function is running.
-_enclosing: ContextVar["Linearised | None"] = ContextVar("enclosing", default=None)
+_enclosing: ContextVar["Linearization | None"] = ContextVar("enclosing", default=None)
 
 
 def as_tensors(x: Any) -> Any:
@@ -44,7 +44,7 @@ def as_tensors(x: Any) -> Any:
     return type(x)(*parts) if hasattr(x, "_fields") else type(x)(parts)
 
 
-class Linearised:
+class Linearization:
     """`then(f(x))`, computed once, and the means to pull cotangents back to `x`."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Linearised:
             inputs = [ops.cast(a, b.dtype) for a, b in zip(widened, self.leaves, strict=True)]
             for copy, leaf in zip(inputs, self.leaves, strict=True):
                 set_mask(copy, get_mask(leaf))
-            with setting(_enclosing, self), flags.frozen_statistics() as layers:
+            with setting(_enclosing, self), training_flag.frozen_statistics() as layers:
                 y = f(self.pack(inputs))
             dtypes = [layer.compute_dtype for layer in layers] + [*map(dtype_of, inputs)]
             self.half = "float16" in dtypes
@@ -155,7 +155,7 @@ def _like(scale: Tensor, x: Tensor) -> Tensor:
     return ops.cast(scale, x.dtype)
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     """The gradient of each sample's output with respect to that sample.
 
@@ -166,7 +166,7 @@ def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     >>> ops.convert_to_numpy(slope).tolist()
     [[2.0, 4.0]]
     """
-    linear = Linearised("gradient", f, x)
+    linear = Linearization("gradient", f, x)
     shapes = [tuple(y.shape) for y in linear.outputs]
     if len(shapes) != 1 or set(shapes[0][1:]) - {1}:
         raise SafeLayersError(
@@ -177,7 +177,7 @@ def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     return linear.pack(linear.pull())
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def jacobian(f: Callable[[Any], Any], x: Any) -> Any:
     """Each sample's Jacobian: `(B, *output, *input)` for `x` of shape `(B, *input)`.
 
@@ -187,10 +187,10 @@ def jacobian(f: Callable[[Any], Any], x: Any) -> Any:
     >>> tuple(jacobian(keras.layers.Dense(3), np.ones((5, 2), "float32")).shape)
     (5, 3, 2)
     """
-    return _jacobian(Linearised("jacobian", f, x))
+    return _jacobian(Linearization("jacobian", f, x))
 
 
-def _jacobian(linear: Linearised) -> Any:
+def _jacobian(linear: Linearization) -> Any:
     def of_output(index: int, y: Tensor) -> Any:
         rows = native.stacked(lambda row: linear.pull(index, row), linear.sample_size(y))
         return linear.pack(
@@ -203,7 +203,7 @@ def _jacobian(linear: Linearised) -> Any:
     return tree.pack_sequence_as(linear.layout, [of_output(*p) for p in enumerate(linear.outputs)])
 
 
-@keeping_weights()
+@restore_weights_on_error()
 def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
     """The sum of each sample's unmixed second derivatives, in the shape of `f(x)`.
 
@@ -215,7 +215,7 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
     shapes = []
 
     def slopes(x: Any) -> list[Tensor]:
-        first = Linearised("laplacian", f, x)
+        first = Linearization("laplacian", f, x)
         if len(first.outputs) != 1:
             raise SafeLayersError(
                 f"laplacian wants one output tensor, but the function gives {len(first.outputs)}. "
@@ -224,7 +224,7 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
         shapes.append(tuple(first.outputs[0].shape)[1:])
         return tree.flatten(_jacobian(first))
 
-    second = Linearised("laplacian", slopes, x)
+    second = Linearization("laplacian", slopes, x)
     outputs = math.prod(shapes[0])
 
     def of_leaf(index: int, leaf: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import internals, inventory, keras, native, traces
+from safelayers.frameworks import internals, introspection, keras, native
 from safelayers.frameworks.trainer import Trainer
+from safelayers.guarding import dry_runs
+from safelayers.guarding.guard_state import Watch
 from safelayers.guarding.step import Step, Task, checked_loss, unpacked
-from safelayers.guarding.watch import Watch
-from safelayers.models import flags, loops
-from safelayers.models.compiled import Compiled
+from safelayers.models import loops, training_flag
+from safelayers.models.compile_checks import Compiled
 
 Method = Callable[..., Any]
 
@@ -28,7 +29,9 @@ class Guarded(Trainer):
         for task in Task:
             _enclose(cls, f"{task.value}_step", functools.partial(_own_step, task))
         _enclose(cls, "compute_loss", _own_loss)
-        _enclose(cls, "compute_metrics", lambda _, *call, **kw: flags.as_in_keras(*call, **kw))
+        _enclose(
+            cls, "compute_metrics", lambda _, *call, **kw: training_flag.as_in_keras(*call, **kw)
+        )
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         return loops.run(self, Task.TRAIN, super().fit, *args, **kwargs)
@@ -87,7 +90,7 @@ def _require_same_weights(model: Any) -> None:
         list(map(id, x)) for x in (internals.optimized(model.optimizer), model.trainable_variables)
     )
     # An optimizer of another model, or one that the step gives a part, is the step's affair.
-    own = inventory.overrides(model, "train_step") or getattr(model, "_safe_minimizes", bool)()
+    own = introspection.overrides(model, "train_step") or getattr(model, "_safe_minimizes", bool)()
     if known != trained and not own and {*known} & {*map(id, model.variables)}:
         raise SafeLayersError(
             f"The optimizer was made for {len(known)} weights, but layers have been frozen or "
@@ -147,5 +150,5 @@ def _built_first(step: Step) -> contextlib.AbstractContextManager[None]:
     """On TensorFlow the step builds the model, whose statistics could then not be put back."""
     model = step.model
     if native.steps == "graph" and not model.built and type(model).call is not keras.Model.call:
-        traces.rehearse(model, unpacked(step.data)[0])
+        dry_runs.dry_run(model, unpacked(step.data)[0])
     return Compiled.of(model).watching(step.training)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Callback, intercepted, keras, shadowed, tree
-from safelayers.guarding.dataset_errors import dataset_message
+from safelayers.frameworks import Callback, keras, patch_attributes, tree, wrap_method
+from safelayers.guarding.guard_state import Watch
 from safelayers.guarding.step import Task
-from safelayers.guarding.watch import Watch
-from safelayers.models import arguments, ragged_labels
+from safelayers.inputs.dataset_errors import dataset_message
+from safelayers.models import fit_arguments, ragged_labels
 
 NAMES = {Task.TRAIN: "fit", Task.TEST: "evaluate", Task.PREDICT: "predict"}
 # Where `callbacks` stands among the positional arguments, in both generations.
@@ -77,7 +77,7 @@ def run(model: Any, task: Task, method: Callable[..., Any], /, *args: Any, **kwa
     if task is not Task.PREDICT:
         args, kwargs = _with_padded_labels(getattr(model, "loss", None), *args, **kwargs)
     if task is Task.TRAIN:
-        arguments.check_fit(model, dict(zip(arguments.OF_FIT, args, strict=False)) | kwargs)
+        fit_arguments.check_fit(model, dict(zip(fit_arguments.OF_FIT, args, strict=False)) | kwargs)
     position = _CALLBACKS_AT[task]
     if len(args) > position:
         args = (*args[:position], _with_lookout(model, args[position]), *args[position + 1 :])
@@ -89,8 +89,8 @@ def run(model: Any, task: Task, method: Callable[..., Any], /, *args: Any, **kwa
 
 def run_batch(model: Any, task: Task, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if task is Task.TRAIN:
-        given = dict(zip(arguments.OF_BATCH, args, strict=False)) | kwargs
-        arguments.check_class_weight(model, given.get("class_weight"))
+        given = dict(zip(fit_arguments.OF_BATCH, args, strict=False)) | kwargs
+        fit_arguments.check_class_weight(model, given.get("class_weight"))
     with _named_errors(model):
         return Watch.of(model).run_batch(task, method, *args, **kwargs)
 
@@ -109,7 +109,7 @@ def run_override(model: Any, task: Task, method: Any, /, *args: Any, **kwargs: A
         reset_metrics()
 
     hook = {"reset_metrics": begin_epoch} if task is Task.TRAIN else {}
-    with _looping(model, task), shadowed(model, **hook):
+    with _looping(model, task), patch_attributes(model, **hook):
         watch.begin(places[0], predicting=task is Task.PREDICT)
         result = method(*args, **kwargs)
         watch.look()
@@ -128,7 +128,7 @@ def _looping(model: Any, task: Task) -> Iterator[None]:
 
     name, optimizer = "finalize_variable_values", getattr(model, "optimizer", None)
     averaging = [optimizer] if task is Task.TRAIN and hasattr(optimizer, name) else []
-    with _named_errors(model), Watch.of(model).loop(task), intercepted(averaging, finalise, name):
+    with _named_errors(model), Watch.of(model).loop(task), wrap_method(averaging, finalise, name):
         yield
 
 
@@ -162,7 +162,7 @@ def _named_errors(model: Any) -> Iterator[None]:
         if message := dataset_message(str(getattr(error, "message", ""))):
             raise SafeLayersError(message) from None
         if _ON_CLASS_WEIGHT.search(str(error)):
-            raise SafeLayersError(arguments.ONE_OUTPUT_ONLY) from error
+            raise SafeLayersError(fit_arguments.ONE_OUTPUT_ONLY) from error
         losses = tree.flatten(getattr(model, "loss", None))
         if any(map(ragged_labels.takes_transcripts, losses)) and _ON_TEXT.search(str(error)):
             raise SafeLayersError(

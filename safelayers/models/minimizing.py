@@ -9,20 +9,19 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     Tensor,
     internals,
-    inventory,
+    introspection,
     keras,
     native,
     ops,
-    shadowed,
-    traces,
+    patch_attributes,
     tree,
 )
-from safelayers.guarding import faults, replicas
-from safelayers.guarding.several import Several
+from safelayers.guarding import dry_runs, faults, replicas
+from safelayers.guarding.optimizer_dict import OptimizerDict
 from safelayers.guarding.step import StartAgain
-from safelayers.models import trials
+from safelayers.models import mask_gradients
+from safelayers.models.loss_terms import as_scalar
 from safelayers.models.objective import Objective, Stepping
-from safelayers.models.terms import as_scalar
 
 _EXAMPLE = 'self.minimize(lambda: self.critic_loss(x), self.critic, "critic")'
 
@@ -33,13 +32,13 @@ class Minimizing(Objective):
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
         """As in Keras, but `optimizer` may be a dict of optimizers for `minimize`."""
         if isinstance(optimizer, Mapping) and "class_name" not in optimizer:
-            optimizer = Several(_members(optimizer))
+            optimizer = OptimizerDict(_members(optimizer))
         super().compile(optimizer, *args, **kwargs)
-        if isinstance(optimizer, Several) and self.optimizer is not optimizer:
+        if isinstance(optimizer, OptimizerDict) and self.optimizer is not optimizer:
             # Keras has given the whole a loss scale. Each needs its own.
             scaler = keras.mixed_precision.LossScaleOptimizer
             members = {k: x if isinstance(x, scaler) else scaler(x) for k, x in optimizer.items()}
-            self.optimizer = Several(members)
+            self.optimizer = OptimizerDict(members)
 
     def get_compile_config(self) -> Any:
         config, updated = super().get_compile_config(), self._safe_compiled().updated
@@ -80,18 +79,18 @@ class Minimizing(Objective):
         what = "the loss of minimize" + ("" if key is None else f" for {key!r}")
 
         def value() -> Tensor:
-            with shadowed(stepping, minimizing=True):
+            with patch_attributes(stepping, minimizing=True):
                 return as_scalar(loss(), what, stepping.x, stepping.sample_weight)
 
         step, state = faults.running.get(), self._safe_compiled()
         stepping.used.add(key)
-        if not stepping.training or traces.rehearsing():
+        if not stepping.training or dry_runs.in_dry_run():
             result = value()
             if stepping.training:
                 self._safe_assign(key, _parts(self, weights))
             return result
         if not all(getattr(part, "built", True) for part in _listed(weights)):
-            traces.rehearse(value)
+            dry_runs.dry_run(value)
         parts = _parts(self, weights)
         self._safe_assign(key, parts)
         if native.steps == "function" and not internals.is_built(chosen):
@@ -126,9 +125,9 @@ class Minimizing(Objective):
         def objective() -> tuple[Tensor, Tensor]:
             internals.clear_losses(self)
             stepping.claimed = False
-            with trials.anchored(native.read(weights[-1])):
+            with mask_gradients.anchored(native.read(weights[-1])):
                 result = value()
-            layers = [] if stepping.claimed else inventory.layers_in(self)
+            layers = [] if stepping.claimed else introspection.layers_in(self)
             terms = [result, *(x for layer in layers for x in internals.added_losses(layer))]
             for name, term in (what, result), (f"an add_loss term in {what}", terms[1:]):
                 for each in tree.flatten(term):
@@ -161,7 +160,7 @@ class Minimizing(Objective):
 
     def _safe_optimizer_named(self, key: Any) -> tuple[str | None, Any]:
         optimizer = self.optimizer
-        if not isinstance(optimizer, Several):
+        if not isinstance(optimizer, OptimizerDict):
             if key is None:
                 return None, optimizer
             raise SafeLayersError(
@@ -201,7 +200,7 @@ class Minimizing(Objective):
         updated = self._safe_compiled().updated
         if optimizer is not self.optimizer or not updated:
             finalise(weights)
-        elif isinstance(optimizer, Several):
+        elif isinstance(optimizer, OptimizerDict):
             for key, own in updated.items():
                 with contextlib.suppress(AttributeError):  # tf_keras's older ones have none
                     self._safe_optimizer_named(key)[1].finalize_variable_values(own)
@@ -233,7 +232,7 @@ def _parts(model: Any, weights: Any) -> list[tuple[str, list[Any]]]:
     layers = [x for x in _listed(weights) if isinstance(x, keras.layers.Layer)]
     loose = {id(x): x for x in _listed(weights) if not isinstance(x, keras.layers.Layer)}
     parts = [(f"layer '{layer.name}'", layer.trainable_variables) for layer in layers]
-    for layer in inventory.layers_in(model) if loose else ():
+    for layer in introspection.layers_in(model) if loose else ():
         own = [loose.pop(id(v)) for v in internals.own_variables(layer) if id(v) in loose]
         parts += [(f"the variables {', '.join(map(internals.variable_name, own))}", own)] * bool(
             own

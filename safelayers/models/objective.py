@@ -11,25 +11,24 @@ from typing import Any
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     Tensor,
-    intercepted,
     internals,
-    inventory,
+    introspection,
     keras,
     native,
     ops,
+    patch_attributes,
     setting,
-    shadowed,
     to_numpy,
-    traces,
     tree,
+    wrap_method,
 )
-from safelayers.guarding import faults, finite, replicas
-from safelayers.guarding.several import Several
-from safelayers.models import flags, trials
+from safelayers.guarding import dry_runs, faults, finite_checks, replicas
+from safelayers.guarding.optimizer_dict import OptimizerDict
+from safelayers.models import mask_gradients, training_flag
+from safelayers.models.loss_terms import check_signature, scalar_terms
+from safelayers.models.mask_analysis import Suspect, floats, trail
 from safelayers.models.steps import Stepper
-from safelayers.models.suspects import Suspect, floats, trail
-from safelayers.models.terms import check_signature, scalar_terms
-from safelayers.reading.proofs import Head
+from safelayers.reading.head_inference import Head
 
 
 @dataclasses.dataclass
@@ -105,7 +104,7 @@ class Objective(Stepper):
             if stepping.hidden:
                 return [ops.zeros(())]  # not empty, since Keras refuses to add up nothing
             stepping.claimed |= not internals.inside_layer()  # there, they can only be logged
-            if traces.rehearsing():  # which collects none
+            if dry_runs.in_dry_run():  # which collects none
                 return super().losses or [ops.zeros(())]
         return super().losses
 
@@ -123,7 +122,7 @@ class Objective(Stepper):
     ) -> Tensor:
         if self._safe_own_stepping() is None:
             return super().compute_loss(x, y, y_pred, sample_weight)
-        if self._safe_runs_our("compute_loss") and not traces.rehearsing() and not super().losses:
+        if self._safe_runs_our("compute_loss") and not dry_runs.in_dry_run() and not super().losses:
             self._safe_require_loss_and_labels(y)
         loss = super().compute_loss(x, y, y_pred, sample_weight)
         if following := trail.get():
@@ -135,16 +134,16 @@ class Objective(Stepper):
         """Run `compute_loss`, ours or an override, which means what it means in Keras."""
         stepping = self._safe_own_stepping()
         if stepping is None or stepping.scoring:
-            return flags.as_in_keras(compute_loss, *args, **kwargs)
+            return training_flag.as_in_keras(compute_loss, *args, **kwargs)
         stock = self._safe_runs_our("compute_loss")
         stepping.claimed |= not stock
         with (
-            shadowed(
+            patch_attributes(
                 stepping, scoring=True, hidden=stock and not self._safe_runs_our("compute_step")
             ),
             setting(replicas.weighing, replicas.weighing.get()._replace(compiled=True)),
         ):
-            loss = flags.as_in_keras(compute_loss, *args, **kwargs)
+            loss = training_flag.as_in_keras(compute_loss, *args, **kwargs)
         if (following := trail.get()) and not stock:
             following.scored += floats([args, kwargs])
         # Keras has divided it among the replicas; `_safe_total_loss` does that for all terms alike.
@@ -176,27 +175,27 @@ class Objective(Stepper):
 
         A test step is differentiated with respect to `anchor`, if at all.
         """
-        own_size = ops.cast(finite.batch_size(x), "float32")
+        own_size = ops.cast(finite_checks.batch_size(x), "float32")
         size = replicas.total(own_size)
         share = None if replicas.count() == 1 else ops.divide_no_nan(own_size, size)
-        step = None if traces.rehearsing() else faults.running.get()
+        step = None if dry_runs.in_dry_run() else faults.running.get()
         if step is not None:
             step.checks_own_loss = True
-        if training and step is not None and flags.hand_written_step(self):
-            flags.own_flag_passed(step)
+        if training and step is not None and training_flag.hand_written_step(self):
+            training_flag.own_flag_passed(step)
         internals.clear_losses(self)
         minimizes, claimed = self._safe_minimizes(), self._safe_runs_our("compute_step")
         stepping = Stepping(self, x, sample_weight, training, minimizes, claimed)
         with (
             self._safe_trying_padding(training, None if anchor is None else [anchor]),
-            flags.phase(training),
+            training_flag.phase(training),
             setting(replicas.weighing, replicas.Weighing(share)),
             setting(_stepping, stepping),
         ):
             result = native.with_autograph(self.compute_step)(x, y, sample_weight, training)
         terms, y_pred = scalar_terms(result, x, sample_weight)
         y_pred = tree.map_structure(native.primal, y_pred) if minimizes else y_pred
-        if training and isinstance(self.optimizer, Several):
+        if training and isinstance(self.optimizer, OptimizerDict):
             _require_all_used(self.optimizer.keys(), stepping.used)
         penalties = [] if stepping.claimed or minimizes or stepping.used else self.losses
         extras = [ops.sum(ops.cast(extra, keras.backend.floatx())) for extra in penalties]
@@ -236,16 +235,16 @@ class Objective(Stepper):
         return list(self.variables) if plan is None or plan.assigned is None else plan.assigned
 
     def _safe_runs_our(self, *methods: str) -> bool:
-        return not inventory.overrides(self, *methods)
+        return not introspection.overrides(self, *methods)
 
     @contextlib.contextmanager
     def _safe_own_parts_seen(self) -> Iterator[None]:
         """Surrounds a step, for the losses and the metrics that it calls."""
         with contextlib.ExitStack() as scopes:
             if not self._safe_runs_our("compute_step"):
-                scopes.enter_context(flags.own_scores_exempt(self))
+                scopes.enter_context(training_flag.own_scores_exempt(self))
             if trackers := internals.output_trackers(self):
-                scopes.enter_context(intercepted(trackers, _by_rows, "update_state"))
+                scopes.enter_context(wrap_method(trackers, _by_rows, "update_state"))
             yield
 
     def _safe_compiled(self) -> _Compiled:
@@ -256,7 +255,7 @@ class Objective(Stepper):
 
     def _safe_suspects(self, training: bool) -> list[Suspect]:
         plan = self._safe_compiled().plans.get(training)
-        return plan.suspects if plan and self.check_masks and not traces.rehearsing() else []
+        return plan.suspects if plan and self.check_masks and not dry_runs.in_dry_run() else []
 
     def _safe_trying_padding(
         self, training: bool, anchors: Any
@@ -267,13 +266,13 @@ class Objective(Stepper):
             anchors = list(map(native.read, self.trainable_weights[-1:]))
         if not suspects or not anchors:
             return contextlib.nullcontext()
-        return trials.tried(self, suspects, anchors[-1])
+        return mask_gradients.tried(self, suspects, anchors[-1])
 
     def _safe_track_term(self, name: str, value: Tensor, size: Tensor, training: bool) -> None:
         state = self._safe_compiled()
         if name not in state.trackers:
             state.trackers[name] = keras.metrics.Mean(name="term", dtype="float32")
-        if not traces.rehearsing():  # a hand-written step may never do what was rehearsed
+        if not dry_runs.in_dry_run():  # a hand-written step may never do what was rehearsed
             state.names.setdefault(training, set()).add(name)
         state.trackers[name].update_state(value, sample_weight=size)
 
@@ -287,7 +286,7 @@ class Objective(Stepper):
 
     def get_metrics_result(self) -> dict[str, Any]:
         logs, state = super().get_metrics_result(), self._safe_compiled()
-        if traces.rehearsing():
+        if dry_runs.in_dry_run():
             names = set(state.trackers)
         elif (step := faults.running.get()) is not None:
             names = state.names.get(step.training, set())
@@ -314,5 +313,5 @@ def _require_all_used(keys: list[str], used: set[str | None]) -> None:
 def _by_rows(_: Any, update: Callable[..., Any], value: Tensor, sample_weight: Any = None) -> Any:
     """Keras 3 weighs each output's logged loss by the static batch size, which may be None."""
     if sample_weight is None and (step := faults.running.get()) is not None:
-        sample_weight = finite.batch_size(step.data)
+        sample_weight = finite_checks.batch_size(step.data)
     return update(value, sample_weight=sample_weight)

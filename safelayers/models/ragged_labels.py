@@ -5,8 +5,8 @@ from typing import Any
 from safelayers.ctc.transcripts import PAD
 from safelayers.frameworks import Loss, tree
 from safelayers.frameworks.dataset_steps import is_dataset
-from safelayers.reading import structures
-from safelayers.reading.ragged import fill_rows, has_gaps, loses_its_lengths
+from safelayers.inputs import structures
+from safelayers.inputs.ragged import fill_rows, has_gaps, loses_its_lengths
 
 
 def takes_transcripts(loss: Any) -> bool:

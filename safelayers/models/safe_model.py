@@ -8,25 +8,24 @@ from typing import Any
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     internals,
-    inventory,
+    introspection,
     is_symbolic,
     keras,
     native,
     register,
     setting,
-    traces,
     tree,
 )
-from safelayers.frameworks.parts import refuse_other_generation
-from safelayers.guarding import faults, lookups
+from safelayers.frameworks.base_classes import refuse_other_generation
+from safelayers.guarding import dry_runs, embedding_ids, faults
 from safelayers.guarding.step import Step, statistics
-from safelayers.models import batches, building, flags, suspects
-from safelayers.models.blanks import CertainBlanks
-from safelayers.models.compiled import Compiled
+from safelayers.models import batch_checks, build_configs, mask_analysis, training_flag
+from safelayers.models.compile_checks import Compiled
+from safelayers.models.ctc_outputs import CertainBlanks
 from safelayers.models.minimizing import Minimizing
 from safelayers.models.objective import Plan
 from safelayers.reading import outputs
-from safelayers.reading.proofs import Kind
+from safelayers.reading.head_inference import Kind
 
 
 @register
@@ -63,26 +62,31 @@ class SafeModel(CertainBlanks, Minimizing):
     @contextlib.contextmanager
     def _safe_forward_pass(self, training: Any, weights: Any = None) -> Iterator[None]:
         """Surrounds a call of the whole model. `weights` stand in for the trainable ones."""
-        flag, step = training if isinstance(training, bool) else None, flags.hand_written_step(self)
+        flag, step = (
+            training if isinstance(training, bool) else None,
+            training_flag.hand_written_step(self),
+        )
         outermost = internals.current_flag() is None
         with contextlib.ExitStack() as scopes:
             if outermost and step is not None:
                 if flag and step.training:
-                    flags.own_flag_passed(step)
-                flag = flags.lent_flag(step) if flag is None else flag
+                    training_flag.own_flag_passed(step)
+                flag = training_flag.lent_flag(step) if flag is None else flag
                 if flag and self._safe_runs_our("compute_step"):
                     scopes.enter_context(self._safe_trying_padding(True, weights))
             elif outermost and faults.running.get() is None and native.current_trace() is not None:
-                scopes.enter_context(lookups.checked(inventory.layers_in(self)))  # as for an export
-            with flags.phase(flag, self):
+                scopes.enter_context(
+                    embedding_ids.checked(introspection.layers_in(self))
+                )  # as for an export
+            with training_flag.phase(flag, self):
                 yield
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        batches.check_source(self._safe_declared_inputs(), kwargs.get("validation_data"))
+        batch_checks.check_source(self._safe_declared_inputs(), kwargs.get("validation_data"))
         if getattr(self, "loss", None) and self._safe_runs_our(
             "compute_step", "compute_loss", "train_step"
         ):
-            batches.refuse_mixing(self)
+            batch_checks.refuse_mixing(self)
         with self._safe_explained(x, y):
             return super().fit(x, y, *args, **kwargs)
 
@@ -91,17 +95,19 @@ class SafeModel(CertainBlanks, Minimizing):
             return super().evaluate(x, y, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        with batches.predicting(self._safe_declared_inputs(), x):
+        with batch_checks.predicting(self._safe_declared_inputs(), x):
             return super().predict(x, *args, **kwargs)
 
     @contextlib.contextmanager
     def _safe_explained(self, x: Any, y: Any) -> Iterator[None]:
-        batches.check_source(self._safe_declared_inputs(), x)
+        batch_checks.check_source(self._safe_declared_inputs(), x)
         try:
             yield
         except (ValueError, RuntimeError, TypeError, IndexError) as error:
             ours = isinstance(error, SafeLayersError)
-            if explanation := batches.explain(error, x) or (not ours and batches.explain_labels(y)):
+            if explanation := batch_checks.explain(error, x) or (
+                not ours and batch_checks.explain_labels(y)
+            ):
                 raise explanation from error
             raise
 
@@ -124,7 +130,7 @@ class SafeModel(CertainBlanks, Minimizing):
             with contextlib.suppress(SafeLayersError):
                 self._safe_prepare_step(data, True, retry=True)
         # After a first step that failed, it is too early for the optimizer.
-        has_weights = self.built or all(layer.built for layer in inventory.sublayers(self))
+        has_weights = self.built or all(layer.built for layer in introspection.sublayers(self))
         if has_weights:
             self._safe_build_optimizers()
 
@@ -133,35 +139,35 @@ class SafeModel(CertainBlanks, Minimizing):
         plans = self._safe_compiled().plans
         if training in plans and not (retry and plans[training].failed):
             return plans[training]
-        plan, was_built = Plan(), all(layer.built for layer in inventory.layers_in(self))
+        plan, was_built = Plan(), all(layer.built for layer in introspection.layers_in(self))
 
         def step(data: Any) -> None:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
             plan.heads.clear()
-            trail = suspects.MaskTrail()
+            trail = mask_analysis.MaskTrail()
             with setting(outputs.script, plan.heads), Compiled.of(self).watching(training):
                 try:
                     with trail.following(self), self._safe_own_parts_seen():
                         _, y_pred = self._safe_total_loss(x, y, sample_weight, training)
-                    trail.outputs = suspects.floats(y_pred)
+                    trail.outputs = mask_analysis.floats(y_pred)
                 finally:  # a hand-written step needs them, though ours may not suit the model
                     plan.suspects = trail.suspects()
                 self.compute_metrics(x, y, y_pred, sample_weight)
             plan.assigned = internals.assigned(self)
-            own = statistics(list(filter(inventory.is_built_in, inventory.layers_in(self))))
+            own = statistics(list(filter(introspection.is_built_in, introspection.layers_in(self))))
             others = {id(v): v for v in plan.assigned if "float" in str(v.dtype)}
             plan.overwritten = [others[key] for key in others.keys() - map(id, own)]
 
         try:
-            batches.check_batch(self._safe_declared_inputs(), data)
+            batch_checks.check_batch(self._safe_declared_inputs(), data)
             with warnings.catch_warnings():
                 # Layers that `call` does not use, as a teacher, are built later in this step.
                 warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
-                traces.rehearse(step, data)
+                dry_runs.dry_run(step, data)
             # Building called some layers once more, and ran on stand-ins for the new weights.
             unread = any(head.kind is Kind.UNKNOWN for head in plan.heads)
             if not was_built and (plan.suspects or unread or self._safe_may_minimize()):
-                traces.rehearse(step, data)
+                dry_runs.dry_run(step, data)
         except Exception as error:
             if isinstance(error, SafeLayersError) and self._safe_runs_our("train_step"):
                 raise
@@ -176,9 +182,9 @@ class SafeModel(CertainBlanks, Minimizing):
     def _safe_needs_rehearsal(self) -> bool:
         """TensorFlow's `fit` makes none. One builds the statistics, finds lost masks, and shows
         what a `compute_step` updates."""
-        unbuilt = not all(layer.built for layer in inventory.layers_in(self))
+        unbuilt = not all(layer.built for layer in introspection.layers_in(self))
         masks = self.check_masks and any(
-            map(suspects.may_make_mask, inventory.visible_layers(self))
+            map(mask_analysis.may_make_mask, introspection.user_layers(self))
         )
         return native.steps == "graph" and (unbuilt or masks or self._safe_may_minimize())
 
@@ -192,7 +198,7 @@ class SafeModel(CertainBlanks, Minimizing):
         elif self._safe_needs_rehearsal():
             self._safe_prepare_step(step.data, step.training, retry=True)
         if step.trace is not None:
-            batches.check_batch(self._safe_declared_inputs(), step.data)
+            batch_checks.check_batch(self._safe_declared_inputs(), step.data)
         with contextlib.ExitStack() as scopes:
             scopes.enter_context(self._safe_own_parts_seen())
             step.may_change += self._safe_assigned(step.training)
@@ -206,18 +212,18 @@ class SafeModel(CertainBlanks, Minimizing):
             yield
 
     def get_build_config(self) -> dict[str, Any] | None:
-        config, shapes = super().get_build_config(), building.layer_shapes(self)
+        config, shapes = super().get_build_config(), build_configs.layer_shapes(self)
         return {**(config or {}), "layers": shapes} if shapes and self.built else config
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         own = {key: value for key, value in config.items() if key != "layers"}
         shapes = config.get("layers", [])
         if type(self).build is keras.Model.build:  # else that method may make or build the layers
-            building.build_layers(self, shapes)
+            build_configs.build_layers(self, shapes)
         if own:
             super().build_from_config(own)
         if shapes:
-            building.build_layers(self, shapes)
+            build_configs.build_layers(self, shapes)
             self.built = True
 
     @internals.keeps_automatic_config

@@ -5,7 +5,7 @@ import math
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, ops, to_float
 from safelayers.guarding import faults
-from safelayers.reading.heads import SUM_TOLERANCE
+from safelayers.reading.output_logits import SUM_TOLERANCE
 
 # The largest whole number up to which each half precision has no gaps.
 EXACT_UP_TO = {"float16": 2048, "bfloat16": 256}

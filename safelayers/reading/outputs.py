@@ -17,7 +17,7 @@ from safelayers.frameworks import (
     dtype_of,
     get_mask,
     internals,
-    inventory,
+    introspection,
     is_concrete,
     native,
     ops,
@@ -25,12 +25,11 @@ from safelayers.frameworks import (
     stack,
     to_float,
     to_numpy,
-    traces,
     tree,
 )
 from safelayers.frameworks.tensors import attached_logits
-from safelayers.guarding import faults
-from safelayers.reading.proofs import SQUASHED, Head, Kind, head_of
+from safelayers.guarding import dry_runs, faults
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind, head_of
 
 # The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
 script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
@@ -49,11 +48,11 @@ def output_head(y_pred: Tensor) -> Head:
         lines.append(_for_eager_steps(head, y_pred))
         return head
     scripted = None if lines is None else next(lines, None)
-    if traces.rehearsing():
+    if dry_runs.in_dry_run():
         _have_logits_carried()
     elif head.kind is Kind.UNKNOWN and is_concrete(y_pred):
         head = scripted or _head_of_model(y_pred) or _head_by_attached_logits(y_pred)
-    if head.kind in SQUASHED and is_concrete(y_pred):
+    if head.kind in SOFTMAX_OR_SIGMOID and is_concrete(y_pred):
         return dataclasses.replace(head, logits=lambda: attached_logits(y_pred))
     return head
 
@@ -68,7 +67,7 @@ def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
     """What a rehearsal has shown, without its tensors."""
     loose = (
         native.carrying_logits() is not None
-        and head.kind in SQUASHED
+        and head.kind in SOFTMAX_OR_SIGMOID
         and attached_logits(y_pred) is None
     )
     source = head.source()
@@ -110,9 +109,9 @@ def model_heads(model: Any, x: Any, training: bool) -> list[Head]:
         phases[training] = []
         # A model that runs eagerly may need real values.
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
-            for layer in inventory.layers_in(model):
+            for layer in introspection.layers_in(model):
                 undo.enter_context(internals.losses_kept(layer))
-            phases[training] = traces.rehearse(read, x)
+            phases[training] = dry_runs.dry_run(read, x)
     return phases[training]
 
 
@@ -162,7 +161,7 @@ def output_mask(y_pred: Any) -> Tensor | None:
     if index is None or names.get("function") != "train_step":
         return None
     # XLA drops all of this second pass but the mask.
-    with traces.unobserved():
+    with dry_runs.as_dry_run():
         outputs, _ = names["self"].stateless_call(*names["state"][:2], names["x"])
     return get_mask(tree.flatten(outputs)[index])
 

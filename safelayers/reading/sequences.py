@@ -4,7 +4,7 @@ from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, ops
-from safelayers.reading.weighting import fits, known_shape
+from safelayers.reading.broadcasting import fits, known_shape
 
 
 def step_mask(x: Tensor, mask: Tensor, owner: str) -> Tensor:

@@ -7,14 +7,14 @@ import pytest
 
 from safelayers import ImageTap
 from safelayers.frameworks import (
-    generators,
-    intercepted,
+    check_support,
     internals,
+    patch_attributes,
     preprocessing,
-    probing,
+    random_state,
     set_mask,
-    shadowed,
     to_tensor,
+    wrap_method,
 )
 from safelayers.guarding import snapshots
 from tests.support import CONFIGURATION, close, keras, to_numpy
@@ -24,26 +24,26 @@ IMAGES = np.arange(16, dtype="float32").reshape(1, 4, 4, 1)
 
 
 def test_a_stream_gives_new_seeds():
-    stream = generators.new(0)
-    first, second = (to_numpy(generators.next_seed(stream)).tolist() for _ in range(2))
+    stream = random_state.new(0)
+    first, second = (to_numpy(random_state.next_seed(stream)).tolist() for _ in range(2))
     assert len(first) == 2
     assert first != second
-    assert hasattr(generators.tensorflows(stream), "skip") == (CONFIGURATION == "tf_keras")
+    assert hasattr(random_state.tensorflows(stream), "skip") == (CONFIGURATION == "tf_keras")
 
 
 def test_a_layer_draws_from_the_seeds_that_it_is_lent():
     def drawn(number):
         layer, seed = layers.RandomBrightness(0.01), to_tensor(np.int32([number, 0]))
-        assert generators.has_own(layer)
+        assert random_state.has_own(layer)
         with contextlib.ExitStack() as stack:
-            changes = generators.drawing_from(layer, lambda **_: generators.as_seed(seed))
+            changes = random_state.drawing_from(layer, lambda **_: random_state.as_seed(seed))
             for target, attributes in changes:
                 assert all(hasattr(target, name) for name in attributes)
-                stack.enter_context(shadowed(target, **attributes))
+                stack.enter_context(patch_attributes(target, **attributes))
             return float(to_numpy(layer(IMAGES, training=True)).sum())
 
     assert drawn(1) == drawn(1) != drawn(2)
-    assert not generators.has_own(layers.Resizing(2, 2))
+    assert not random_state.has_own(layers.Resizing(2, 2))
 
 
 def test_keras_s_counters_and_global_generator_are_put_back():
@@ -53,11 +53,11 @@ def test_keras_s_counters_and_global_generator_are_put_back():
         return layers.Dense(1).name, to_numpy(keras.random.normal((1,))).tolist()
 
     run()
-    with generators.keras_globals() as found, snapshots.kept(*found):
+    with random_state.keras_globals() as found, snapshots.kept(*found):
         inside = run()
     assert run() == inside != run()
     if CONFIGURATION in ("tensorflow", "torch"):
-        assert [state.name for state in generators.shared_states()] == ["seed_generator_state"]
+        assert [state.name for state in random_state.shared_states()] == ["seed_generator_state"]
 
 
 @pytest.mark.only("tensorflow", "tf_keras")
@@ -65,12 +65,12 @@ def test_tensorflow_s_global_seed():
     import tensorflow as tf
 
     tf.random.set_seed(1)
-    state = generators.operation_seeds().getstate()
-    with generators.tensorflow_seed(5):
+    state = random_state.operation_seeds().getstate()
+    with random_state.tensorflow_seed(5):
         assert tf.compat.v1.get_seed(None)[0] == 5
-    assert generators.operation_seeds().getstate() == state
+    assert random_state.operation_seeds().getstate() == state
     assert tf.compat.v1.get_seed(None)[0] == 1
-    assert generators.operation_seeds().getstate() != state
+    assert random_state.operation_seeds().getstate() != state
 
 
 def test_what_is_read_and_overridden_on_an_image_layer():
@@ -78,7 +78,7 @@ def test_what_is_read_and_overridden_on_an_image_layer():
     assert preprocessing.comes_from(layers.Dropout(0.1), "regularization")
     assert tuple(preprocessing.stated_range(layers.RandomBrightness(0.1, (0, 2)))) == (0, 2)
     layer = layers.Resizing(2, 2, dtype="float16")
-    with shadowed(layer, **preprocessing.float32_attributes(), **preprocessing.NEAREST):
+    with patch_attributes(layer, **preprocessing.float32_attributes(), **preprocessing.NEAREST):
         close(layer(IMAGES + 2049)[0, ..., 0], [[2054, 2056], [2062, 2064]], 0)
 
 
@@ -100,7 +100,7 @@ def test_what_is_read_of_a_compiled_model():
     inputs = keras.Input((1,))
     heads = [layers.Dense(1, kernel_regularizer=name)(inputs) for name in ("l2", None)]
     model, x = keras.Model(inputs, heads), np.ones((2, 1), "float32")
-    assert not probing.is_compiled(model)
+    assert not check_support.is_compiled(model)
     plain, weighted = keras.metrics.MeanAbsoluteError(), keras.metrics.MeanSquaredError()
     metrics = {"metrics": [[], [plain]], "weighted_metrics": [[], [weighted]]}
     model.compile("sgd", ["mse", "mse"], loss_weights=[1.0, 0.0], run_eagerly=True, **metrics)
@@ -110,20 +110,20 @@ def test_what_is_read_of_a_compiled_model():
         scored.append(args)
         return score(*args)
 
-    with intercepted([internals.loss_container(model)], note, probing.SCORING_METHOD):
+    with wrap_method([internals.loss_container(model)], note, check_support.SCORING_METHOD):
         model.test_on_batch(x, [x, x])
     assert scored
-    assert probing.is_compiled(model)
-    assert probing.count_regularisers(model) == 1
-    assert probing.loss_weights(model) == [1.0, 0.0]
-    assert probing.metrics_of(model, [x, -x], 1) == [[plain], [weighted]]
+    assert check_support.is_compiled(model)
+    assert check_support.count_regularisers(model) == 1
+    assert check_support.loss_weights(model) == [1.0, 0.0]
+    assert check_support.metrics_of(model, [x, -x], 1) == [[plain], [weighted]]
 
 
 @pytest.mark.only("tf_keras")
 def test_tf_keras_matches_the_labels_and_makes_weights_of_the_mask():
     y_pred = to_tensor(np.ones((2, 1), "float32"))
     set_mask(y_pred, to_tensor([True, False]))
-    y, _, weights = probing.as_handed_over(to_tensor([1, 2]), y_pred, None, reads_mask=False)
+    y, _, weights = check_support.as_handed_over(to_tensor([1, 2]), y_pred, None, reads_mask=False)
     assert (y.numpy().tolist(), weights.numpy().tolist()) == ([[1.0], [2.0]], [1.0, 0.0])
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from safelayers.frameworks import traces
-from safelayers.reading.proofs import Kind, head_of
+from safelayers.guarding import dry_runs
+from safelayers.reading.head_inference import Kind, head_of
 from tests.support import keras, ops
 
 layers = keras.layers
@@ -114,7 +114,7 @@ def test_kind_of_head(kind, name):
         y = model(x, training=True)
         return head_of(y), len(y.shape)
 
-    head, rank = traces.rehearse(read, ops.convert_to_tensor(np.ones((2, 4, 3), "float32")))
+    head, rank = dry_runs.dry_run(read, ops.convert_to_tensor(np.ones((2, 4, 3), "float32")))
     assert head.kind is kind
     if kind is Kind.SOFTMAX:
         assert head.axis == rank - 1

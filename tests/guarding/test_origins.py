@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from safelayers import AutoCrossentropy, Guard, SafeModel
-from safelayers.guarding import recent
+from safelayers.guarding import batch_buffer
 from tests.guarding.test_faults import message_of, state
 from tests.models.test_safe_model import Stack, compiled, stepping
 from tests.support import XLA, keras, ops, spread
@@ -241,14 +241,14 @@ def test_a_softmax_head_keeps_its_logits_in_the_search():
 
 
 def test_only_few_large_batches_are_held(monkeypatch):
-    monkeypatch.setattr(recent, "_MOST_VALUES", 20)
-    held, add = [], recent.Recent.add
+    monkeypatch.setattr(batch_buffer, "_MOST_VALUES", 20)
+    held, add = [], batch_buffer.Recent.add
 
     def counted(self, *args):
         add(self, *args)
         held.append(len(self._executions))
 
-    monkeypatch.setattr(recent.Recent, "add", counted)
+    monkeypatch.setattr(batch_buffer.Recent, "add", counted)
     model = nested(ops.log, jit_compile=XLA)
     assert "from 0 to 3" in fit(model, *data([0, 3], rows=160, at=82))
     assert max(held, default=0) <= 3

@@ -213,7 +213,7 @@ def in_a_model(augment, images):
 def in_a_map(augment, images):
     import tensorflow as tf
 
-    from safelayers.guarding.assertions import WithOurErrors
+    from safelayers.inputs.dataset_assertions import WithOurErrors
 
     list(WithOurErrors(tf.data.Dataset.from_tensor_slices(images).map(augment, 2)))
 

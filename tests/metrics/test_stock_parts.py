@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import safelayers as sl
-from safelayers.reading import stock
+from safelayers.reading import builtin_specs
 from tests.references import ids
 from tests.support import CONFIGURATION, XLA, close, keras, ops, spread
 
@@ -461,4 +461,4 @@ def test_every_stock_part_has_its_assumption():
     for module in losses, metrics:
         for name in set(dir(module)) - bases - tools:
             if callable(part := getattr(module, name)) and not name.startswith("_"):
-                assert part.__name__.replace("_", "").lower() in stock.KNOWN
+                assert part.__name__.replace("_", "").lower() in builtin_specs.KNOWN

@@ -14,8 +14,8 @@ from safelayers.checks.layer_kinds import minds_the_flag
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, evidence
 from safelayers.checks.wording import describe, gist
-from safelayers.frameworks import inventory, keras, probing, traces
-from safelayers.guarding import snapshots
+from safelayers.frameworks import check_support, introspection, keras
+from safelayers.guarding import dry_runs, snapshots
 from safelayers.layers import axes
 from safelayers.models.safe_model import SafeModel
 
@@ -47,7 +47,7 @@ def _training_flags(subject: Subject, layers: list[Any]) -> dict[int, bool]:
     if probes.has_own_objective(subject.model):
         return {}  # every layer gets the flag, unless the step says otherwise on purpose
     with probes.flags_seen(layers) as flags:
-        traces.rehearse(lambda x: subject.model(x, training=True), passes.tensors(subject.batch.x))
+        dry_runs.dry_run(lambda x: subject.model(x, training=True), passes.tensors(subject.batch.x))
     return flags
 
 
@@ -56,7 +56,7 @@ def _kept_in_inference(subject: Subject) -> set[int]:
     trained = {id(subject.tap.variables[place]) for place in subject.tap.connected}
     excused: set[int] = set()
     for part in subject.layers:
-        inner = inventory.sublayers(part)
+        inner = introspection.sublayers(part)
         norms = [x for x in inner if isinstance(x, keras.layers.BatchNormalization) and x.built]
         pretrained = any(not x.trainable or snapshots.read(x.moving_mean).any() for x in norms)
         untrained = part.weights and not any(id(v) in trained for v in part.weights)
@@ -66,7 +66,9 @@ def _kept_in_inference(subject: Subject) -> set[int]:
 
 
 def off_in_training(subject: Subject) -> Iterator[Finding]:
-    layers = [x for x in inventory.sublayers(subject.model) if minds_the_flag(x) and x.trainable]
+    layers = [
+        x for x in introspection.sublayers(subject.model) if minds_the_flag(x) and x.trainable
+    ]
     if not layers:
         return
     flags, excused = _training_flags(subject, layers), _kept_in_inference(subject)
@@ -100,7 +102,7 @@ def random_inference(subject: Subject) -> Iterator[Finding]:
     call = compare.parting(first, again, lambda a, b: compare.gap(a, b, 1e-5))
     if call is not None and not call.x.any():
         return  # noise that is drawn for its own sake
-    if call is None or not inventory.is_ready_made(call.layer):
+    if call is None or not introspection.is_library_layer(call.layer):
         # Sampling, as in a variational model, or a Dropout subclassed for Monte Carlo estimates.
         sampled = first.has_added_losses or probes.has_own_objective(subject.model)
         if sampled or (call is not None and (call.inputs > 1 or minds_the_flag(call.layer))):
@@ -199,9 +201,9 @@ def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
 
 
 def _reloaded(model: Any) -> Any:
-    classes = {type(x).__name__: type(x) for x in inventory.layers_in(model)}
-    own = {name: cls for name, cls in classes.items() if inventory.is_custom(cls)}
-    with tempfile.TemporaryDirectory() as folder, probing.tensorflow_left_alone():
+    classes = {type(x).__name__: type(x) for x in introspection.layers_in(model)}
+    own = {name: cls for name, cls in classes.items() if introspection.is_custom(cls)}
+    with tempfile.TemporaryDirectory() as folder, check_support.tensorflow_left_alone():
         path = str(pathlib.Path(folder, "model.keras"))
         model.save(path)
         # Not safe_mode, which is for files of others: this one was written a moment ago.
@@ -228,7 +230,7 @@ def reload(subject: Subject) -> Iterator[Finding]:
                 fix = "Build every sublayer in build(), or remove build(): their weights are lost."
             after = passes.Forward(twin)(x)
         except Exception as failure:
-            own = [x for x in [model, *subject.layers] if inventory.is_custom(type(x))]
+            own = [x for x in [model, *subject.layers] if introspection.is_custom(type(x))]
             if not own or any("get_config" not in vars(type(x)) for x in own):
                 raise NotRun("the model was not written to be saved and loaded") from failure
             yield warning(f"The model cannot be saved and loaded. {gist(failure)}", fix)

@@ -11,8 +11,8 @@ from safelayers.checks.report import Finding, warning
 from safelayers.checks.scored import Target
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
-from safelayers.frameworks import inventory
-from safelayers.reading.proofs import Kind
+from safelayers.frameworks import introspection
+from safelayers.reading.head_inference import Kind
 
 
 def dropped_logits(subject: Subject) -> Iterator[Finding]:
@@ -20,7 +20,9 @@ def dropped_logits(subject: Subject) -> Iterator[Finding]:
     if not any(map(minds_the_flag, subject.layers)) and not probes.has_own_layers(subject.model):
         return
     # A pass in training is made only if nothing but a layer with weights could be the last to act.
-    last = [call for call in subject.inference.calls if inventory.is_ready_made(call.layer)][-1:]
+    last = [call for call in subject.inference.calls if introspection.is_library_layer(call.layer)][
+        -1:
+    ]
     is_plain = len(subject.inference.outputs) == 1 and not probes.has_own_layers(subject.model)
     if is_plain and last and multiplies(last[0].layer):
         return

@@ -10,8 +10,8 @@ from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import cause_and_fix
 from safelayers.errors import SafeLayersError
-from safelayers.reading.evidence import Check
-from safelayers.reading.proofs import SQUASHED, Kind
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
+from safelayers.reading.value_checks import Check
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
 LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets", "zero_targets")
@@ -51,7 +51,7 @@ def single_softmax_unit(subject: Subject) -> Iterator[Finding]:
 
 def double_activation(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.head.kind in SQUASHED and t.head.source() in SQUASHED:
+        if t.head.kind in SOFTMAX_OR_SIGMOID and t.head.source() in SOFTMAX_OR_SIGMOID:
             yield error(
                 f"The {t.name} is a {t.head.kind.value} of a {t.head.source().value}. Squashed "
                 "twice, it can never be confident.",
@@ -98,7 +98,7 @@ def wrong_head(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         if t.pairing is not None and not subject.found("single_softmax_unit"):
             yield from refused(t, t.pairing.refuse_head) or _doubtful_head(subject, t)
-        elif t.loss_name in ("hinge", "squared_hinge") and t.head.kind in SQUASHED:
+        elif t.loss_name in ("hinge", "squared_hinge") and t.head.kind in SOFTMAX_OR_SIGMOID:
             yield warning(
                 f"The {t.name} is a {t.head.kind.value}, which is never negative, but "
                 f"{t.loss_name} wants -1 or less for the negative class.",

@@ -15,7 +15,7 @@ from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
 from safelayers.frameworks import tree
 from safelayers.frameworks.dataset_steps import is_dataset
-from safelayers.reading import dataset_kinds
+from safelayers.inputs import dataset_inspection
 
 _LARGE, _TINY = 50, 0.01
 _NORMALISERS = ("BatchNormalization", "LayerNormalization", "GroupNormalization")
@@ -33,7 +33,7 @@ def unknown_rank(subject: Subject) -> Iterator[Finding]:
 
 def unbatched_data(subject: Subject) -> Iterator[Finding]:
     fault, source = subject.data_fault, subject.source.x
-    if not fault and is_dataset(source) and dataset_kinds.is_never_batched(source):
+    if not fault and is_dataset(source) and dataset_inspection.is_never_batched(source):
         try:
             failure = subject.opening.failure
         except Exception as unbuilt:
@@ -104,9 +104,9 @@ def repeated_augmentation(subject: Subject) -> Iterator[Finding]:
         raise NotRun("the dataset is too large to copy (its shuffle has moved on by one pass)")
     if data.is_stream and data.dataset is None:
         raise NotRun("only a tf.data.Dataset shows whether it augments")
-    if data.dataset is None or not dataset_kinds.draws_in_a_map(source):
+    if data.dataset is None or not dataset_inspection.draws_in_a_map(source):
         return
-    if dataset_kinds.caches_its_draws(source):
+    if dataset_inspection.caches_its_draws(source):
         yield warning(
             "The dataset caches what a random map gives, so the augmentation is the same in "
             "every epoch.",

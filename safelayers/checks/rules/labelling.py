@@ -12,9 +12,9 @@ from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.rules.endings import refused
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
-from safelayers.frameworks import inventory, to_numpy, to_tensor
-from safelayers.reading import evidence, stock
-from safelayers.reading.proofs import Kind
+from safelayers.frameworks import introspection, to_numpy, to_tensor
+from safelayers.reading import builtin_specs, value_checks
+from safelayers.reading.head_inference import Kind
 
 _REACH = {Kind.SIGMOID: (0, 1), Kind.SOFTMAX: (0, 1), Kind.TANH: (-1, 1), Kind.RELU: (0, math.inf)}
 _FOR_POSITIVES = "poisson", "mean_squared_logarithmic_error"
@@ -48,7 +48,7 @@ def label_form(subject: Subject) -> Iterator[Finding]:
 
 def label_range(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        is_shares = t.pairing is not None and t.pairing.part.holds is stock.Holds.SHARES
+        is_shares = t.pairing is not None and t.pairing.part.holds is builtin_specs.Holds.SHARES
         is_shares = t.same_shape and (is_shares or t.family == "binary")
         if is_shares or (t.family == "sparse" and t.has_ids):
             yield from _in_any_labels(subject, t)
@@ -56,7 +56,7 @@ def label_range(subject: Subject) -> Iterator[Finding]:
 
 def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
     """What a guarded step would say of the labels, at whichever batch."""
-    assumed = t.pairing.part if t.pairing else stock.KNOWN[_STOCK_TWIN[t.family]]
+    assumed = t.pairing.part if t.pairing else builtin_specs.KNOWN[_STOCK_TWIN[t.family]]
     name, instead = (t.loss_name, None) if t.is_ours else (assumed.name, assumed.instead)
     assumed = assumed.but(name=name, instead=instead, axis=-1, ignore_class=None)
 
@@ -66,11 +66,11 @@ def _in_any_labels(subject: Subject, t: Target) -> list[Finding]:
             labels = labels[labels.any(axis=-1)]  # in a sequence or an image, zeros are padding
         if _are_plain(t, labels):
             return  # which spares JAX a compilation of each operation
-        batch = evidence.Scored(to_tensor(labels), to_tensor(np.zeros((1, 1))), None, None)
+        batch = value_checks.ScoredBatch(to_tensor(labels), to_tensor(np.zeros((1, 1))), None, None)
         if t.family == "sparse":
-            evidence.ids(assumed, t.units, False, batch)
+            value_checks.ids(assumed, t.units, False, batch)
         else:
-            evidence.shares(assumed, batch)
+            value_checks.shares(assumed, batch)
 
     for each in t, *subject.in_validation(t):
         if found := refused(each, functools.partial(look, each)):
@@ -91,7 +91,11 @@ def _reach(subject: Subject, t: Target) -> tuple[str, float, float] | None:
         return t.head.kind.value, *_REACH[t.head.kind]
     for call in subject.typical.calls[::-1]:
         activation = getattr(call.layer, "activation", None)
-        if inventory.is_built_in(call.layer) and activation and np.array_equal(call.y, t.values):
+        if (
+            introspection.is_built_in(call.layer)
+            and activation
+            and np.array_equal(call.y, t.values)
+        ):
             wide = np.geomspace(1e-2, 1e30, 200, dtype="float32")
             values = to_numpy(activation(to_tensor(np.concatenate([-wide, wide])[None])))
             ends = np.array([np.nanmin(values), np.nanmax(values)], "float64").round(2) + 0.0

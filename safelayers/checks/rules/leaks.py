@@ -10,7 +10,7 @@ from safelayers.checks.report import Finding, NotRun, warning
 from safelayers.checks.scored import Target
 from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Subject
-from safelayers.reading.proofs import SQUASHED
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID
 
 _FEW_ROWS = 20
 
@@ -126,7 +126,7 @@ def _is_copied_step_by_step(subject: Subject, t: Target) -> bool:
 def _telling_columns(
     subject: Subject, t: Target, table: np.ndarray, labels: np.ndarray
 ) -> list[int]:
-    are_amounts = t.family == "regression" and t.head.kind not in SQUASHED
+    are_amounts = t.family == "regression" and t.head.kind not in SOFTMAX_OR_SIGMOID
     if not are_amounts and t.family != "ctc" and (ids := census.classes_of(labels)) is not None:
         return _telling_classes(table, np.unique(ids, return_inverse=True)[1])
     # A model may be meant to give back an amount. Only its validation would mislead.

@@ -16,9 +16,9 @@ from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Step, Subject
 from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import probing
+from safelayers.frameworks import check_support
 from safelayers.guarding import optimizers
-from safelayers.models import batches
+from safelayers.models import batch_checks
 
 _FIT_STEPS = 40
 # Findings that tell why a step fails or is not finite.
@@ -47,7 +47,7 @@ def crash(subject: Subject) -> Iterator[Finding]:
         subject.unless_explained("wrong_metric")
     if ours and "mask" in str(failure):
         subject.unless_explained("lost_mask")
-    if not ours and (known := batches.explain_labels(subject.source.y)):
+    if not ours and (known := batch_checks.explain_labels(subject.source.y)):
         failure, ours = known, True
     cause, fix = cause_and_fix(failure)
     if ours and cause:
@@ -115,7 +115,9 @@ def _is_scaled_on_purpose(subject: Subject, t: Target) -> bool:
 def _drowned_by_regularisers(subject: Subject) -> Iterator[Finding]:
     if subject.plan.class_weights():  # they are in the step's loss, and not in the targets'
         return
-    if probes.has_own_objective(subject.model) or not probing.count_regularisers(subject.model):
+    if probes.has_own_objective(subject.model) or not check_support.count_regularisers(
+        subject.model
+    ):
         return
     total, fit = subject.opening.loss, sum(t.score(t.values) for t in subject.targets)
     if (

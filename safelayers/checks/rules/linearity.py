@@ -12,8 +12,8 @@ from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
-from safelayers.frameworks import inventory, keras, tree
-from safelayers.reading.proofs import SQUASHED, Kind
+from safelayers.frameworks import introspection, keras, tree
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
 
 _ROWS_TO_FIT = 600
 _HEADS = keras.layers.Dense, keras.layers.Activation, keras.layers.ReLU
@@ -61,7 +61,7 @@ def _is_an_output(x: np.ndarray, result: Pass) -> bool:
 
 def _as_columns(t: Target, labels: np.ndarray) -> tuple[np.ndarray, bool] | None:
     """A column for each class or amount, and whether they are classes."""
-    may_be_classes = t.family in CROSSENTROPIES or t.head.kind in SQUASHED
+    may_be_classes = t.family in CROSSENTROPIES or t.head.kind in SOFTMAX_OR_SIGMOID
     if may_be_classes and (ids := census.classes_of(labels)) is not None:
         return 1.0 * (ids[:, None] == np.unique(ids)), True
     if t.family == "regression" and labels.ndim <= 2:
@@ -100,8 +100,10 @@ def _is_affine(subject: Subject) -> bool:
         made = (
             c for c in result.calls if c.y.shape == output.shape and np.array_equal(c.y, output)
         )
-        is_head = any(inventory.is_built_in(c.layer) and isinstance(c.layer, _HEADS) for c in made)
-        if not is_head and not (head.kind in SQUASHED and head.source() is Kind.LOGITS):
+        is_head = any(
+            introspection.is_built_in(c.layer) and isinstance(c.layer, _HEADS) for c in made
+        )
+        if not is_head and not (head.kind in SOFTMAX_OR_SIGMOID and head.source() is Kind.LOGITS):
             tried.append(output)
     tolerance = compare.tolerance(subject)
     return all(

@@ -12,7 +12,7 @@ from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
 from safelayers.guarding import snapshots
-from safelayers.reading.proofs import Kind
+from safelayers.reading.head_inference import Kind
 
 
 def dead_shares(subject: Subject) -> Iterator[tuple[Any, int, float]]:

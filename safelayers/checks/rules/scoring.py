@@ -12,11 +12,11 @@ from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES, refused, run_checks
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
-from safelayers.frameworks import Metric, inventory
-from safelayers.models.compiled import given_as_string
-from safelayers.reading import stock
-from safelayers.reading.contradictions import Pairing
-from safelayers.reading.proofs import SQUASHED, Kind
+from safelayers.frameworks import Metric, introspection
+from safelayers.models.compile_checks import given_as_string
+from safelayers.reading import builtin_specs
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
+from safelayers.reading.static_checks import StaticCheck
 
 
 def inverted_loss(subject: Subject) -> Iterator[Finding]:
@@ -24,7 +24,7 @@ def inverted_loss(subject: Subject) -> Iterator[Finding]:
         if not t.is_custom or (truth := t.perfect()) is None:
             continue
         # Other labels, such as those of a critic or of pairs, need not be what is to be predicted.
-        if t.head.kind in SQUASHED and np.isin(truth, (0, 1)).all():
+        if t.head.kind in SOFTMAX_OR_SIGMOID and np.isin(truth, (0, 1)).all():
             truth = truth * 0.98 + (0.01 if t.head.kind is Kind.SIGMOID else 0.02 / t.units)
         elif t.head.kind is not Kind.LOGITS or len(np.unique(truth)) < max(len(truth) // 2, 8):
             continue
@@ -60,10 +60,10 @@ def wrong_metric(subject: Subject) -> Iterator[Finding]:
 
 
 def _try_stock_metric(t: Target, metric: object, weighted: bool) -> None:
-    if (assumed := stock.assumption_of(metric)) is not None:
+    if (assumed := builtin_specs.builtin_spec(metric)) is not None:
         shapes = t.labels.shape, t.values.shape
-        said = stock.statement_of(t.loss, t.head, *shapes)
-        run_checks(t, Pairing(assumed, t.head, *shapes, said).checks(), weighted)
+        said = builtin_specs.loss_spec(t.loss, t.head, *shapes)
+        run_checks(t, StaticCheck(assumed, t.head, *shapes, said).checks(), weighted)
 
 
 def zero_targets(subject: Subject) -> Iterator[Finding]:
@@ -81,7 +81,7 @@ def _divides_by_zeros(t: Target, part: object) -> Iterator[Finding]:
     """Whether one error counts for vastly more where the target is 0, and some targets are."""
     sizes = np.abs(t.real_labels)
     zeros = sizes <= 1e-6 * sizes.mean()
-    name = getattr(inventory.function_of(part), "__name__", "the score")
+    name = getattr(introspection.function_of(part), "__name__", "the score")
     # To any other score, labels of 0 and 1 are no amounts.
     are_amounts = "percentage" in name.lower() or len(np.unique(sizes[~zeros][:1000])) > 1
     if not zeros.any() or zeros.all() or not are_amounts:
@@ -106,9 +106,9 @@ def _short_of_its_best(
     t: Target, metric: object, weighted: bool, perfect: np.ndarray
 ) -> Iterator[Finding]:
     """The net for what no assumption covers, such as a metric of the user's own."""
-    kind, assumed = type(metric).__name__, stock.assumption_of(metric)
+    kind, assumed = type(metric).__name__, builtin_specs.builtin_spec(metric)
     if kind == "MeanMetricWrapper":
-        kind = getattr(inventory.function_of(metric), "__name__", "")
+        kind = getattr(introspection.function_of(metric), "__name__", "")
     if not re.search(r"(accuracy|(^|_)acc|matches|iou)$", kind, re.IGNORECASE):
         return
     if (value := t.score(perfect, metric, weighted)) < 0.99:

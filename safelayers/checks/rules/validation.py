@@ -12,8 +12,8 @@ from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import inventory
-from safelayers.models import arguments
+from safelayers.frameworks import introspection
+from safelayers.models import fit_arguments
 
 _PREPARE = (
     "Prepare both alike: put the scaling inside the model, as Rescaling(1 / 255) or an adapted "
@@ -44,7 +44,7 @@ def validation_crash(subject: Subject) -> Iterator[Finding]:
     batch = held_out.not_finite or held_out.batches[0]
     forms = ([x[1:] for x in each.shapes] for each in (batch, subject.batch))
     is_usual = next(forms) == next(forms) and len(subject.sides) == 2 and not held_out.not_finite
-    if is_usual and not inventory.overrides(model, "train_step", "test_step"):
+    if is_usual and not introspection.overrides(model, "train_step", "test_step"):
         return  # the training step has shown that it works
     subject.unless_explained(*subject.errors)
     subject.require_a_step()
@@ -65,7 +65,7 @@ def validation_crash(subject: Subject) -> Iterator[Finding]:
             "The validation data holds NaN or inf, and so val_loss is not finite.",
             "Drop those rows, or fill them in as those of the training data are.",
         )
-    elif loss == 0 and not model.loss and not inventory.overrides(model, "test_step"):
+    elif loss == 0 and not model.loss and not introspection.overrides(model, "test_step"):
         yield warning(
             "Only train_step computes a loss, so validation has none, or always 0.",
             "Write a test_step that computes the same loss.",
@@ -77,7 +77,7 @@ def validation_classes(subject: Subject) -> Iterator[Finding]:
     subject.held_out  # noqa: B018
     if plan.split:
         try:
-            arguments.check_split(subject.model, slicing.arrays(plan.data).y, plan.split)
+            fit_arguments.check_split(subject.model, slicing.arrays(plan.data).y, plan.split)
         except SafeLayersError as refusal:
             cause, _, fix = gist(refusal).partition(" Shuffle")
             yield error(cause, f"Shuffle{fix}")

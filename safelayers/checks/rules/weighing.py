@@ -10,8 +10,8 @@ from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import probing
-from safelayers.models import arguments
+from safelayers.frameworks import check_support
+from safelayers.models import fit_arguments
 
 _IN_THE_LOSS = "Give it to the loss instead: AutoCrossentropy(class_weight=...)"
 
@@ -22,18 +22,18 @@ def class_weight(subject: Subject) -> Iterator[Finding]:
         return
     try:
         if len(slicing.leaves(batch.y)) > 1:
-            raise SafeLayersError(arguments.ONE_OUTPUT_ONLY)
+            raise SafeLayersError(fit_arguments.ONE_OUTPUT_ONLY)
         if (table := subject.plan.class_weights()) is None:
             raise SafeLayersError(
                 f"class_weight is {given!r:.80}, but fit takes a dict from class ids to numbers. "
                 "Number the classes: class_weight=dict(enumerate(weights))"
             )
-        arguments.check_class_weight(subject.model, given)
+        fit_arguments.check_class_weight(subject.model, given)
     except SafeLayersError as refusal:
         yield error(*cause_and_fix(refusal))
         return
     try:
-        probing.apply_class_weight(given, batch, subject.source.x)
+        check_support.apply_class_weight(given, batch, subject.source.x)
     except Exception as failure:
         yield error(f"fit refuses class_weight for this data. {gist(failure)}", _IN_THE_LOSS)
         return

@@ -10,7 +10,7 @@ from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.relus import dead_shares
 from safelayers.checks.subject import Subject
 from safelayers.checks.wording import describe
-from safelayers.frameworks import inventory, keras
+from safelayers.frameworks import introspection, keras
 from safelayers.guarding import optimizers
 
 
@@ -43,7 +43,7 @@ def _left_out_on_purpose(subject: Subject) -> set[int]:
     for part in subject.layers if probes.has_own_objective(subject.model) else ():
         places = {subject.tap.places.get(id(v)) for v in part.trainable_weights}
         if isinstance(part, keras.Model) and not places & subject.tap.offered:
-            excused.update(map(id, inventory.layers_in(part)))
+            excused.update(map(id, introspection.layers_in(part)))
     return excused
 
 

@@ -1,0 +1,84 @@
+"""Base classes for our parts: the active generation's, refusing to serve the other one."""
+
+import sys
+from typing import Any, TypeVar
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import stack
+from safelayers.frameworks.config import LEGACY, keras, tree
+
+Class = TypeVar("Class", bound=type)
+
+_OTHER = "keras" if LEGACY else "tf_keras"
+
+
+def register(cls: Class) -> Class:
+    """Let a class load from a `.keras` file with no `custom_objects`."""
+    return keras.saving.register_keras_serializable(package="safelayers")(cls)
+
+
+def refuse_other_generation(part: Any, *arguments: Any) -> None:
+    """Raise if `part` is being used by the other Keras, or on that Keras's objects."""
+    if _OTHER not in sys.modules:
+        return
+    classes = (cls for argument in arguments for cls in type(argument).__mro__)
+    foreign = any(cls.__module__.startswith(f"{_OTHER}.src.") for cls in classes)
+    if not foreign and stack.calling_generation() != _OTHER:
+        return
+    ours, theirs = ("tf_keras", "Keras 3") if LEGACY else ("Keras 3", "tf_keras")
+    fix = "Unset TF_USE_LEGACY_KERAS" if LEGACY else "Set TF_USE_LEGACY_KERAS=1"
+    raise SafeLayersError(
+        f"{type(part).__name__} was made for {ours}, but it is used with {theirs}. "
+        f"{fix} before importing safelayers, or build the model with {ours}."
+    )
+
+
+class _Part:
+    def __str__(self) -> str:
+        # The other Keras prints a part as it turns it down, before it would ever call it.
+        refuse_other_generation(self)
+        return super().__str__()
+
+
+class Layer(_Part, keras.layers.Layer):
+    @stack.restore_weights_on_error()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_other_generation(self, *tree.flatten(args))
+        return super().__call__(*args, **kwargs)
+
+
+class Loss(_Part, keras.losses.Loss):
+    takes_transcripts = False  # rather than a label for each position
+
+    def __init__(self, reduction: str | None, name: str | None) -> None:
+        super().__init__(name=name)
+        # tf_keras would turn down the names that Keras 3 added.
+        self.reduction = reduction
+
+
+class Metric(_Part, keras.metrics.Metric):
+    @property
+    def variables(self) -> list[Any]:
+        refuse_other_generation(self)  # the first thing that tf_keras's `compile` asks for
+        return super().variables
+
+
+class HigherIsBetter:
+    """Spares `EarlyStopping` and `ModelCheckpoint` their `mode="max"`."""
+
+    _direction = "up"
+
+
+class LowerIsBetter:
+    _direction = "down"
+
+
+class Callback(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        # Or tf_keras would wait for every step, in order to hand over its logs as numbers.
+        self._supports_tf_logs = True
+
+    def set_model(self, model: Any) -> None:
+        refuse_other_generation(self, model)
+        super().set_model(model)

@@ -1,0 +1,53 @@
+"""Token ids beyond an Embedding's table. XLA gives such an id the last row, or NaN."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from safelayers.frameworks import (
+    dtype_of,
+    get_mask,
+    introspection,
+    is_dense,
+    keras,
+    ops,
+    set_mask,
+    wrap_method,
+)
+from safelayers.guarding import faults
+
+
+def checked(layers: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Report such ids while these layers run. A user's own `call` may mean others by them."""
+    tables = [
+        layer
+        for layer in layers
+        if isinstance(layer, keras.layers.Embedding)
+        and introspection.is_built_in_code(type(layer).call)
+    ]
+    return wrap_method(tables, _check_ids)
+
+
+def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    name, kind, rows = layer.name, type(layer).__name__, layer.input_dim
+
+    def describe(token: float) -> str:
+        return (
+            f"Layer '{name}' ({kind}) got the id {faults.number(token)}, but has "
+            f"input_dim={rows}, so ids run from 0 to {rows - 1}. Make input_dim the largest id "
+            "plus 1; padding and unknown words have ids too."
+        )
+
+    given, *rest = args or [kwargs.pop("inputs")]
+    if not is_dense(given) or any(rest) or kwargs.get("reverse"):  # that way it takes no ids
+        return call(given, *rest, **kwargs)
+    ids = ops.cast(given, "int64" if dtype_of(given) == "int64" else "int32")
+    bad = (ids >= rows) | (ids < -rows)
+    faults.report_first(bad, describe, ids, assertion=False)
+    # A framework's own error would come first, and on a GPU it would end the process.
+    vectors = call(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
+    if faults.can_report(bad):
+        return vectors
+    served = faults.poison(vectors, bad[..., None])  # in an export there is nobody to raise
+    set_mask(served, get_mask(vectors))
+    return served

@@ -1,0 +1,80 @@
+"""A dict of optimizers, as the one optimizer that Keras carries from step to step, and saves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import internals, keras
+
+
+# Saved files hold this name, so it stays whatever the class is called.
+@keras.saving.register_keras_serializable(package="safelayers", name="Several")
+class OptimizerDict(keras.optimizers.Optimizer):
+    """`model.optimizer` after `compile({...})`. It is read like that dict."""
+
+    def __init__(self, members: dict[str, Any]) -> None:
+        super().__init__(name="optimizers", **internals.optimizer_arguments)
+        self.members = dict(members)
+        self.built = True  # each member is built once `minimize` has said for which weights
+
+    def __getitem__(self, key: str) -> Any:
+        return self.members[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.members)
+
+    def keys(self) -> list[str]:
+        return list(self.members)
+
+    def values(self) -> list[Any]:
+        return list(self.members.values())
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self.members.items())
+
+    @property
+    def variables(self) -> list[Any]:
+        return [v for key in sorted(self.members) for v in internals.optimizer_state(self[key])]
+
+    @property
+    def iterations(self) -> Any:
+        return self.values()[0].iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        """The first optimizer's, for callbacks that only log it."""
+        return self.values()[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        raise SafeLayersError(
+            f"A learning rate was set, but the model has the optimizers {self.keys()}. Set each "
+            f"one's in a callback of your own: self.model.optimizer[{self.keys()[0]!r}]"
+            f".learning_rate = {rate}"
+        )
+
+    def build(self, variables: Any) -> None:
+        pass
+
+    def finalize_variable_values(self, variables: Any) -> None:
+        """Each member is finalised on its own weights, by the model."""
+
+    def _unsaved(self) -> list[Any]:
+        """The members are saved under their keys, but tf_keras leaves out their loss scales."""
+        saved = {id(v) for x in self.values() if isinstance(x.variables, list) for v in x.variables}
+        return [v for v in self.variables if id(v) not in saved]
+
+    def save_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(self._unsaved()):
+            store[str(index)] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        for index, variable in enumerate(self._unsaved()[: len(store.keys())]):
+            variable.assign(store[str(index)])
+
+    def get_config(self) -> dict[str, Any]:
+        return {key: keras.optimizers.serialize(member) for key, member in self.items()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "OptimizerDict":
+        return cls({k: keras.optimizers.deserialize(x, custom_objects) for k, x in config.items()})

@@ -1,0 +1,88 @@
+"""Reading a stream of batches whose Python code draws or shuffles, and leaving no trace of it."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from safelayers.frameworks.dataset_steps import is_dataset
+from safelayers.guarding import snapshots
+from safelayers.inputs import dataset_inspection
+
+_MAX_OBJECTS, _MAX_ORDER = 20_000, 2**24
+
+
+def _is_users(function: Any) -> bool:
+    """A library's functions only wrap the user's, so their globals are not looked into."""
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    library = package in sys.stdlib_module_names or package in ("keras", "safelayers")
+    return not library and "-packages" not in function.__code__.co_filename
+
+
+def _held_by(x: Any) -> Iterable[Any]:
+    if inspect.isfunction(x):
+        names = names_in(x.__code__) if _is_users(x) else ()
+        cells = [cell for cell in x.__closure__ or () if not repr(cell).endswith(": empty>")]
+        used = [x.__globals__[name] for name in names if name in x.__globals__]
+        return [*used, *(cell.cell_contents for cell in cells), *(x.__defaults__ or ())]
+    if isinstance(x, functools.partial):
+        return [x.func, *x.args, *x.keywords.values()]
+    if inspect.isroutine(x):  # a method
+        return [getattr(x, "__func__", None), getattr(x, "__self__", None)]
+    if isinstance(x, list | tuple | dict):
+        return [] if len(x) > 64 else dict.values(x) if isinstance(x, dict) else x
+    if inspect.ismodule(x) or inspect.isclass(x) or hasattr(type(x), "trainable"):
+        return []
+    methods = filter(inspect.isfunction, vars(type(x)).values())
+    return [*getattr(x, "__dict__", {}).values(), *filter(_is_users, methods)]
+
+
+def names_in(code: Any) -> Iterator[str]:
+    """The globals and attributes that some code names."""
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from names_in(inner)
+
+
+def reachable(*roots: Any) -> list[Any]:
+    """What these functions and objects hold or name, the nearest first."""
+    found, seen = list(roots), set(map(id, roots))
+    for x in found:
+        if len(found) < _MAX_OBJECTS:
+            new = {id(y): y for y in _held_by(x) if id(y) not in seen}
+            seen.update(new)
+            found += new.values()
+    return found
+
+
+def _keep_order(x: Any) -> snapshots.Undo | None:
+    """For a list or a vector of indices, which may be shuffled in place. A log grows instead."""
+    indices = type(x) is np.ndarray and x.ndim == 1 and x.dtype.kind in "iuUO" and x.flags.writeable
+    if not (indices or type(x) is list) or len(x) > _MAX_ORDER:
+        return None
+    saved = x.copy()
+
+    def undo() -> None:
+        if indices or set(map(id, x)) == set(map(id, saved)):
+            x[:] = saved
+
+    return undo
+
+
+def python_code(stream: Any) -> list[Any]:
+    """What runs in Python when a stream is read. Nothing does for most of `tf.data`."""
+    return dataset_inspection.python_functions(stream) if is_dataset(stream) else [stream]
+
+
+@contextlib.contextmanager
+def kept(*roots: Any) -> Iterator[None]:
+    """Undo what running these functions, or reading these objects, does to their own state."""
+    with snapshots.kept(*roots), contextlib.ExitStack() as stack:
+        for x in reachable(*roots):
+            if undo := snapshots.keep_generator(x) or _keep_order(x):
+                stack.callback(undo)
+        yield

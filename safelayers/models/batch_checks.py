@@ -1,0 +1,146 @@
+"""Data that is not batched as the model needs it, told apart before Keras fails on it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import introspection, keras, tree
+from safelayers.frameworks.dataset_steps import is_dataset
+from safelayers.images import image_layers
+from safelayers.inputs import dataset_inspection
+from safelayers.reading.broadcasting import NUMBER_THEM, fits, holds_text
+
+_BATCH_IT = (
+    "Batch the dataset: dataset = dataset.batch(32). Make it with from_tensor_slices, which gives "
+    "one element a row; from_tensors gives a single element."
+)
+_MOST_OUTPUTS = 4  # a list of more arrays than that holds samples
+
+
+def _shapes(structure: Any) -> list[Any]:
+    return [x.shape for x in tree.flatten(structure) if hasattr(x, "shape")]
+
+
+def check_source(declared: Any, source: Any) -> None:
+    """Check what was passed to `fit` or `evaluate`, for a model with the `declared` inputs."""
+    if not is_dataset(source):
+        if any(len(shape) and shape[0] == 0 for shape in _shapes(source)):
+            raise SafeLayersError(
+                "The data is empty: it has 0 rows. Look for a filter, a slice or a split that "
+                "leaves none."
+            )
+        return
+    spec = source.element_spec
+    if any(shape.rank is None for shape in _shapes(spec)):
+        raise SafeLayersError(
+            "The dataset's elements have an unknown rank, as after tf.numpy_function or "
+            "tf.py_function, so no layer can be built on them. Map with safelayers.data.py_map, "
+            "or state each shape in the map: x = tf.ensure_shape(x, [None, None, 3])"
+        )
+    if source.cardinality() == 0:
+        raise SafeLayersError(
+            "The dataset is empty. Look for a take, a skip, or drop_remainder=True with fewer "
+            "rows than the batch size."
+        )
+    if isinstance(spec, tuple) and len(spec) in (2, 3):
+        inputs, labels = _shapes(spec[0]), _shapes(spec[1])
+        if inputs and labels and all(shape.rank == 0 for shape in labels):
+            raise SafeLayersError(
+                f"The dataset is not batched: each element has an input of shape {inputs[0]} "
+                f"and a single label. {_BATCH_IT}"
+            )
+    check_batch(declared, spec)
+
+
+def check_batch(declared: Any, batch: Any) -> None:
+    """Check one batch against the inputs that the model declares, if it does."""
+    if isinstance(batch, tuple | list) and not 1 <= len(batch) <= 3:  # for a hand-written step
+        return
+    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    given = _shapes(x)
+    # Keras matches a dict to the inputs by name, in its own order.
+    if not declared or len(declared) != len(given) or (isinstance(x, dict) and len(given) > 1):
+        return
+    for shape, wanted in zip(map(tuple, given), (tuple(x.shape) for x in declared), strict=True):
+        got = f"The model takes batches of shape {wanted}, but got {shape}"
+        # Keras adds or drops a last axis of size 1 by itself.
+        if fits(shape, wanted[1:]) and not (wanted[-1] == 1 and fits(shape, wanted[:-1])):
+            raise SafeLayersError(f"{got}: one sample, so the data is not batched. {_BATCH_IT}")
+        if fits(shape[1:], wanted) and not (shape[-1] == 1 and fits(shape[:-1], wanted)):
+            raise SafeLayersError(
+                f"{got}: one axis too many. The data was batched twice, or made with "
+                "from_tensors where from_tensor_slices was meant. Batch it once."
+            )
+
+
+@contextlib.contextmanager
+def predicting(declared: Any, source: Any) -> Iterator[None]:
+    """Around `predict`: its rows must be the source's, in order, and must join into one array."""
+    if is_dataset(source):
+        if dataset_inspection.shuffles(source):
+            raise SafeLayersError(
+                "predict got a pipeline with training=True, which shuffles, so no prediction could "
+                "be matched to its sample. Make one with training=False."
+            )
+        spec = source.element_spec
+        given = len(_shapes(spec[0])) if isinstance(spec, tuple) else None
+        if declared and given is not None and given < len(declared) == len(_shapes(spec)):
+            raise SafeLayersError(
+                f"The model has {len(declared)} inputs, but Keras reads a tuple as (x, y), so it "
+                f"got {given}. Put the inputs in a tuple of their own: "
+                "pipeline(((frames, lengths),), ...), or dataset.map(lambda *x: (x,))."
+            )
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("all the input array dimensions except for the concatenation"):
+            raise
+        raise SafeLayersError(
+            "predict cannot join the batches' results, which differ in length. Pad all batches to "
+            "one width: pipeline(..., training=False, buckets=1)."
+        ) from error
+
+
+def refuse_mixing(model: Any) -> None:
+    """For a model whose compiled loss gets the labels as they come, whatever its layers do."""
+    for layer in filter(image_layers.mixes, introspection.layers_in(model)):
+        name = type(layer).__name__
+        raise SafeLayersError(
+            f"The layer {layer.name!r} mixes the images inside the model, where it cannot reach "
+            f"their labels. Take it out, and use pipeline(..., augment=[{name}()])."
+        )
+
+
+def explain_labels(y: Any) -> SafeLayersError | None:
+    """The likely cause of a failure on labels in a form that `fit` cannot take."""
+    rows = isinstance(y, list) or (isinstance(y, np.ndarray) and y.dtype == object)
+    lengths = {len(row) for row in y if isinstance(row, list | np.ndarray)} if rows else set()
+    if len(lengths) > 1 and (len(y) > _MOST_OUTPUTS or isinstance(y[0], list)):
+        return SafeLayersError(
+            f"The labels are rows of {min(lengths)} to {max(lengths)} values, but Keras takes only "
+            "rectangular arrays. Pad them with -1, or let safelayers.data.pipeline((x, y), 32, "
+            "training=True) do so."
+        )
+    if holds_text(y) if hasattr(y, "shape") else rows and all(isinstance(x, str) for x in y):
+        return SafeLayersError(
+            f"The labels are text. {NUMBER_THEM}. For transcripts: Alphabet(symbols).encode(texts)"
+        )
+    if str(getattr(y, "dtype", "")) == "category":
+        return SafeLayersError("The labels are a pandas category. Pass its codes: y = y.cat.codes")
+    return None
+
+
+def explain(error: Exception, source: Any) -> SafeLayersError | None:
+    """The likely cause of a failure on a dataset to which no batching was ever applied."""
+    if not is_dataset(source) or not dataset_inspection.is_never_batched(source):
+        return None
+    if not re.search("shape|dim|rank|axis", str(error).partition("Arguments received")[0]):
+        return None
+    return SafeLayersError(
+        f"The dataset is not batched, and the model failed on its elements of shape "
+        f"{_shapes(source.element_spec)[0]}. {_BATCH_IT} The failure was:\n{error}"
+    )

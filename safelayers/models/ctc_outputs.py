@@ -1,0 +1,68 @@
+"""`predict` drops the mask, so the padding of an output with a `CTCLoss` gets certain blanks."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safelayers.ctc.marking import with_certain_blanks
+from safelayers.frameworks import get_mask, introspection, native, set_mask, tree
+from safelayers.inputs import structures
+from safelayers.models.ragged_labels import takes_transcripts
+from safelayers.reading.broadcasting import fits
+
+_FILE = "ctc_outputs.json"
+
+
+class CertainBlanks:
+    """A file keeps the losses' settings, so that `load_model(compile=False)` predicts the same."""
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().predict_step(*args, **kwargs)  # type: ignore[misc]
+        if native.steps == "function":  # with the state after it
+            return _filled(self, result[0]), *result[1:]
+        return _filled(self, result)
+
+    def save_assets(self, folder: str) -> None:
+        if settings := _settings(self):
+            Path(folder, _FILE).write_text(json.dumps(settings))
+
+    def load_assets(self, folder: str | None) -> None:
+        if folder is not None and Path(folder, _FILE).exists():
+            vars(self)["_safelayers_ctc"] = Path(folder, _FILE).read_text()
+
+
+def _settings(model: Any) -> list[Any]:
+    """For each CTC loss: its path among the compiled losses, its blank and its `from_logits`."""
+    if not (loss := getattr(model, "loss", None)):
+        return json.loads(vars(model).get("_safelayers_ctc", "[]"))
+    found = [(path, x) for path, x in structures.leaves(loss) if takes_transcripts(x)]
+    return [(path, x.blank, x.from_logits) for path, x in found]
+
+
+def _scored(model: Any, outputs: Any, path: structures.Path) -> list[Any]:
+    """The outputs that Keras would hand to the loss at `path`."""
+    flat, names = tree.flatten(outputs), list(getattr(model, "output_names", None) or [])
+    if not path:  # a step of one's own may give it any one of several
+        by_hand = introspection.overrides(model, "compute_step", "compute_loss", "train_step")
+        return [] if by_hand and len(flat) > 1 else flat
+    if isinstance(path[0], str) and not isinstance(outputs, Mapping):
+        return [flat[names.index(path[0])]] if path[0] in names else []
+    if isinstance(path[0], int) and not isinstance(outputs, list | tuple):
+        return flat[path[0] : path[0] + 1]
+    try:
+        return tree.flatten(structures.at(outputs, path))
+    except (TypeError, LookupError):
+        return []
+
+
+@native.uncompiled
+def _filled(model: Any, outputs: Any) -> Any:
+    new = {}
+    for path, blank, from_logits in _settings(model):
+        for output in _scored(model, outputs, path):
+            mask, shape = get_mask(output), tuple(getattr(output, "shape", ()))
+            if mask is not None and len(shape) == 3 and fits(tuple(mask.shape), shape[:2]):
+                new[id(output)] = with_certain_blanks(output, mask, blank, from_logits)
+                set_mask(new[id(output)], mask)
+    return tree.map_structure(lambda x: new.get(id(x), x), outputs) if new else outputs

@@ -1,0 +1,135 @@
+"""The arguments of `fit` that do not suit what was compiled."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import (
+    Metric,
+    containers,
+    internals,
+    introspection,
+    is_dense,
+    keras,
+    ops,
+    to_numpy,
+    tree,
+)
+from safelayers.inputs import structures
+from safelayers.models.compile_checks import stated_losses
+from safelayers.models.ragged_labels import losses_at
+from safelayers.reading.outputs import WEIGHED_TWICE
+
+# The logarithm of a chance that shuffled rows do not have.
+_NO_CHANCE = math.log(1e-6)
+# The positional arguments, in both generations.
+OF_FIT = (
+    *("x", "y", "batch_size", "epochs", "verbose", "callbacks"),
+    *("validation_split", "validation_data", "shuffle", "class_weight"),
+)
+OF_BATCH = "x", "y", "sample_weight", "class_weight"
+ONE_OUTPUT_ONLY = (
+    "class_weight was passed to fit, which takes it for one output only. Give each output's loss "
+    "its own: loss=[AutoCrossentropy(class_weight=...), ...]"
+)
+
+
+def check_fit(model: Any, given: Mapping[str, Any]) -> None:
+    """`given` are its arguments by name, and `val_y` too if it has made its split already."""
+    y, fraction = given.get("y"), given.get("validation_split")
+    check_class_weight(model, given.get("class_weight"))
+    has_split = given.get("validation_data") is None or given.get("val_y") is not None
+    if fraction and y is not None and has_split:
+        check_split(model, y, fraction, given.get("val_y"))
+    orient(model, given.get("callbacks"))
+
+
+def check_class_weight(model: Any, class_weight: Any) -> None:
+    if not class_weight:
+        return
+    ours = (
+        x
+        for x in tree.flatten(getattr(model, "loss", None))
+        if not introspection.is_custom(type(x))
+    )
+    if any(getattr(loss, "class_weight", None) is not None for loss in ours):
+        raise SafeLayersError(WEIGHED_TWICE)
+
+
+def check_split(model: Any, y: Any, fraction: float, held_out: Any = None) -> None:
+    """`validation_split` takes the last rows. With `held_out`, it has taken them from `y`."""
+    for path, labels in structures.leaves(y) if _holds_arrays(y) else ():
+        said = stated_losses(model, losses_at(getattr(model, "loss", None), path))
+        # One of ours that names no task is a classifier's too.
+        if not said or not all(x.classifies or x.name.startswith("Auto") for x in said):
+            continue
+        if len(labels.shape) > 2 or (ops.is_tensor(labels) and not is_dense(labels)):
+            continue
+        parts = [labels] if held_out is None else [labels, structures.at(held_out, path)]
+        if (ids := class_ids(np.concatenate([to_numpy(x) for x in parts]))) is not None:
+            kept = math.floor(len(ids) * (1 - fraction))
+            if held_out is None or kept == len(labels):  # or else they are `validation_data`
+                _refuse_sorted(ids, kept, fraction)
+
+
+def _holds_arrays(y: Any) -> bool:
+    return all(len(getattr(leaf, "shape", ())) for leaf in tree.flatten(y))
+
+
+def class_ids(y: np.ndarray) -> np.ndarray | None:
+    """One for each row, if that is what the labels hold."""
+    if y.dtype.kind not in "biuf" or not 1 <= y.ndim <= 2 or not y.size:
+        return None
+    if y.ndim == 2 and y.shape[1] > 1:
+        is_one_hot = (y.max(1) == 1).all() and (y.sum(1) == 1).all()
+        return y.argmax(1) if is_one_hot else None
+    return y.ravel().astype("int64") if np.isfinite(y).all() and (y % 1 == 0).all() else None
+
+
+def _refuse_sorted(ids: np.ndarray, kept: int, fraction: float) -> None:
+    if not 0 < kept < len(ids):
+        return
+    classes, counts = np.unique(ids, return_counts=True)
+    untrained = np.where(np.isin(classes, ids[:kept]), 0, counts)
+    # The chances that a shuffle holds all of a class out, and that it groups every class.
+    lost = math.log(len(classes)) + untrained.max() * math.log(1 - kept / len(ids))
+    grouped = sum(math.lgamma(n + 1) for n in (len(classes), *counts)) - math.lgamma(len(ids) + 1)
+    is_grouped = np.count_nonzero(np.diff(ids)) < len(classes) and grouped < _NO_CHANCE
+    if untrained.any() and (is_grouped or lost < _NO_CHANCE):
+        harm = f"Class {classes[untrained.argmax()]} lies only there, so it would never be trained"
+    elif is_grouped:
+        harm = f"They are sorted by class, so none of class {ids[0]} would be validated"
+        if ids[0] in ids[kept:]:
+            harm = "They are sorted by class, so training would have only one"
+    else:
+        return
+    raise SafeLayersError(
+        f"validation_split={fraction:g} holds out the last {len(ids) - kept} rows, before any "
+        f"shuffling. {harm}. Shuffle first: order = np.random.permutation(len(y)), then "
+        "fit(x[order], y[order], ...). If the order is meant, pass validation_data."
+    )
+
+
+def orient(model: Any, callbacks: Any) -> None:
+    """Tell the callbacks that monitor one of our metrics which way is better.
+
+    Keras 3 asks the metric only if the model has one output, and older ones go by its name.
+    """
+    given = containers.given_metrics(internals.metric_container(model))
+    prefixes = ["", *(f"{name}_" for name in getattr(model, "output_names", None) or ())]
+    directions = {
+        phase + prefix + weighted + metric.name: containers.direction_of(metric)
+        for metric in given
+        if isinstance(metric, Metric)
+        for phase in ("", "val_")
+        for prefix in prefixes
+        for weighted in ("", "weighted_")
+    }
+    monitors = keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint
+    for callback in tree.flatten(getattr(callbacks, "callbacks", callbacks)):
+        watches = isinstance(callback, (*monitors, keras.callbacks.ReduceLROnPlateau))
+        if watches and (direction := directions.get(callback.monitor)):
+            containers.set_direction(callback, direction == "up")

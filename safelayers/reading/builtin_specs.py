@@ -1,0 +1,212 @@
+"""What each of Keras's own losses and metrics assumes of the output and of the labels.
+
+A part of the user's own assumes nothing that we know, and nor does a subclass of a stock one.
+"""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+from safelayers.frameworks import containers, introspection
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+
+
+class Takes(enum.Enum):
+    """The output."""
+
+    ANYTHING = enum.auto()
+    PROBABILITIES = enum.auto()
+    LOGITS = enum.auto()
+    CUT = enum.auto()  # it is compared with thresholds
+    RANKS = enum.auto()  # only the order of a row matters
+    CLASSES = enum.auto()  # it holds the predicted ids themselves
+
+
+class Form(enum.Enum):
+    """The shape of the labels."""
+
+    ANY = enum.auto()
+    IDS = enum.auto()  # one a position
+    ROWS = enum.auto()  # one a class, and the classes exclude each other
+    UNITS = enum.auto()  # one a unit, each yes or no by itself
+    TRANSCRIPTS = enum.auto()
+
+
+class Holds(enum.Enum):
+    """The values of the labels."""
+
+    ANYTHING = enum.auto()
+    IDS = enum.auto()
+    SHARES = enum.auto()  # in [0, 1]
+    DISTRIBUTIONS = enum.auto()  # and each row sums to 1
+    BITS = enum.auto()  # 0 or 1
+    TRUTHS = enum.auto()  # 0, or what is true as a bool
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltinSpec:
+    takes: Takes = Takes.ANYTHING
+    form: Form = Form.ANY
+    holds: Holds = Holds.ANYTHING
+    instead: str | None = None  # the part of ours that reads the head and the labels itself
+    family: str | None = None  # of a loss: sparse, categorical, binary, hinge, regression or ctc
+    reads_mask: bool = True
+    pools: bool = False  # it counts all units together, as so many yes-or-no answers
+    # From the part's settings:
+    name: str = ""
+    axis: int = -1
+    ignore_class: int | None = None
+    cuts: tuple[float, ...] = ()
+    classes: int | None = None
+    counts_in_integers: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing could contradict it."""
+        return self.takes is Takes.ANYTHING and self.reads_mask
+
+    def but(self, **changes: Any) -> "BuiltinSpec":
+        return dataclasses.replace(self, **changes)
+
+
+_SCORED = BuiltinSpec(Takes.PROBABILITIES, instead="AutoCrossentropy()")
+_SPARSE = _SCORED.but(form=Form.IDS, holds=Holds.IDS, family="sparse")
+_CATEGORICAL = _SCORED.but(form=Form.ROWS, holds=Holds.DISTRIBUTIONS, family="categorical")
+_BINARY = _SCORED.but(form=Form.UNITS, holds=Holds.SHARES, family="binary")
+_FOCAL = "AutoCrossentropy(focal_gamma=2)"
+_BY_ID = BuiltinSpec(Takes.RANKS, Form.IDS, Holds.IDS, "AutoAccuracy()")
+_BY_ROW = BuiltinSpec(Takes.RANKS, Form.ROWS, instead="AutoAccuracy()")
+_COUNTED = BuiltinSpec(Takes.CUT, Form.UNITS, Holds.TRUTHS, reads_mask=False, pools=True)
+_IOU = BuiltinSpec(Takes.CLASSES, Form.IDS, Holds.IDS, "AutoIoU()", reads_mask=False)
+
+# By the name of the class. A function goes by the same name, less its underscores.
+_TABLE = {
+    "SparseCategoricalCrossentropy": _SPARSE,
+    "SparseCategoricalFocalCrossentropy": _SPARSE.but(instead=_FOCAL),
+    "CategoricalGeneralizedCrossEntropy": _SPARSE.but(instead=None),
+    "CategoricalCrossentropy": _CATEGORICAL,
+    "CategoricalFocalCrossentropy": _CATEGORICAL.but(instead=_FOCAL),
+    "BinaryCrossentropy": _BINARY,
+    "BinaryFocalCrossentropy": _BINARY.but(instead=_FOCAL),
+    "KLDivergence": _BINARY.but(family=None, instead=None),
+    "Dice": _BINARY.but(family=None, instead="AutoDice()"),
+    "Tversky": _BINARY.but(family=None, instead=None),
+    "CTC": BuiltinSpec(Takes.LOGITS, Form.TRANSCRIPTS, Holds.IDS, "CTCLoss()", "ctc"),
+    "Hinge SquaredHinge": BuiltinSpec(family="hinge"),
+    "CategoricalHinge": _BY_ROW.but(instead=None),
+    "MeanSquaredError MeanAbsoluteError MeanAbsolutePercentageError MeanSquaredLogarithmicError "
+    "Huber LogCosh LogCoshError": BuiltinSpec(family="regression"),
+    "RootMeanSquaredError R2Score": BuiltinSpec(reads_mask=False),
+    "Poisson CosineSimilarity Circle PearsonCorrelation ConcordanceCorrelation "
+    "Mean Sum": BuiltinSpec(),
+    "Accuracy": BuiltinSpec(Takes.CLASSES, instead="AutoAccuracy()"),
+    "BinaryAccuracy": BuiltinSpec(Takes.CUT, Form.UNITS, Holds.BITS, "AutoAccuracy()"),
+    "SparseCategoricalAccuracy SparseTopKCategoricalAccuracy": _BY_ID,
+    "CategoricalAccuracy TopKCategoricalAccuracy": _BY_ROW,
+    "Precision": _COUNTED.but(instead="AutoPrecision()"),
+    "Recall": _COUNTED.but(instead="AutoRecall()"),
+    "TruePositives TrueNegatives FalsePositives FalseNegatives": _COUNTED,
+    "AUC": _COUNTED.but(takes=Takes.PROBABILITIES, instead="AutoAUC()"),
+    "PrecisionAtRecall RecallAtPrecision SensitivityAtSpecificity "
+    "SpecificityAtSensitivity": _COUNTED.but(takes=Takes.PROBABILITIES),
+    "F1Score FBetaScore": _COUNTED.but(holds=Holds.SHARES, instead="AutoF1()", pools=False),
+    "IoU MeanIoU OneHotIoU OneHotMeanIoU": _IOU,
+    "BinaryIoU": _IOU.but(takes=Takes.CUT, form=Form.UNITS, holds=Holds.BITS, pools=True),
+}
+KNOWN = {name.lower(): row for names, row in _TABLE.items() for name in names.split()}
+
+
+def builtin_spec(part: Any) -> BuiltinSpec | None:
+    """For one of Keras's own losses or metrics, as an instance or as a function."""
+    code = part if hasattr(part, "__name__") else type(part)
+    if not getattr(code, "__module__", None) or not introspection.is_built_in_code(code):
+        return None
+    name, settings = code.__name__, introspection.arguments_of(part)
+    if name in ("LossFunctionWrapper", "MeanMetricWrapper"):
+        code = introspection.function_of(part)
+        if not hasattr(code, "__name__"):  # a loss that serves as a metric
+            return builtin_spec(code)
+        name = code.__name__ if builtin_spec(code) else ""
+    if (row := KNOWN.get(name.replace("_", "").lower())) is None:
+        return None
+    return _set_by(row.but(name=name), {**vars(part), **settings}, part)
+
+
+def _set_by(row: BuiltinSpec, settings: dict[str, Any], part: Any) -> BuiltinSpec:
+    get = settings.get
+    axis = get("axis")  # of units, it only says where to average
+    has_axis = row.form in (Form.IDS, Form.ROWS) and isinstance(axis, int)
+    row = row.but(axis=axis if has_axis else -1, ignore_class=get("ignore_class"))
+    if get("from_logits") or containers.states_logits(part):
+        row = row.but(takes=Takes.LOGITS)
+    if "num_classes" in settings:
+        row = row.but(counts_in_integers="int" in str(part.dtype))
+    if get("from_sorted_ids"):
+        return BuiltinSpec(name=row.name)
+    if "sparse_y_true" in settings and row.takes is Takes.CLASSES:
+        row = row.but(classes=get("num_classes"))
+        row = row if get("sparse_y_pred") else row.but(takes=Takes.RANKS)
+        return row if get("sparse_y_true") else row.but(form=Form.ROWS, holds=Holds.ANYTHING)
+    if "beta" in settings and "average" in settings:  # an F-score
+        row = row if get("beta") == 1 else row.but(instead=None)
+        if get("threshold") is None:
+            return row.but(takes=Takes.RANKS, form=Form.ROWS, holds=Holds.ANYTHING)
+    if get("k") and row.instead:
+        row = row.but(instead=f"AutoAccuracy(top_k={get('k')})")
+    if get("class_id") is not None and row.instead:
+        row = row.but(instead=row.instead.replace("()", f"(class_id={get('class_id')})"))
+    if str(getattr(get("curve"), "value", "")) == "PR":
+        row = row.but(instead='AutoAUC("PR")')
+    picks = any(get(x) is not None for x in ("class_id", "top_k", "label_weights"))
+    row = row.but(pools=row.pools and not picks and not get("multi_label"))
+    if get("top_k") is not None and get("init_thresholds") is None:
+        return row.but(takes=Takes.RANKS)
+    if row.takes is Takes.CUT:
+        row = row.but(cuts=tuple(map(float, get("thresholds") or [get("threshold", 0.5)])))
+    return row
+
+
+class LossSpec(NamedTuple):
+    """What an output's loss, ours or stock, says of that output and of its labels."""
+
+    name: str = ""
+    family: str | None = None
+    logits: bool | None = None
+    ignore_class: int | None = None
+    axis: int = -1
+
+    @property
+    def has_classes(self) -> bool:
+        return self.family in ("sparse", "categorical")
+
+    @property
+    def classifies(self) -> bool:
+        return self.has_classes or self.family == "binary"
+
+
+def loss_spec(loss: Any, head: Head, labels: Any, output: Any) -> LossSpec:
+    """`labels` and `output` are shapes. A `LabelReader` may stand for its loss."""
+    if getattr(loss, "takes_transcripts", False):
+        return LossSpec(type(loss).__name__, "ctc")
+    if (reader := own_reader(loss)) is not None:
+        family, logits = reader.task, reader.from_logits
+        if family is None and -len(output) <= reader.axis < len(output):
+            single = len(output) == 1 or output[reader.axis] == 1 or head.kind is Kind.SIGMOID
+            is_rows = len(labels) == len(output) and labels[reader.axis] != 1
+            family = "binary" if single else "categorical" if is_rows else "sparse"
+        if logits is None and head.kind in (*SOFTMAX_OR_SIGMOID, Kind.PROBABILITIES, Kind.LOGITS):
+            logits = head.kind is Kind.LOGITS
+        family = "binary" if family == "multilabel" else family
+        return LossSpec(reader.owner, family, logits, reader.ignore_class, reader.axis)
+    if (row := builtin_spec(loss)) is None:
+        return LossSpec()
+    logits = {Takes.LOGITS: True, Takes.PROBABILITIES: False}.get(row.takes)
+    if row.family == "hinge" and head.kind not in SOFTMAX_OR_SIGMOID:
+        logits = True  # at least, they turn at 0
+    return LossSpec(row.name, row.family, logits, row.ignore_class, row.axis)
+
+
+def own_reader(part: Any) -> Any:
+    """The `LabelReader` of one of our losses or metrics, or None."""
+    reader = getattr(part, "reader", part)
+    return reader if type(reader).__module__ == "safelayers.reading.label_reader" else None

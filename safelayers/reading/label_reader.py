@@ -1,0 +1,309 @@
+"""The one reading of labels against outputs that the losses and the metrics share."""
+
+import dataclasses
+import numbers
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor, native, ops, to_float
+from safelayers.guarding import faults
+from safelayers.reading import broadcasting, builtin_specs, labels
+from safelayers.reading.head_inference import Head, Kind
+from safelayers.reading.output_logits import Output, check_from_logits
+from safelayers.reading.outputs import beside, output_mask, skip_head
+
+TASKS = ("sparse", "categorical", "multilabel", "binary")
+
+
+class LabeledLogits(NamedTuple):
+    """Labels and logits with the classes last. Binary tasks have a position for each unit."""
+
+    task: str
+    logits: Tensor
+    targets: Tensor  # int32 ids, else floats in [0, 1]; 0 where not `scored`
+    real: Tensor  # not masked, ignored or padded
+    scored: Tensor  # real, with a valid label and a weight other than 0
+    weights: Tensor | None
+    fault: Tensor
+    lost_logits: bool
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task in ("sparse", "categorical")
+
+
+class _Question(NamedTuple):
+    settings: dict[str, Any]
+    y_true: Any
+    y_pred: Any
+    sample_weight: Any
+    excuse: Any
+    order_only: bool
+
+
+def _leave(question: _Question, reading: LabeledLogits) -> None:
+    """Keep a reading for the rest of a guarded step's metrics."""
+    if faults.can_report(reading.logits):
+        bare = LabeledLogits(*map(native.primal, reading))  # they run outside JAX's gradient
+        faults.running.get().readings.append((question, bare))
+
+
+def _left(question: _Question) -> LabeledLogits | None:
+    step = faults.running.get()
+    for earlier, reading in () if step is None else step.readings:
+        tensors = zip(earlier[1:5], question[1:5], strict=True)
+        same = all(native.primal(a) is native.primal(b) for a, b in tensors)
+        if (
+            same
+            and earlier.settings == question.settings
+            and earlier.order_only <= question.order_only
+        ):
+            return reading
+    return None
+
+
+# The outputs that our losses have read in a guarded step, from inside the user's own too.
+read_by: ContextVar[list[tuple["LabelReader", Tensor]] | None] = ContextVar("read_by", default=None)
+
+
+def reader_of(loss: Any, y_pred: Tensor) -> "LabelReader | None":
+    """That of an output's compiled loss, or else of one of ours that the user's code called."""
+    if isinstance(own := getattr(loss, "reader", None), LabelReader):
+        return own
+    bare = native.primal(y_pred)
+    return next((x for x, output in read_by.get() or () if native.primal(output) is bare), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelReader:
+    owner: str
+    task: str | None
+    from_logits: bool | None
+    ignore_class: int | None
+    axis: Any  # an integer; a metric may leave it to the loss
+
+    @classmethod
+    def of(
+        cls, owner: str, task: Any, from_logits: Any, ignore_class: Any, axis: Any
+    ) -> "LabelReader":
+        if task is not None and task not in TASKS:
+            raise SafeLayersError(f"{owner} got task={task!r}. Choose one of {TASKS}, or None.")
+        for name, value in (
+            ("ignore_class", 0 if ignore_class is None else ignore_class),
+            ("axis", 0 if axis is None else axis),
+        ):
+            if not isinstance(value, numbers.Integral):
+                raise SafeLayersError(f"{owner} got {name}={value!r}. Pass one integer.")
+        ignore_class = None if ignore_class is None else int(ignore_class)
+        axis = None if axis is None else int(axis)
+        return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, axis)
+
+    def completed_by(self, other: "LabelReader") -> "LabelReader":
+        """This reader, with the settings that it leaves open taken from `other`."""
+        open_ones = [name for name, value in self.config().items() if value is None]
+        return dataclasses.replace(self, **{name: getattr(other, name) for name in open_ones})
+
+    def config(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "owner"}
+
+    def read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> LabeledLogits:
+        """For a loss: check the labels and the head, and line them up."""
+        reading = self._read(y_true, y_pred, sample_weight)
+        if (earlier := read_by.get()) is not None:
+            earlier.append((self, y_pred))
+        _leave(_Question(self.config(), y_true, y_pred, sample_weight, None, False), reading)
+        return reading
+
+    def read_for_metric(
+        self, y_true: Any, y_pred: Any, sample_weight: Any, order_only: bool = False
+    ) -> LabeledLogits:
+        """`read`, with no gradient, and with the open settings of the same output's loss.
+
+        With `order_only` the logits need only rank the classes rightly. A position with an
+        invalid label counts as padding if the step's own sample weight for it is 0.
+        """
+        loss, excuse = beside(y_pred)
+        if (other := reader_of(loss, y_pred)) is None:
+            said = builtin_specs.loss_spec(loss, Head(), (), ())
+            other = LabelReader(said.name, None, None, said.ignore_class, said.axis)
+        reader = self.completed_by(other)
+        excuse = None if excuse is sample_weight else excuse
+        question = _Question(reader.config(), y_true, y_pred, sample_weight, excuse, order_only)
+        if (reading := _left(question)) is None:
+            # The loss has then found any bad label before the update, where that costs least.
+            weighted = _left(question._replace(sample_weight=excuse, excuse=None))
+            known = None if weighted is None or sample_weight is not None else weighted.fault
+            reading = reader._read(y_true, y_pred, sample_weight, excuse, order_only, known)
+            _leave(question, reading)
+        else:
+            skip_head()
+        return reading._replace(logits=ops.stop_gradient(reading.logits))
+
+    def _read(
+        self,
+        y_true: Any,
+        y_pred: Any,
+        sample_weight: Any,
+        excuse: Any = None,
+        order_only: bool = False,
+        label_fault: Tensor | None = None,
+    ) -> LabeledLogits:
+        if y_true is None:
+            raise SafeLayersError(f"{self.owner} got no labels. Pass y, or batches of (x, y).")
+        mask = output_mask(y_pred)
+        output = Output.read(y_pred, self.from_logits, self.owner)
+        y, rows = broadcasting.dense_labels(y_true, output.values, self.owner)
+        task = self._task(tuple(y.shape), output)
+        has_classes = task in ("sparse", "categorical")
+        if has_classes:
+            output.expect_classes(self.axis)
+        else:
+            output.expect_binary()
+        y, like, misfit = self._line_up(task, y, output.values)
+
+        real = ops.ones_like(like, dtype="bool")
+        for known in mask, rows:
+            if known is not None:
+                real = real & broadcasting.spread(
+                    ops.cast(known, "bool"), like, "The output's mask"
+                )
+        classes = output.values.shape[self.axis]
+        y = labels.widen_ids(y, classes, self.owner) if task == "sparse" else to_float(y)
+        if (left_out := self._left_out(task, y, classes)) is not False:
+            real = real & ~left_out
+        invalid = self._invalid(task, y, classes)
+        if excuse is not None and broadcasting.can_spread(excuse, like):
+            real = real & ~(
+                ops.equal(broadcasting.spread(excuse, like, "sample_weight"), 0) & invalid
+            )
+        weights = broadcasting.sample_weights(sample_weight, like, self.owner)
+        scored = real if weights is None else real & ops.not_equal(weights, 0)
+
+        if label_fault is None:
+            label_fault = self._report(task, y, scored, invalid, classes)
+        scored = scored & ~invalid
+        logits, head_fault = output.logits(
+            self._in_output_layout(task, scored, output.values),
+            self.axis if has_classes else None,
+            order_only,
+        )
+        logits = self._classes_last(task, logits)
+        y = ops.where(scored[..., None] if task == "categorical" else scored, y, ops.zeros_like(y))
+        targets = ops.cast(y, "int32" if task == "sparse" else logits.dtype)
+        fault = faults.either(misfit, label_fault, head_fault)
+        return LabeledLogits(
+            task, logits, targets, real, scored, weights, fault, output.lost_logits
+        )
+
+    def _task(self, given: tuple[Any, ...], output: Output) -> str:
+        shape = tuple(output.values.shape)
+        rank = len(shape)
+        if not -rank <= self.axis < rank:
+            raise SafeLayersError(
+                f"{self.owner} reads the classes along axis {self.axis}, but the output has shape "
+                f"{shape}. Give an output with a batch axis, and an axis that it has."
+            )
+        axis = self.axis % rank
+        classes, positions = shape[axis], shape[:axis] + shape[axis + 1 :]
+        column = (*shape[:axis], 1, *shape[axis + 1 :])
+        ids = broadcasting.fits(given, positions) or (
+            broadcasting.fits(given, column) and given[axis] == 1
+        )
+        rows = broadcasting.fits(given, shape)
+        single = classes == 1 or (rank == 1 and len(given) > 0 and self.task in (None, "binary"))
+        if single:
+            possible = {"binary": ids or rows, "multilabel": rows or ids}
+            if rank == 1:
+                possible = {"binary": rows or broadcasting.fits(given, (*shape, 1))}
+        else:
+            if classes is None:
+                raise SafeLayersError(
+                    f"{self.owner} got an output of shape {shape}, whose number of classes is "
+                    "unknown. End the model in a layer of a fixed size."
+                )
+            rows = rows and not ids
+            possible = {"sparse": ids, "categorical": rows, "multilabel": rows, "binary": rows}
+            if output.head.kind is Kind.SIGMOID:
+                possible = {"multilabel": rows, **possible}
+        choices = [task for task, fits in possible.items() if fits]
+        if self.task in choices or (self.task is None and choices):
+            return self.task or choices[0]
+        raise SafeLayersError(self._mismatch(given, shape, positions, single, choices))
+
+    def _mismatch(
+        self, given: Any, shape: Any, positions: Any, single: bool, choices: list[str]
+    ) -> str:
+        got = f"labels of shape {given} for an output of shape {shape}"
+        if choices:
+            return (
+                f'{self.owner} got task="{self.task}", but {got} are read as "{choices[0]}". '
+                "Remove task, or change the labels."
+            )
+        if single:
+            return (
+                f"{self.owner} got {got}. One unit takes one label of 0 or 1 a position, shape "
+                f"{shape}. For one-hot labels give the last layer one unit a class."
+            )
+        return (
+            f"{self.owner} got {got}. It takes class ids of shape {positions}, or rows of shape "
+            f"{shape}. Give the last layer one unit a class; for one label a sequence, pool over "
+            "the steps; for one a step, give an RNN return_sequences=True; if the classes lie "
+            "along another axis, pass axis."
+        )
+
+    def _classes_last(self, task: str, x: Tensor) -> Tensor:
+        if task == "binary" and (len(x.shape) == 1 or x.shape[self.axis] != 1):
+            return x
+        if self.axis % len(x.shape) != len(x.shape) - 1:
+            x = ops.moveaxis(x, self.axis, -1)
+        return x[..., 0] if task == "binary" else x
+
+    def _in_output_layout(self, task: str, x: Tensor, output: Tensor) -> Tensor:
+        if len(x.shape) < len(output.shape):
+            return x[..., None] if self.axis == -1 else ops.expand_dims(x, self.axis)
+        return x if task == "binary" else ops.moveaxis(x, -1, self.axis)
+
+    def _line_up(self, task: str, y: Tensor, output: Tensor) -> tuple[Tensor, ...]:
+        """The labels laid out as the logits, a tensor of the positions' shape, a fault flag."""
+        if task in ("categorical", "multilabel") and len(y.shape) == len(output.shape):
+            y = self._classes_last(task, y)
+        output = self._classes_last(task, ops.stop_gradient(output))
+        like = output[..., 0] if task in ("sparse", "categorical") else output
+        y, misfit = broadcasting.fit_labels(
+            y, output if task == "categorical" else like, self.owner
+        )
+        return y, like, misfit
+
+    def _left_out(self, task: str, y: Tensor, classes: int) -> Tensor:
+        ignored, nothing = self.ignore_class, False
+        if task != "categorical":
+            return nothing if ignored is None else ops.equal(y, ignored)
+        padding: Tensor = nothing
+        if len(y.shape) >= 3:
+            padding = ops.all(ops.equal(y, 0), -1) | ops.all(ops.equal(y, -1), -1)
+        if ignored is None:
+            return padding
+        if 0 <= ignored < classes:
+            return faults.either(padding, y[..., ignored] > 0.5)
+        return faults.either(padding, ops.all(ops.equal(y, ignored), -1))
+
+    @staticmethod
+    def _invalid(task: str, y: Tensor, classes: int) -> Tensor:
+        if task == "sparse":
+            return labels.bad_ids(y, classes)
+        if task == "categorical":
+            return ops.any(labels.bad_targets(y), -1) | labels.bad_sums(ops.sum(y, -1))
+        return labels.bad_targets(y)
+
+    def _report(
+        self, task: str, y: Tensor, scored: Tensor, invalid: Tensor, classes: int
+    ) -> Tensor:
+        if task == "sparse":
+            return labels.report_ids(scored & invalid, y, scored, classes, self.owner)
+        if task != "categorical":
+            return labels.report_targets(scored & invalid, y, task, self.owner)
+        sums = ops.sum(y, -1)
+        return labels.report_targets(
+            scored[..., None] & labels.bad_targets(y), y, task, self.owner
+        ) | labels.report_sums(scored & labels.bad_sums(sums), sums, self.owner)

@@ -1,0 +1,285 @@
+"""Where a stock part's assumption meets the head, the shapes and the output's loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+from safelayers.errors import SafeLayersError
+from safelayers.frameworks import Tensor
+from safelayers.reading import broadcasting, value_checks
+from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec, Takes
+from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+from safelayers.reading.value_checks import Check
+
+Shape = tuple[int | None, ...]
+_BLIND_TO_NEGATIVES = "Recall", "TruePositives", "FalseNegatives"
+ACCURACY = 'The metric "accuracy"'
+
+
+def refuse_beside_ctc(name: str, said: LossSpec) -> None:
+    if said.family == "ctc":
+        raise SafeLayersError(
+            f"{name} compares a label with each position, but {said.name} takes transcripts, which "
+            "are not aligned with the frames. Write metrics=[CharacterErrorRate()]."
+        )
+
+
+def _is_a_chance(cuts: tuple[float, ...]) -> bool:
+    """A hair above 0 stands for 0, which some releases refuse."""
+    return 1e-4 < min(cuts) <= 1
+
+
+@dataclasses.dataclass
+class StaticCheck:
+    """One stock part on one output. For a metric, `said` is what the output's loss says."""
+
+    part: BuiltinSpec
+    head: Head
+    labels: Shape
+    output: Shape
+    said: LossSpec | None = None
+
+    def checks(self) -> list[Check]:
+        """Raise what structure proves wrong, and list what is left for the values to show."""
+        part = self.part
+        if part.takes is not Takes.ANYTHING and part.form is not Form.TRANSCRIPTS:
+            refuse_beside_ctc(part.name, self._loss)
+        if not self.is_readable:
+            return []
+        if part.takes is Takes.ANYTHING:
+            self._refuse_broadcast()
+        else:
+            self.refuse_head()
+            self.refuse_form()
+            self.refuse_scale()
+            self._refuse_pooling()
+        return list(self._value_checks())
+
+    @property
+    def is_readable(self) -> bool:
+        return bool(self.labels) and -len(self.output) <= self.part.axis < len(self.output)
+
+    @property
+    def axis(self) -> int:
+        return self.part.axis % len(self.output)
+
+    @property
+    def units(self) -> int | None:
+        return self.output[self.axis] if len(self.output) > 1 else 1
+
+    @functools.cached_property
+    def has_ids(self) -> bool:
+        """One label a position, for several units."""
+        before, after = self.output[: self.axis], self.output[self.axis + 1 :]
+        is_column = (
+            broadcasting.fits(self.labels, (*before, 1, *after)) and self.labels[self.axis] == 1
+        )
+        return (self.units or 0) > 1 and (
+            is_column or broadcasting.fits(self.labels, before + after)
+        )
+
+    @functools.cached_property
+    def has_rows(self) -> bool:
+        """One label a unit."""
+        labels, output = self.labels, self.output
+        if len(labels) == len(output):
+            known = len(labels) == 1 or labels[self.axis] == self.units
+            return broadcasting.fits(labels, output) and known
+        longer, shorter = sorted((labels, output), key=len, reverse=True)
+        return longer[-1] == 1 and broadcasting.fits(longer[:-1], shorter)
+
+    @property
+    def _loss(self) -> LossSpec:
+        return self.said or LossSpec()
+
+    @property
+    def _is_exclusive(self) -> bool:
+        """Whether the units along the last axis are classes that exclude each other."""
+        if self.head.kind is Kind.SOFTMAX:
+            return self.head.axis is not None and (self.head.units or 0) > 1
+        return self._loss.has_classes
+
+    def _error(self, cause: str, *fixes: str) -> SafeLayersError:
+        ours = [f"write {self.part.instead} in its place"] if self.part.instead else []
+        fix = ", or ".join([*ours, *fixes])
+        return SafeLayersError(f"{self.part.name} {cause}. {fix[0].upper()}{fix[1:]}.")
+
+    def _refuse_broadcast(self) -> None:
+        """Several linear units may all aim at one amount, as those of an ensemble do."""
+        family, is_softmax = self.part.family, self.head.kind is Kind.SOFTMAX
+        if self.has_ids and (family == "hinge" or (family == "regression" and is_softmax)):
+            raise self._error(
+                f"would compare each unit with the class id, since it got labels of shape "
+                f"{self.labels} for an output of shape {self.output}",
+                "make the labels one-hot",
+                "write AutoCrossentropy() in its place",
+            )
+
+    def taming(self) -> Callable[[Tensor], Tensor] | None:
+        """For a part that looks things up by the labels."""
+        if not self.is_readable:
+            return None
+        part, classes = self._with_void_dropped, self.part.classes or self.units
+        looks_up = part.holds is Holds.IDS and part.name != ACCURACY
+        return (
+            functools.partial(value_checks.tamed, part, classes) if looks_up and classes else None
+        )
+
+    @property
+    def _with_void_dropped(self) -> BuiltinSpec:
+        """An IoU drops what is no class of its own, and so needs no `ignore_class` for that."""
+        part, void = self.part, self._loss.ignore_class
+        if void is None or part.ignore_class is not None or not part.name.endswith("IoU"):
+            return part
+        return part if 0 <= void < (part.classes or 2) else part.but(ignore_class=void)
+
+    def refuse_head(self) -> None:
+        head, name = self.head, self.part.name
+        if head.kind is Kind.SOFTMAX and head.units == 1:
+            raise SafeLayersError(
+                f"{name} got a softmax over one unit, which is always 1, so nothing can be learnt. "
+                'For two classes use Dense(1, "sigmoid") or Dense(2, "softmax").'
+            )
+        if head.kind is Kind.DROPPED and self.said is None:
+            raise SafeLayersError(
+                f"{name} got probabilities that went through Dropout, which sets some to 0 and "
+                "others above 1. Move the Dropout before the last Dense or convolution."
+            )
+        if self.part.form not in (Form.IDS, Form.ROWS) or self.part.takes is Takes.CLASSES:
+            return
+        if len(self.output) > 1 and self.units == 1:
+            raise self._error(
+                "chooses among the output's units, but there is only one, which always wins",
+                "give the last layer one unit a class",
+                *['write "binary_crossentropy"'] * (self.part.family is not None),
+            )
+        axis = head.axis if head.kind is Kind.SOFTMAX else None
+        if axis is None and self._loss.has_classes:
+            axis = self._loss.axis % len(self.output)
+        if axis not in (None, self.axis):
+            raise SafeLayersError(
+                f"{name} reads the classes along axis {self.axis} of an output of shape "
+                f"{self.output}, but the model's lie along axis {axis}. Give the softmax, the loss "
+                "and the metrics the same axis."
+            )
+
+    def refuse_form(self) -> None:
+        part = self.part
+        shapes = f"labels of shape {self.labels} for an output of shape {self.output}"
+        if part.takes is Takes.CLASSES:
+            scores = (
+                self.head.kind in (*SOFTMAX_OR_SIGMOID, Kind.PROBABILITIES) or self._loss.classifies
+            )
+            if scores or (self.has_ids and part.form is not Form.ROWS):
+                raise self._error("takes the output for class ids, but it holds scores")
+            return
+        if part.form is Form.IDS and self.has_rows and (self.units or 0) > 1:
+            raise self._error(f"takes one class id a position, but got {shapes}", "give it ids")
+        if part.form in (Form.ROWS, Form.UNITS) and self.has_ids:
+            raise self._error(
+                f"takes one label a unit, but got {shapes}",
+                "make the labels one-hot: y = keras.utils.to_categorical(y)",
+            )
+        if part.classes and (self.units or 0) > part.classes and self._is_exclusive:
+            raise self._error(
+                f"has num_classes={part.classes}, but the output has {self.units} classes",
+                f"pass num_classes={self.units}",
+            )
+
+    def refuse_scale(self) -> None:
+        part, kind, loss = self.part, self.head.kind, self._loss
+        if part.takes is Takes.LOGITS and kind in SOFTMAX_OR_SIGMOID:
+            raise self._error(
+                f"takes the output for logits, but the model ends in a {kind.value}, which would "
+                "be applied twice",
+                f"remove the {kind.value}" if part.family == "ctc" else "remove from_logits=True",
+            )
+        # With a regression loss, or one of the user's own, a linear output need not be logits.
+        is_logits = loss.logits if self.said else self.head.biased
+        if part.takes is Takes.PROBABILITIES and is_logits:
+            raise self._error("takes the output for probabilities, but it is logits", self._squash)
+        if part.takes is not Takes.CUT:
+            return
+        meant = part.cuts == (0.5,) if loss.family == "hinge" else _is_a_chance(part.cuts)
+        if is_logits and meant:
+            raise self._error(
+                f"cuts the output at {part.cuts[0]:g} as if it were a probability, but it is "
+                "logits, which turn at 0",
+                "give it a threshold of 0" if part.holds is not Holds.SHARES else self._squash,
+            )
+        if (
+            kind in SOFTMAX_OR_SIGMOID
+            and part.instead
+            and (max(part.cuts) <= 0 or min(part.cuts) > 1)
+        ):
+            raise self._error(
+                f"cuts the output at {part.cuts[0]:g} as if it were a logit, but the model ends in "
+                f"a {kind.value}, so all of it lies on one side",
+                "give it a threshold of 0.5",
+            )
+
+    @property
+    def _squash(self) -> str:
+        if "crossentropy" in self.part.name.lower() and self.part.instead:
+            return "give the loss's or the metric's class from_logits=True"
+        if self.part.name == "AUC" and not self._is_exclusive:
+            return "give it from_logits=True"
+        exclusive = self.part.form is not Form.UNITS or self._is_exclusive
+        exclusive |= "divergence" in self.part.name.lower() and self.units != 1
+        activation = "softmax" if exclusive else "sigmoid"
+        return f'give the last layer activation="{activation}"'
+
+    def _refuse_pooling(self) -> None:
+        # For two classes the accuracy of both units is that of either.
+        pools = self.part.pools or (self.part.holds is Holds.BITS and self.units != 2)
+        if pools and self._is_exclusive and self.part.form is Form.UNITS:
+            raise self._error(
+                "counts each unit as a yes or no of its own, but these are classes that exclude "
+                "each other, so a model that always says the commonest would score well",
+                *["score one class alone"] * self.part.pools,
+            )
+
+    def _value_checks(self) -> Iterator[Check]:
+        part, partial = self.part, functools.partial
+        is_ids = part.form is Form.IDS and (self.has_ids or part.takes is Takes.CLASSES)
+        if part.form is Form.TRANSCRIPTS and len(self.output) == 3 and self.units:
+            yield partial(value_checks.transcripts, part, self.units)
+        if not (is_ids or self.has_rows):
+            return
+        yield from self.output_checks()
+        yield from self._label_checks(is_ids)
+        if self.said is not None and not part.reads_mask:
+            yield partial(value_checks.masked, part)
+
+    def output_checks(self) -> Iterator[Check]:
+        part, loss, kind, partial = self.part, self._loss, self.head.kind, functools.partial
+        is_open = loss.logits is None and kind not in (*SOFTMAX_OR_SIGMOID, Kind.DROPPED)
+        cuts_chances = part.takes is Takes.CUT and loss.classifies and _is_a_chance(part.cuts)
+        if is_open and (part.takes is Takes.PROBABILITIES or cuts_chances):
+            yield partial(value_checks.probabilities, part, self._squash)
+        if (
+            part.takes is Takes.LOGITS
+            and kind is Kind.PROBABILITIES
+            and part.form is not Form.UNITS
+        ):
+            yield partial(value_checks.logits, part)
+
+    def _label_checks(self, is_ids: bool) -> Iterator[Check]:
+        part, loss, partial = self._with_void_dropped, self._loss, functools.partial
+        classes, void = part.classes or self.units, loss.ignore_class
+        if part.counts_in_integers:
+            yield partial(value_checks.whole_weights, part)
+        if void not in (None, part.ignore_class) and part.takes is not Takes.ANYTHING:
+            yield partial(value_checks.void, part, loss)
+        if part.holds is Holds.IDS and is_ids and classes:
+            yield partial(value_checks.ids, part, classes, loss.family == "sparse")
+        elif part.holds in (Holds.SHARES, Holds.DISTRIBUTIONS):
+            yield partial(value_checks.shares, part)
+        elif part.holds in (Holds.BITS, Holds.TRUTHS):
+            yield partial(value_checks.bits, part, loss)
+        # Under any other loss the rows may be scores, such as a teacher's logits.
+        padded = loss.family == "categorical" and len(self.output) > 2
+        if part.form is Form.ROWS and (padded or loss.family == "binary"):
+            yield partial(value_checks.one_class, part)
+        elif padded and part.holds is Holds.TRUTHS and part.name not in _BLIND_TO_NEGATIVES:
+            yield partial(value_checks.one_class, part.but(form=Form.ROWS))

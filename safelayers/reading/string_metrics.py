@@ -1,0 +1,167 @@
+"""A metric that was given as a string states no assumption, so it gets what its loss implies."""
+
+from collections.abc import Callable
+from typing import Any
+
+from safelayers.frameworks import Tensor, keras, ops, register, set_mask, to_float
+from safelayers.reading import broadcasting, labels, value_checks
+from safelayers.reading.builtin_specs import BuiltinSpec, Form, LossSpec, Takes
+from safelayers.reading.correct_predictions import right_and_count, weight_of
+from safelayers.reading.head_inference import Head, Kind
+from safelayers.reading.label_reader import LabeledLogits
+from safelayers.reading.static_checks import StaticCheck
+from safelayers.reading.value_checks import ScoredBatch
+
+Update = Callable[[Any, ScoredBatch], None]
+Adapt = Callable[[ScoredBatch], ScoredBatch]
+
+
+@register
+class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
+    """`"accuracy"` for several yes-or-no units, of which Keras would take the argmax.
+
+    That is right if every row of labels is one class, and only all the labels can tell.
+    """
+
+    def __init__(self, name: str, dtype: Any = None) -> None:
+        super().__init__(name=name)
+        # The weight of the units that are right, of all units, and of the rows that are no class.
+        self.by_unit = self.add_weight(name="by_unit", shape=(3,), initializer="zeros")
+
+    def result(self) -> Tensor:
+        totals = ops.convert_to_tensor(self.by_unit)
+        return ops.where(totals[2] > 0, ops.divide_no_nan(totals[0], totals[1]), super().result())
+
+    def reset_state(self) -> None:
+        for variable in self.variables:
+            variable.assign(ops.zeros(variable.shape, variable.dtype))
+
+    def load_own_variables(self, store: Any) -> None:
+        """A file may hold none of this."""
+        self.reset_state()
+        for index, variable in enumerate(self.variables[: len(store.keys())]):
+            variable.assign(store[str(index)])
+
+
+def accuracy_update(pairing: StaticCheck, reader: Any, excused: bool) -> Update | None:
+    """How to update `"accuracy"`, or None where Keras's own way is right."""
+    said: Any = pairing.said
+    if reader is not None:
+        return lambda metric, x: _add(
+            metric, reader.read_for_metric(x.labels, x.output, x.weights, order_only=True)
+        )
+    pairing = StaticCheck(
+        pairing.part.but(axis=said.axis), pairing.head, pairing.labels, pairing.output
+    )
+    if not pairing.is_readable:
+        return None
+    kind, form = pairing.head.kind, Form.IDS if said.family == "sparse" else Form.ROWS
+    if said.has_classes:
+        last = pairing.axis == len(pairing.output) - 1
+        padded = form is Form.ROWS and len(pairing.output) > 2
+        if last and said.ignore_class is None and not excused and not padded:
+            return None
+        if not (pairing.has_ids if form is Form.IDS else pairing.has_rows):
+            return None
+    else:
+        form, single = Form.UNITS, pairing.units == 1
+        if not pairing.has_rows or kind is Kind.SOFTMAX:
+            return None
+        by_head = said.family is None and kind is Kind.SIGMOID and pairing.part.form is Form.ROWS
+        if not (said.family == "binary" or (said.family == "hinge" and single) or by_head):
+            return None
+    part = BuiltinSpec(form=form, axis=said.axis, ignore_class=said.ignore_class)
+    return lambda metric, batch: _add(metric, _as_the_loss_reads(batch, part, said))
+
+
+def _as_the_loss_reads(batch: ScoredBatch, part: BuiltinSpec, said: LossSpec) -> LabeledLogits:
+    """A label that cannot be is padding here: unless it had no weight, the loss has stopped."""
+    output = ops.stop_gradient(batch.output)
+    if part.form is Form.UNITS:
+        if len(output.shape) > 1 and output.shape[-1] == 1:
+            output = output[..., 0]
+        task = "multilabel" if len(output.shape) == len(batch.output.shape) > 1 else "binary"
+        logits = to_float(output) if said.logits else to_float(output) - 0.5
+        y = ops.reshape(to_float(batch.labels), ops.shape(output))
+        real = batch.counted(y, part)
+        good = ~labels.bad_targets(ops.abs(y) if said.family == "hinge" else y)
+    else:
+        task, logits = str(said.family), ops.moveaxis(to_float(output), said.axis, -1)
+        y, real = value_checks.positions(batch, part)
+        if part.form is Form.IDS:
+            good = ~labels.bad_ids(y, logits.shape[-1])
+            y = ops.cast(y, "int32")
+        else:
+            good = ~labels.bad_sums(ops.sum(y, -1))
+    scored = good if real is True else good & real
+    weights = broadcasting.sample_weights(batch.weights, scored, "accuracy")
+    return LabeledLogits(task, logits, y, scored, scored, weights, False, False)
+
+
+def _add(metric: Any, reading: LabeledLogits) -> None:
+    right, count = right_and_count(reading)
+    if isinstance(metric, AccuracyOfRowsOrUnits) and not reading.has_classes:
+        others = count
+        if reading.task == "multilabel":
+            whole = ops.all(reading.scored, -1) & ~labels.bad_sums(ops.sum(reading.targets, -1))
+            others = weight_of(reading.scored & ~whole[..., None], reading)
+        metric.by_unit.assign_add(ops.cast(ops.stack([right, count, others]), metric.dtype))
+        if reading.task != "multilabel":
+            return
+        weights = None if reading.weights is None else reading.weights[..., 0]
+        right, count = right_and_count(
+            reading._replace(task="categorical", scored=whole, weights=weights)
+        )
+    metric.total.assign_add(ops.cast(right, metric.dtype))
+    metric.count.assign_add(ops.cast(count, metric.dtype))
+
+
+def adapted(pairing: StaticCheck) -> tuple[StaticCheck, Adapt]:
+    """For any other string: the pairing that the metric assumes, and how to make a batch fit it."""
+    part, said, head = pairing.part, pairing.said or LossSpec(), pairing.head
+    if not said.classifies or part.takes is Takes.ANYTHING:
+        return pairing, lambda batch: batch
+    rank = len(pairing.output)
+    if (
+        said.axis not in (-1, rank - 1)
+        or not pairing.is_readable
+        or not (pairing.has_ids or pairing.has_rows)
+    ):
+        return pairing, lambda batch: batch
+    squashes = bool(said.logits) and part.takes in (Takes.PROBABILITIES, Takes.CUT)
+    halves = part.form is Form.UNITS and said.has_classes and pairing.units == 2
+    halves = halves and (pairing.has_ids or rank == 2)  # or a row of zeros might be padding
+    flattens = halves or (part.form is Form.UNITS and said.family == "binary")
+    weighs = flattens or (part.form is Form.IDS and pairing.has_ids)
+    as_given = part.but(ignore_class=said.ignore_class, reads_mask=True)
+
+    def adapt(batch: ScoredBatch) -> ScoredBatch:
+        y, output, weights, mask, _ = batch
+        if squashes:
+            output = (ops.softmax if said.has_classes else ops.sigmoid)(to_float(output))
+            set_mask(output, mask)
+        if halves:
+            y, output = y if pairing.has_ids else y[..., 1], output[..., 1]
+        if flattens and len(y.shape) != len(output.shape):
+            y = ops.reshape(y, ops.shape(output))
+        if not weighs or (mask is None and said.ignore_class is None and not halves):
+            return batch._replace(labels=y, output=output)
+        y, real = value_checks.positions(ScoredBatch(y, output, None, mask), as_given)
+        kept = ops.ones_like(y, "float32") if real is True else ops.cast(real, "float32")
+        y = y * ops.cast(kept, y.dtype)
+        if weights is not None:
+            kept = kept * broadcasting.spread(ops.cast(weights, "float32"), y, "sample_weight")
+        if flattens:
+            y, output = (ops.reshape(x, (-1, 1)) for x in (y, output))
+            return ScoredBatch(y, output, ops.ravel(kept), None)
+        return ScoredBatch(y, output, kept, mask)
+
+    if squashes:
+        head = (
+            Head(Kind.SOFTMAX, rank - 1, pairing.units) if said.has_classes else Head(Kind.SIGMOID)
+        )
+        said = said._replace(logits=False)
+    if halves:
+        binary = said._replace(family="binary", ignore_class=None)
+        return StaticCheck(part, Head(Kind.SIGMOID), (None, 1), (None, 1), binary), adapt
+    return StaticCheck(part, head, pairing.labels, pairing.output, said), adapt

@@ -1,0 +1,236 @@
+"""The faults of a stock part that only a batch's values show."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from safelayers.frameworks import Tensor, dtype_of, ops, to_float
+from safelayers.guarding import faults
+from safelayers.reading import broadcasting, labels
+from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec
+from safelayers.reading.output_logits import SUM_TOLERANCE
+
+_TOLERANCE = 1e-2  # half precision rounds a mean of probabilities past 1
+
+
+class ScoredBatch(NamedTuple):
+    """What one part is handed. Of a metric, `excused` says that the loss has weights or a mask."""
+
+    labels: Tensor
+    output: Tensor
+    weights: Tensor | None
+    mask: Tensor | None
+    excused: bool = False
+
+    def counted(self, like: Tensor, part: BuiltinSpec) -> Tensor:
+        """Of `like`, which has the batch's axis first: what neither mask nor weights leave out."""
+        real: Tensor = True
+        for flags in self.mask if part.reads_mask else None, self.weights:
+            if flags is None:
+                continue
+            if not broadcasting.can_spread(flags, like):  # they line up in a way of the part's own
+                return ops.zeros_like(like, "bool")
+            real = _both(real, broadcasting.spread(ops.cast(flags, "bool"), like, "sample_weight"))
+        return real
+
+
+Check = Callable[[ScoredBatch], None]
+
+
+def _both(a: Tensor, b: Tensor) -> Tensor:
+    """Plain `True` stands for everywhere, and costs nothing."""
+    return b if a is True else a if b is True else a & b
+
+
+def _everywhere(real: Tensor, like: Tensor) -> Tensor:
+    return ops.ones_like(like, "bool") if real is True else real
+
+
+def _fix(part: BuiltinSpec, *others: str) -> str:
+    fix = ", or ".join([f"write {part.instead} in its place"] * bool(part.instead) + list(others))
+    return f"{fix[0].upper()}{fix[1:]}."
+
+
+def _rows(x: Tensor, part: BuiltinSpec) -> Tensor:
+    """With the classes last."""
+    is_last = part.axis in (-1, len(x.shape) - 1) or len(x.shape) < 2
+    return x if is_last else ops.moveaxis(x, part.axis, -1)
+
+
+def positions(batch: ScoredBatch, part: BuiltinSpec) -> tuple[Tensor, Tensor]:
+    """The labels, ids without their axis of 1 and rows last, and which positions count."""
+    y = batch.labels
+    if part.form is Form.IDS:
+        if len(y.shape) == len(batch.output.shape) > 1 and y.shape[part.axis] == 1:
+            y = _rows(y, part)[..., 0]
+        y = to_float(y) if "float" in dtype_of(y) else labels.widen_ids(y, 0, part.name)
+    else:
+        y = _rows(to_float(y), part)
+    real = batch.counted(y[..., 0] if part.form is Form.ROWS else y, part)
+    if part.ignore_class is not None and part.form is not Form.ROWS:
+        real = _both(real, ops.not_equal(y, part.ignore_class))
+    return y, real
+
+
+def ids(part: BuiltinSpec, classes: int, loss_has_looked: bool, batch: ScoredBatch) -> None:
+    if loss_has_looked and not batch.excused:
+        return
+    labels.widen_ids(batch.labels, classes, part.name)  # it refuses a type that rounds them
+    y, real = positions(batch, part)
+    bad = _both(real, labels.bad_ids(y, classes))
+    if not loss_has_looked:
+        labels.report_ids(bad, y, _everywhere(real, y), classes, part.name)
+        return
+
+    def describe(label: float) -> str:
+        return (
+            f"{part.name} got the label {faults.number(label)}, which is no class. The loss leaves "
+            f"it out by its weight, but it would count here. {_fix(part, 'use weighted_metrics')}"
+        )
+
+    faults.report_first(bad, describe, y)
+
+
+def shares(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    y, real = positions(batch, part)
+    is_rows = part.holds is Holds.DISTRIBUTIONS
+    bad = _both(real[..., None] if is_rows and real is not True else real, labels.bad_targets(y))
+
+    def note(message: str) -> str:
+        if not part.instead or not ("ignore_class" in message or "task=" in message):
+            return message
+        cause, several, _ = message.partition("If a sample can have several classes, ")
+        if several:
+            return f'{cause}{several}end the model in a sigmoid, with "binary_crossentropy".'
+        return f"{message.removesuffix('.')} (that argument is one of {part.instead})."
+
+    with faults.noting(note):
+        labels.report_targets(bad, y, "categorical" if is_rows else "binary", part.name)
+        if is_rows:
+            sums = ops.sum(y, -1)
+            bad = _both(real, labels.bad_sums(sums))
+            padding = len(y.shape) > 2  # there a row of zeros adds nothing to the loss
+            labels.report_sums(bad & (sums > 0) if padding else bad, sums, part.name)
+
+
+def bits(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
+    y, real = positions(batch, part)
+    good = ops.equal(y, 0.0) | (y >= 1 if part.holds is Holds.TRUTHS else ops.equal(y, 1.0))
+
+    def describe(label: float) -> str:
+        got = f"{part.name} got the label {faults.number(label)}, but it counts only 0 and 1."
+        if loss.family == "regression":
+            return f'{got} For a regression write metrics=["mae"].'
+        if 0 < label < 1:
+            return f"{got} {_fix(part, 'round the labels')}"
+        return f"{got} Recode the classes as 0 and 1; for padding, use weighted_metrics."
+
+    faults.report_first(_both(real, ~good), describe, y)
+
+
+def one_class(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    y, real = positions(batch, part)
+    sums = ops.sum(y, -1)
+
+    def describe(total: float) -> str:
+        return (
+            f"{part.name} takes each row of labels for one class, but got a row that sums to "
+            f"{faults.number(total)}. {_fix(part, 'weigh padding by 0 in weighted_metrics')}"
+        )
+
+    faults.report_first(_both(real, labels.bad_sums(sums)), describe, sums)
+
+
+def void(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
+    y, real = positions(batch, part)
+    ignored: int = loss.ignore_class  # type: ignore[assignment]
+    if loss.family != "categorical":
+        found = ops.equal(y, ignored)
+        found = ops.any(found, -1) if part.form is Form.ROWS else found
+    elif 0 <= ignored < y.shape[-1]:
+        found = y[..., ignored] > 0.5
+        found = found if part.form is Form.ROWS else found[..., None]
+    else:
+        return  # such rows are no labels at all, which another check finds
+    message = (
+        f"{part.name} would count the positions labelled {ignored}, which {loss.name} leaves out "
+        f"by ignore_class. {_fix(part, 'give them a weight of 0 in weighted_metrics')}"
+    )
+    faults.report(ops.any(_both(real, found)), lambda: message)
+
+
+def masked(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    if batch.mask is None:
+        return
+    y, real = positions(batch, part)
+    like = y[..., 0] if part.form is Form.ROWS else y
+    if not broadcasting.can_spread(batch.mask, like):
+        return
+    padding = ~broadcasting.spread(ops.cast(batch.mask, "bool"), like, "The output's mask")
+    message = (
+        f"{part.name} does not read the output's mask, so it would count the padding. "
+        f"{_fix(part, 'give the padding a weight of 0 in weighted_metrics')}"
+    )
+    faults.report(ops.any(_both(real, padding)), lambda: message)
+
+
+def probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) -> None:
+    output = _rows(to_float(ops.stop_gradient(batch.output)), part)
+    if (real := batch.counted(output, part)) is not True:
+        output = ops.where(real, output, 0.0)
+    least, most = ops.min(output, initial=0.0), ops.max(output, initial=0.0)
+    outside = least < -_TOLERANCE
+    if part.form is not Form.ROWS:  # those rows are divided by their sum
+        outside = outside | (most > 1 + _TOLERANCE)
+
+    def describe(least: float, most: float) -> str:
+        got = f"but got {least if least < -_TOLERANCE else most:.4g}"
+        return f"{part.name} takes the output for probabilities, {got}. {_fix(part, fix)}"
+
+    faults.report(outside, describe, lambda *ends: ends, least, most)
+
+
+def whole_weights(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    if batch.weights is None or "float" not in dtype_of(batch.weights):
+        return
+
+    def describe(weight: float) -> str:
+        return (
+            f"{part.name} counts in integers, so it would round down the weight {weight:.4g}. "
+            + _fix(part, 'give it dtype="float32"')
+        )
+
+    weights = to_float(batch.weights)
+    faults.report_first(ops.not_equal(weights, ops.floor(weights)), describe, weights)
+
+
+def logits(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    output = _rows(to_float(ops.stop_gradient(batch.output)), part)
+    are_shares = ops.all(output >= 0) & ops.all(ops.abs(ops.sum(output, -1) - 1) < SUM_TOLERANCE)
+    message = (
+        f"{part.name} takes the output for logits, but it is made of softmaxes, and its values are "
+        f"probabilities. {_fix(part, 'remove from_logits=True')}"
+    )
+    faults.report(are_shares & (ops.size(output) > 0), lambda: message)
+
+
+def transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> None:
+    y = labels.widen_ids(batch.labels, classes, part.name)
+
+    def describe(label: float) -> str:
+        return (
+            f"{part.name} got the label {faults.number(label)}, but the output has {classes} "
+            "classes, the blank among them. Number the symbols from 1 and pad with 0, or write "
+            "CTCLoss(), which takes -1 as padding too."
+        )
+
+    faults.report_first(_both(batch.counted(y, part), labels.bad_ids(y, classes)), describe, y)
+
+
+def tamed(part: BuiltinSpec, classes: int, y: Tensor) -> Tensor:
+    """Ids that are no class, as 0. Uncompiled, the framework's own error would come before the
+    fault's, and on a GPU it would end the process."""
+    wide = labels.widen_ids(y, 0, part.name)
+    bad = labels.bad_ids(wide, classes)
+    if part.ignore_class is not None:
+        bad = bad & ops.not_equal(wide, part.ignore_class)
+    return ops.where(bad, ops.zeros_like(y), y)
