@@ -15,6 +15,7 @@ from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import HookError, UserCodeError, unwrap
 from safelayers.checks.wording import gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import check_support, keras
@@ -127,8 +128,12 @@ def _judge(subject: Subject, show: Callable[[str], None]) -> Report:
                 reason = f"the time ran out (seconds={subject.clock.seconds:g})"
             except NotRun as refusal:
                 reason = str(refusal)
-            except Exception as failure:
-                reason = f"it met {gist(failure):.200}"
+            except UserCodeError as error:
+                reason = f"it met {gist(error.failure):.200}"
+            except (Exception, HookError) as error:
+                # The other rules can still run. This is listed even beside a finding of the rule.
+                not_run[code] = f"it met an error in safelayers itself, {gist(unwrap(error)):.200}"
+                continue
             if subject.found(code):
                 continue
             if reason is None:

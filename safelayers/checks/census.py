@@ -15,6 +15,7 @@ from safelayers.checks import feeds, slicing
 from safelayers.checks.report import NotRun
 from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Subject, evidence
+from safelayers.checks.user_code import user_code
 from safelayers.models.fit_arguments import class_ids
 
 
@@ -123,7 +124,8 @@ def of_both_sides(subject: Subject) -> tuple[Census, Census]:
     if held_out.dataset is not None and held_out.dataset is not plan.validation_data:
         # In `fit`, `take` and `skip` of one shuffle never see the same pass of it. Copies would.
         for _ in range(2):
-            next(iter(held_out.dataset))
+            with user_code():
+                next(iter(held_out.dataset))
     validation = _take(held_out, plan.validation_steps, 1, subject.clock.share(1 / 8))
     # An epoch that is shorter than the data goes on where the last one ended.
     an_epoch = plan.steps_per_epoch if subject.data.length is None else None

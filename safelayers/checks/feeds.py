@@ -1,5 +1,6 @@
 """A few batches of whatever `fit` takes, read so that training later sees the same data."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -24,6 +25,7 @@ from safelayers.checks.slicing import (
     rows_a_chunk,
     sampled,
 )
+from safelayers.checks.user_code import user_code
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, stack
 from safelayers.frameworks.dataset_steps import is_dataset
@@ -85,7 +87,9 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
     """A stream is read for about so many `seconds` at most."""
     x = data.x
     if not is_stream(x):
-        return _read_arrays(arrays(data), batch_size)
+        with user_code():
+            data = arrays(data)
+        return _read_arrays(data, batch_size)
     if is_dataset(x):
         return _read_dataset(x, batch_size, seconds)
     length = _length(x)
@@ -96,7 +100,7 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
     sample = _read_stream(lambda: (x[int(i)] for i in spread), batch_size, seconds, length)
     return dataclasses.replace(
         sample,
-        walk=lambda: (_batch_of(x[i]) for i in itertools.islice(itertools.count(), length)),
+        walk=lambda: _batches(x[i] for i in itertools.islice(itertools.count(), length)),
         length=length,
         is_endless=length is None,
     )
@@ -112,10 +116,10 @@ def widened(sample: Sample) -> Sample | None:
 
 
 def _length(source: Any) -> int | None:
-    try:
+    # A generator has no length, and nor has an endless PyDataset.
+    with user_code(), contextlib.suppress(TypeError, NotImplementedError):
         return len(source)
-    except (TypeError, NotImplementedError):  # a generator, or an endless PyDataset
-        return None
+    return None
 
 
 def _afresh(stream: Any) -> Iterator[Any]:
@@ -165,12 +169,13 @@ def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
             dataset = dataset_copies.detached(given)
         except SafeLayersError:
             disturbed = True
-    declared = leaves(dataset.element_spec)[0].shape[0]
+    with user_code():
+        declared = leaves(dataset.element_spec)[0].shape[0]
     length = count if count >= 0 else None
     sample = _read_stream(lambda: dataset, batch_size or declared, seconds, length)
     is_miniature = dataset is not given and dataset_copies.has_miniature(given)
     if is_miniature and 0 <= count * count_values(sample.seen[0]) <= _COPIED_VALUES:
-        sample.walk = lambda: map(_batch_of, dataset_copies.detached(given, whole=True))
+        sample.walk = lambda: _batches(dataset_copies.detached(given, whole=True))
     elif is_miniature or disturbed:
         sample.walk = functools.partial(_only_some, sample.seen)
     return dataclasses.replace(sample, dataset=dataset, disturbed=disturbed, is_endless=count == -1)
@@ -179,6 +184,12 @@ def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
 def _only_some(seen: list[Batch]) -> Iterator[Batch]:
     yield from seen
     raise NotRun("the dataset is too large to copy, so only a part of it was read")
+
+
+def _batches(stream: Iterable[Any], limit: int | None = None) -> Iterator[Batch]:
+    """Read the user's stream. An error of the code that takes these batches does not pass here."""
+    with user_code():
+        yield from map(_batch_of, itertools.islice(stream, limit))
 
 
 def _batch_of(element: Any) -> Batch:
@@ -198,7 +209,7 @@ def first_batches(
     """As many batches as are cheap to read, and whether that was all of them."""
     batches: list[Batch] = []
     values, deadline = 0, None
-    for batch in map(_batch_of, itertools.islice(stream, limit + 1)):
+    for batch in _batches(stream, limit + 1):
         deadline = deadline or time.monotonic() + seconds
         if batches and not batch.size:
             raise SafeLayersError(
@@ -241,7 +252,7 @@ def _read_stream(
         batches,
         seen,
         seen,
-        lambda: map(_batch_of, start()),
+        lambda: _batches(start()),
         odd,
         is_stream=True,
         length=length,
@@ -250,18 +261,24 @@ def _read_stream(
 
 
 def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
-    check_rows(data)
+    with user_code():
+        check_rows(data)
     size = min(batch_size or _rows_to_run(data), data.size)
     generator = np.random.default_rng(0)
     count = min(BATCHES, data.size // size)
     picks = generator.choice(data.size, (count, size), replace=False)
-    pool = Batch(None, *sampled((data.y, data.weights)))
-    bad = bad_rows(data)
-    odd = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
+    with user_code():  # Rows are converted only as they are taken, and a file is read only then.
+        pool = Batch(None, *sampled((data.y, data.weights)))
+        bad = bad_rows(data)
+        odd = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
+        batches = [data.rows(pick) for pick in picks]
     fixed = batch_size is not None and data.size % size == 0
     step = rows_a_chunk(data)
 
     def walk() -> Iterator[Batch]:
-        return (data.rows(slice(start, start + step)) for start in range(0, data.size, step))
+        with user_code():
+            yield from (
+                data.rows(slice(start, start + step)) for start in range(0, data.size, step)
+            )
 
-    return Sample([data.rows(pick) for pick in picks], [data], [pool], walk, odd, fixed_size=fixed)
+    return Sample(batches, [data], [pool], walk, odd, fixed_size=fixed)

@@ -25,7 +25,7 @@ def multiplies(layer: Any) -> bool:
 
 
 def is_relu(layer: Any) -> bool:
-    plain = type(layer).__name__ == "ReLU" and not getattr(layer, "negative_slope", 0)
+    plain = type(layer) is keras.layers.ReLU and not getattr(layer, "negative_slope", 0)
     return plain or activation_of(layer) in ("relu", "relu6")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from safelayers.checks import isolation
 from safelayers.checks.layer_kinds import looks_up_ids
+from safelayers.checks.user_code import UserCodeError, hook_code, user_code
 from safelayers.frameworks import (
     Tensor,
     check_support,
@@ -24,9 +25,9 @@ from safelayers.frameworks import (
     to_numpy,
     to_tensor,
     tree,
-    wrap_method,
 )
 from safelayers.guarding import dry_runs, snapshots
+from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.reading import outputs
 from safelayers.reading.head_inference import Head
 
@@ -63,7 +64,8 @@ def tensors(data: Any) -> Any:
             return check_support.text_tensor(x)
         return to_tensor(x) if isinstance(x, np.ndarray) else x
 
-    return tree.map_structure(convert, data)
+    with user_code():  # The backend may have no tensor for the type of the user's data.
+        return tree.map_structure(convert, data)
 
 
 def masked(values: np.ndarray, mask: np.ndarray | None) -> Tensor:
@@ -83,6 +85,7 @@ def _dense(x: Any) -> list[Tensor]:
     return [leaf for leaf in tree.flatten(x) if ops.is_tensor(leaf) and is_dense(leaf)]
 
 
+@user_code()
 def build(model: Any, x: Any) -> None:
     if native.steps == "function":  # there each operation by itself would be compiled
         dry_runs.dry_run(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
@@ -97,8 +100,9 @@ def keeps_rows(model: Any, x: Any, rows: int) -> bool:
         return {y.shape[0] for y in _dense(internals.call_as_keras_does(model, x, False))}
 
     try:
-        return dry_runs.dry_run(sizes, tensors(x)) == {rows}
-    except Exception:
+        with user_code():
+            return dry_runs.dry_run(sizes, tensors(x)) == {rows}
+    except UserCodeError:
         return False
 
 
@@ -138,7 +142,8 @@ class Forward:
 
             self._programs[key] = check_support.for_few_calls(run, self.eager), facts
         program, facts = self._programs[key]
-        structure, masks, arrays = tree.map_structure(_array, program(values, x, nudges))
+        with user_code():
+            structure, masks, arrays = tree.map_structure(_array, program(values, x, nudges))
         *callers, has_added_losses = facts
         made = [Call(layer, count, *map(arrays.get, keys)) for layer, count, keys in callers]
         return Pass(structure, masks, made, has_added_losses)
@@ -159,30 +164,38 @@ class Forward:
         trace = native.current_trace()
         seen: list[tuple[Any, int, Tensor, Tensor, Tensor]] = []
 
-        def around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            given = _dense([args, {k: v for k, v in kwargs.items() if "mask" not in k}])
-            masks = _dense([kwargs.get("mask"), [get_mask(x) for x in given[:1]]])
-            if looks_up_ids(layer) and args and given:  # or the framework's error would come first
-                args = ops.clip(ops.cast(args[0], "int32"), 0, layer.input_dim - 1), *args[1:]
-            result = call(*args, **kwargs)
-            # A tensor from inside a loop or a gradient cannot be taken out of it.
-            if not given or not (made := _dense(result)) or native.current_trace() is not trace:
-                return result
-            y = made[0]
-            if len(seen) in nudges:
-                y = y + ops.cast(nudges[len(seen)], dtype_of(y))
-                set_mask(y, get_mask(made[0]))
-                result = tree.map_structure(lambda leaf: y if leaf is made[0] else leaf, result)
-            seen.append((layer, len(given), given[0], y, masks[0] if masks else None))
+        def on_call(call: LayerCall) -> Any:
+            with hook_code():
+                given = _dense(
+                    [call.args, {k: v for k, v in call.kwargs.items() if "mask" not in k}]
+                )
+                masks = _dense([call.kwargs.get("mask"), [get_mask(x) for x in given[:1]]])
+            if looks_up_ids(call.layer) and call.args and given:
+                # The ids are clipped, or the framework's error would come before our finding.
+                ids = ops.clip(ops.cast(call.args[0], "int32"), 0, call.layer.input_dim - 1)
+                call.args = ids, *call.args[1:]
+            result = call.run()
+            with hook_code():
+                # A tensor from inside a loop or a gradient cannot be taken out of it.
+                if not given or not (made := _dense(result)) or native.current_trace() is not trace:
+                    return result
+                y = made[0]
+                if len(seen) in nudges:
+                    y = y + ops.cast(nudges[len(seen)], dtype_of(y))
+                    set_mask(y, get_mask(made[0]))
+                    result = tree.map_structure(lambda leaf: y if leaf is made[0] else leaf, result)
+                seen.append((call.layer, len(given), given[0], y, masks[0] if masks else None))
             return result
 
-        with wrap_method(self.layers, around):
+        # `check_support.step_afresh` sets a plain `call` on a layer in place of a `tf.function`.
+        with record_calls(self.layers, on_call, instance_calls=True):
             result = internals.call_as_keras_does(self.model, x, training)
         # One layer's output is the next one's input, and is copied out only once.
         recorded: dict[int, tuple[int, Tensor]] = {}
-        for layer, count, x, y, mask in seen:
-            parts = x, y, mask, get_mask(y)
-            keys = [recorded.setdefault(id(part), (len(recorded), part))[0] for part in parts]
-            facts.append((layer, count, keys))
+        with hook_code():
+            for layer, count, x, y, mask in seen:
+                parts = x, y, mask, get_mask(y)
+                keys = [recorded.setdefault(id(part), (len(recorded), part))[0] for part in parts]
+                facts.append((layer, count, keys))
         facts.append(len(self.model.losses) > check_support.count_regularisers(self.model))
         return result, [get_mask(y) for y in tree.flatten(result)], dict(recorded.values())

@@ -10,6 +10,7 @@ import numpy as np
 
 from safelayers.checks import feeds, slicing
 from safelayers.checks.slicing import Batch
+from safelayers.checks.user_code import user_code
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, tree
 
@@ -68,7 +69,8 @@ class Plan:
     def training(self) -> Batch:
         if not self.split or feeds.is_stream(self.data.x):
             return self.data
-        return slicing.split(self.data, self.split)[0]
+        with user_code():
+            return slicing.split(self.data, self.split)[0]
 
     def validation(self) -> Batch:
         data = self.validation_data
@@ -78,14 +80,16 @@ class Plan:
                 "second part of safelayers.data.split(dataset, 0.2, seed=0)."
             )
         if data is None:
-            training, held_out = slicing.split(self.data, self.split)
+            with user_code():
+                training, held_out = slicing.split(self.data, self.split)
             if training is self.data:
                 raise SafeLayersError(
                     f"validation_split={self.split:g} leaves one side with no row. Pass more data."
                 )
             return held_out
         data = tuple(data) if isinstance(data, list) else data
-        return Batch(*keras.utils.unpack_x_y_sample_weight(data))
+        with user_code():
+            return Batch(*keras.utils.unpack_x_y_sample_weight(data))
 
     def has_callback(self, kind: type) -> bool:
         given = tree.flatten(getattr(self.callbacks, "callbacks", self.callbacks))

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from safelayers.checks import isolation, passes
+from safelayers.checks.user_code import UserCodeError, hook_code, user_code
 from safelayers.frameworks import (
+    Metric,
     Tensor,
     check_support,
     containers,
@@ -24,6 +26,8 @@ from safelayers.frameworks import (
     wrap_method,
 )
 from safelayers.guarding import dry_runs, optimizers, snapshots
+from safelayers.guarding.layer_calls import LayerCall, record_calls
+from safelayers.losses.base import SafeLoss
 from safelayers.reading import outputs
 from safelayers.reading.head_inference import Head
 
@@ -69,7 +73,7 @@ def build_optimizer(model: Any) -> None:
     if model.optimizer is None or not model.trainable_variables:
         return
     strategy = getattr(model, "distribute_strategy", None)
-    with contextlib.nullcontext() if strategy is None else strategy.scope():
+    with user_code(), contextlib.nullcontext() if strategy is None else strategy.scope():
         internals.build_optimizer(model.optimizer, model.trainable_variables)
 
 
@@ -100,6 +104,7 @@ class GradientTap:
         self._read(grads, internals.optimized(optimizer))
         return apply(optimizer_variables, grads, trainable_variables)
 
+    @hook_code()
     def _read(self, gradients: list[Any], variables: list[Any]) -> None:
         pairs = zip(gradients, variables, strict=False)
         known = {self.places[id(v)]: g for g, v in pairs if id(v) in self.places}
@@ -118,14 +123,14 @@ class GradientTap:
         """Train on one batch. Gives the logs, and a peak for each of `variables`."""
         scaled = self.scales_loss and check_support.APPLIES_SCALED_GRADIENTS
         divisor = float(to_numpy(internals.loss_scale(self.model.optimizer))) if scaled else 1.0
-        self.model.reset_metrics()
         stateless = native.steps == "function"
-        tap = (
+        wrapper, method = (
             (self._tapped_stateless, "stateless_apply")
             if stateless
             else (self._tapped, internals.apply)
         )
-        with wrap_method(optimizers.of(self.model), *tap, all_threads=True):
+        with wrap_method(optimizers.of(self.model), wrapper, method, all_threads=True), user_code():
+            self.model.reset_metrics()
             logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
         peaks = self.peaks.read()
         return logs, np.where(np.isnan(peaks), np.inf, peaks) / divisor
@@ -136,13 +141,15 @@ def flags_seen(layers: list[Any]) -> Iterator[dict[int, bool]]:
     """For the id of each of these layers that runs, whether it ever does so in training mode."""
     seen: dict[int, bool] = {}
 
-    def around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        parameter = inspect.signature(type(layer).call).parameters.get("training")
-        flag = kwargs.get("training", parameter and parameter.default)
-        seen[id(layer)] = seen.get(id(layer), False) or ops.is_tensor(flag) or flag in (True,)
-        return call(*args, **kwargs)
+    def on_call(call: LayerCall) -> Any:
+        with hook_code():
+            parameter = inspect.signature(type(call.layer).call).parameters.get("training")
+            flag = call.kwargs.get("training", parameter and parameter.default)
+            key = id(call.layer)
+            seen[key] = seen.get(key, False) or ops.is_tensor(flag) or flag in (True,)
+        return call.run()
 
-    with wrap_method(layers, around):
+    with record_calls(layers, on_call, all_threads=True, instance_calls=True):
         yield seen
 
 
@@ -162,8 +169,8 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
         known.extend(tree.flatten(args[-1]))
         return train_step(*args)
 
-    def around(_: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
+    def on_call(call: LayerCall) -> Any:
+        result = call.run()
         known.extend(tree.flatten(result))
         return result
 
@@ -175,7 +182,7 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
     with (
         patch_attributes(model, train_step=step),
         patch_attributes(container, **{name: scored}),
-        wrap_method([model], around),
+        record_calls([model], on_call, all_threads=True, instance_calls=True),
     ):
         yield seen
 
@@ -183,11 +190,15 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
 def build_by_step(model: Any, batch: Any, values: snapshots.Values) -> None:
     """Build the layers that only a hand-written step calls."""
     if hasattr(model, "_safe_prepare_step"):
-        model._safe_prepare_step(passes.tensors(tuple(batch)), False)
+        with user_code():
+            model._safe_prepare_step(passes.tensors(tuple(batch)), False)
         return
-    restore = values.keep(isolation.training_state(model))
+    with user_code():  # tf_keras raises for the variables of a model that is not built.
+        state = isolation.training_state(model)
+    restore = values.keep(state)
     try:
-        model.train_on_batch(*batch)
+        with user_code():
+            model.train_on_batch(*batch)
     finally:
         restore()
         model.train_function = None
@@ -200,7 +211,7 @@ def trace_open_batch(model: Any, x: Any, y: Any) -> None:
         internals.compiled_loss(model, y, internals.call_as_keras_does(model, x, False))
 
     if native.steps == "graph" and not model.run_eagerly:
-        with dry_runs.as_dry_run():
+        with dry_runs.as_dry_run(), user_code():
             check_support.trace_with_open_batch(run, *passes.tensors((x, y)))
 
 
@@ -210,10 +221,12 @@ def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[
     if container is None or y is None:
         return []
     if not container.built:
-        with contextlib.suppress(Exception), dry_runs.as_dry_run():  # it is built before it fails
+        # Keras builds the container before the loss can fail, and other rules report a failure.
+        with contextlib.suppress(UserCodeError), dry_runs.as_dry_run(), user_code():
             internals.compiled_loss(model, passes.tensors(y), passes.tensors(result.structure))
     places = {id(output): index for index, output in enumerate(result.outputs)}
-    rows = internals.compiled_losses(model, y, result.structure, weights)
+    with user_code():  # The labels may be nested otherwise than the outputs.
+        rows = internals.compiled_losses(model, y, result.structure, weights)
     return [
         (loss, labels, places[id(output)], weight)
         for loss, labels, output, weight in rows
@@ -240,9 +253,9 @@ def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool
 def score(part: Any, y: Any, y_pred: Tensor, weights: Any, head: Head) -> np.ndarray:
     """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
     y, weights = passes.tensors((y, weights))
-    ours = type(part).__module__.startswith("safelayers.")
-    y, y_pred, weights = check_support.as_handed_over(y, y_pred, weights, reads_mask=ours)
-    with setting(outputs.script, iter([head])):
+    ours = isinstance(part, SafeLoss | Metric)
+    with setting(outputs.script, iter([head])), user_code():
+        y, y_pred, weights = check_support.as_handed_over(y, y_pred, weights, reads_mask=ours)
         if not isinstance(part, keras.metrics.Metric):
             return to_numpy(part(y, y_pred, weights))
         part.reset_state()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
 from safelayers.reading import builtin_specs
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+from safelayers.reading.output_spec import OutputSpec
 from safelayers.reading.static_checks import StaticCheck
 from safelayers.reading.value_checks import ScoredBatch
 
@@ -48,24 +49,24 @@ class Target:
     def is_poisson(self) -> bool:
         return self.loss_name == "poisson" and not self.is_custom
 
-    def setting(self, name: str, default: Any = None) -> Any:
-        if (reader := builtin_specs.own_reader(self.loss)) is not None:
-            return getattr(reader, name, default)
-        return introspection.arguments_of(self.loss).get(name, default)
+    @functools.cached_property
+    def loss_spec(self) -> builtin_specs.LossSpec:
+        return builtin_specs.loss_spec(self.loss, self.head, self.labels.shape, self.values.shape)
 
     @functools.cached_property
+    def spec(self) -> OutputSpec:
+        """Return the output as its loss reads it."""
+        shapes, loss = (self.labels.shape, self.values.shape), self.loss_spec
+        spec = OutputSpec(self.head, *shapes, loss.axis, loss.ignore_class)
+        # The loss fails on an axis that the output lacks, and another rule reports that.
+        return spec if spec.has_axis else dataclasses.replace(spec, axis=-1)
+
+    @property
     def family(self) -> str | None:
-        """sparse, categorical, binary, regression or ctc; None for a loss of unknown meaning."""
-        if isinstance(self.loss, CTCLoss):
-            return "ctc"
-        if not isinstance(self.loss, AutoCrossentropy):
-            family = getattr(builtin_specs.builtin_spec(self.loss), "family", None)
-            return None if family == "hinge" else family
-        if task := self.setting("task"):
-            return "binary" if task == "multilabel" else task
-        if self.units == 1 or self.head.kind is Kind.SIGMOID:
-            return "binary"
-        return "categorical" if self.same_shape else "sparse"
+        """Return "sparse", "categorical", "binary", "regression" or "ctc"; else None."""
+        family = self.loss_spec.family
+        is_overlap = self.is_ours and not isinstance(self.loss, AutoCrossentropy | CTCLoss)
+        return None if family == "hinge" or is_overlap else family
 
     @functools.cached_property
     def pairing(self) -> StaticCheck | None:
@@ -93,27 +94,11 @@ class Target:
 
     @property
     def axis(self) -> int:
-        return self.setting("axis", -1) % self.values.ndim
+        return self.spec.class_axis
 
     @property
     def units(self) -> int:
-        return self.values.shape[self.axis] if self.values.ndim > 1 else 1
-
-    @property
-    def positions(self) -> tuple[int, ...]:
-        """The output's shape without its classes."""
-        return self.values.shape[: self.axis] + self.values.shape[self.axis + 1 :]
-
-    @property
-    def same_shape(self) -> bool:
-        """Whether labels and output agree, but for a last axis of size 1."""
-        a, b = self.labels.shape, self.values.shape
-        return a in (b, (*b, 1)) or (*a, 1) == b
-
-    @property
-    def has_ids(self) -> bool:
-        """Whether there is one label a position, for an output of several units."""
-        return self.units > 1 and self.labels.shape in (self.positions, (*self.positions, 1))
+        return cast(int, self.spec.units)  # Every size of an array is known.
 
     @property
     def in_unit_range(self) -> bool:
@@ -126,7 +111,7 @@ class Target:
     @property
     def gives_logits(self) -> bool:
         if not self.is_ours:
-            return bool(self.setting("from_logits"))
+            return bool(introspection.arguments_of(self.loss).get("from_logits"))
         return not (self.in_unit_range and self.head.kind is not Kind.LOGITS)
 
     @functools.cached_property
@@ -136,12 +121,11 @@ class Target:
         for labels, weights in (
             [(self.labels, self.weights)] if self.mask is not None else self.pool
         ):
-            if self.has_ids:
-                labels = labels.reshape(*labels.shape[: len(self.positions)], 1)
-            elif self.same_shape and labels.ndim < max(self.values.ndim, 2):
-                labels = labels[..., None]
-            elif self.same_shape and labels.ndim == self.values.ndim:
-                labels = np.moveaxis(labels, self.axis, -1)
+            if self.spec.has_ids or self.spec.has_rows:
+                if self.spec.labels_have_class_axis and labels.ndim > 1:
+                    labels = np.moveaxis(labels, self.axis, -1)
+                elif labels.ndim <= self.values.ndim:
+                    labels = labels[..., None]
             real = np.ones(labels.shape[:-1], bool)
             for flags in self.mask, weights:
                 if flags is not None and flags.size == np.prod(real.shape[: flags.ndim]):
@@ -150,9 +134,9 @@ class Target:
             found.append(labels[real].astype("float64" if labels.itemsize > 4 else "float32"))
         labels = np.concatenate(found)
         labels = labels[np.isfinite(labels).all(axis=-1)]
-        if (ignored := self.setting("ignore_class")) is not None:
+        if (ignored := self.spec.ignore_class) is not None:
             labels = labels[(labels != ignored).all(axis=-1)]
-        return labels[:, 0] if self.has_ids else labels
+        return labels[:, 0] if self.spec.has_ids else labels
 
     def first_rows(self, count: int) -> "Target":
         parts = {name: getattr(self, name) for name in ("values", "mask", "labels", "weights")}
@@ -176,10 +160,10 @@ class Target:
 
     def perfect(self, margin: float = 8.0) -> np.ndarray | None:
         """An output of the head's kind that is right everywhere, by logits of about `margin`."""
-        if self.family == "sparse" and self.has_ids:
-            ids = self.labels.reshape(self.positions)[..., None]
+        if self.family == "sparse" and self.spec.has_ids:
+            ids = self.labels.reshape(np.delete(self.values.shape, self.axis))[..., None]
             truth = np.moveaxis(ids == np.arange(self.units), -1, self.axis)
-        elif self.same_shape and self.family != "ctc":
+        elif self.spec.has_rows and self.family != "ctc":
             truth = self.labels.reshape(self.values.shape)
         else:
             return None

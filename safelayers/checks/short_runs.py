@@ -13,7 +13,8 @@ from safelayers.checks.clock import OutOfTime, countdown
 from safelayers.checks.report import Finding, NotRun, error
 from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Step, Subject, evidence
-from safelayers.checks.wording import cause_and_fix
+from safelayers.checks.user_code import UserCodeError, user_code
+from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, native, patch_attributes
 from safelayers.guarding import optimizers, snapshots
@@ -105,16 +106,22 @@ def largest_move(subject: Subject) -> float:
 
 def with_origin(subject: Subject, symptom: str, cycle: list[Batch], steps: int = 1) -> Finding:
     """The error for a NaN, and where a guarded run of these steps says that it is born."""
-    with contextlib.suppress(OutOfTime, Exception):  # the error stands, even if the search fails
+    cause = "A loss or a gradient is NaN or inf."
+    fix = "Look for a log, root or division that can meet 0, and add an epsilon."
+    try:
         subject.clock.require_time()
         with isolation.model_kept(subject.model, subject.values):
             guard(subject.model, stock_parts=False)
             for batch in itertools.islice(itertools.cycle(cycle), steps):
                 subject.clock.require_time()
-                try:
-                    subject.model.train_on_batch(*subject.plan.weighted(batch))
-                except SafeLayersError as fault:
-                    cause, fix = cause_and_fix(fault)
-                    return error(f"{symptom} {cause}", fix)
-    fix = "Look for a log, root or division that can meet 0, and add an epsilon."
-    return error(f"{symptom} A loss or a gradient is NaN or inf.", fix)
+                weighted = subject.plan.weighted(batch)
+                with user_code():
+                    subject.model.train_on_batch(*weighted)
+    except OutOfTime:
+        pass  # The finding stands without its origin.
+    except UserCodeError as stopped:
+        if isinstance(stopped.failure, SafeLayersError):
+            cause, fix = cause_and_fix(stopped.failure)
+        else:
+            cause += f" The search for its origin met {gist(stopped.failure):.200}"
+    return error(f"{symptom} {cause}", fix)

@@ -18,7 +18,9 @@ from safelayers.checks.plan import Plan
 from safelayers.checks.report import Finding, NotRun
 from safelayers.checks.scored import Target
 from safelayers.checks.slicing import Batch
+from safelayers.checks.user_code import UserCodeError, unwrap, user_code
 from safelayers.checks.wording import describe, gist
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import check_support, introspection, keras
 from safelayers.guarding import optimizers, snapshots
 from safelayers.models import batch_checks
@@ -40,9 +42,9 @@ def evidence(gather: Callable[["Subject"], T]) -> Callable[["Subject"], T]:
         if gather not in subject.gathered:
             try:
                 subject.gathered[gather] = gather(subject)
-            except Exception as failure:
+            except (NotRun, UserCodeError) as failure:
                 subject.gathered[gather] = failure
-        if isinstance(result := subject.gathered[gather], Exception):
+        if isinstance(result := subject.gathered[gather], NotRun | UserCodeError):
             raise result
         return result
 
@@ -120,8 +122,8 @@ class Subject:
         """Why the data cannot be read as batches, if it cannot."""
         try:
             self._sample = self._read(self.plan.training())
-        except Exception as failure:
-            return gist(failure)
+        except (UserCodeError, SafeLayersError) as error:
+            return gist(unwrap(error))
         return ""
 
     def _takes_rows(self, batch: Batch, rows: int) -> bool:
@@ -140,8 +142,8 @@ class Subject:
         self.data  # noqa: B018
         try:
             return self._read(self.plan.validation())
-        except Exception as failure:
-            raise NotRun("the validation data cannot be read as batches") from failure
+        except (UserCodeError, SafeLayersError) as error:
+            raise NotRun("the validation data cannot be read as batches") from unwrap(error)
 
     @property
     def sides(self) -> list[Sample]:
@@ -174,10 +176,10 @@ class Subject:
 
     def _build(self) -> None:
         if not self._is_built:
-            with contextlib.suppress(Exception):  # a hand-written step may never call the model
+            with contextlib.suppress(UserCodeError):  # a hand-written step may never call the model
                 passes.build(self.model, self.batch.x)
         if not self._is_built and probes.has_own_objective(self.model):
-            with contextlib.suppress(Exception):  # the survey will meet the same failure
+            with contextlib.suppress(UserCodeError):  # the survey will meet the same failure
                 probes.build_by_step(self.model, self.batch, self.values)
 
     @property
@@ -209,6 +211,8 @@ class Subject:
     def _forward(self) -> passes.Forward:
         self.data  # noqa: B018
         self._build()
+        with user_code():
+            self.model.variables  # noqa: B018  # tf_keras raises here if it could not be built.
         return passes.Forward(self.model)
 
     def forward(self, x: Any, training: bool = False, **options: Any) -> Pass:
@@ -219,11 +223,10 @@ class Subject:
     @evidence
     def inference(self) -> Pass:
         """This pass and the typical one are made however late it is: most rules need no more."""
-        forward = self._forward
         try:
-            return forward(self.batch.x)
-        except Exception as failure:
-            raise NotRun("the model cannot be called on a batch") from failure
+            return self._forward(self.batch.x)
+        except UserCodeError as error:
+            raise NotRun("the model cannot be called on a batch") from error.failure
 
     @property
     def layers(self) -> list[Any]:
@@ -280,7 +283,7 @@ class Subject:
         """That target with the validation labels as its pool, if they can be read as its own."""
         for side in self.sides[1:] if t.mask is None else ():
             for other in self.targets_with(side.labels):
-                fits = t.has_ids or t.units == 1
+                fits = t.spec.has_ids or t.units == 1
                 fits = fits or all(y.shape[-1] == t.labels.shape[-1] for y, _ in other.pool)
                 if fits and other.loss is t.loss and other.index == t.index:
                     return [dataclasses.replace(other, name=f"{t.name}, in validation")]
@@ -316,14 +319,14 @@ class Subject:
         """The targets, for a rule that can do without them."""
         try:
             return self.targets
-        except Exception:
+        except (NotRun, UserCodeError):
             return []
 
     @property
     @evidence
     def is_trained(self) -> bool:
         """Whether the predictions suit their own labels far better than those of other samples."""
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(NotRun, UserCodeError):
             return any(t.score(t.values) < 0.7 * t.blind_score(t.values) for t in self.targets)
         return False
 
@@ -339,10 +342,8 @@ class Subject:
         self.clock.require_time()
         try:
             logs, peaks = self.tap.step(*self.plan.weighted(batch))
-        except NotRun:
-            raise
-        except Exception as failure:
-            return Step(batch, failure=failure)
+        except UserCodeError as error:
+            return Step(batch, failure=error.failure)
         return Step(batch, probes.loss_in(logs), peaks)
 
     def first_step(self, batch: Batch) -> Step:

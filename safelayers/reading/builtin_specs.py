@@ -5,10 +5,22 @@ A part of the user's own assumes nothing that we know, and nor does a subclass o
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from safelayers.frameworks import containers, introspection
+import numpy as np
+
+from safelayers.frameworks import (
+    KerasLoss,
+    KerasMetric,
+    containers,
+    introspection,
+    is_concrete,
+    native,
+    ops,
+    to_numpy,
+)
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+from safelayers.reading.output_spec import OutputSpec, Shape
 
 
 class Takes(enum.Enum):
@@ -56,7 +68,7 @@ class BuiltinSpec:
     name: str = ""
     axis: int = -1
     ignore_class: int | None = None
-    cuts: tuple[float, ...] = ()
+    cuts: tuple[float, ...] = ()  # These are empty if a variable holds them.
     classes: int | None = None
     counts_in_integers: bool = False
 
@@ -115,8 +127,14 @@ _TABLE = {
 }
 KNOWN = {name.lower(): row for names, row in _TABLE.items() for name in names.split()}
 
+# These are the settings of a built-in loss or metric that `_with_settings` reads as one value.
+_SCALAR_SETTINGS = (
+    "axis", "beta", "class_id", "from_logits", "from_sorted_ids", "ignore_class", "k",
+    "multi_label", "num_classes", "sparse_y_pred", "sparse_y_true", "top_k",
+)  # fmt: skip
 
-def builtin_spec(part: Any) -> BuiltinSpec | None:
+
+def builtin_spec(part: KerasLoss | KerasMetric) -> BuiltinSpec | None:
     """For one of Keras's own losses or metrics, as an instance or as a function."""
     code = part if hasattr(part, "__name__") else type(part)
     if not getattr(code, "__module__", None) or not introspection.is_built_in_code(code):
@@ -129,10 +147,32 @@ def builtin_spec(part: Any) -> BuiltinSpec | None:
         name = code.__name__ if builtin_spec(code) else ""
     if (row := KNOWN.get(name.replace("_", "").lower())) is None:
         return None
-    return _set_by(row.but(name=name), {**vars(part), **settings}, part)
+    return _with_settings(row.but(name=name), {**vars(part), **settings}, part)
 
 
-def _set_by(row: BuiltinSpec, settings: dict[str, Any], part: Any) -> BuiltinSpec:
+def _values_of(setting: object) -> list[Any] | None:
+    """Flatten a number, list, tuple, array or tensor into Python's values, as Keras takes all.
+
+    The result is None for a variable or a traced tensor, whose value may change with each step.
+    """
+    if isinstance(setting, list | tuple):
+        parts = [_values_of(item) for item in setting]
+        return None if None in parts else [value for part in parts for value in part or ()]
+    if native.is_variable(setting) or (ops.is_tensor(setting) and not is_concrete(setting)):
+        return None
+    return np.ravel(to_numpy(setting) if ops.is_tensor(setting) else np.asarray(setting)).tolist()
+
+
+def _with_settings(
+    row: BuiltinSpec, settings: dict[str, Any], part: KerasLoss | KerasMetric
+) -> BuiltinSpec:
+    """Adjust a row of the table to the arguments that the loss or the metric was given."""
+    given = {x: _values_of(settings[x]) for x in _SCALAR_SETTINGS if settings.get(x) is not None}
+    if None in given.values():
+        return BuiltinSpec(name=row.name)  # Nothing is assumed of a setting that may change.
+    settings = settings | {
+        x: values[0] for x, values in given.items() if values and len(values) == 1
+    }
     get = settings.get
     axis = get("axis")  # of units, it only says where to average
     has_axis = row.form in (Form.IDS, Form.ROWS) and isinstance(axis, int)
@@ -162,7 +202,8 @@ def _set_by(row: BuiltinSpec, settings: dict[str, Any], part: Any) -> BuiltinSpe
     if get("top_k") is not None and get("init_thresholds") is None:
         return row.but(takes=Takes.RANKS)
     if row.takes is Takes.CUT:
-        row = row.but(cuts=tuple(map(float, get("thresholds") or [get("threshold", 0.5)])))
+        thresholds = get("threshold", 0.5) if get("thresholds") is None else get("thresholds")
+        row = row.but(cuts=tuple(map(float, _values_of(thresholds) or ())))
     return row
 
 
@@ -184,20 +225,30 @@ class LossSpec(NamedTuple):
         return self.has_classes or self.family == "binary"
 
 
-def loss_spec(loss: Any, head: Head, labels: Any, output: Any) -> LossSpec:
+class LabelSettings(Protocol):
+    """This is what is known here of a `LabelReader`, whose module imports this one."""
+
+    owner: str
+    task: str | None
+    from_logits: bool | None
+    ignore_class: int | None
+    axis: int
+
+    def read_for_metric(
+        self, y_true: Any, y_pred: Any, sample_weight: Any, order_only: bool = False
+    ) -> Any: ...
+
+
+def loss_spec(loss: KerasLoss, head: Head, labels: Shape, output: Shape) -> LossSpec:
     """`labels` and `output` are shapes. A `LabelReader` may stand for its loss."""
     if getattr(loss, "takes_transcripts", False):
         return LossSpec(type(loss).__name__, "ctc")
     if (reader := own_reader(loss)) is not None:
-        family, logits = reader.task, reader.from_logits
-        if family is None and -len(output) <= reader.axis < len(output):
-            single = len(output) == 1 or output[reader.axis] == 1 or head.kind is Kind.SIGMOID
-            is_rows = len(labels) == len(output) and labels[reader.axis] != 1
-            family = "binary" if single else "categorical" if is_rows else "sparse"
+        spec = OutputSpec(head, labels, output, reader.axis, reader.ignore_class, reader.task)
+        logits = reader.from_logits
         if logits is None and head.kind in (*SOFTMAX_OR_SIGMOID, Kind.PROBABILITIES, Kind.LOGITS):
             logits = head.kind is Kind.LOGITS
-        family = "binary" if family == "multilabel" else family
-        return LossSpec(reader.owner, family, logits, reader.ignore_class, reader.axis)
+        return LossSpec(reader.owner, spec.family, logits, reader.ignore_class, reader.axis)
     if (row := builtin_spec(loss)) is None:
         return LossSpec()
     logits = {Takes.LOGITS: True, Takes.PROBABILITIES: False}.get(row.takes)
@@ -206,7 +257,7 @@ def loss_spec(loss: Any, head: Head, labels: Any, output: Any) -> LossSpec:
     return LossSpec(row.name, row.family, logits, row.ignore_class, row.axis)
 
 
-def own_reader(part: Any) -> Any:
+def own_reader(part: KerasLoss | KerasMetric) -> LabelSettings | None:
     """The `LabelReader` of one of our losses or metrics, or None."""
     reader = getattr(part, "reader", part)
-    return reader if type(reader).__module__ == "safelayers.reading.label_reader" else None
+    return reader if hasattr(reader, "read_for_metric") else None

@@ -60,6 +60,10 @@ class Head:
     biased: bool = False  # of logits: whether a bias or a logarithm rules out that they are bounded
     loose: bool = False  # whether an eager step must carry those logits to keep them
 
+    @property
+    def is_single_unit_softmax(self) -> bool:
+        return self.kind is Kind.SOFTMAX and self.units == 1
+
 
 def head_of(x: Tensor) -> Head:
     try:

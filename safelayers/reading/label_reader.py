@@ -9,8 +9,9 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, native, ops, to_float
 from safelayers.guarding import faults
 from safelayers.reading import broadcasting, builtin_specs, labels
-from safelayers.reading.head_inference import Head, Kind
+from safelayers.reading.head_inference import Head
 from safelayers.reading.output_logits import Output, check_from_logits
+from safelayers.reading.output_spec import OutputSpec
 from safelayers.reading.outputs import beside, output_mask, skip_head
 
 TASKS = ("sparse", "categorical", "multilabel", "binary")
@@ -198,49 +199,31 @@ class LabelReader:
 
     def _task(self, given: tuple[Any, ...], output: Output) -> str:
         shape = tuple(output.values.shape)
-        rank = len(shape)
-        if not -rank <= self.axis < rank:
+        spec = OutputSpec(output.head, given, shape, self.axis, self.ignore_class, self.task)
+        if not spec.has_axis:
             raise SafeLayersError(
                 f"{self.owner} reads the classes along axis {self.axis}, but the output has shape "
                 f"{shape}. Give an output with a batch axis, and an axis that it has."
             )
-        axis = self.axis % rank
-        classes, positions = shape[axis], shape[:axis] + shape[axis + 1 :]
-        column = (*shape[:axis], 1, *shape[axis + 1 :])
-        ids = broadcasting.fits(given, positions) or (
-            broadcasting.fits(given, column) and given[axis] == 1
-        )
-        rows = broadcasting.fits(given, shape)
-        single = classes == 1 or (rank == 1 and len(given) > 0 and self.task in (None, "binary"))
-        if single:
-            possible = {"binary": ids or rows, "multilabel": rows or ids}
-            if rank == 1:
-                possible = {"binary": rows or broadcasting.fits(given, (*shape, 1))}
-        else:
-            if classes is None:
-                raise SafeLayersError(
-                    f"{self.owner} got an output of shape {shape}, whose number of classes is "
-                    "unknown. End the model in a layer of a fixed size."
-                )
-            rows = rows and not ids
-            possible = {"sparse": ids, "categorical": rows, "multilabel": rows, "binary": rows}
-            if output.head.kind is Kind.SIGMOID:
-                possible = {"multilabel": rows, **possible}
-        choices = [task for task, fits in possible.items() if fits]
-        if self.task in choices or (self.task is None and choices):
-            return self.task or choices[0]
-        raise SafeLayersError(self._mismatch(given, shape, positions, single, choices))
+        if shape[self.axis] is None and not spec.is_single_unit:
+            raise SafeLayersError(
+                f"{self.owner} got an output of shape {shape}, whose number of classes is "
+                "unknown. End the model in a layer of a fixed size."
+            )
+        task = spec.task
+        if task is None or task not in spec.possible_tasks:
+            raise SafeLayersError(self._mismatch(spec))
+        return task
 
-    def _mismatch(
-        self, given: Any, shape: Any, positions: Any, single: bool, choices: list[str]
-    ) -> str:
+    def _mismatch(self, spec: OutputSpec) -> str:
+        given, shape, positions = spec.label_shape, spec.output_shape, spec.positions
         got = f"labels of shape {given} for an output of shape {shape}"
-        if choices:
+        if choices := spec.possible_tasks:
             return (
                 f'{self.owner} got task="{self.task}", but {got} are read as "{choices[0]}". '
                 "Remove task, or change the labels."
             )
-        if single:
+        if spec.is_single_unit:
             return (
                 f"{self.owner} got {got}. One unit takes one label of 0 or 1 a position, shape "
                 f"{shape}. For one-hot labels give the last layer one unit a class."

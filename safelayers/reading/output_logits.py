@@ -8,6 +8,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_concrete, ops, to_float, to_tensor
 from safelayers.guarding import faults
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+from safelayers.reading.output_spec import refuse_dropped_probabilities, refuse_single_unit_softmax
 from safelayers.reading.outputs import output_head
 
 SUM_TOLERANCE = 1e-2
@@ -48,16 +49,8 @@ class Output:
 
     def _refuse_contradiction(self) -> None:
         kind = self.head.kind
-        if kind is Kind.DROPPED:
-            raise self._error(
-                "got probabilities that went through Dropout, which sets some to 0 and others "
-                "above 1. Move the Dropout before the last Dense or convolution."
-            )
-        if kind is Kind.SOFTMAX and self.head.units == 1:
-            raise self._error(
-                "got a softmax over one unit, which is always 1, so nothing can be learnt. "
-                'For two classes use Dense(1, "sigmoid") or Dense(2, "softmax").'
-            )
+        refuse_dropped_probabilities(self.head, self.owner)
+        refuse_single_unit_softmax(self.head, self.owner)
         if kind in SOFTMAX_OR_SIGMOID and self.from_logits:
             raise self._error(
                 f"got from_logits=True, but the model ends in a {kind.value}, which would be "

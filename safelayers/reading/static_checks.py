@@ -6,12 +6,17 @@ from collections.abc import Callable, Iterator
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor
-from safelayers.reading import broadcasting, value_checks
+from safelayers.reading import value_checks
 from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec, Takes
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
+from safelayers.reading.output_spec import (
+    OutputSpec,
+    Shape,
+    refuse_dropped_probabilities,
+    refuse_single_unit_softmax,
+)
 from safelayers.reading.value_checks import Check
 
-Shape = tuple[int | None, ...]
 _BLIND_TO_NEGATIVES = "Recall", "TruePositives", "FalseNegatives"
 ACCURACY = 'The metric "accuracy"'
 
@@ -26,7 +31,7 @@ def refuse_beside_ctc(name: str, said: LossSpec) -> None:
 
 def _is_a_chance(cuts: tuple[float, ...]) -> bool:
     """A hair above 0 stands for 0, which some releases refuse."""
-    return 1e-4 < min(cuts) <= 1
+    return bool(cuts) and min(cuts) > 1e-4 and max(cuts) <= 1
 
 
 @dataclasses.dataclass
@@ -55,38 +60,19 @@ class StaticCheck:
             self._refuse_pooling()
         return list(self._value_checks())
 
+    @functools.cached_property
+    def spec(self) -> OutputSpec:
+        """Return the output as the part reads it, which is along the part's own axis."""
+        part = self.part
+        return OutputSpec(self.head, self.labels, self.output, part.axis, part.ignore_class)
+
     @property
     def is_readable(self) -> bool:
-        return bool(self.labels) and -len(self.output) <= self.part.axis < len(self.output)
+        return bool(self.labels) and self.spec.has_axis
 
     @property
-    def axis(self) -> int:
-        return self.part.axis % len(self.output)
-
-    @property
-    def units(self) -> int | None:
-        return self.output[self.axis] if len(self.output) > 1 else 1
-
-    @functools.cached_property
     def has_ids(self) -> bool:
-        """One label a position, for several units."""
-        before, after = self.output[: self.axis], self.output[self.axis + 1 :]
-        is_column = (
-            broadcasting.fits(self.labels, (*before, 1, *after)) and self.labels[self.axis] == 1
-        )
-        return (self.units or 0) > 1 and (
-            is_column or broadcasting.fits(self.labels, before + after)
-        )
-
-    @functools.cached_property
-    def has_rows(self) -> bool:
-        """One label a unit."""
-        labels, output = self.labels, self.output
-        if len(labels) == len(output):
-            known = len(labels) == 1 or labels[self.axis] == self.units
-            return broadcasting.fits(labels, output) and known
-        longer, shorter = sorted((labels, output), key=len, reverse=True)
-        return longer[-1] == 1 and broadcasting.fits(longer[:-1], shorter)
+        return self.spec.has_ids
 
     @property
     def _loss(self) -> LossSpec:
@@ -119,7 +105,7 @@ class StaticCheck:
         """For a part that looks things up by the labels."""
         if not self.is_readable:
             return None
-        part, classes = self._with_void_dropped, self.part.classes or self.units
+        part, classes = self._with_void_dropped, self.part.classes or self.spec.units
         looks_up = part.holds is Holds.IDS and part.name != ACCURACY
         return (
             functools.partial(value_checks.tamed, part, classes) if looks_up and classes else None
@@ -135,19 +121,12 @@ class StaticCheck:
 
     def refuse_head(self) -> None:
         head, name = self.head, self.part.name
-        if head.kind is Kind.SOFTMAX and head.units == 1:
-            raise SafeLayersError(
-                f"{name} got a softmax over one unit, which is always 1, so nothing can be learnt. "
-                'For two classes use Dense(1, "sigmoid") or Dense(2, "softmax").'
-            )
-        if head.kind is Kind.DROPPED and self.said is None:
-            raise SafeLayersError(
-                f"{name} got probabilities that went through Dropout, which sets some to 0 and "
-                "others above 1. Move the Dropout before the last Dense or convolution."
-            )
+        refuse_single_unit_softmax(head, name)
+        if self.said is None:
+            refuse_dropped_probabilities(head, name)
         if self.part.form not in (Form.IDS, Form.ROWS) or self.part.takes is Takes.CLASSES:
             return
-        if len(self.output) > 1 and self.units == 1:
+        if len(self.output) > 1 and self.spec.units == 1:
             raise self._error(
                 "chooses among the output's units, but there is only one, which always wins",
                 "give the last layer one unit a class",
@@ -156,9 +135,9 @@ class StaticCheck:
         axis = head.axis if head.kind is Kind.SOFTMAX else None
         if axis is None and self._loss.has_classes:
             axis = self._loss.axis % len(self.output)
-        if axis not in (None, self.axis):
+        if axis not in (None, self.spec.class_axis):
             raise SafeLayersError(
-                f"{name} reads the classes along axis {self.axis} of an output of shape "
+                f"{name} reads the classes along axis {self.spec.class_axis} of an output of shape "
                 f"{self.output}, but the model's lie along axis {axis}. Give the softmax, the loss "
                 "and the metrics the same axis."
             )
@@ -173,17 +152,17 @@ class StaticCheck:
             if scores or (self.has_ids and part.form is not Form.ROWS):
                 raise self._error("takes the output for class ids, but it holds scores")
             return
-        if part.form is Form.IDS and self.has_rows and (self.units or 0) > 1:
+        if part.form is Form.IDS and self.spec.has_rows and (self.spec.units or 0) > 1:
             raise self._error(f"takes one class id a position, but got {shapes}", "give it ids")
         if part.form in (Form.ROWS, Form.UNITS) and self.has_ids:
             raise self._error(
                 f"takes one label a unit, but got {shapes}",
                 "make the labels one-hot: y = keras.utils.to_categorical(y)",
             )
-        if part.classes and (self.units or 0) > part.classes and self._is_exclusive:
+        if part.classes and (self.spec.units or 0) > part.classes and self._is_exclusive:
             raise self._error(
-                f"has num_classes={part.classes}, but the output has {self.units} classes",
-                f"pass num_classes={self.units}",
+                f"has num_classes={part.classes}, but the output has {self.spec.units} classes",
+                f"pass num_classes={self.spec.units}",
             )
 
     def refuse_scale(self) -> None:
@@ -198,9 +177,9 @@ class StaticCheck:
         is_logits = loss.logits if self.said else self.head.biased
         if part.takes is Takes.PROBABILITIES and is_logits:
             raise self._error("takes the output for probabilities, but it is logits", self._squash)
-        if part.takes is not Takes.CUT:
+        if part.takes is not Takes.CUT or not part.cuts:
             return
-        meant = part.cuts == (0.5,) if loss.family == "hinge" else _is_a_chance(part.cuts)
+        meant = set(part.cuts) == {0.5} if loss.family == "hinge" else _is_a_chance(part.cuts)
         if is_logits and meant:
             raise self._error(
                 f"cuts the output at {part.cuts[0]:g} as if it were a probability, but it is "
@@ -225,13 +204,13 @@ class StaticCheck:
         if self.part.name == "AUC" and not self._is_exclusive:
             return "give it from_logits=True"
         exclusive = self.part.form is not Form.UNITS or self._is_exclusive
-        exclusive |= "divergence" in self.part.name.lower() and self.units != 1
+        exclusive |= "divergence" in self.part.name.lower() and self.spec.units != 1
         activation = "softmax" if exclusive else "sigmoid"
         return f'give the last layer activation="{activation}"'
 
     def _refuse_pooling(self) -> None:
         # For two classes the accuracy of both units is that of either.
-        pools = self.part.pools or (self.part.holds is Holds.BITS and self.units != 2)
+        pools = self.part.pools or (self.part.holds is Holds.BITS and self.spec.units != 2)
         if pools and self._is_exclusive and self.part.form is Form.UNITS:
             raise self._error(
                 "counts each unit as a yes or no of its own, but these are classes that exclude "
@@ -242,9 +221,9 @@ class StaticCheck:
     def _value_checks(self) -> Iterator[Check]:
         part, partial = self.part, functools.partial
         is_ids = part.form is Form.IDS and (self.has_ids or part.takes is Takes.CLASSES)
-        if part.form is Form.TRANSCRIPTS and len(self.output) == 3 and self.units:
-            yield partial(value_checks.transcripts, part, self.units)
-        if not (is_ids or self.has_rows):
+        if part.form is Form.TRANSCRIPTS and len(self.output) == 3 and self.spec.units:
+            yield partial(value_checks.transcripts, part, self.spec.units)
+        if not (is_ids or self.spec.has_rows):
             return
         yield from self.output_checks()
         yield from self._label_checks(is_ids)
@@ -266,7 +245,7 @@ class StaticCheck:
 
     def _label_checks(self, is_ids: bool) -> Iterator[Check]:
         part, loss, partial = self._with_void_dropped, self._loss, functools.partial
-        classes, void = part.classes or self.units, loss.ignore_class
+        classes, void = part.classes or self.spec.units, loss.ignore_class
         if part.counts_in_integers:
             yield partial(value_checks.whole_weights, part)
         if void not in (None, part.ignore_class) and part.takes is not Takes.ANYTHING:

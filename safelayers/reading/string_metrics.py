@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from safelayers.frameworks import Tensor, keras, ops, register, set_mask, to_float
+from safelayers.frameworks import KerasMetric, Tensor, keras, ops, register, set_mask, to_float
 from safelayers.reading import broadcasting, labels, value_checks
-from safelayers.reading.builtin_specs import BuiltinSpec, Form, LossSpec, Takes
+from safelayers.reading.builtin_specs import BuiltinSpec, Form, LabelSettings, LossSpec, Takes
 from safelayers.reading.correct_predictions import right_and_count, weight_of
 from safelayers.reading.head_inference import Head, Kind
 from safelayers.reading.label_reader import LabeledLogits
 from safelayers.reading.static_checks import StaticCheck
 from safelayers.reading.value_checks import ScoredBatch
 
-Update = Callable[[Any, ScoredBatch], None]
+Update = Callable[[KerasMetric, ScoredBatch], None]
 Adapt = Callable[[ScoredBatch], ScoredBatch]
 
 
@@ -43,9 +43,11 @@ class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
             variable.assign(store[str(index)])
 
 
-def accuracy_update(pairing: StaticCheck, reader: Any, excused: bool) -> Update | None:
+def accuracy_update(
+    pairing: StaticCheck, reader: LabelSettings | None, excused: bool
+) -> Update | None:
     """How to update `"accuracy"`, or None where Keras's own way is right."""
-    said: Any = pairing.said
+    said = pairing.said or LossSpec()
     if reader is not None:
         return lambda metric, x: _add(
             metric, reader.read_for_metric(x.labels, x.output, x.weights, order_only=True)
@@ -57,15 +59,15 @@ def accuracy_update(pairing: StaticCheck, reader: Any, excused: bool) -> Update 
         return None
     kind, form = pairing.head.kind, Form.IDS if said.family == "sparse" else Form.ROWS
     if said.has_classes:
-        last = pairing.axis == len(pairing.output) - 1
+        last = pairing.spec.class_axis == len(pairing.output) - 1
         padded = form is Form.ROWS and len(pairing.output) > 2
         if last and said.ignore_class is None and not excused and not padded:
             return None
-        if not (pairing.has_ids if form is Form.IDS else pairing.has_rows):
+        if not (pairing.has_ids if form is Form.IDS else pairing.spec.has_rows):
             return None
     else:
-        form, single = Form.UNITS, pairing.units == 1
-        if not pairing.has_rows or kind is Kind.SOFTMAX:
+        form, single = Form.UNITS, pairing.spec.units == 1
+        if not pairing.spec.has_rows or kind is Kind.SOFTMAX:
             return None
         by_head = said.family is None and kind is Kind.SIGMOID and pairing.part.form is Form.ROWS
         if not (said.family == "binary" or (said.family == "hinge" and single) or by_head):
@@ -98,7 +100,7 @@ def _as_the_loss_reads(batch: ScoredBatch, part: BuiltinSpec, said: LossSpec) ->
     return LabeledLogits(task, logits, y, scored, scored, weights, False, False)
 
 
-def _add(metric: Any, reading: LabeledLogits) -> None:
+def _add(metric: KerasMetric, reading: LabeledLogits) -> None:
     right, count = right_and_count(reading)
     if isinstance(metric, AccuracyOfRowsOrUnits) and not reading.has_classes:
         others = count
@@ -125,11 +127,11 @@ def adapted(pairing: StaticCheck) -> tuple[StaticCheck, Adapt]:
     if (
         said.axis not in (-1, rank - 1)
         or not pairing.is_readable
-        or not (pairing.has_ids or pairing.has_rows)
+        or not (pairing.has_ids or pairing.spec.has_rows)
     ):
         return pairing, lambda batch: batch
     squashes = bool(said.logits) and part.takes in (Takes.PROBABILITIES, Takes.CUT)
-    halves = part.form is Form.UNITS and said.has_classes and pairing.units == 2
+    halves = part.form is Form.UNITS and said.has_classes and pairing.spec.units == 2
     halves = halves and (pairing.has_ids or rank == 2)  # or a row of zeros might be padding
     flattens = halves or (part.form is Form.UNITS and said.family == "binary")
     weighs = flattens or (part.form is Form.IDS and pairing.has_ids)
@@ -158,7 +160,9 @@ def adapted(pairing: StaticCheck) -> tuple[StaticCheck, Adapt]:
 
     if squashes:
         head = (
-            Head(Kind.SOFTMAX, rank - 1, pairing.units) if said.has_classes else Head(Kind.SIGMOID)
+            Head(Kind.SOFTMAX, rank - 1, pairing.spec.units)
+            if said.has_classes
+            else Head(Kind.SIGMOID)
         )
         said = said._replace(logits=False)
     if halves:

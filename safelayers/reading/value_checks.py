@@ -7,7 +7,9 @@ from safelayers.frameworks import Tensor, dtype_of, ops, to_float
 from safelayers.guarding import faults
 from safelayers.reading import broadcasting, labels
 from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec
+from safelayers.reading.head_inference import Head
 from safelayers.reading.output_logits import SUM_TOLERANCE
+from safelayers.reading.output_spec import OutputSpec
 
 _TOLERANCE = 1e-2  # half precision rounds a mean of probabilities past 1
 
@@ -60,7 +62,8 @@ def positions(batch: ScoredBatch, part: BuiltinSpec) -> tuple[Tensor, Tensor]:
     """The labels, ids without their axis of 1 and rows last, and which positions count."""
     y = batch.labels
     if part.form is Form.IDS:
-        if len(y.shape) == len(batch.output.shape) > 1 and y.shape[part.axis] == 1:
+        spec = OutputSpec(Head(), tuple(y.shape), tuple(batch.output.shape), part.axis)
+        if len(y.shape) > 1 and spec.labels_are_column:
             y = _rows(y, part)[..., 0]
         y = to_float(y) if "float" in dtype_of(y) else labels.widen_ids(y, 0, part.name)
     else:

@@ -156,6 +156,49 @@ def test_data_in_a_wrong_form_is_named(spoil, code, words):
     assert words in finding.message + finding.fix
 
 
+@once
+@pytest.mark.parametrize(
+    ("broken", "code"),
+    [
+        ("feeds.affordable_rows", "unreadable_data"),
+        ("passes.get_mask", "dead_units"),
+        ("probes.optimizers.dense_values", "crash"),
+        ("subject.Target", "broadcast"),
+        ("rules.relus.is_relu", "dead_units"),
+    ],
+)
+def test_our_own_error_is_reported_as_ours_and_not_as_a_finding(broken, code, monkeypatch):
+    def fail(*args):
+        raise KeyError("our bug")
+
+    monkeypatch.setattr(f"safelayers.checks.{broken}", fail)
+    x, y = table()
+    report = parts.checked(mlp(x), x, y)
+    assert not report.findings, report
+    assert report.not_run[code] == "it met an error in safelayers itself, KeyError: 'our bug'"
+    assert code not in report.passed
+    assert "sorted_labels" in report.passed or code == "unreadable_data"
+
+
+@once
+def test_a_loss_whose_axis_is_not_one_number_is_judged():
+    x, y = table()
+    model = parts.stack(x, layers.Dense(3, "softmax"))
+    model.compile("adam", keras.losses.Dice())
+    report = parts.checked(model, x, np.eye(3, dtype="float32")[y] * 255)
+    assert [finding.code for finding in report.findings[:1]] == ["label_range"]
+    assert not [reason for reason in report.not_run.values() if reason.startswith("it met")]
+
+
+@once
+def test_class_ids_may_be_a_column_along_the_class_axis():
+    x = parts.normal(64, 3, 5)
+    model = parts.stack(x, layers.Dense(5))
+    model.compile("adam", AutoCrossentropy(axis=1))
+    report = parts.checked(model, x, x.argmax(axis=1, keepdims=True) + 1)
+    assert [finding.code for finding in report.findings[:1]] == ["label_range"]
+
+
 def test_a_model_that_is_not_compiled():
     report = check(parts.Net(), *table())
     assert [finding.code for finding in report.findings] == ["not_compiled"]

@@ -305,6 +305,53 @@ def test_a_correct_program_keeps_its_numbers(x, y, activation, parts):
     close(*results)
 
 
+FORMS = {
+    "list": list,
+    "tuple": tuple,
+    "nested": lambda values: [values],
+    "array": np.array,
+    "tensor": lambda values: ops.convert_to_tensor(values),
+    "tensors": lambda values: [ops.convert_to_tensor(value) for value in values],
+}
+
+
+@spread
+@pytest.mark.parametrize("form", FORMS)
+def test_a_threshold_for_each_unit(form):
+    y = np.eye(2, dtype="float32")[[0, 0, 1, 0]]
+
+    def run(thresholds, *others):
+        accuracy = metrics.BinaryAccuracy("right", threshold=FORMS[form](thresholds))
+        return fit(make(PAIRS, None, on_logits(), [accuracy, *others]), PAIRS, y)["right"]
+
+    close(run([0.0, 0.0]), np.mean((PAIRS > 0) == y))
+    close(run([0.2, 2.0]), np.mean((np.array([0.2, 2.0]) < PAIRS) == y))
+    with pytest.raises(sl.SafeLayersError, match=r"BinaryAccuracy cuts the output at 0\.3"):
+        run([0.3, 0.6])
+    with pytest.raises(sl.SafeLayersError, match="AutoRecall"):
+        run([0.0, 0.0], metrics.Recall())
+
+
+@on_torch
+def test_a_threshold_in_a_variable_turns_off_no_other_check():
+    def accuracy():
+        return metrics.BinaryAccuracy("right", threshold=keras.Variable(0.0, trainable=False))
+
+    assert builtin_specs.builtin_spec(accuracy()).cuts == ()
+    with pytest.raises(sl.SafeLayersError, match="AutoRecall"):
+        fit(make(SMALL, None, on_logits(), [accuracy(), metrics.Recall()]), SMALL, BITS)
+
+
+@on_torch
+@pytest.mark.parametrize("form", [np.int64, np.array, ops.convert_to_tensor])
+def test_a_setting_need_not_be_a_python_number(form):
+    loss = losses.SparseCategoricalCrossentropy(form(True), ignore_class=form(255), axis=form(1))
+    spec = builtin_specs.builtin_spec(loss)
+    assert (spec.takes, spec.ignore_class, spec.axis) == (builtin_specs.Takes.LOGITS, 255, 1)
+    top = builtin_specs.builtin_spec(metrics.SparseTopKCategoricalAccuracy(form(2)))
+    assert top.instead == "AutoAccuracy(top_k=2)"
+
+
 @on_torch
 def test_a_step_is_judged_by_what_it_hands_over():
     class Squashing(sl.SafeModel):

@@ -13,6 +13,7 @@ from safelayers.checks import compare, passes, probes, slicing
 from safelayers.checks.layer_kinds import minds_the_flag
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject, evidence
+from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.checks.wording import describe, gist
 from safelayers.frameworks import check_support, introspection, keras
 from safelayers.guarding import dry_runs, snapshots
@@ -46,7 +47,8 @@ def _training_flags(subject: Subject, layers: list[Any]) -> dict[int, bool]:
         return subject.flags
     if probes.has_own_objective(subject.model):
         return {}  # every layer gets the flag, unless the step says otherwise on purpose
-    with probes.flags_seen(layers) as flags:
+    # The layers' calls in a dry run are recorded only if the recording begins inside one.
+    with dry_runs.as_dry_run(), probes.flags_seen(layers) as flags, user_code():
         dry_runs.dry_run(lambda x: subject.model(x, training=True), passes.tensors(subject.batch.x))
     return flags
 
@@ -166,8 +168,9 @@ def batch_size(subject: Subject) -> Iterator[Finding]:
     )
     try:
         alone = subject.forward(slicing.rows(subject.batch.x, [0]))
-    except Exception as failure:
-        yield error(f"The model takes a batch size of {size}, but not of 1. {gist(failure)}", fix)
+    except UserCodeError as stopped:
+        reason = gist(stopped.failure)
+        yield error(f"The model takes a batch size of {size}, but not of 1. {reason}", fix)
         return
     differ = _leading_rows(1, size, 10 * compare.tolerance(subject))
     change = max(
@@ -195,11 +198,12 @@ def _fails_on_a_short_batch(subject: Subject) -> Exception | None:
         for t in targets:
             if t.is_custom and len(t.values) == batch.size > 3:
                 t.first_rows(3).score(t.values[:3])
-    except Exception as failure:
-        return failure
+    except UserCodeError as stopped:
+        return stopped.failure
     return None
 
 
+@user_code()
 def _reloaded(model: Any) -> Any:
     classes = {type(x).__name__: type(x) for x in introspection.layers_in(model)}
     own = {name: cls for name, cls in classes.items() if introspection.is_custom(cls)}
@@ -226,10 +230,13 @@ def reload(subject: Subject) -> Iterator[Finding]:
         subject.clock.require_time()
         try:
             twin = _reloaded(model)
-            if len(twin.weights) < len(model.weights):
+            with user_code():  # tf_keras raises if the loaded model is not built.
+                loaded = len(twin.weights)
+            if loaded < len(model.weights):
                 fix = "Build every sublayer in build(), or remove build(): their weights are lost."
             after = passes.Forward(twin)(x)
-        except Exception as failure:
+        except UserCodeError as stopped:
+            failure = stopped.failure
             own = [x for x in [model, *subject.layers] if introspection.is_custom(type(x))]
             if not own or any("get_config" not in vars(type(x)) for x in own):
                 raise NotRun("the model was not written to be saved and loaded") from failure

@@ -8,6 +8,7 @@ import numpy as np
 from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import UserCodeError, unwrap
 from safelayers.checks.wording import cause_and_fix
 from safelayers.errors import SafeLayersError
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
@@ -22,7 +23,9 @@ def refused(t: Target, *attempts: Callable[[], object]) -> list[Finding]:
     try:
         for attempt in attempts:
             attempt()
-    except SafeLayersError as refusal:
+    except (SafeLayersError, UserCodeError) as raised:
+        if not isinstance(refusal := unwrap(raised), SafeLayersError):
+            raise
         cause, fix = cause_and_fix(refusal)
         return [error(f"On the {t.name}: {cause or fix}", fix)]
     return []
@@ -39,9 +42,7 @@ def single_softmax_unit(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         # Some frameworks turn such a softmax into a constant, so the values count too.
         always_one = t.units == 1 and t.family in CROSSENTROPIES and (t.values == 1).all()
-        if (t.head.kind is Kind.SOFTMAX and t.head.units == 1) or (
-            always_one and t.head.kind is not Kind.SIGMOID
-        ):
+        if t.head.is_single_unit_softmax or (always_one and t.head.kind is not Kind.SIGMOID):
             yield error(
                 f"The {t.name} is a softmax over one unit, which is always 1.",
                 'For two classes use Dense(1, "sigmoid") or Dense(2, "softmax"); for regression, '

@@ -12,13 +12,18 @@ from safelayers.checks import census, feeds, probes, slicing
 from safelayers.checks.layer_kinds import looks_up_ids, multiplies
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import UserCodeError
 from safelayers.checks.wording import describe
-from safelayers.frameworks import tree
+from safelayers.frameworks import keras, tree
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.inputs import dataset_inspection
 
 _LARGE, _TINY = 50, 0.01
-_NORMALISERS = ("BatchNormalization", "LayerNormalization", "GroupNormalization")
+_NORMALISERS = (
+    keras.layers.BatchNormalization,
+    keras.layers.LayerNormalization,
+    keras.layers.GroupNormalization,
+)
 
 
 def unknown_rank(subject: Subject) -> Iterator[Finding]:
@@ -36,8 +41,8 @@ def unbatched_data(subject: Subject) -> Iterator[Finding]:
     if not fault and is_dataset(source) and dataset_inspection.is_never_batched(source):
         try:
             failure = subject.opening.failure
-        except Exception as unbuilt:
-            failure = unbuilt
+        except UserCodeError as unbuilt:
+            failure = unbuilt.failure
         if failure is not None and "shape" in str(failure):
             fault = f"The dataset is not batched: the model fails on {subject.batch.shapes}."
     if "batched" in fault:
@@ -202,9 +207,14 @@ def _before_the_cast(subject: Subject, place: int) -> list[np.ndarray]:
         def scaled(x: Any) -> Any:
             return x * factor if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x
 
-        return subject.forward(tree.map_structure(scaled, subject.batch.x)).calls[place].x
+        calls = subject.forward(tree.map_structure(scaled, subject.batch.x)).calls
+        usual = subject.inference.calls[place].x
+        # Larger inputs may take another path through the model, which shows nothing.
+        return (
+            calls[place].x if place < len(calls) and calls[place].x.shape == usual.shape else usual
+        )
 
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(UserCodeError):  # The model may refuse larger inputs.
         if (small := ids_at(64)).any() and np.abs(ids_at(128) - 2 * small).max() <= 1:
             return [small / 64] if np.abs(small).max() > 1 else []
     return []
@@ -233,8 +243,8 @@ def input_scale(subject: Subject) -> Iterator[Finding]:
         sizes = np.sqrt(np.mean(np.square(x.reshape(-1, x.shape[-1])), axis=0))
         large = min(sizes.max(), largest) > _LARGE
         tiny = i == weighted[0] and 0 < np.abs(x).max() < _TINY
-        following = [type(call.layer).__name__ for call in calls[i + 1 : i + 2]]
-        evened = set(following) & set(_NORMALISERS) and sizes.max() < 100 * np.median(sizes)
+        following = any(isinstance(call.layer, _NORMALISERS) for call in calls[i + 1 : i + 2])
+        evened = following and sizes.max() < 100 * np.median(sizes)
         if (tiny or (large and not evened)) and not subject.is_trained:
             yield warning(
                 f"The inputs are badly scaled: {describe(layer)} gets values from {x.min():.3g} to "

@@ -1,6 +1,5 @@
 """Labels that the loss, or the head, cannot do justice to."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from safelayers.checks.report import Finding, error, warning
 from safelayers.checks.rules.endings import refused
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import user_code
 from safelayers.frameworks import introspection, to_numpy, to_tensor
 from safelayers.reading import builtin_specs, value_checks
 from safelayers.reading.head_inference import Kind
@@ -33,24 +33,26 @@ def _shapes(t: Target) -> str:
 def label_form(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         family = t.stock_family
+        # Some backends also take ids with a last axis of size 1, whichever the class axis is.
+        may_be_ids = t.spec.has_ids or (t.units > 1 and t.labels.shape == (*t.spec.positions, 1))
         if t.pairing is not None and (found := refused(t, t.pairing.refuse_form)):
             yield from found
-        elif family in CROSSENTROPIES and not (t.has_ids or t.same_shape):
+        elif family in CROSSENTROPIES and not (may_be_ids or t.spec.has_rows):
             yield error(
                 f"{_shapes(t)}, so they are neither class ids nor one label a unit.",
-                f"Change the labels or the model so that the labels are {t.positions}."
+                f"Change the labels or the model so that the labels are {t.spec.positions}."
                 if family == "sparse"
                 else "Give the last layer as many units as the labels have columns.",
             )
-        elif t.family == "categorical" and t.units > 1 and t.same_shape:
+        elif t.family == "categorical" and t.units > 1 and t.spec.has_rows:
             yield from _in_any_labels(subject, t)
 
 
 def label_range(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         is_shares = t.pairing is not None and t.pairing.part.holds is builtin_specs.Holds.SHARES
-        is_shares = t.same_shape and (is_shares or t.family == "binary")
-        if is_shares or (t.family == "sparse" and t.has_ids):
+        is_shares = t.spec.has_rows and (is_shares or t.family == "binary")
+        if is_shares or (t.family == "sparse" and t.spec.has_ids):
             yield from _in_any_labels(subject, t)
 
 
@@ -97,7 +99,8 @@ def _reach(subject: Subject, t: Target) -> tuple[str, float, float] | None:
             and np.array_equal(call.y, t.values)
         ):
             wide = np.geomspace(1e-2, 1e30, 200, dtype="float32")
-            values = to_numpy(activation(to_tensor(np.concatenate([-wide, wide])[None])))
+            with user_code():
+                values = to_numpy(activation(to_tensor(np.concatenate([-wide, wide])[None])))
             ends = np.array([np.nanmin(values), np.nanmax(values)], "float64").round(2) + 0.0
             low, high = np.where(np.abs(ends) < 1e3, ends, [-np.inf, np.inf]).tolist()
             name = getattr(activation, "__name__", "activation")
@@ -119,7 +122,7 @@ def _aims_at_the_labels(t: Target, low: float, high: float) -> bool:
 def unreachable_targets(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
         # Where a regression's labels are broadcast, that is the fault to name.
-        is_comparable = t.same_shape or (t.has_ids and t.is_poisson)
+        is_comparable = t.spec.has_rows or (t.spec.has_ids and t.is_poisson)
         if t.is_ours or not is_comparable or not t.real_labels.size:
             continue
         labels, (name, low, high) = t.real_labels, _reach(subject, t) or ("", -math.inf, math.inf)
@@ -159,15 +162,17 @@ def unreachable_targets(subject: Subject) -> Iterator[Finding]:
 
 def regression_on_classes(subject: Subject) -> Iterator[Finding]:
     for t in subject.targets:
-        if t.family != "regression" or not (t.has_ids or (t.units == 1 and t.values.ndim <= 2)):
+        if t.family != "regression" or not (
+            t.spec.has_ids or (t.units == 1 and t.values.ndim <= 2)
+        ):
             continue
         ids, counts = np.unique(t.real_labels, return_counts=True)
         if not np.array_equal(ids, np.arange(len(ids))) or not 2 <= len(ids) <= 1000:
             continue
         # Counts and ratings are whole numbers too, but they start at 1 or thin out.
         balanced = len(ids) >= 3 and counts.mean() >= 8 and counts.min() >= 0.4 * counts.mean()
-        if t.has_ids or balanced:
-            yield (error if t.has_ids else warning)(
+        if t.spec.has_ids or balanced:
+            yield (error if t.spec.has_ids else warning)(
                 f"The labels for the {t.name} look like class ids, 0 to {len(ids) - 1}, but "
                 f"{t.loss_name} is a regression loss, which takes them for amounts.",
                 f'End in Dense({len(ids)}, "softmax"), with "sparse_categorical_crossentropy".',
@@ -178,7 +183,7 @@ def broadcast(subject: Subject) -> Iterator[Finding]:
     fix = "Give both one shape. In a loss of your own: y_true, y_pred = align(y_true, y_pred)"
     targets = subject.known_targets
     for t in targets:
-        if (t.family == "regression" or t.is_poisson) and not t.same_shape:
+        if (t.family == "regression" or t.is_poisson) and not t.spec.has_rows:
             yield error(f"{_shapes(t)}, so {t.loss_name} broadcasts them, or fails.", fix)
         elif t.is_custom and _one_a_row(t.labels) and _one_a_row(t.values):
             guess = np.linspace(0.1, 0.9, len(t.values), dtype="float32").reshape(t.values.shape)
@@ -206,20 +211,20 @@ def _broadcast_in_step(subject: Subject, fix: str) -> Iterator[Finding]:
     if not _one_a_row(batch.y) or batch.weights is not None:
         return
     subject.require_a_step()
-    with contextlib.suppress(Exception):  # outputs that hardly differ would prove nothing
-        if not any(_one_a_row(y) and y.std() > 1e-3 for y in subject.typical.outputs):
-            return
-        orders = batch.y, batch.y[::-1].copy(), np.roll(batch.y, 1, 0), np.roll(batch.y, 2, 0)
-        *shuffled, constant = (
-            subject.first_step(batch._replace(y=y)).loss
-            for y in (*orders, slicing.rows(batch.y, [0] * batch.size))
+    # Outputs that hardly differ would prove nothing.
+    if not any(_one_a_row(y) and y.std() > 1e-3 for y in subject.typical.outputs):
+        return
+    orders = batch.y, batch.y[::-1].copy(), np.roll(batch.y, 1, 0), np.roll(batch.y, 2, 0)
+    *shuffled, constant = (
+        subject.first_step(batch._replace(y=y)).loss
+        for y in (*orders, slicing.rows(batch.y, [0] * batch.size))
+    )
+    if _all_equal(shuffled) and not _all_equal([shuffled[0], constant]):
+        yield error(
+            f"The step's loss is {shuffled[0]:.4g} in whatever order the labels of shape "
+            f"{batch.y.shape} come: it broadcasts each prediction against every label.",
+            fix,
         )
-        if _all_equal(shuffled) and not _all_equal([shuffled[0], constant]):
-            yield error(
-                f"The step's loss is {shuffled[0]:.4g} in whatever order the labels of shape "
-                f"{batch.y.shape} come: it broadcasts each prediction against every label.",
-                fix,
-            )
 
 
 def ctc_targets(subject: Subject) -> Iterator[Finding]:

@@ -130,7 +130,7 @@ def _telling_columns(
     if not are_amounts and t.family != "ctc" and (ids := census.classes_of(labels)) is not None:
         return _telling_classes(table, np.unique(ids, return_inverse=True)[1])
     # A model may be meant to give back an amount. Only its validation would mislead.
-    is_comparable = t.same_shape and labels.ndim <= 2 and t.units <= 64 and not t.is_custom
+    is_comparable = t.spec.has_rows and labels.ndim <= 2 and t.units <= 64 and not t.is_custom
     if not subject.plan.is_validated or not is_comparable:
         return []
     each = [_telling_amounts(table, y) for y in labels.reshape(len(labels), -1).T.astype("float64")]

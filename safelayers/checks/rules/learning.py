@@ -14,6 +14,7 @@ from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.short_runs import Setting
 from safelayers.checks.slicing import Batch
 from safelayers.checks.subject import Step, Subject
+from safelayers.checks.user_code import UserCodeError
 from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import check_support
@@ -37,8 +38,8 @@ def crash(subject: Subject) -> Iterator[Finding]:
     subject.data  # noqa: B018
     try:
         failure = next((step.failure for step in subject.survey if step.failure), None)
-    except Exception as unbuilt:
-        failure = unbuilt
+    except UserCodeError as unbuilt:
+        failure = unbuilt.failure
     ours = isinstance(failure, SafeLayersError)
     if failure is None:
         return

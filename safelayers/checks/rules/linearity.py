@@ -11,6 +11,7 @@ from safelayers.checks.report import Finding, NotRun, warning
 from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
 from safelayers.checks.scored import CROSSENTROPIES, Target
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import UserCodeError
 from safelayers.checks.wording import describe
 from safelayers.frameworks import introspection, keras, tree
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
@@ -92,8 +93,8 @@ def _is_affine(subject: Subject) -> bool:
 
     try:
         result = subject.forward(tree.map_structure(probe, subject.batch.x))
-    except Exception:
-        return False  # it takes only some numbers, such as lengths
+    except UserCodeError as stopped:  # An input may hold lengths, for example.
+        raise NotRun("the model does not take arbitrary numbers as inputs") from stopped.failure
     tried = [x for call in result.calls for x in (call.x, call.y) if not _is_an_output(x, result)]
     for output, head in zip(result.outputs, subject.heads, strict=False):
         # An activation that ends the model is its head. Anything else must be affine too.

@@ -1,16 +1,16 @@
 """Padding that is taken for data."""
 
-import contextlib
 from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import compare, slicing
+from safelayers.checks import compare
 from safelayers.checks.passes import Call, Pass
 from safelayers.checks.report import Finding, error
 from safelayers.checks.rules.dependence import require_repeatable
 from safelayers.checks.scored import Target
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import UserCodeError
 from safelayers.checks.wording import describe
 from safelayers.frameworks import keras, tree
 
@@ -134,22 +134,28 @@ def _same_without_padding(subject: Subject, mask: np.ndarray, tolerance: float) 
     def cut(x: np.ndarray) -> np.ndarray:
         return x[None, row, mask[row]] if x.shape[:2] == mask.shape else x[None, row]
 
-    with contextlib.suppress(Exception):  # the length may be fixed
+    inputs, outputs = tree.flatten(subject.batch.x), subject.inference.outputs
+    has_rows = all(
+        isinstance(x, np.ndarray) and x.shape[:1] == mask.shape[:1] for x in [*inputs, *outputs]
+    )
+    if not has_rows or not any(x.shape[:2] == mask.shape for x in inputs):
+        return False
+    try:
         alone = subject.forward(tree.map_structure(cut, subject.batch.x))
-        outputs = zip(subject.inference.outputs, alone.outputs, strict=True)
-        is_cut = any(x.shape[:2] == mask.shape for x in slicing.leaves(subject.batch.x))
-        return is_cut and not any(
-            compare.gap(cut(a) if a.ndim > 2 else a[None, row], b, tolerance) for a, b in outputs
-        )
-    return False
+    except UserCodeError:  # The model may take sequences of one length only.
+        return False
+    expected = [cut(y) if y.ndim > 2 else y[None, row] for y in outputs]
+    return len(expected) == len(alone.outputs) and not any(
+        compare.gap(a, b, tolerance) for a, b in zip(expected, alone.outputs, strict=True)
+    )
 
 
 def _scores_padding(t: Target, masks: list[np.ndarray]) -> bool:
-    if t.mask is not None or t.family is None or t.setting("ignore_class") is not None:
+    if t.mask is not None or t.family is None or t.spec.ignore_class is not None:
         return False
     if t.weights is not None and t.weights.ndim > 1:
         return False
     fitting = [mask for mask in masks if mask.shape == t.values.shape[:2]]
-    if t.family == "categorical" and fitting and t.same_shape:
+    if t.family == "categorical" and fitting and t.spec.has_rows:
         return bool(t.labels[~fitting[0]].any())  # rows of zeros have no loss
     return bool(fitting)

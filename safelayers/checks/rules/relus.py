@@ -46,7 +46,7 @@ def dead_units(subject: Subject) -> Iterator[Finding]:
 
 def _dead_outputs(subject: Subject) -> Iterator[Finding]:
     for t in subject.known_targets:
-        if t.head.kind is not Kind.RELU or t.family in CROSSENTROPIES or not t.same_shape:
+        if t.head.kind is not Kind.RELU or t.family in CROSSENTROPIES or not t.spec.has_rows:
             continue
         wanted = t.values[t.labels.reshape(t.values.shape) > 0]
         if len(wanted) >= 8 and (share := np.mean(wanted == 0)) > 0.6:

@@ -62,8 +62,7 @@ def wrong_metric(subject: Subject) -> Iterator[Finding]:
 def _try_stock_metric(t: Target, metric: object, weighted: bool) -> None:
     if (assumed := builtin_specs.builtin_spec(metric)) is not None:
         shapes = t.labels.shape, t.values.shape
-        said = builtin_specs.loss_spec(t.loss, t.head, *shapes)
-        run_checks(t, StaticCheck(assumed, t.head, *shapes, said).checks(), weighted)
+        run_checks(t, StaticCheck(assumed, t.head, *shapes, t.loss_spec).checks(), weighted)
 
 
 def zero_targets(subject: Subject) -> Iterator[Finding]:
@@ -72,7 +71,7 @@ def zero_targets(subject: Subject) -> Iterator[Finding]:
 
 
 def _on_either_side(subject: Subject, t: Target, part: object) -> list[Finding]:
-    if t.is_ours or t.family in (*CROSSENTROPIES, "ctc") or not t.same_shape:
+    if t.is_ours or t.family in (*CROSSENTROPIES, "ctc") or not t.spec.has_rows:
         return []
     return [x for each in (t, *subject.in_validation(t)) for x in _divides_by_zeros(each, part)][:1]
 

@@ -10,6 +10,7 @@ from safelayers.checks import census, differences, probes, slicing
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import introspection
@@ -49,17 +50,18 @@ def validation_crash(subject: Subject) -> Iterator[Finding]:
     subject.unless_explained(*subject.errors)
     subject.require_a_step()
     try:
-        with subject.taken_back():
-            loss = probes.loss_in(model.test_on_batch(*batch, return_dict=True))
-    except Exception as failure:
+        with subject.taken_back(), user_code():
+            logs = model.test_on_batch(*batch, return_dict=True)
+    except UserCodeError as stopped:
         usual_fix = "Write a test_step that suits your train_step." if is_usual else _FORM
-        cause, fix = _explained(failure, usual_fix)
+        cause, fix = _explained(stopped.failure, usual_fix)
         yield error(
             f"Validation would fail after the first epoch, on data of the shapes {batch.shapes}, "
             f"where training has {subject.batch.shapes}. {cause}",
             fix,
         )
         return
+    loss = probes.loss_in(logs)
     if held_out.not_finite and not math.isfinite(loss):
         yield error(
             "The validation data holds NaN or inf, and so val_loss is not finite.",
@@ -90,7 +92,7 @@ def validation_classes(subject: Subject) -> Iterator[Finding]:
         if trained is None or tested is None:
             continue
         ids = np.union1d(trained, tested)
-        ids = ids[(ids >= 0) & (ids != t.setting("ignore_class"))]
+        ids = ids[(ids >= 0) & (ids != t.spec.ignore_class)]
         if not gap and len(lone := _only_in(tested, trained, ids, always=True)):
             yield warning(
                 f"{_classes(lone, tested, 'validation')} The {t.name} is never trained on that, so "

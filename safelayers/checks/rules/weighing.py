@@ -8,6 +8,7 @@ from safelayers.checks import slicing
 from safelayers.checks.report import Finding, error
 from safelayers.checks.scored import CROSSENTROPIES
 from safelayers.checks.subject import Subject
+from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import check_support
@@ -33,16 +34,18 @@ def class_weight(subject: Subject) -> Iterator[Finding]:
         yield error(*cause_and_fix(refusal))
         return
     try:
-        check_support.apply_class_weight(given, batch, subject.source.x)
-    except Exception as failure:
+        with user_code():
+            check_support.apply_class_weight(given, batch, subject.source.x)
+    except UserCodeError as stopped:
+        failure = stopped.failure
         yield error(f"fit refuses class_weight for this data. {gist(failure)}", _IN_THE_LOSS)
         return
     for t in subject.targets:
         is_rows = t.labels.ndim > 1 and t.labels.shape[-1] > 1
-        classes, void = max(t.units, 2), t.setting("ignore_class")
+        classes, void = max(t.units, 2), t.spec.ignore_class
         odd = [key for key in table if not 0 <= key < classes and key != void]
         if is_rows and (
-            t.has_ids or not np.allclose(t.real_labels.sum(axis=-1).max(), 1, atol=0.01)
+            t.spec.has_ids or not np.allclose(t.real_labels.sum(axis=-1).max(), 1, atol=0.01)
         ):
             yield error(
                 f"fit takes the largest of each row of labels for its class, but those of the "
