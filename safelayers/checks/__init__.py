@@ -9,16 +9,16 @@ from numbers import Real
 from typing import Any
 
 from safelayers.callbacks.guard import Guard
-from safelayers.checks import feeds, isolation, slicing
+from safelayers.checks import data_sampling, isolation, slicing
+from safelayers.checks.check_context import CheckContext
 from safelayers.checks.clock import Clock, OutOfTime
-from safelayers.checks.plan import Plan
+from safelayers.checks.finding_text import summarize_error
+from safelayers.checks.fit_config import FitConfig
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
-from safelayers.checks.subject import Subject
 from safelayers.checks.user_code import HookError, UserCodeError, unwrap
-from safelayers.checks.wording import gist
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import check_support, keras
+from safelayers.frameworks import KerasModel, check_support, keras
 from safelayers.frameworks.base_classes import refuse_other_generation
 from safelayers.inputs import stream_state
 from safelayers.models.guarded import guard
@@ -28,7 +28,7 @@ __all__ = ["Finding", "Report", "check"]
 
 
 def check(
-    model: Any,
+    model: KerasModel,
     x: Any,
     y: Any = None,
     batch_size: int | None = None,
@@ -75,7 +75,7 @@ def check(
             f"check got seconds={seconds!r}. Pass 0 or more, or None for no limit."
         )
     clock = Clock(seconds)
-    plan = Plan(
+    config = FitConfig(
         slicing.Batch(x, y, sample_weight),
         batch_size,
         epochs,
@@ -99,45 +99,47 @@ def check(
         if verbose:
             print(f"check {clock.passed:4.1f}s  {text}", file=sys.stderr, flush=True)
 
-    subject = Subject(model, plan, clock)
+    context = CheckContext(model, config, clock)
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
-        scopes.enter_context(isolation.own_randomness())
-        scopes.enter_context(isolation.model_kept(model, subject.values, outputs.carrying))
+        scopes.enter_context(isolation.fixed_seeds())
+        scopes.enter_context(isolation.model_kept(model, context.values, outputs.carrying))
         for source in x, validation_data:
-            if source is not None and feeds.is_stream(source):
+            if source is not None and data_sampling.is_stream(source):
                 scopes.enter_context(stream_state.kept(*stream_state.python_code(source)))
-        if plan.has_callback(Guard):
+        if config.has_callback(Guard):
             guard(model)
-        report = _judge(subject, show)
-    subject.forget()
+        report = _run_rules(context, show)
+    context.release()
     show(report.summary)
     return report
 
 
-def _judge(subject: Subject, show: Callable[[str], None]) -> Report:
+def _run_rules(context: CheckContext, show: Callable[[str], None]) -> Report:
     passed, not_run = [], {}
     for stage, rules in STAGES.items():
         show(stage)
         for rule in rules:
             code, reason = rule.__name__, None
             try:
-                for finding in rule(subject):
-                    subject.findings.append(dataclasses.replace(finding, code=code))
+                for finding in rule(context):
+                    context.findings.append(dataclasses.replace(finding, code=code))
             except OutOfTime:
-                reason = f"the time ran out (seconds={subject.clock.seconds:g})"
+                reason = f"the time ran out (seconds={context.clock.seconds:g})"
             except NotRun as refusal:
                 reason = str(refusal)
             except UserCodeError as error:
-                reason = f"it met {gist(error.failure):.200}"
+                reason = f"it met {summarize_error(error.failure):.200}"
             except (Exception, HookError) as error:
                 # The other rules can still run. This is listed even beside a finding of the rule.
-                not_run[code] = f"it met an error in safelayers itself, {gist(unwrap(error)):.200}"
+                not_run[code] = (
+                    f"it met an error in safelayers itself, {summarize_error(unwrap(error)):.200}"
+                )
                 continue
-            if subject.found(code):
+            if context.found(code):
                 continue
             if reason is None:
                 passed.append(code)
             else:
                 not_run[code] = reason
-    return Report(subject.findings, passed, not_run)
+    return Report(context.findings, passed, not_run)

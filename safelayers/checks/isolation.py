@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from safelayers.frameworks import (
+    KerasModel,
+    KerasOptimizer,
+    KerasVariable,
     check_support,
     internals,
     introspection,
@@ -22,7 +25,7 @@ _SEED = 7
 
 
 @contextlib.contextmanager
-def model_kept(model: Any, values: snapshots.Values, *others: Any) -> Iterator[None]:
+def model_kept(model: KerasModel, values: snapshots.Values, *others: Any) -> Iterator[None]:
     """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
     with snapshots.kept(model, *others, values=values, tensors=True):
         check_support.step_afresh(model)
@@ -30,7 +33,7 @@ def model_kept(model: Any, values: snapshots.Values, *others: Any) -> Iterator[N
 
 
 @contextlib.contextmanager
-def own_randomness() -> Iterator[None]:
+def fixed_seeds() -> Iterator[None]:
     """Draw from a fixed seed, and leave every global generator and name counter as it was."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(snapshots.global_generators_kept())
@@ -45,7 +48,9 @@ def own_randomness() -> Iterator[None]:
         yield
 
 
-def training_state(model: Any, trainers: Iterable[Any] = ()) -> list[Any]:
+def training_state(
+    model: KerasModel, trainers: Iterable[KerasOptimizer] = ()
+) -> list[KerasVariable]:
     """Every variable that a training step with these optimizers reads."""
     variables = [
         *model.variables,

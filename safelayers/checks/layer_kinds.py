@@ -1,13 +1,11 @@
 """What a layer of Keras's does, as its class and its settings tell."""
 
-from typing import Any
-
-from safelayers.frameworks import introspection, keras
+from safelayers.frameworks import KerasLayer, introspection, keras
 
 _RANDOM = ("Dropout", "AlphaDropout", "Gaussian", "Random")
 
 
-def minds_the_flag(layer: Any) -> bool:
+def depends_on_training_flag(layer: KerasLayer) -> bool:
     """Whether this is a layer of Keras's that acts otherwise in training."""
     if isinstance(layer, keras.layers.BatchNormalization):
         return True
@@ -17,21 +15,21 @@ def minds_the_flag(layer: Any) -> bool:
     return any(name.startswith(_RANDOM) for name in names) and getattr(layer, "rate", 1) != 0
 
 
-def multiplies(layer: Any) -> bool:
+def has_kernel(layer: KerasLayer) -> bool:
     """Whether a layer has a kernel."""
     recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
     inner = getattr(layer, "layer", layer)  # of a wrapper
     return recurrent or hasattr(inner, "kernel_initializer") or hasattr(inner, "forward_layer")
 
 
-def is_relu(layer: Any) -> bool:
+def is_relu(layer: KerasLayer) -> bool:
     plain = type(layer) is keras.layers.ReLU and not getattr(layer, "negative_slope", 0)
     return plain or activation_of(layer) in ("relu", "relu6")
 
 
-def activation_of(layer: Any) -> str:
+def activation_of(layer: KerasLayer) -> str:
     return getattr(getattr(layer, "activation", None), "__name__", "linear")
 
 
-def looks_up_ids(layer: Any) -> bool:
+def is_embedding(layer: KerasLayer) -> bool:
     return type(layer).call is keras.layers.Embedding.call

@@ -57,7 +57,7 @@ class Report:
             f"{_counted(len(self.passed), 'rule')} passed, {len(self.not_run)} not run"
         )
 
-    def _gaps(self) -> list[str]:
+    def _not_run_lines(self) -> list[str]:
         rules: dict[str, list[str]] = {}
         for code, reason in self.not_run.items():
             rules.setdefault(reason, []).append(code)
@@ -73,7 +73,13 @@ class Report:
             f"{f.severity.upper()} {f.code}\n{wrapped(f.message)}\n{wrapped(f'Fix: {f.fix}')}"
             for f in self.findings
         ]
-        return "\n\n".join([self.summary, *blocks, *(wrapped(gap, "") for gap in self._gaps())])
+        return "\n\n".join(
+            [
+                self.summary,
+                *blocks,
+                *(wrapped(unread_reason, "") for unread_reason in self._not_run_lines()),
+            ]
+        )
 
     def _repr_html_(self) -> str:
         colours = {"error": "#d33", "warning": "#c80"}
@@ -83,5 +89,8 @@ class Report:
             f"<br><b>Fix:</b> {html.escape(f.fix)}</p>"
             for f in self.findings
         ]
-        gaps = [f"<p><small>{html.escape(gap)}</small></p>" for gap in self._gaps()]
+        gaps = [
+            f"<p><small>{html.escape(unread_reason)}</small></p>"
+            for unread_reason in self._not_run_lines()
+        ]
         return "".join([f"<p><b>{self.summary}</b></p>", *blocks, *gaps])

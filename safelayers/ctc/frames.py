@@ -7,7 +7,7 @@ import numpy as np
 
 from safelayers.ctc import marking
 from safelayers.ctc.host import cast, on_host
-from safelayers.ctc.reporting import report_first
+from safelayers.ctc.label_faults import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.guarding import faults

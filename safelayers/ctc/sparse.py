@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from safelayers.ctc.frames import class_id, frame_tensor, integer, real_frames
 from safelayers.ctc.host import cast, on_host
-from safelayers.ctc.reporting import report_first
+from safelayers.ctc.label_faults import report_first
 from safelayers.ctc.transcripts import PAD, as_rows, count, extent, read_labels, too_long
 from safelayers.frameworks import Tensor, ops
 from safelayers.guarding import faults

@@ -7,7 +7,7 @@ import numpy as np
 
 from safelayers.ctc.frames import leading, one_a_row
 from safelayers.ctc.host import cast, on_host
-from safelayers.ctc.reporting import report_first
+from safelayers.ctc.label_faults import report_first
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, ops, to_numpy
 from safelayers.guarding import faults

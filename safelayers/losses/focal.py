@@ -10,9 +10,9 @@ def _focus(miss: Tensor, gamma: float) -> Tensor:
     return ops.power(ops.where(miss < 1e-30, ops.cast(1e-30, miss.dtype), miss), gamma)
 
 
-def _focused(surprise: Tensor, gamma: float) -> Tensor:
+def _focused(neg_log_p: Tensor, gamma: float) -> Tensor:
     """Of `-log p`."""
-    return _focus(-ops.expm1(-surprise), gamma) * surprise
+    return _focus(-ops.expm1(-neg_log_p), gamma) * neg_log_p
 
 
 def _surprises(logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The crossentropies of logits, as plain functions. Classes lie along the last axis."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from safelayers.frameworks import Tensor, native, ops
 from safelayers.reading.log_softmax import below, largest_of, shifted
@@ -16,15 +16,17 @@ def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
     """`-(1 - s) log p[id] - s mean(log p)`, with no one-hot tensor."""
 
     def value(logits: Tensor, ids: Tensor) -> Tensor:
-        return sparse_with_slope(logits, ids, smoothing)[0]
+        return sparse_with_gradient(logits, ids, smoothing)[0]
 
-    def slope(upstream: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
-        return sparse_with_slope(logits, ids, smoothing)[1](upstream)  # XLA shares the work
+    def gradient(upstream: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
+        return sparse_with_gradient(logits, ids, smoothing)[1](upstream)  # XLA shares the work
 
-    return native.with_row_gradients(value, slope, logits, ids)
+    return native.with_row_gradients(value, gradient, logits, ids)
 
 
-def sparse_with_slope(logits: Tensor, ids: Tensor, smoothing: float) -> tuple[Tensor, Any]:
+def sparse_with_gradient(
+    logits: Tensor, ids: Tensor, smoothing: float
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """`sparse`, and its gradient as a function of the upstream one, for a caller that does both."""
     largest = largest_of(logits)
     powers, classes = ops.exp(below(logits, largest)), logits.shape[-1]
@@ -33,13 +35,13 @@ def sparse_with_slope(logits: Tensor, ids: Tensor, smoothing: float) -> tuple[Te
     if smoothing:
         chosen = (1 - smoothing) * chosen + smoothing * ops.mean(logits, -1, keepdims=True)
 
-    def slope(upstream: Tensor) -> Tensor:
+    def gradient(upstream: Tensor) -> Tensor:
         is_label = ops.equal(ops.arange(classes, dtype="int32"), ids[..., None])
         shares = (upstream[..., None] * (own + smoothing / classes) for own in (1 - smoothing, 0))
         finite = ops.where(powers < math.inf, powers, 0.0)  # not inf, whose scale is 0
         return finite * (upstream / total)[..., None] - ops.where(is_label, *shares)
 
-    return ops.log(total) - below(chosen, largest)[..., 0], slope
+    return ops.log(total) - below(chosen, largest)[..., 0], gradient
 
 
 def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:

@@ -168,16 +168,18 @@ def _summed(
     def step(sums: Tensors, chunk: Tensors) -> tuple[Tensors, Tensors]:
         scored, ids = chunk[1] >= 0, ops.maximum(chunk[1], 0)
         states = ops.where(scored[:, None], ops.cast(chunk[0], dtype), 0.0)  # padding may hold NaN
-        losses, slope = kernels.sparse_with_slope(ops.matmul(states, kernel) + bias, ids, smoothing)
+        losses, gradient = kernels.sparse_with_gradient(
+            ops.matmul(states, kernel) + bias, ids, smoothing
+        )
         outputs = [ops.sum(ops.where(scored, losses, 0.0))]
         if not any(wanted):
             return sums, outputs
-        slopes = slope(ops.cast(scored, dtype))
+        logit_gradients = gradient(ops.cast(scored, dtype))
         if wanted[0]:
             # Transposed, so that a CPU does not repack the whole kernel for each chunk.
-            outputs.append(ops.matmul(kernel, ops.transpose(slopes)))
-        parts = [ops.matmul(ops.transpose(states), slopes)] if wanted[1] else []
-        parts += [ops.sum(slopes, 0)] if wanted[2] else []
+            outputs.append(ops.matmul(kernel, ops.transpose(logit_gradients)))
+        parts = [ops.matmul(ops.transpose(states), logit_gradients)] if wanted[1] else []
+        parts += [ops.sum(logit_gradients, 0)] if wanted[2] else []
         return tuple(total + part for total, part in zip(sums, parts, strict=True)), outputs
 
     zeros = tuple(ops.zeros_like(x) for x, w in zip((kernel, bias), wanted[1:], strict=True) if w)

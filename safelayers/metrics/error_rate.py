@@ -3,7 +3,7 @@
 from typing import Any
 
 from safelayers.ctc.decoding import separator_id
-from safelayers.ctc.edits import greedy_edits
+from safelayers.ctc.edit_distance import greedy_edits
 from safelayers.ctc.frames import integer, read_frames, row_weights
 from safelayers.ctc.transcripts import PAD, read_labels
 from safelayers.errors import SafeLayersError

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from safelayers.frameworks import Metric, Tensor, ops
+from safelayers.frameworks import KerasVariable, Metric, Tensor, ops
 
 
-def accumulate(total: Any, rest: Any, addend: Tensor) -> None:
+def accumulate(total: KerasVariable, rest: KerasVariable, addend: Tensor) -> None:
     """In float32, 2^24 + 1 is 2^24. So `rest` keeps what rounding took (Kahan's sum)."""
     before, addend = ops.convert_to_tensor(total), addend + ops.convert_to_tensor(rest)
     after = before + addend
@@ -19,7 +19,7 @@ class Ratio(Metric):
         self.top, self.bottom = map(self._zero, totals)
         self.top_rest, self.bottom_rest = (self._zero(f"{total}_rest") for total in totals)
 
-    def _zero(self, name: str) -> Any:
+    def _zero(self, name: str) -> KerasVariable:
         return self.add_weight(name=name, shape=(), initializer="zeros")
 
     def add(self, top: Tensor, bottom: Tensor) -> None:

@@ -29,7 +29,7 @@ class Takes(enum.Enum):
     ANYTHING = enum.auto()
     PROBABILITIES = enum.auto()
     LOGITS = enum.auto()
-    CUT = enum.auto()  # it is compared with thresholds
+    THRESHOLDED = enum.auto()  # it is compared with thresholds
     RANKS = enum.auto()  # only the order of a row matters
     CLASSES = enum.auto()  # it holds the predicted ids themselves
 
@@ -49,10 +49,10 @@ class Holds(enum.Enum):
 
     ANYTHING = enum.auto()
     IDS = enum.auto()
-    SHARES = enum.auto()  # in [0, 1]
+    PROBABILITIES = enum.auto()  # in [0, 1]
     DISTRIBUTIONS = enum.auto()  # and each row sums to 1
-    BITS = enum.auto()  # 0 or 1
-    TRUTHS = enum.auto()  # 0, or what is true as a bool
+    ZERO_OR_ONE = enum.auto()  # 0 or 1
+    BOOLEANS = enum.auto()  # 0, or what is true as a bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +60,15 @@ class BuiltinSpec:
     takes: Takes = Takes.ANYTHING
     form: Form = Form.ANY
     holds: Holds = Holds.ANYTHING
-    instead: str | None = None  # the part of ours that reads the head and the labels itself
+    replacement: str | None = None  # the part of ours that reads the head and the labels itself
     family: str | None = None  # of a loss: sparse, categorical, binary, hinge, regression or ctc
     reads_mask: bool = True
-    pools: bool = False  # it counts all units together, as so many yes-or-no answers
+    pools_units: bool = False  # it counts all units together, as so many yes-or-no answers
     # From the part's settings:
     name: str = ""
     axis: int = -1
     ignore_class: int | None = None
-    cuts: tuple[float, ...] = ()  # These are empty if a variable holds them.
+    thresholds: tuple[float, ...] = ()  # These are empty if a variable holds them.
     classes: int | None = None
     counts_in_integers: bool = False
 
@@ -81,49 +81,57 @@ class BuiltinSpec:
         return dataclasses.replace(self, **changes)
 
 
-_SCORED = BuiltinSpec(Takes.PROBABILITIES, instead="AutoCrossentropy()")
+_SCORED = BuiltinSpec(Takes.PROBABILITIES, replacement="AutoCrossentropy()")
 _SPARSE = _SCORED.but(form=Form.IDS, holds=Holds.IDS, family="sparse")
 _CATEGORICAL = _SCORED.but(form=Form.ROWS, holds=Holds.DISTRIBUTIONS, family="categorical")
-_BINARY = _SCORED.but(form=Form.UNITS, holds=Holds.SHARES, family="binary")
+_BINARY = _SCORED.but(form=Form.UNITS, holds=Holds.PROBABILITIES, family="binary")
 _FOCAL = "AutoCrossentropy(focal_gamma=2)"
 _BY_ID = BuiltinSpec(Takes.RANKS, Form.IDS, Holds.IDS, "AutoAccuracy()")
-_BY_ROW = BuiltinSpec(Takes.RANKS, Form.ROWS, instead="AutoAccuracy()")
-_COUNTED = BuiltinSpec(Takes.CUT, Form.UNITS, Holds.TRUTHS, reads_mask=False, pools=True)
+_BY_ROW = BuiltinSpec(Takes.RANKS, Form.ROWS, replacement="AutoAccuracy()")
+_COUNTED = BuiltinSpec(
+    Takes.THRESHOLDED, Form.UNITS, Holds.BOOLEANS, reads_mask=False, pools_units=True
+)
 _IOU = BuiltinSpec(Takes.CLASSES, Form.IDS, Holds.IDS, "AutoIoU()", reads_mask=False)
 
 # By the name of the class. A function goes by the same name, less its underscores.
 _TABLE = {
     "SparseCategoricalCrossentropy": _SPARSE,
-    "SparseCategoricalFocalCrossentropy": _SPARSE.but(instead=_FOCAL),
-    "CategoricalGeneralizedCrossEntropy": _SPARSE.but(instead=None),
+    "SparseCategoricalFocalCrossentropy": _SPARSE.but(replacement=_FOCAL),
+    "CategoricalGeneralizedCrossEntropy": _SPARSE.but(replacement=None),
     "CategoricalCrossentropy": _CATEGORICAL,
-    "CategoricalFocalCrossentropy": _CATEGORICAL.but(instead=_FOCAL),
+    "CategoricalFocalCrossentropy": _CATEGORICAL.but(replacement=_FOCAL),
     "BinaryCrossentropy": _BINARY,
-    "BinaryFocalCrossentropy": _BINARY.but(instead=_FOCAL),
-    "KLDivergence": _BINARY.but(family=None, instead=None),
-    "Dice": _BINARY.but(family=None, instead="AutoDice()"),
-    "Tversky": _BINARY.but(family=None, instead=None),
+    "BinaryFocalCrossentropy": _BINARY.but(replacement=_FOCAL),
+    "KLDivergence": _BINARY.but(family=None, replacement=None),
+    "Dice": _BINARY.but(family=None, replacement="AutoDice()"),
+    "Tversky": _BINARY.but(family=None, replacement=None),
     "CTC": BuiltinSpec(Takes.LOGITS, Form.TRANSCRIPTS, Holds.IDS, "CTCLoss()", "ctc"),
     "Hinge SquaredHinge": BuiltinSpec(family="hinge"),
-    "CategoricalHinge": _BY_ROW.but(instead=None),
+    "CategoricalHinge": _BY_ROW.but(replacement=None),
     "MeanSquaredError MeanAbsoluteError MeanAbsolutePercentageError MeanSquaredLogarithmicError "
     "Huber LogCosh LogCoshError": BuiltinSpec(family="regression"),
     "RootMeanSquaredError R2Score": BuiltinSpec(reads_mask=False),
     "Poisson CosineSimilarity Circle PearsonCorrelation ConcordanceCorrelation "
     "Mean Sum": BuiltinSpec(),
-    "Accuracy": BuiltinSpec(Takes.CLASSES, instead="AutoAccuracy()"),
-    "BinaryAccuracy": BuiltinSpec(Takes.CUT, Form.UNITS, Holds.BITS, "AutoAccuracy()"),
+    "Accuracy": BuiltinSpec(Takes.CLASSES, replacement="AutoAccuracy()"),
+    "BinaryAccuracy": BuiltinSpec(
+        Takes.THRESHOLDED, Form.UNITS, Holds.ZERO_OR_ONE, "AutoAccuracy()"
+    ),
     "SparseCategoricalAccuracy SparseTopKCategoricalAccuracy": _BY_ID,
     "CategoricalAccuracy TopKCategoricalAccuracy": _BY_ROW,
-    "Precision": _COUNTED.but(instead="AutoPrecision()"),
-    "Recall": _COUNTED.but(instead="AutoRecall()"),
+    "Precision": _COUNTED.but(replacement="AutoPrecision()"),
+    "Recall": _COUNTED.but(replacement="AutoRecall()"),
     "TruePositives TrueNegatives FalsePositives FalseNegatives": _COUNTED,
-    "AUC": _COUNTED.but(takes=Takes.PROBABILITIES, instead="AutoAUC()"),
+    "AUC": _COUNTED.but(takes=Takes.PROBABILITIES, replacement="AutoAUC()"),
     "PrecisionAtRecall RecallAtPrecision SensitivityAtSpecificity "
     "SpecificityAtSensitivity": _COUNTED.but(takes=Takes.PROBABILITIES),
-    "F1Score FBetaScore": _COUNTED.but(holds=Holds.SHARES, instead="AutoF1()", pools=False),
+    "F1Score FBetaScore": _COUNTED.but(
+        holds=Holds.PROBABILITIES, replacement="AutoF1()", pools_units=False
+    ),
     "IoU MeanIoU OneHotIoU OneHotMeanIoU": _IOU,
-    "BinaryIoU": _IOU.but(takes=Takes.CUT, form=Form.UNITS, holds=Holds.BITS, pools=True),
+    "BinaryIoU": _IOU.but(
+        takes=Takes.THRESHOLDED, form=Form.UNITS, holds=Holds.ZERO_OR_ONE, pools_units=True
+    ),
 }
 KNOWN = {name.lower(): row for names, row in _TABLE.items() for name in names.split()}
 
@@ -188,22 +196,22 @@ def _with_settings(
         row = row if get("sparse_y_pred") else row.but(takes=Takes.RANKS)
         return row if get("sparse_y_true") else row.but(form=Form.ROWS, holds=Holds.ANYTHING)
     if "beta" in settings and "average" in settings:  # an F-score
-        row = row if get("beta") == 1 else row.but(instead=None)
+        row = row if get("beta") == 1 else row.but(replacement=None)
         if get("threshold") is None:
             return row.but(takes=Takes.RANKS, form=Form.ROWS, holds=Holds.ANYTHING)
-    if get("k") and row.instead:
-        row = row.but(instead=f"AutoAccuracy(top_k={get('k')})")
-    if get("class_id") is not None and row.instead:
-        row = row.but(instead=row.instead.replace("()", f"(class_id={get('class_id')})"))
+    if get("k") and row.replacement:
+        row = row.but(replacement=f"AutoAccuracy(top_k={get('k')})")
+    if get("class_id") is not None and row.replacement:
+        row = row.but(replacement=row.replacement.replace("()", f"(class_id={get('class_id')})"))
     if str(getattr(get("curve"), "value", "")) == "PR":
-        row = row.but(instead='AutoAUC("PR")')
+        row = row.but(replacement='AutoAUC("PR")')
     picks = any(get(x) is not None for x in ("class_id", "top_k", "label_weights"))
-    row = row.but(pools=row.pools and not picks and not get("multi_label"))
+    row = row.but(pools_units=row.pools_units and not picks and not get("multi_label"))
     if get("top_k") is not None and get("init_thresholds") is None:
         return row.but(takes=Takes.RANKS)
-    if row.takes is Takes.CUT:
+    if row.takes is Takes.THRESHOLDED:
         thresholds = get("threshold", 0.5) if get("thresholds") is None else get("thresholds")
-        row = row.but(cuts=tuple(map(float, _values_of(thresholds) or ())))
+        row = row.but(thresholds=tuple(map(float, _values_of(thresholds) or ())))
     return row
 
 

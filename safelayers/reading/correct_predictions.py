@@ -25,17 +25,17 @@ def right_and_count(reading: LabeledLogits, top_k: int = 1) -> tuple[Tensor, Ten
     if not reading.has_classes:
         hits, unreadable = ops.equal(logits > 0, reading.targets > 0.5), ops.isnan(logits)
     elif top_k == 1:
-        said, unreadable = native.likeliest(logits)
-        hits = ops.equal(said, true_classes(reading))
+        predicted, unreadable = native.likeliest(logits)
+        hits = ops.equal(predicted, true_classes(reading))
     else:
-        hits = _ahead(logits, true_classes(reading)[..., None]) < top_k
+        hits = _classes_ahead(logits, true_classes(reading)[..., None]) < top_k
         unreadable = ops.any(ops.isnan(logits), -1)
     fault = faults.either(reading.fault, ops.any(unreadable & reading.scored))
     right = weight_of(hits & reading.scored, reading)
     return faults.poison(right, fault), weight_of(reading.scored, reading)
 
 
-def _ahead(logits: Tensor, truth: Tensor) -> Tensor:
+def _classes_ahead(logits: Tensor, truth: Tensor) -> Tensor:
     """How many classes beat the true one. Of equals the first wins, as in an argmax."""
     own, classes = native.take(logits, truth), ops.arange(logits.shape[-1], dtype="int32")
     beats = ((classes < truth) & (logits >= own)) | ((classes > truth) & (logits > own))

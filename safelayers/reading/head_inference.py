@@ -98,16 +98,16 @@ def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:
         return Head(_DECISIVE[node.op])
     inputs = node.inputs()
     if node.op in (Op.SOFTMAX, Op.SIGMOID):
-        return _squashed(node, inputs[0], head_of)
+        return _softmax_or_sigmoid_head(node, inputs[0], head_of)
     if node.op is Op.LINEAR:
-        return Head(_mapped(inputs, [head_of(x).kind for x in inputs]))
+        return Head(_linear_kind(inputs, [head_of(x).kind for x in inputs]))
     heads = [head_of(x) for x in inputs]
     if node.op in MOVES and len({head.kind for head in heads}) == 1:
-        return _moved(node, inputs, heads)
-    return Head(_combined(node, inputs, [head.kind for head in heads], head_of))
+        return _moved_head(node, inputs, heads)
+    return Head(_combined_kind(node, inputs, [head.kind for head in heads], head_of))
 
 
-def _mapped(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
+def _linear_kind(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
     """The kind of a matmul or convolution. Weights that sum to 1 would keep probabilities so."""
     if set(kinds) <= _PROBABILITIES:
         return Kind.PROBABILITIES
@@ -126,7 +126,7 @@ def _is_number(node: Node) -> bool:
     return node.literal
 
 
-def _squashed(node: Node, below: Node, head_of: Callable[[Node], Head]) -> Head:
+def _softmax_or_sigmoid_head(node: Node, below: Node, head_of: Callable[[Node], Head]) -> Head:
     def source() -> Kind:  # only on demand, as an eager step would walk there every time
         kind = head_of(below).kind
         return _PLAIN.get(kind, kind)
@@ -143,7 +143,7 @@ def _squashed(node: Node, below: Node, head_of: Callable[[Node], Head]) -> Head:
     return Head(Kind.SOFTMAX, axis, node.shape[axis], source, logits)
 
 
-def _moved(node: Node, inputs: Sequence[Node], heads: Sequence[Head]) -> Head:
+def _moved_head(node: Node, inputs: Sequence[Node], heads: Sequence[Head]) -> Head:
     head = heads[0]
     if head.kind not in SOFTMAX_OR_SIGMOID:
         return head
@@ -189,45 +189,45 @@ def _axis_after(node: Node, before: tuple[int | None, ...], axis: int) -> int | 
     return None
 
 
-def _combined(
+def _combined_kind(
     node: Node, inputs: Sequence[Node], kinds: list[Kind], head_of: Callable[[Node], Head]
 ) -> Kind:
     """The kind of a sum, product, pooling, selection or clipping."""
-    telling = set(kinds) - {Kind.CONSTANT}
-    if not telling:
+    informative = set(kinds) - {Kind.CONSTANT}
+    if not informative:
         return Kind.CONSTANT
     if node.op is Op.DIVIDE and inputs[-1].op is Op.SQRT:
         return Kind.NORMALISED
     if node.op in (Op.OTHER, Op.SQRT):
         return Kind.UNKNOWN
-    if node.op is Op.MULTIPLY and Kind.NORMALISED in telling:
+    if node.op is Op.MULTIPLY and Kind.NORMALISED in informative:
         return Kind.NORMALISED
-    if node.op in (Op.MULTIPLY, Op.DIVIDE) and telling == {Kind.TANH} and len(set(kinds)) == 2:
+    if node.op in (Op.MULTIPLY, Op.DIVIDE) and informative == {Kind.TANH} and len(set(kinds)) == 2:
         return Kind.PRODUCT  # logits that are capped softly
-    if node.op is Op.ADD and telling & {*_LOGITS, Kind.BLEND, Kind.MIXTURE}:
-        return _summed(inputs, kinds)
-    if telling <= _PROBABILITIES:
+    if node.op is Op.ADD and informative & {*_LOGITS, Kind.BLEND, Kind.MIXTURE}:
+        return _sum_kind(inputs, kinds)
+    if informative <= _PROBABILITIES:
         return Kind.DROPPED if _is_dropout(node, head_of) else Kind.PROBABILITIES
-    if node.op is Op.MAXIMUM and telling <= _LOGITS and any(x.op is Op.ZERO for x in inputs):
+    if node.op is Op.MAXIMUM and informative <= _LOGITS and any(x.op is Op.ZERO for x in inputs):
         return Kind.RELU
     if node.op in (Op.MAXIMUM, Op.CLIP):
         return Kind.UNKNOWN
-    if telling <= _LOGITS:
+    if informative <= _LOGITS:
         ratio = node.op is Op.DIVIDE and kinds[-1] is not Kind.CONSTANT
         squared = node.op is Op.MULTIPLY and kinds.count(Kind.PRODUCT) > 1
         if ratio or squared:
             return Kind.UNKNOWN
-        if telling == {Kind.BIASED_MIXTURE}:
+        if informative == {Kind.BIASED_MIXTURE}:
             return Kind.BIASED_MIXTURE
-        return Kind.PRODUCT if telling <= {Kind.PRODUCT, Kind.NORMALISED} else Kind.LOGITS
-    if telling == {Kind.RELU} and node.drops():
+        return Kind.PRODUCT if informative <= {Kind.PRODUCT, Kind.NORMALISED} else Kind.LOGITS
+    if informative == {Kind.RELU} and node.drops():
         return Kind.RELU
-    if len(telling) == 1 and node.op in (Op.POOL, Op.WHERE):
-        return telling.pop()
+    if len(informative) == 1 and node.op in (Op.POOL, Op.WHERE):
+        return informative.pop()
     return Kind.UNKNOWN
 
 
-def _summed(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
+def _sum_kind(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
     """A bias makes logits. A plain number may not: `(cosine + 1) / 2` is a probability."""
     constants = [x for x, kind in zip(inputs, kinds, strict=True) if kind is Kind.CONSTANT]
     if Kind.LOGITS in kinds or Kind.BIASED_MIXTURE in kinds:

@@ -1,21 +1,19 @@
 """Keras's normalisations over the steps, with the padding left out of their statistics."""
 
-from typing import Any
-
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, introspection, keras, ops, to_float
+from safelayers.frameworks import KerasLayer, Tensor, introspection, keras, ops, to_float
 from safelayers.reading import sequences
 
 _RMS = getattr(keras.layers, "RMSNormalization", ())  # tf_keras has none
 NORMALISERS = keras.layers.GroupNormalization, keras.layers.LayerNormalization, _RMS
 
 
-def axes_of(layer: Any, rank: int) -> list[int]:
+def axes_of(layer: KerasLayer, rank: int) -> list[int]:
     axes = layer.axis if isinstance(layer.axis, list | tuple) else [layer.axis]
     return sorted(axis % rank for axis in axes)
 
 
-def normalises_steps(layer: Any, outputs: list[Tensor]) -> bool:
+def normalises_steps(layer: KerasLayer, outputs: list[Tensor]) -> bool:
     """Whether a layer takes statistics over the steps, though it hands a mask on."""
     if not isinstance(layer, NORMALISERS) or not outputs or len(outputs[0].shape) < 3:
         return False
@@ -23,7 +21,7 @@ def normalises_steps(layer: Any, outputs: list[Tensor]) -> bool:
     return grouped or 1 in axes_of(layer, len(outputs[0].shape))
 
 
-def normalise(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
+def normalise(layer: KerasLayer, x: Tensor, mask: Tensor) -> Tensor:
     """What `layer` gives each sample alone. `x` holds zeros in its padding."""
     rank = len(x.shape)
     axes, grouped = axes_of(layer, rank), isinstance(layer, keras.layers.GroupNormalization)
@@ -50,7 +48,7 @@ def normalise(layer: Any, x: Tensor, mask: Tensor) -> Tensor:
     return sequences.fill(ops.cast(y, layer.compute_dtype), mask)
 
 
-def _standardise(layer: Any, x: Tensor, mask: Tensor, axes: list[int]) -> Tensor:
+def _standardise(layer: KerasLayer, x: Tensor, mask: Tensor, axes: list[int]) -> Tensor:
     count = ops.maximum(ops.sum(sequences.fill(ops.ones_like(x), mask), axes, keepdims=True), 1)
 
     def mean(values: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ class Output:
             return values, self._report_undecided(plausible & ops.any(real))
         fault: Tensor = no_fault
         if axis is not None:
-            fault = self._report_undecided(~plausible & _may_be_shares(values, real, axis))
+            fault = self._report_undecided(~plausible & _may_be_unnormalized(values, real, axis))
         if is_concrete(plausible):
             return (_logits_of(values, real, axis) if plausible else values), fault
         return ops.where(plausible, _logits_of(values, real, axis), values), fault
@@ -173,7 +173,7 @@ def _cannot_be_probabilities(values: Tensor, axis: int | None) -> Tensor:
     return ops.abs(sums - 1) > SUM_TOLERANCE
 
 
-def _may_be_shares(values: Tensor, real: Tensor, axis: int) -> Tensor:
+def _may_be_unnormalized(values: Tensor, real: Tensor, axis: int) -> Tensor:
     """Whether these could be probabilities but for their sums. Level rows read alike either way."""
     inside = ops.all(((values >= 0) & (values <= 1)) | ~real)
     first = ops.take(values, [0], axis)

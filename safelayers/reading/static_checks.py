@@ -21,28 +21,29 @@ _BLIND_TO_NEGATIVES = "Recall", "TruePositives", "FalseNegatives"
 ACCURACY = 'The metric "accuracy"'
 
 
-def refuse_beside_ctc(name: str, said: LossSpec) -> None:
-    if said.family == "ctc":
+def refuse_beside_ctc(name: str, output_loss: LossSpec) -> None:
+    if output_loss.family == "ctc":
         raise SafeLayersError(
-            f"{name} compares a label with each position, but {said.name} takes transcripts, which "
-            "are not aligned with the frames. Write metrics=[CharacterErrorRate()]."
+            f"{name} compares a label with each position, but {output_loss.name} takes "
+            "transcripts, which are not aligned with the frames. Write "
+            "metrics=[CharacterErrorRate()]."
         )
 
 
-def _is_a_chance(cuts: tuple[float, ...]) -> bool:
+def _are_probabilities(thresholds: tuple[float, ...]) -> bool:
     """A hair above 0 stands for 0, which some releases refuse."""
-    return bool(cuts) and min(cuts) > 1e-4 and max(cuts) <= 1
+    return bool(thresholds) and min(thresholds) > 1e-4 and max(thresholds) <= 1
 
 
 @dataclasses.dataclass
 class StaticCheck:
-    """One stock part on one output. For a metric, `said` is what the output's loss says."""
+    """One stock part on one output. For a metric, `output_loss` is what the output's loss says."""
 
     part: BuiltinSpec
     head: Head
     labels: Shape
     output: Shape
-    said: LossSpec | None = None
+    output_loss: LossSpec | None = None
 
     def checks(self) -> list[Check]:
         """Raise what structure proves wrong, and list what is left for the values to show."""
@@ -76,7 +77,7 @@ class StaticCheck:
 
     @property
     def _loss(self) -> LossSpec:
-        return self.said or LossSpec()
+        return self.output_loss or LossSpec()
 
     @property
     def _is_exclusive(self) -> bool:
@@ -86,7 +87,7 @@ class StaticCheck:
         return self._loss.has_classes
 
     def _error(self, cause: str, *fixes: str) -> SafeLayersError:
-        ours = [f"write {self.part.instead} in its place"] if self.part.instead else []
+        ours = [f"write {self.part.replacement} in its place"] if self.part.replacement else []
         fix = ", or ".join([*ours, *fixes])
         return SafeLayersError(f"{self.part.name} {cause}. {fix[0].upper()}{fix[1:]}.")
 
@@ -105,24 +106,26 @@ class StaticCheck:
         """For a part that looks things up by the labels."""
         if not self.is_readable:
             return None
-        part, classes = self._with_void_dropped, self.part.classes or self.spec.units
+        part, classes = self._with_ignored_class, self.part.classes or self.spec.units
         looks_up = part.holds is Holds.IDS and part.name != ACCURACY
         return (
-            functools.partial(value_checks.tamed, part, classes) if looks_up and classes else None
+            functools.partial(value_checks.replace_invalid_ids, part, classes)
+            if looks_up and classes
+            else None
         )
 
     @property
-    def _with_void_dropped(self) -> BuiltinSpec:
+    def _with_ignored_class(self) -> BuiltinSpec:
         """An IoU drops what is no class of its own, and so needs no `ignore_class` for that."""
-        part, void = self.part, self._loss.ignore_class
-        if void is None or part.ignore_class is not None or not part.name.endswith("IoU"):
+        part, ignored = self.part, self._loss.ignore_class
+        if ignored is None or part.ignore_class is not None or not part.name.endswith("IoU"):
             return part
-        return part if 0 <= void < (part.classes or 2) else part.but(ignore_class=void)
+        return part if 0 <= ignored < (part.classes or 2) else part.but(ignore_class=ignored)
 
     def refuse_head(self) -> None:
         head, name = self.head, self.part.name
         refuse_single_unit_softmax(head, name)
-        if self.said is None:
+        if self.output_loss is None:
             refuse_dropped_probabilities(head, name)
         if self.part.form not in (Form.IDS, Form.ROWS) or self.part.takes is Takes.CLASSES:
             return
@@ -174,32 +177,40 @@ class StaticCheck:
                 f"remove the {kind.value}" if part.family == "ctc" else "remove from_logits=True",
             )
         # With a regression loss, or one of the user's own, a linear output need not be logits.
-        is_logits = loss.logits if self.said else self.head.biased
+        is_logits = loss.logits if self.output_loss else self.head.biased
         if part.takes is Takes.PROBABILITIES and is_logits:
-            raise self._error("takes the output for probabilities, but it is logits", self._squash)
-        if part.takes is not Takes.CUT or not part.cuts:
+            raise self._error(
+                "takes the output for probabilities, but it is logits", self._activation_fix
+            )
+        if part.takes is not Takes.THRESHOLDED or not part.thresholds:
             return
-        meant = set(part.cuts) == {0.5} if loss.family == "hinge" else _is_a_chance(part.cuts)
+        meant = (
+            set(part.thresholds) == {0.5}
+            if loss.family == "hinge"
+            else _are_probabilities(part.thresholds)
+        )
         if is_logits and meant:
             raise self._error(
-                f"cuts the output at {part.cuts[0]:g} as if it were a probability, but it is "
+                f"cuts the output at {part.thresholds[0]:g} as if it were a probability, but it is "
                 "logits, which turn at 0",
-                "give it a threshold of 0" if part.holds is not Holds.SHARES else self._squash,
+                "give it a threshold of 0"
+                if part.holds is not Holds.PROBABILITIES
+                else self._activation_fix,
             )
         if (
             kind in SOFTMAX_OR_SIGMOID
-            and part.instead
-            and (max(part.cuts) <= 0 or min(part.cuts) > 1)
+            and part.replacement
+            and (max(part.thresholds) <= 0 or min(part.thresholds) > 1)
         ):
             raise self._error(
-                f"cuts the output at {part.cuts[0]:g} as if it were a logit, but the model ends in "
-                f"a {kind.value}, so all of it lies on one side",
+                f"cuts the output at {part.thresholds[0]:g} as if it were a logit, but the model "
+                f"ends in a {kind.value}, so all of it lies on one side",
                 "give it a threshold of 0.5",
             )
 
     @property
-    def _squash(self) -> str:
-        if "crossentropy" in self.part.name.lower() and self.part.instead:
+    def _activation_fix(self) -> str:
+        if "crossentropy" in self.part.name.lower() and self.part.replacement:
             return "give the loss's or the metric's class from_logits=True"
         if self.part.name == "AUC" and not self._is_exclusive:
             return "give it from_logits=True"
@@ -210,55 +221,61 @@ class StaticCheck:
 
     def _refuse_pooling(self) -> None:
         # For two classes the accuracy of both units is that of either.
-        pools = self.part.pools or (self.part.holds is Holds.BITS and self.spec.units != 2)
-        if pools and self._is_exclusive and self.part.form is Form.UNITS:
+        pools_units = self.part.pools_units or (
+            self.part.holds is Holds.ZERO_OR_ONE and self.spec.units != 2
+        )
+        if pools_units and self._is_exclusive and self.part.form is Form.UNITS:
             raise self._error(
                 "counts each unit as a yes or no of its own, but these are classes that exclude "
                 "each other, so a model that always says the commonest would score well",
-                *["score one class alone"] * self.part.pools,
+                *["score one class alone"] * self.part.pools_units,
             )
 
     def _value_checks(self) -> Iterator[Check]:
         part, partial = self.part, functools.partial
         is_ids = part.form is Form.IDS and (self.has_ids or part.takes is Takes.CLASSES)
         if part.form is Form.TRANSCRIPTS and len(self.output) == 3 and self.spec.units:
-            yield partial(value_checks.transcripts, part, self.spec.units)
+            yield partial(value_checks.check_transcripts, part, self.spec.units)
         if not (is_ids or self.spec.has_rows):
             return
         yield from self.output_checks()
         yield from self._label_checks(is_ids)
-        if self.said is not None and not part.reads_mask:
-            yield partial(value_checks.masked, part)
+        if self.output_loss is not None and not part.reads_mask:
+            yield partial(value_checks.check_mask, part)
 
     def output_checks(self) -> Iterator[Check]:
         part, loss, kind, partial = self.part, self._loss, self.head.kind, functools.partial
         is_open = loss.logits is None and kind not in (*SOFTMAX_OR_SIGMOID, Kind.DROPPED)
-        cuts_chances = part.takes is Takes.CUT and loss.classifies and _is_a_chance(part.cuts)
-        if is_open and (part.takes is Takes.PROBABILITIES or cuts_chances):
-            yield partial(value_checks.probabilities, part, self._squash)
+        expects_probabilities = (
+            part.takes is Takes.THRESHOLDED
+            and loss.classifies
+            and _are_probabilities(part.thresholds)
+        )
+        if is_open and (part.takes is Takes.PROBABILITIES or expects_probabilities):
+            yield partial(value_checks.check_output_probabilities, part, self._activation_fix)
         if (
             part.takes is Takes.LOGITS
             and kind is Kind.PROBABILITIES
             and part.form is not Form.UNITS
         ):
-            yield partial(value_checks.logits, part)
+            yield partial(value_checks.check_logits, part)
 
     def _label_checks(self, is_ids: bool) -> Iterator[Check]:
-        part, loss, partial = self._with_void_dropped, self._loss, functools.partial
-        classes, void = part.classes or self.spec.units, loss.ignore_class
+        part, loss, partial = self._with_ignored_class, self._loss, functools.partial
+        classes, ignored = part.classes or self.spec.units, loss.ignore_class
         if part.counts_in_integers:
-            yield partial(value_checks.whole_weights, part)
-        if void not in (None, part.ignore_class) and part.takes is not Takes.ANYTHING:
-            yield partial(value_checks.void, part, loss)
+            yield partial(value_checks.check_whole_weights, part)
+        if ignored not in (None, part.ignore_class) and part.takes is not Takes.ANYTHING:
+            yield partial(value_checks.check_ignored_class, part, loss)
         if part.holds is Holds.IDS and is_ids and classes:
-            yield partial(value_checks.ids, part, classes, loss.family == "sparse")
-        elif part.holds in (Holds.SHARES, Holds.DISTRIBUTIONS):
-            yield partial(value_checks.shares, part)
-        elif part.holds in (Holds.BITS, Holds.TRUTHS):
-            yield partial(value_checks.bits, part, loss)
+            yield partial(value_checks.check_ids, part, classes, loss.family == "sparse")
+        elif part.holds in (Holds.PROBABILITIES, Holds.DISTRIBUTIONS):
+            yield partial(value_checks.check_label_probabilities, part)
+        elif part.holds in (Holds.ZERO_OR_ONE, Holds.BOOLEANS):
+            yield partial(value_checks.check_binary_labels, part, loss)
         # Under any other loss the rows may be scores, such as a teacher's logits.
         padded = loss.family == "categorical" and len(self.output) > 2
         if part.form is Form.ROWS and (padded or loss.family == "binary"):
-            yield partial(value_checks.one_class, part)
-        elif padded and part.holds is Holds.TRUTHS and part.name not in _BLIND_TO_NEGATIVES:
-            yield partial(value_checks.one_class, part.but(form=Form.ROWS))
+            yield partial(value_checks.check_one_hot, part)
+        elif padded and part.holds is Holds.BOOLEANS and part.name not in _BLIND_TO_NEGATIVES:
+            yield partial(value_checks.check_one_hot, part.but(form=Form.ROWS))

@@ -44,52 +44,63 @@ class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
 
 
 def accuracy_update(
-    pairing: StaticCheck, reader: LabelSettings | None, excused: bool
+    static_check: StaticCheck, reader: LabelSettings | None, excused: bool
 ) -> Update | None:
     """How to update `"accuracy"`, or None where Keras's own way is right."""
-    said = pairing.said or LossSpec()
+    output_loss = static_check.output_loss or LossSpec()
     if reader is not None:
         return lambda metric, x: _add(
             metric, reader.read_for_metric(x.labels, x.output, x.weights, order_only=True)
         )
-    pairing = StaticCheck(
-        pairing.part.but(axis=said.axis), pairing.head, pairing.labels, pairing.output
+    static_check = StaticCheck(
+        static_check.part.but(axis=output_loss.axis),
+        static_check.head,
+        static_check.labels,
+        static_check.output,
     )
-    if not pairing.is_readable:
+    if not static_check.is_readable:
         return None
-    kind, form = pairing.head.kind, Form.IDS if said.family == "sparse" else Form.ROWS
-    if said.has_classes:
-        last = pairing.spec.class_axis == len(pairing.output) - 1
-        padded = form is Form.ROWS and len(pairing.output) > 2
-        if last and said.ignore_class is None and not excused and not padded:
+    kind, form = static_check.head.kind, Form.IDS if output_loss.family == "sparse" else Form.ROWS
+    if output_loss.has_classes:
+        last = static_check.spec.class_axis == len(static_check.output) - 1
+        padded = form is Form.ROWS and len(static_check.output) > 2
+        if last and output_loss.ignore_class is None and not excused and not padded:
             return None
-        if not (pairing.has_ids if form is Form.IDS else pairing.spec.has_rows):
+        if not (static_check.has_ids if form is Form.IDS else static_check.spec.has_rows):
             return None
     else:
-        form, single = Form.UNITS, pairing.spec.units == 1
-        if not pairing.spec.has_rows or kind is Kind.SOFTMAX:
+        form, single = Form.UNITS, static_check.spec.units == 1
+        if not static_check.spec.has_rows or kind is Kind.SOFTMAX:
             return None
-        by_head = said.family is None and kind is Kind.SIGMOID and pairing.part.form is Form.ROWS
-        if not (said.family == "binary" or (said.family == "hinge" and single) or by_head):
+        by_head = (
+            output_loss.family is None
+            and kind is Kind.SIGMOID
+            and static_check.part.form is Form.ROWS
+        )
+        if not (
+            output_loss.family == "binary" or (output_loss.family == "hinge" and single) or by_head
+        ):
             return None
-    part = BuiltinSpec(form=form, axis=said.axis, ignore_class=said.ignore_class)
-    return lambda metric, batch: _add(metric, _as_the_loss_reads(batch, part, said))
+    part = BuiltinSpec(form=form, axis=output_loss.axis, ignore_class=output_loss.ignore_class)
+    return lambda metric, batch: _add(metric, _as_the_loss_reads(batch, part, output_loss))
 
 
-def _as_the_loss_reads(batch: ScoredBatch, part: BuiltinSpec, said: LossSpec) -> LabeledLogits:
+def _as_the_loss_reads(
+    batch: ScoredBatch, part: BuiltinSpec, output_loss: LossSpec
+) -> LabeledLogits:
     """A label that cannot be is padding here: unless it had no weight, the loss has stopped."""
     output = ops.stop_gradient(batch.output)
     if part.form is Form.UNITS:
         if len(output.shape) > 1 and output.shape[-1] == 1:
             output = output[..., 0]
         task = "multilabel" if len(output.shape) == len(batch.output.shape) > 1 else "binary"
-        logits = to_float(output) if said.logits else to_float(output) - 0.5
+        logits = to_float(output) if output_loss.logits else to_float(output) - 0.5
         y = ops.reshape(to_float(batch.labels), ops.shape(output))
         real = batch.counted(y, part)
-        good = ~labels.bad_targets(ops.abs(y) if said.family == "hinge" else y)
+        good = ~labels.bad_targets(ops.abs(y) if output_loss.family == "hinge" else y)
     else:
-        task, logits = str(said.family), ops.moveaxis(to_float(output), said.axis, -1)
-        y, real = value_checks.positions(batch, part)
+        task, logits = str(output_loss.family), ops.moveaxis(to_float(output), output_loss.axis, -1)
+        y, real = value_checks.labels_and_real_positions(batch, part)
         if part.form is Form.IDS:
             good = ~labels.bad_ids(y, logits.shape[-1])
             y = ops.cast(y, "int32")
@@ -118,37 +129,52 @@ def _add(metric: KerasMetric, reading: LabeledLogits) -> None:
     metric.count.assign_add(ops.cast(count, metric.dtype))
 
 
-def adapted(pairing: StaticCheck) -> tuple[StaticCheck, Adapt]:
+def adapted(static_check: StaticCheck) -> tuple[StaticCheck, Adapt]:
     """For any other string: the pairing that the metric assumes, and how to make a batch fit it."""
-    part, said, head = pairing.part, pairing.said or LossSpec(), pairing.head
-    if not said.classifies or part.takes is Takes.ANYTHING:
-        return pairing, lambda batch: batch
-    rank = len(pairing.output)
+    part, output_loss, head = (
+        static_check.part,
+        static_check.output_loss or LossSpec(),
+        static_check.head,
+    )
+    if not output_loss.classifies or part.takes is Takes.ANYTHING:
+        return static_check, lambda batch: batch
+    rank = len(static_check.output)
     if (
-        said.axis not in (-1, rank - 1)
-        or not pairing.is_readable
-        or not (pairing.has_ids or pairing.spec.has_rows)
+        output_loss.axis not in (-1, rank - 1)
+        or not static_check.is_readable
+        or not (static_check.has_ids or static_check.spec.has_rows)
     ):
-        return pairing, lambda batch: batch
-    squashes = bool(said.logits) and part.takes in (Takes.PROBABILITIES, Takes.CUT)
-    halves = part.form is Form.UNITS and said.has_classes and pairing.spec.units == 2
-    halves = halves and (pairing.has_ids or rank == 2)  # or a row of zeros might be padding
-    flattens = halves or (part.form is Form.UNITS and said.family == "binary")
-    weighs = flattens or (part.form is Form.IDS and pairing.has_ids)
-    as_given = part.but(ignore_class=said.ignore_class, reads_mask=True)
+        return static_check, lambda batch: batch
+    applies_activation = bool(output_loss.logits) and part.takes in (
+        Takes.PROBABILITIES,
+        Takes.THRESHOLDED,
+    )
+    takes_positive_class = (
+        part.form is Form.UNITS and output_loss.has_classes and static_check.spec.units == 2
+    )
+    takes_positive_class = takes_positive_class and (
+        static_check.has_ids or rank == 2
+    )  # or a row of zeros might be padding
+    flattens = takes_positive_class or (part.form is Form.UNITS and output_loss.family == "binary")
+    weighs = flattens or (part.form is Form.IDS and static_check.has_ids)
+    as_given = part.but(ignore_class=output_loss.ignore_class, reads_mask=True)
 
     def adapt(batch: ScoredBatch) -> ScoredBatch:
         y, output, weights, mask, _ = batch
-        if squashes:
-            output = (ops.softmax if said.has_classes else ops.sigmoid)(to_float(output))
+        if applies_activation:
+            output = (ops.softmax if output_loss.has_classes else ops.sigmoid)(to_float(output))
             set_mask(output, mask)
-        if halves:
-            y, output = y if pairing.has_ids else y[..., 1], output[..., 1]
+        if takes_positive_class:
+            y, output = y if static_check.has_ids else y[..., 1], output[..., 1]
         if flattens and len(y.shape) != len(output.shape):
             y = ops.reshape(y, ops.shape(output))
-        if not weighs or (mask is None and said.ignore_class is None and not halves):
+        if not weighs or (
+            mask is None and output_loss.ignore_class is None and not takes_positive_class
+        ):
             return batch._replace(labels=y, output=output)
-        y, real = value_checks.positions(ScoredBatch(y, output, None, mask), as_given)
+        y, real = value_checks.labels_and_real_positions(
+            ScoredBatch(y, output, None, mask), as_given
+        )
         kept = ops.ones_like(y, "float32") if real is True else ops.cast(real, "float32")
         y = y * ops.cast(kept, y.dtype)
         if weights is not None:
@@ -158,14 +184,14 @@ def adapted(pairing: StaticCheck) -> tuple[StaticCheck, Adapt]:
             return ScoredBatch(y, output, ops.ravel(kept), None)
         return ScoredBatch(y, output, kept, mask)
 
-    if squashes:
+    if applies_activation:
         head = (
-            Head(Kind.SOFTMAX, rank - 1, pairing.spec.units)
-            if said.has_classes
+            Head(Kind.SOFTMAX, rank - 1, static_check.spec.units)
+            if output_loss.has_classes
             else Head(Kind.SIGMOID)
         )
-        said = said._replace(logits=False)
-    if halves:
-        binary = said._replace(family="binary", ignore_class=None)
+        output_loss = output_loss._replace(logits=False)
+    if takes_positive_class:
+        binary = output_loss._replace(family="binary", ignore_class=None)
         return StaticCheck(part, Head(Kind.SIGMOID), (None, 1), (None, 1), binary), adapt
-    return StaticCheck(part, head, pairing.labels, pairing.output, said), adapt
+    return StaticCheck(part, head, static_check.labels, static_check.output, output_loss), adapt

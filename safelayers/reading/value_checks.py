@@ -48,39 +48,41 @@ def _everywhere(real: Tensor, like: Tensor) -> Tensor:
 
 
 def _fix(part: BuiltinSpec, *others: str) -> str:
-    fix = ", or ".join([f"write {part.instead} in its place"] * bool(part.instead) + list(others))
+    fix = ", or ".join(
+        [f"write {part.replacement} in its place"] * bool(part.replacement) + list(others)
+    )
     return f"{fix[0].upper()}{fix[1:]}."
 
 
-def _rows(x: Tensor, part: BuiltinSpec) -> Tensor:
+def _classes_last(x: Tensor, part: BuiltinSpec) -> Tensor:
     """With the classes last."""
     is_last = part.axis in (-1, len(x.shape) - 1) or len(x.shape) < 2
     return x if is_last else ops.moveaxis(x, part.axis, -1)
 
 
-def positions(batch: ScoredBatch, part: BuiltinSpec) -> tuple[Tensor, Tensor]:
+def labels_and_real_positions(batch: ScoredBatch, part: BuiltinSpec) -> tuple[Tensor, Tensor]:
     """The labels, ids without their axis of 1 and rows last, and which positions count."""
     y = batch.labels
     if part.form is Form.IDS:
         spec = OutputSpec(Head(), tuple(y.shape), tuple(batch.output.shape), part.axis)
         if len(y.shape) > 1 and spec.labels_are_column:
-            y = _rows(y, part)[..., 0]
+            y = _classes_last(y, part)[..., 0]
         y = to_float(y) if "float" in dtype_of(y) else labels.widen_ids(y, 0, part.name)
     else:
-        y = _rows(to_float(y), part)
+        y = _classes_last(to_float(y), part)
     real = batch.counted(y[..., 0] if part.form is Form.ROWS else y, part)
     if part.ignore_class is not None and part.form is not Form.ROWS:
         real = _both(real, ops.not_equal(y, part.ignore_class))
     return y, real
 
 
-def ids(part: BuiltinSpec, classes: int, loss_has_looked: bool, batch: ScoredBatch) -> None:
-    if loss_has_looked and not batch.excused:
+def check_ids(part: BuiltinSpec, classes: int, checked_by_loss: bool, batch: ScoredBatch) -> None:
+    if checked_by_loss and not batch.excused:
         return
     labels.widen_ids(batch.labels, classes, part.name)  # it refuses a type that rounds them
-    y, real = positions(batch, part)
+    y, real = labels_and_real_positions(batch, part)
     bad = _both(real, labels.bad_ids(y, classes))
-    if not loss_has_looked:
+    if not checked_by_loss:
         labels.report_ids(bad, y, _everywhere(real, y), classes, part.name)
         return
 
@@ -93,18 +95,18 @@ def ids(part: BuiltinSpec, classes: int, loss_has_looked: bool, batch: ScoredBat
     faults.report_first(bad, describe, y)
 
 
-def shares(part: BuiltinSpec, batch: ScoredBatch) -> None:
-    y, real = positions(batch, part)
+def check_label_probabilities(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    y, real = labels_and_real_positions(batch, part)
     is_rows = part.holds is Holds.DISTRIBUTIONS
     bad = _both(real[..., None] if is_rows and real is not True else real, labels.bad_targets(y))
 
     def note(message: str) -> str:
-        if not part.instead or not ("ignore_class" in message or "task=" in message):
+        if not part.replacement or not ("ignore_class" in message or "task=" in message):
             return message
         cause, several, _ = message.partition("If a sample can have several classes, ")
         if several:
             return f'{cause}{several}end the model in a sigmoid, with "binary_crossentropy".'
-        return f"{message.removesuffix('.')} (that argument is one of {part.instead})."
+        return f"{message.removesuffix('.')} (that argument is one of {part.replacement})."
 
     with faults.noting(note):
         labels.report_targets(bad, y, "categorical" if is_rows else "binary", part.name)
@@ -115,9 +117,9 @@ def shares(part: BuiltinSpec, batch: ScoredBatch) -> None:
             labels.report_sums(bad & (sums > 0) if padding else bad, sums, part.name)
 
 
-def bits(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
-    y, real = positions(batch, part)
-    good = ops.equal(y, 0.0) | (y >= 1 if part.holds is Holds.TRUTHS else ops.equal(y, 1.0))
+def check_binary_labels(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
+    y, real = labels_and_real_positions(batch, part)
+    good = ops.equal(y, 0.0) | (y >= 1 if part.holds is Holds.BOOLEANS else ops.equal(y, 1.0))
 
     def describe(label: float) -> str:
         got = f"{part.name} got the label {faults.number(label)}, but it counts only 0 and 1."
@@ -130,8 +132,8 @@ def bits(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
     faults.report_first(_both(real, ~good), describe, y)
 
 
-def one_class(part: BuiltinSpec, batch: ScoredBatch) -> None:
-    y, real = positions(batch, part)
+def check_one_hot(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    y, real = labels_and_real_positions(batch, part)
     sums = ops.sum(y, -1)
 
     def describe(total: float) -> str:
@@ -143,8 +145,8 @@ def one_class(part: BuiltinSpec, batch: ScoredBatch) -> None:
     faults.report_first(_both(real, labels.bad_sums(sums)), describe, sums)
 
 
-def void(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
-    y, real = positions(batch, part)
+def check_ignored_class(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
+    y, real = labels_and_real_positions(batch, part)
     ignored: int = loss.ignore_class  # type: ignore[assignment]
     if loss.family != "categorical":
         found = ops.equal(y, ignored)
@@ -161,10 +163,10 @@ def void(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
     faults.report(ops.any(_both(real, found)), lambda: message)
 
 
-def masked(part: BuiltinSpec, batch: ScoredBatch) -> None:
+def check_mask(part: BuiltinSpec, batch: ScoredBatch) -> None:
     if batch.mask is None:
         return
-    y, real = positions(batch, part)
+    y, real = labels_and_real_positions(batch, part)
     like = y[..., 0] if part.form is Form.ROWS else y
     if not broadcasting.can_spread(batch.mask, like):
         return
@@ -176,8 +178,8 @@ def masked(part: BuiltinSpec, batch: ScoredBatch) -> None:
     faults.report(ops.any(_both(real, padding)), lambda: message)
 
 
-def probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) -> None:
-    output = _rows(to_float(ops.stop_gradient(batch.output)), part)
+def check_output_probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) -> None:
+    output = _classes_last(to_float(ops.stop_gradient(batch.output)), part)
     if (real := batch.counted(output, part)) is not True:
         output = ops.where(real, output, 0.0)
     least, most = ops.min(output, initial=0.0), ops.max(output, initial=0.0)
@@ -192,7 +194,7 @@ def probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) -> None:
     faults.report(outside, describe, lambda *ends: ends, least, most)
 
 
-def whole_weights(part: BuiltinSpec, batch: ScoredBatch) -> None:
+def check_whole_weights(part: BuiltinSpec, batch: ScoredBatch) -> None:
     if batch.weights is None or "float" not in dtype_of(batch.weights):
         return
 
@@ -206,17 +208,19 @@ def whole_weights(part: BuiltinSpec, batch: ScoredBatch) -> None:
     faults.report_first(ops.not_equal(weights, ops.floor(weights)), describe, weights)
 
 
-def logits(part: BuiltinSpec, batch: ScoredBatch) -> None:
-    output = _rows(to_float(ops.stop_gradient(batch.output)), part)
-    are_shares = ops.all(output >= 0) & ops.all(ops.abs(ops.sum(output, -1) - 1) < SUM_TOLERANCE)
+def check_logits(part: BuiltinSpec, batch: ScoredBatch) -> None:
+    output = _classes_last(to_float(ops.stop_gradient(batch.output)), part)
+    are_probabilities = ops.all(output >= 0) & ops.all(
+        ops.abs(ops.sum(output, -1) - 1) < SUM_TOLERANCE
+    )
     message = (
         f"{part.name} takes the output for logits, but it is made of softmaxes, and its values are "
         f"probabilities. {_fix(part, 'remove from_logits=True')}"
     )
-    faults.report(are_shares & (ops.size(output) > 0), lambda: message)
+    faults.report(are_probabilities & (ops.size(output) > 0), lambda: message)
 
 
-def transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> None:
+def check_transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> None:
     y = labels.widen_ids(batch.labels, classes, part.name)
 
     def describe(label: float) -> str:
@@ -229,7 +233,7 @@ def transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> None:
     faults.report_first(_both(batch.counted(y, part), labels.bad_ids(y, classes)), describe, y)
 
 
-def tamed(part: BuiltinSpec, classes: int, y: Tensor) -> Tensor:
+def replace_invalid_ids(part: BuiltinSpec, classes: int, y: Tensor) -> Tensor:
     """Ids that are no class, as 0. Uncompiled, the framework's own error would come before the
     fault's, and on a GPU it would end the process."""
     wide = labels.widen_ids(y, 0, part.name)

@@ -160,11 +160,11 @@ def test_data_in_a_wrong_form_is_named(spoil, code, words):
 @pytest.mark.parametrize(
     ("broken", "code"),
     [
-        ("feeds.affordable_rows", "unreadable_data"),
-        ("passes.get_mask", "dead_units"),
-        ("probes.optimizers.dense_values", "crash"),
-        ("subject.Target", "broadcast"),
-        ("rules.relus.is_relu", "dead_units"),
+        ("data_sampling.affordable_rows", "unreadable_data"),
+        ("forward_pass.get_mask", "dead_units"),
+        ("compiled_model.optimizers.dense_values", "crash"),
+        ("check_context.ScoredOutput", "broadcast"),
+        ("rules.dead_relus.is_relu", "dead_units"),
     ],
 )
 def test_our_own_error_is_reported_as_ours_and_not_as_a_finding(broken, code, monkeypatch):

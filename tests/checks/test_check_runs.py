@@ -247,7 +247,7 @@ def test_the_weights_are_copied_once():
     tracemalloc.start()  # it sees NumPy's arrays, and not the framework's
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("safelayers.checks.rules.dependence._MAX_SAVED_WEIGHTS", 0)
+            patch.setattr("safelayers.checks.rules.invariance._MAX_SAVED_WEIGHTS", 0)
             assert "learning_rate" in checked(model, x, y).passed
         assert tracemalloc.get_traced_memory()[1] < 1.5 * state
     finally:

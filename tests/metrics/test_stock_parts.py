@@ -337,7 +337,7 @@ def test_a_threshold_in_a_variable_turns_off_no_other_check():
     def accuracy():
         return metrics.BinaryAccuracy("right", threshold=keras.Variable(0.0, trainable=False))
 
-    assert builtin_specs.builtin_spec(accuracy()).cuts == ()
+    assert builtin_specs.builtin_spec(accuracy()).thresholds == ()
     with pytest.raises(sl.SafeLayersError, match="AutoRecall"):
         fit(make(SMALL, None, on_logits(), [accuracy(), metrics.Recall()]), SMALL, BITS)
 
@@ -349,7 +349,7 @@ def test_a_setting_need_not_be_a_python_number(form):
     spec = builtin_specs.builtin_spec(loss)
     assert (spec.takes, spec.ignore_class, spec.axis) == (builtin_specs.Takes.LOGITS, 255, 1)
     top = builtin_specs.builtin_spec(metrics.SparseTopKCategoricalAccuracy(form(2)))
-    assert top.instead == "AutoAccuracy(top_k=2)"
+    assert top.replacement == "AutoAccuracy(top_k=2)"
 
 
 @on_torch

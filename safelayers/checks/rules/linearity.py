@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import census, compare, curves, slicing
-from safelayers.checks.layer_kinds import activation_of, is_relu, multiplies
-from safelayers.checks.passes import Pass
+from safelayers.checks import nonlinearity_test, pass_comparison, row_hashes, slicing
+from safelayers.checks.check_context import CheckContext
+from safelayers.checks.finding_text import describe
+from safelayers.checks.forward_pass import ForwardPass
+from safelayers.checks.layer_kinds import activation_of, has_kernel, is_relu
 from safelayers.checks.report import Finding, NotRun, warning
-from safelayers.checks.rules.endings import HEAD_CODES, LABEL_CODES
-from safelayers.checks.scored import CROSSENTROPIES, Target
-from safelayers.checks.subject import Subject
+from safelayers.checks.rules.output_activation import HEAD_CODES, LABEL_CODES
+from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.checks.user_code import UserCodeError
-from safelayers.checks.wording import describe
 from safelayers.frameworks import introspection, keras, tree
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
 
@@ -20,29 +20,29 @@ _ROWS_TO_FIT = 600
 _HEADS = keras.layers.Dense, keras.layers.Activation, keras.layers.ReLU
 
 
-def linear_model(subject: Subject) -> Iterator[Finding]:
-    targets, result = subject.targets, subject.inference
-    stack = [c for c in result.calls if multiplies(c.layer) and c.layer.trainable_weights]
+def linear_model(context: CheckContext) -> Iterator[Finding]:
+    scored_outputs, result = context.scored_outputs, context.inference_pass
+    stack = [c for c in result.calls if has_kernel(c.layer) and c.layer.trainable_weights]
     hidden = [call.layer for call in result.calls if not _is_an_output(call.y, result)]
-    if len(stack) <= len(targets) or any(
+    if len(stack) <= len(scored_outputs) or any(
         is_relu(x) or activation_of(x) != "linear" for x in hidden
     ):
         return
     widths = [stack[0].x.shape[-1], *(call.y.shape[-1] for call in stack)]
     if len(stack) == 2 and widths[1] < min(widths[0], widths[2]):
         return  # a matrix of low rank
-    subject.unless_explained(*HEAD_CODES, *LABEL_CODES)
-    if not _is_affine(subject):
+    context.skip_if_found(*HEAD_CODES, *LABEL_CODES)
+    if not _is_affine(context):
         return
-    rows = slicing.joined(subject.data.some_rows(_ROWS_TO_FIT))
+    rows = slicing.joined(context.data.some_rows(_ROWS_TO_FIT))
     x = slicing.as_table(slicing.leaves(rows.x), "float64")
-    for t in subject.targets_with([rows]):
-        if (columns := _as_columns(t, t.pool[0][0])) is None:
+    for scored in context.scored_outputs_with([rows]):
+        if (columns := _as_columns(scored, scored.label_pool[0][0])) is None:
             continue
         y, classes = columns
         known = np.isfinite(x).all(axis=1) & np.isfinite(y).all(axis=1)
-        errors = curves.errors(
-            x[known], y[known], classes, bent_head=t.head.kind is not Kind.LOGITS
+        errors = nonlinearity_test.fit_errors(
+            x[known], y[known], classes, monotonic_head=scored.head.kind is not Kind.LOGITS
         )
         if errors is None:
             continue
@@ -56,27 +56,27 @@ def linear_model(subject: Subject) -> Iterator[Finding]:
         return
 
 
-def _is_an_output(x: np.ndarray, result: Pass) -> bool:
+def _is_an_output(x: np.ndarray, result: ForwardPass) -> bool:
     return any(x.size == y.size and np.array_equal(x.ravel(), y.ravel()) for y in result.outputs)
 
 
-def _as_columns(t: Target, labels: np.ndarray) -> tuple[np.ndarray, bool] | None:
+def _as_columns(scored: ScoredOutput, labels: np.ndarray) -> tuple[np.ndarray, bool] | None:
     """A column for each class or amount, and whether they are classes."""
-    may_be_classes = t.family in CROSSENTROPIES or t.head.kind in SOFTMAX_OR_SIGMOID
-    if may_be_classes and (ids := census.classes_of(labels)) is not None:
+    may_be_classes = scored.family in CROSSENTROPIES or scored.head.kind in SOFTMAX_OR_SIGMOID
+    if may_be_classes and (ids := row_hashes.classes_of(labels)) is not None:
         return 1.0 * (ids[:, None] == np.unique(ids)), True
-    if t.family == "regression" and labels.ndim <= 2:
+    if scored.family == "regression" and labels.ndim <= 2:
         return labels.reshape(len(labels), -1).astype("float64"), False
     return None
 
 
-def _is_affine(subject: Subject) -> bool:
+def _is_affine(context: CheckContext) -> bool:
     """Whether a mix of two inputs gives that mix everywhere, up to the head. They are far from the
     data, on all of which a ReLU may be linear."""
-    size, generator = subject.batch.size, np.random.default_rng(0)
-    if size < 3 or not slicing.Batch(subject.batch.x).is_aligned:
+    size, generator = context.batch.size, np.random.default_rng(0)
+    if size < 3 or not slicing.Batch(context.batch.x).is_aligned:
         raise NotRun("the batch has no rows to vary")
-    if any(getattr(x.dtype, "kind", "O") not in "biuf" for x in slicing.leaves(subject.batch.x)):
+    if any(getattr(x.dtype, "kind", "O") not in "biuf" for x in slicing.leaves(context.batch.x)):
         return False
     count = size // 3
 
@@ -92,11 +92,11 @@ def _is_affine(subject: Subject) -> bool:
         return x
 
     try:
-        result = subject.forward(tree.map_structure(probe, subject.batch.x))
+        result = context.forward(tree.map_structure(probe, context.batch.x))
     except UserCodeError as stopped:  # An input may hold lengths, for example.
         raise NotRun("the model does not take arbitrary numbers as inputs") from stopped.failure
     tried = [x for call in result.calls for x in (call.x, call.y) if not _is_an_output(x, result)]
-    for output, head in zip(result.outputs, subject.heads, strict=False):
+    for output, head in zip(result.outputs, context.heads, strict=False):
         # An activation that ends the model is its head. Anything else must be affine too.
         made = (
             c for c in result.calls if c.y.shape == output.shape and np.array_equal(c.y, output)
@@ -106,10 +106,10 @@ def _is_affine(subject: Subject) -> bool:
         )
         if not is_head and not (head.kind in SOFTMAX_OR_SIGMOID and head.source() is Kind.LOGITS):
             tried.append(output)
-    tolerance = compare.tolerance(subject)
+    tolerance = pass_comparison.tolerance(context)
     return all(
         x.dtype.kind == "f"
         and x.shape[:1] == (size,)
-        and not compare.gap(x[-count:], mix(x), tolerance)
+        and not pass_comparison.max_difference(x[-count:], mix(x), tolerance)
         for x in tried
     )

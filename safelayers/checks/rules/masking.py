@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from safelayers.checks import compare
-from safelayers.checks.passes import Call, Pass
+from safelayers.checks import pass_comparison
+from safelayers.checks.check_context import CheckContext
+from safelayers.checks.finding_text import describe
+from safelayers.checks.forward_pass import ForwardPass, LayerRecord
 from safelayers.checks.report import Finding, error
-from safelayers.checks.rules.dependence import require_repeatable
-from safelayers.checks.scored import Target
-from safelayers.checks.subject import Subject
+from safelayers.checks.rules.invariance import require_repeatable
+from safelayers.checks.scored_output import ScoredOutput
 from safelayers.checks.user_code import UserCodeError
-from safelayers.checks.wording import describe
 from safelayers.frameworks import keras, tree
 
 _KEEP = (
@@ -34,8 +34,8 @@ def _apparent_padding(x: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def unused_mask(subject: Subject) -> Iterator[Finding]:
-    for call in subject.inference.calls:
+def unused_mask(context: CheckContext) -> Iterator[Finding]:
+    for call in context.inference_pass.calls:
         layer = call.layer
         if not isinstance(layer, keras.layers.Masking | keras.layers.Embedding):
             continue
@@ -52,21 +52,23 @@ def unused_mask(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _padded_outputs(result: Pass) -> dict[int, np.ndarray]:
+def _padded_outputs(result: ForwardPass) -> dict[int, np.ndarray]:
     """The calls that make a mask with some padding, or drop one; and those masks."""
-    found = {}
+    found: dict[int, np.ndarray] = {}
     for index, call in enumerate(result.calls):
         makes = call.y_mask is not None and call.x_mask is None
         drops = call.y_mask is None and call.x_mask is not None and call.y.ndim >= call.x.ndim
         mask = call.y_mask if makes else call.x_mask
-        if (makes or drops) and call.y.dtype.kind == "f" and call.y.ndim >= 3 and mask.ndim >= 2:
-            steps = mask.reshape(*mask.shape[:2], -1).any(axis=-1)
+        if mask is None or not (makes or drops):
+            continue
+        if call.y.dtype.kind == "f" and call.y.ndim >= 3 and mask.ndim >= 2:
+            steps = np.asarray(mask.reshape(*mask.shape[:2], -1).any(axis=-1))
             if steps.shape == call.y.shape[:2] and not steps.all():
                 found[index] = steps
     return found
 
 
-def _real(y: np.ndarray, own: np.ndarray | None, masks: list[np.ndarray]) -> np.ndarray:
+def _real_positions(y: np.ndarray, own: np.ndarray | None, masks: list[np.ndarray]) -> np.ndarray:
     """Where `y` is no padding: by its own mask, else by those that fit its steps."""
     if own is not None and own.shape == y.shape[: own.ndim]:
         return own.astype(bool)
@@ -74,7 +76,7 @@ def _real(y: np.ndarray, own: np.ndarray | None, masks: list[np.ndarray]) -> np.
     return np.logical_and.reduce(fitting) if fitting else np.count_nonzero(masks[0], axis=1) > 0
 
 
-def _loser(calls: list[Call]) -> str:
+def _where_mask_is_lost(calls: list[LayerRecord]) -> str:
     """What dropped the mask on the way to the last of these calls."""
     for call in calls:
         if (
@@ -83,50 +85,56 @@ def _loser(calls: list[Call]) -> str:
             and (call.y.ndim > 2 or call is calls[-1])
         ):
             return describe(call.layer)
-    return compare.place(None)
+    return pass_comparison.describe_call(None)
 
 
-def lost_mask(subject: Subject) -> Iterator[Finding]:
-    first = subject.inference
+def lost_mask(context: CheckContext) -> Iterator[Finding]:
+    first = context.inference_pass
     if not (padded := _padded_outputs(first)):
         return
-    require_repeatable(subject)
+    require_repeatable(context)
     masks, generator = list(padded.values()), np.random.default_rng(0)
-    nudges = {}
+    perturbations = {}
     for index, mask in padded.items():
         y = first.calls[index].y
         noise = generator.normal(0, 1 + np.abs(np.nan_to_num(y)).max(), y.shape).astype("float32")
         noise[mask] = 0
-        nudges[index] = noise
-    second, tolerance = subject.forward(subject.batch.x, nudges=nudges), compare.tolerance(subject)
+        perturbations[index] = noise
+    second, tolerance = (
+        context.forward(context.batch.x, perturbations=perturbations),
+        pass_comparison.tolerance(context),
+    )
 
     def change(a: np.ndarray, b: np.ndarray, own: np.ndarray | None) -> float:
         if a.shape[:1] != masks[0].shape[:1]:
             return 0.0
-        real = _real(a, own, masks)
-        return compare.gap(a[real], b[real], tolerance)
+        real = _real_positions(a, own, masks)
+        return pass_comparison.max_difference(a[real], b[real], tolerance)
 
     largest = max(map(change, first.outputs, second.outputs, first.masks))
-    if largest and not _same_without_padding(subject, masks[0], tolerance):
+    if largest and not _same_without_padding(context, masks[0], tolerance):
         pairs = enumerate(zip(first.calls, second.calls, strict=False))
         reached = next((i for i, (a, b) in pairs if change(a.y, b.y, a.y_mask)), len(first.calls))
         yield error(
             f"Predictions depend on the padding: changing it moved them by {largest:.2g}. The mask "
-            f"is lost at {_loser(first.calls[: reached + 1])}.",
+            f"is lost at {_where_mask_is_lost(first.calls[: reached + 1])}.",
             _KEEP,
         )
         return
-    for t in subject.known_targets:
-        reaches = compare.gap(first.outputs[t.index], second.outputs[t.index], tolerance)
-        if reaches and _scores_padding(t, masks):
+    for scored in context.known_scored_outputs:
+        reaches = pass_comparison.max_difference(
+            first.outputs[scored.index], second.outputs[scored.index], tolerance
+        )
+        if reaches and _scores_padding(scored, masks):
             yield error(
-                f"The {t.name} has no mask, so {t.loss_name} and the metrics score the padding "
-                f"({1 - masks[0].mean():.0%} of the steps). It is lost at {_loser(first.calls)}.",
+                f"The {scored.name} has no mask, so {scored.loss_name} and the metrics score the "
+                f"padding ({1 - masks[0].mean():.0%} of the steps). It is lost at "
+                f"{_where_mask_is_lost(first.calls)}.",
                 _KEEP,
             )
 
 
-def _same_without_padding(subject: Subject, mask: np.ndarray, tolerance: float) -> bool:
+def _same_without_padding(context: CheckContext, mask: np.ndarray, tolerance: float) -> bool:
     """A model may mask by hand, relying on zeros. Then a sample gives the same when cut short."""
     lengths = mask.sum(axis=1)
     row = int(np.where(lengths > 0, lengths, mask.shape[1]).argmin())
@@ -134,28 +142,29 @@ def _same_without_padding(subject: Subject, mask: np.ndarray, tolerance: float) 
     def cut(x: np.ndarray) -> np.ndarray:
         return x[None, row, mask[row]] if x.shape[:2] == mask.shape else x[None, row]
 
-    inputs, outputs = tree.flatten(subject.batch.x), subject.inference.outputs
+    inputs, outputs = tree.flatten(context.batch.x), context.inference_pass.outputs
     has_rows = all(
         isinstance(x, np.ndarray) and x.shape[:1] == mask.shape[:1] for x in [*inputs, *outputs]
     )
     if not has_rows or not any(x.shape[:2] == mask.shape for x in inputs):
         return False
     try:
-        alone = subject.forward(tree.map_structure(cut, subject.batch.x))
+        alone = context.forward(tree.map_structure(cut, context.batch.x))
     except UserCodeError:  # The model may take sequences of one length only.
         return False
     expected = [cut(y) if y.ndim > 2 else y[None, row] for y in outputs]
     return len(expected) == len(alone.outputs) and not any(
-        compare.gap(a, b, tolerance) for a, b in zip(expected, alone.outputs, strict=True)
+        pass_comparison.max_difference(a, b, tolerance)
+        for a, b in zip(expected, alone.outputs, strict=True)
     )
 
 
-def _scores_padding(t: Target, masks: list[np.ndarray]) -> bool:
-    if t.mask is not None or t.family is None or t.spec.ignore_class is not None:
+def _scores_padding(scored: ScoredOutput, masks: list[np.ndarray]) -> bool:
+    if scored.mask is not None or scored.family is None or scored.spec.ignore_class is not None:
         return False
-    if t.weights is not None and t.weights.ndim > 1:
+    if scored.weights is not None and scored.weights.ndim > 1:
         return False
-    fitting = [mask for mask in masks if mask.shape == t.values.shape[:2]]
-    if t.family == "categorical" and fitting and t.spec.has_rows:
-        return bool(t.labels[~fitting[0]].any())  # rows of zeros have no loss
+    fitting = [mask for mask in masks if mask.shape == scored.values.shape[:2]]
+    if scored.family == "categorical" and fitting and scored.spec.has_rows:
+        return bool(scored.labels[~fitting[0]].any())  # rows of zeros have no loss
     return bool(fitting)

@@ -39,7 +39,7 @@ _BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 2**19, 2000
 
 
 @dataclasses.dataclass
-class Sample:
+class DataSample:
     batches: list[Batch]  # of one shape, for the model to run on
     seen: list[Batch]  # a stream's batches in its order; for arrays, all of them as one
     labels: list[Batch]  # as many labels as are cheap to look at
@@ -66,7 +66,7 @@ class Sample:
         count = math.ceil(wanted / first.size)
         return self.seen[:: max(len(self.seen) // count, 1)][:count]
 
-    def drawn(self) -> Iterator[Batch]:
+    def training_batches(self) -> Iterator[Batch]:
         """Batches to train on, with no end, and the same ones each time."""
         first, generator = self.narrow or self.batches[0], np.random.default_rng(0)
         while True:
@@ -83,7 +83,7 @@ def is_stream(x: Any) -> bool:
     return not isinstance(x, dict | list | tuple) and not hasattr(x, "shape")
 
 
-def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
+def read(data: Batch, batch_size: int | None, seconds: float) -> DataSample:
     """A stream is read for about so many `seconds` at most."""
     x = data.x
     if not is_stream(x):
@@ -94,7 +94,7 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
         return _read_dataset(x, batch_size, seconds)
     length = _length(x)
     if not hasattr(x, "__getitem__") or not hasattr(x, "__len__"):
-        return _read_stream(functools.partial(_afresh, x), batch_size, seconds, length)
+        return _read_stream(functools.partial(_restarted, x), batch_size, seconds, length)
     count = length or _READ_BATCHES * (length is None)
     spread = np.linspace(0, count - 1, min(count, _READ_BATCHES)).round()
     sample = _read_stream(lambda: (x[int(i)] for i in spread), batch_size, seconds, length)
@@ -106,7 +106,7 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> Sample:
     )
 
 
-def widened(sample: Sample) -> Sample | None:
+def widened(sample: DataSample) -> DataSample | None:
     """With batches of the usual size, if its own are too small to judge by and rows are light."""
     first = sample.batches[0]
     if sample.is_stream or first.size >= _BATCH_ROWS / 2 or affordable_rows(first) < _LIGHT_ROWS:
@@ -122,23 +122,23 @@ def _length(source: Any) -> int | None:
     return None
 
 
-def _afresh(stream: Any) -> Iterator[Any]:
+def _restarted(stream: Any) -> Iterator[Any]:
     if not isinstance(stream, Iterator):
         yield from stream
         return
-    function, arguments = _maker_of(stream)
+    function, arguments = _generator_recipe(stream)
     with stream_state.kept(function, *arguments.values()):
         yield from function(*arguments.values())
 
 
 def check_readable(x: Any) -> None:
     if isinstance(x, Iterator) and not hasattr(x, "__getitem__"):
-        _maker_of(x)
+        _generator_recipe(x)
     elif is_stream(x) and not isinstance(x, Iterable) and not hasattr(x, "__getitem__"):
         raise SafeLayersError(f"check got {type(x).__name__} as data. Pass what you pass to fit.")
 
 
-def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
+def _generator_recipe(generator: Any) -> tuple[Any, dict[str, Any]]:
     """The function and the arguments that make a twin of a generator that has not begun."""
     refusal = SafeLayersError(
         f"check got a {type(generator).__name__}, and would use up batches that training needs. "
@@ -160,7 +160,7 @@ def _maker_of(generator: Any) -> tuple[Any, dict[str, Any]]:
     return function, {name: values[name] for name in code.co_varnames[:count]}
 
 
-def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> Sample:
+def _read_dataset(given: Any, batch_size: int | None, seconds: float) -> DataSample:
     from safelayers.inputs import dataset_copies
 
     dataset, disturbed, count = given, False, int(given.cardinality())
@@ -234,7 +234,7 @@ def _rows_to_run(batch: Batch) -> int:
 
 def _read_stream(
     start: Callable[[], Iterable[Any]], batch_size: int | None, seconds: float, length: int | None
-) -> Sample:
+) -> DataSample:
     seen, is_whole = first_batches(start(), seconds)
     check_rows(Batch(None) if not seen else Batch(leaves(seen[0])[0]))
     first = seen[0]
@@ -246,21 +246,21 @@ def _read_stream(
 
     alike = [batch for batch in seen if batch.shapes == first.shapes]
     batches = [cut(batch) for batch in alike[:: math.ceil(len(alike) / BATCHES)]]
-    odd = next((batch for batch in seen if len(bad_rows(batch))), None)
+    not_finite = next((batch for batch in seen if len(bad_rows(batch))), None)
     length = len(seen) if is_whole and length is None else length
-    return Sample(
+    return DataSample(
         batches,
         seen,
         seen,
         lambda: _batches(start()),
-        odd,
+        not_finite,
         is_stream=True,
         length=length,
         fixed_size=fixed,
     )
 
 
-def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
+def _read_arrays(data: Batch, batch_size: int | None) -> DataSample:
     with user_code():
         check_rows(data)
     size = min(batch_size or _rows_to_run(data), data.size)
@@ -270,7 +270,7 @@ def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
     with user_code():  # Rows are converted only as they are taken, and a file is read only then.
         pool = Batch(None, *sampled((data.y, data.weights)))
         bad = bad_rows(data)
-        odd = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
+        not_finite = data.rows(np.concatenate([bad, picks[0]])[:size]) if len(bad) else None
         batches = [data.rows(pick) for pick in picks]
     fixed = batch_size is not None and data.size % size == 0
     step = rows_a_chunk(data)
@@ -281,4 +281,4 @@ def _read_arrays(data: Batch, batch_size: int | None) -> Sample:
                 data.rows(slice(start, start + step)) for start in range(0, data.size, step)
             )
 
-    return Sample(batches, [data], [pool], walk, odd, fixed_size=fixed)
+    return DataSample(batches, [data], [pool], walk, not_finite, fixed_size=fixed)

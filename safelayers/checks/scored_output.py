@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from safelayers.checks import passes, probes
-from safelayers.frameworks import containers, introspection, to_tensor
+from safelayers.checks import compiled_model, forward_pass
+from safelayers.frameworks import KerasLoss, KerasMetric, containers, introspection, to_tensor
 from safelayers.losses.base import SafeLoss
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss
@@ -21,16 +21,16 @@ CROSSENTROPIES = ("sparse", "categorical", "binary")
 
 
 @dataclasses.dataclass
-class Target:
+class ScoredOutput:
     name: str  # of the output, for messages
     index: int
-    loss: Any
+    loss: KerasLoss
     head: Head
     values: np.ndarray  # the output on the first batch
     mask: np.ndarray | None
     labels: np.ndarray  # of that batch
     weights: np.ndarray | None
-    pool: list[tuple[np.ndarray, np.ndarray | None]]  # more labels, with their weights
+    label_pool: list[tuple[np.ndarray, np.ndarray | None]]  # more labels, with their weights
 
     @property
     def loss_name(self) -> str:
@@ -69,18 +69,18 @@ class Target:
         return None if family == "hinge" or is_overlap else family
 
     @functools.cached_property
-    def pairing(self) -> StaticCheck | None:
+    def static_check(self) -> StaticCheck | None:
         """What a guarded step knows of a loss of Keras's on this output."""
         if (assumed := builtin_specs.builtin_spec(self.loss)) is None:
             return None
-        pairing = StaticCheck(assumed, self.head, self.labels.shape, self.values.shape)
+        static_check = StaticCheck(assumed, self.head, self.labels.shape, self.values.shape)
         return (
-            pairing
-            if pairing.is_readable and assumed.takes is not builtin_specs.Takes.ANYTHING
+            static_check
+            if static_check.is_readable and assumed.takes is not builtin_specs.Takes.ANYTHING
             else None
         )
 
-    def scored(self, weighted: bool = True) -> ScoredBatch:
+    def as_batch(self, weighted: bool = True) -> ScoredBatch:
         """The batch, as a stock part is handed it."""
         weights = containers.weights_handed(self.weights if weighted else None, self.mask)
         parts = self.labels, self.values, weights, self.mask
@@ -119,7 +119,7 @@ class Target:
         """The labels of the positions that count: a vector of ids, else a row a position."""
         found = []
         for labels, weights in (
-            [(self.labels, self.weights)] if self.mask is not None else self.pool
+            [(self.labels, self.weights)] if self.mask is not None else self.label_pool
         ):
             if self.spec.has_ids or self.spec.has_rows:
                 if self.spec.labels_have_class_axis and labels.ndim > 1:
@@ -138,22 +138,24 @@ class Target:
             labels = labels[(labels != ignored).all(axis=-1)]
         return labels[:, 0] if self.spec.has_ids else labels
 
-    def first_rows(self, count: int) -> "Target":
+    def first_rows(self, count: int) -> "ScoredOutput":
         parts = {name: getattr(self, name) for name in ("values", "mask", "labels", "weights")}
         cut = {name: part[:count] for name, part in parts.items() if part is not None}
         return dataclasses.replace(self, **cut)
 
-    def score(self, values: np.ndarray, part: Any = None, weighted: bool = True) -> float:
+    def score(
+        self, values: np.ndarray, part: KerasLoss | KerasMetric | None = None, weighted: bool = True
+    ) -> float:
         """The loss, or a metric, on the batch's labels, were the output these values."""
         if (
             self.is_ours and self.head.kind in SOFTMAX_OR_SIGMOID
         ):  # in a step it would have the logits
             values = values.clip(1e-28, 1 - 2.0**-23)
-        y_pred, weights = passes.masked(values, self.mask), self.weights if weighted else None
+        y_pred, weights = forward_pass.masked(values, self.mask), self.weights if weighted else None
         part = self.loss if part is None else part
-        return float(np.mean(probes.score(part, self.labels, y_pred, weights, self.head)))
+        return float(np.mean(compiled_model.score(part, self.labels, y_pred, weights, self.head)))
 
-    def blind_score(self, values: np.ndarray) -> float:
+    def shuffled_score(self, values: np.ndarray) -> float:
         """The loss were each sample given another's prediction."""
         shifts = range(1, min(len(values), 4))
         return float(np.mean([self.score(np.roll(values, n, axis=0)) for n in shifts or [0]]))

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.checks import isolation
+from safelayers.checks.check_context import CheckContext, StepResult, computed_once
 from safelayers.checks.clock import OutOfTime, countdown
+from safelayers.checks.finding_text import cause_and_fix, summarize_error
 from safelayers.checks.report import Finding, NotRun, error
 from safelayers.checks.slicing import Batch
-from safelayers.checks.subject import Step, Subject, evidence
 from safelayers.checks.user_code import UserCodeError, user_code
-from safelayers.checks.wording import cause_and_fix, gist
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, native, patch_attributes
 from safelayers.guarding import optimizers, snapshots
@@ -24,50 +24,50 @@ _STEPS, _SECONDS = 20, 3.0
 _MOST_WEIGHTS_FOR_ADAM = 2**22  # its slots are memory that the planned run does not need
 
 
-class Setting(NamedTuple):
+class OptimizerSetting(NamedTuple):
     """By default, as compiled."""
 
     rate: float | None = None
     adam: bool = False  # in place of the model's own optimizer
 
 
-def rate_of(subject: Subject) -> float | None:
+def rate_of(context: CheckContext) -> float | None:
     """The learning rate, or None under a schedule."""
-    if len(optimizers.of(subject.model)) != 1:
+    if len(optimizers.of(context.model)) != 1:
         raise NotRun("the step does not have one optimizer")
-    if subject.plan.has_callback(keras.callbacks.LearningRateScheduler):
+    if context.config.has_callback(keras.callbacks.LearningRateScheduler):
         raise NotRun("a callback sets the learning rate")
-    variable = optimizers.rate_variable(subject.model.optimizer)
+    variable = optimizers.rate_variable(context.model.optimizer)
     return None if variable is None else float(variable.numpy())
 
 
-def with_adam(subject: Subject, *rates: float) -> list[Setting]:
+def with_adam(context: CheckContext, *rates: float) -> list[OptimizerSetting]:
     """None where that would cost too much memory."""
-    size = sum(math.prod(variable.shape) for variable in subject.tap.variables)
+    size = sum(math.prod(variable.shape) for variable in context.gradients.variables)
     if size > _MOST_WEIGHTS_FOR_ADAM:
         return []
-    return [Setting(rate, adam=True) for rate in rates]
+    return [OptimizerSetting(rate, adam=True) for rate in rates]
 
 
-@evidence
-def _adam(subject: Subject) -> dict[str, Any]:
+@computed_once
+def _adam(context: CheckContext) -> dict[str, Any]:
     """The model's attributes while Adam trains it."""
-    adam, step = keras.optimizers.Adam(), subject.model.train_step
-    if subject.tap.scales_loss:
+    adam, step = keras.optimizers.Adam(), context.model.train_step
+    if context.gradients.scales_loss:
         adam = keras.mixed_precision.LossScaleOptimizer(adam)
     # JAX keeps its traces by function, and must not take one optimizer's for another's.
     own = {"train_step": lambda *args: step(*args)} if native.steps == "function" else {}
-    with patch_attributes(subject.model, optimizer=adam):
-        subject.keep_optimizers()
+    with patch_attributes(context.model, optimizer=adam):
+        context.keep_optimizers()
     return {"optimizer": adam, "train_function": None, **own}
 
 
 @contextlib.contextmanager
-def running(subject: Subject, setting: Setting) -> Iterator[None]:
+def running(context: CheckContext, setting: OptimizerSetting) -> Iterator[None]:
     """Steps made inside use this setting, and are taken back at the end."""
-    subject.require_a_step()
-    model, attributes = subject.model, _adam(subject) if setting.adam else {}
-    with patch_attributes(model, **attributes), subject.taken_back():
+    context.require_a_step()
+    model, attributes = context.model, _adam(context) if setting.adam else {}
+    with patch_attributes(model, **attributes), context.rolled_back():
         if setting.rate is not None:
             optimizers.rate_variable(model.optimizer).assign(setting.rate)
         yield
@@ -76,52 +76,54 @@ def running(subject: Subject, setting: Setting) -> Iterator[None]:
 
 
 def train(
-    subject: Subject,
+    context: CheckContext,
     cycle: Iterable[Batch],
     steps: int = _STEPS,
-    enough: Callable[[list[Step]], bool] = lambda steps: False,
-) -> list[Step]:
+    enough: Callable[[list[StepResult]], bool] = lambda steps: False,
+) -> list[StepResult]:
     """Some steps, fewer if they are slow."""
     is_late, made = countdown(_SECONDS), []
     for batch in itertools.islice(itertools.cycle(cycle), steps):
-        made.append(subject.step(batch))
+        made.append(context.step(batch))
         if (len(made) >= 3 and is_late()) or made[-1].has_failed or enough(made):
             break
     return made
 
 
-@evidence
-def as_compiled(subject: Subject) -> list[Step]:
-    with running(subject, Setting()):
-        return train(subject, subject.data.batches)
+@computed_once
+def as_compiled(context: CheckContext) -> list[StepResult]:
+    with running(context, OptimizerSetting()):
+        return train(context, context.data.batches)
 
 
-def largest_move(subject: Subject) -> float:
+def largest_move(context: CheckContext) -> float:
     """Of any weight, in a step of a trial."""
-    with running(subject, Setting()):
-        steps, start = train(subject, subject.data.batches), subject.values.of
-        moves = (np.abs(snapshots.read(v) - start(v)).max(initial=0) for v in subject.tap.variables)
+    with running(context, OptimizerSetting()):
+        steps, start = train(context, context.data.batches), context.values.of
+        moves = (
+            np.abs(snapshots.read(v) - start(v)).max(initial=0) for v in context.gradients.variables
+        )
         return float(max(moves, default=0)) / len(steps)
 
 
-def with_origin(subject: Subject, symptom: str, cycle: list[Batch], steps: int = 1) -> Finding:
+def with_origin(context: CheckContext, symptom: str, cycle: list[Batch], steps: int = 1) -> Finding:
     """The error for a NaN, and where a guarded run of these steps says that it is born."""
     cause = "A loss or a gradient is NaN or inf."
     fix = "Look for a log, root or division that can meet 0, and add an epsilon."
     try:
-        subject.clock.require_time()
-        with isolation.model_kept(subject.model, subject.values):
-            guard(subject.model, stock_parts=False)
+        context.clock.require_time()
+        with isolation.model_kept(context.model, context.values):
+            guard(context.model, stock_parts=False)
             for batch in itertools.islice(itertools.cycle(cycle), steps):
-                subject.clock.require_time()
-                weighted = subject.plan.weighted(batch)
+                context.clock.require_time()
+                weighted = context.config.weighted(batch)
                 with user_code():
-                    subject.model.train_on_batch(*weighted)
+                    context.model.train_on_batch(*weighted)
     except OutOfTime:
         pass  # The finding stands without its origin.
     except UserCodeError as stopped:
         if isinstance(stopped.failure, SafeLayersError):
             cause, fix = cause_and_fix(stopped.failure)
         else:
-            cause += f" The search for its origin met {gist(stopped.failure):.200}"
+            cause += f" The search for its origin met {summarize_error(stopped.failure):.200}"
     return error(f"{symptom} {cause}", fix)

@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safelayers.checks.passes import Call, Pass
-from safelayers.checks.subject import Subject
-from safelayers.checks.wording import describe
+from safelayers.checks.check_context import CheckContext
+from safelayers.checks.finding_text import describe
+from safelayers.checks.forward_pass import ForwardPass, LayerRecord
 from safelayers.frameworks import introspection
 
 
-def tolerance(subject: Subject) -> float:
+def tolerance(context: CheckContext) -> float:
     """What rounding may change, relative to the largest value."""
-    layers = introspection.layers_in(subject.model)
+    layers = introspection.layers_in(context.model)
     return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
 
 
-def gap(a: np.ndarray, b: np.ndarray, tolerance: float) -> float:
+def max_difference(a: np.ndarray, b: np.ndarray, tolerance: float) -> float:
     """The largest difference, or 0 if that may be rounding."""
     if a.shape != b.shape:
         return np.inf
@@ -27,11 +27,13 @@ def gap(a: np.ndarray, b: np.ndarray, tolerance: float) -> float:
     return largest if largest > tolerance * np.abs(a).max() else 0.0
 
 
-def output_gap(a: Pass, b: Pass, tolerance: float) -> float:
-    return max(gap(x, y, tolerance) for x, y in zip(a.outputs, b.outputs, strict=True))
+def max_output_difference(a: ForwardPass, b: ForwardPass, tolerance: float) -> float:
+    return max(max_difference(x, y, tolerance) for x, y in zip(a.outputs, b.outputs, strict=True))
 
 
-def parting(a: Pass, b: Pass, differ: Callable[[np.ndarray, np.ndarray], float]) -> Call | None:
+def first_divergence(
+    a: ForwardPass, b: ForwardPass, differ: Callable[[np.ndarray, np.ndarray], float]
+) -> LayerRecord | None:
     """The first layer to give another output, unless its input differed already."""
     for one, other in zip(a.calls, b.calls, strict=False):
         if differ(one.y, other.y):
@@ -39,5 +41,5 @@ def parting(a: Pass, b: Pass, differ: Callable[[np.ndarray, np.ndarray], float])
     return None
 
 
-def place(call: Call | None) -> str:
+def describe_call(call: LayerRecord | None) -> str:
     return "an operation outside the layers" if call is None else describe(call.layer)

@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import feeds, slicing
+from safelayers.checks import data_sampling, slicing
+from safelayers.checks.check_context import CheckContext, computed_once
 from safelayers.checks.report import NotRun
 from safelayers.checks.slicing import Batch
-from safelayers.checks.subject import Subject, evidence
 from safelayers.checks.user_code import user_code
 from safelayers.models.fit_arguments import class_ids
 
 
 @dataclasses.dataclass
-class Census:
+class RowHashes:
     inputs: np.ndarray  # a hash of each row's; 0 if they are all zeros
     keys: np.ndarray  # and of its inputs and labels together
     ids: list[np.ndarray | None]  # for each array of labels, if it has one class a row
-    gap: str  # why not all rows were read, or empty
+    unread_reason: str  # why not all rows were read, or empty
 
 
 @functools.lru_cache(8)
@@ -61,7 +61,7 @@ def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ordered[starts], np.diff(starts, append=len(keys))
 
 
-def _count(batch: Batch) -> tuple[Any, ...]:
+def _hash_batch(batch: Batch) -> tuple[Any, ...]:
     x, y = slicing.leaves(batch.x), slicing.leaves(batch.y)
     if not Batch(batch.x, batch.y).is_aligned:
         raise NotRun("the inputs do not have one row a sample")
@@ -69,64 +69,66 @@ def _count(batch: Batch) -> tuple[Any, ...]:
     return inputs, inputs + hashes(y, len(x)) if y else inputs, *map(classes_of, y)
 
 
-def _only_repeats(counted: list[tuple[Any, ...]]) -> bool:
+def _only_repeats(hashed: list[tuple[Any, ...]]) -> bool:
     """Whether the later half of these batches has no row that the earlier one lacks."""
-    keys = [each[1] for each in counted]
+    keys = [each[1] for each in hashed]
     earlier, all_ = (distinct(np.concatenate(x))[0] for x in (keys[: len(keys) // 2], keys))
     return len(earlier) == len(all_)
 
 
-def _take(
-    sample: feeds.Sample, an_epoch: int | None, epochs: int, is_late: Callable[[], bool]
-) -> Census:
+def _hash_rows(
+    sample: data_sampling.DataSample, an_epoch: int | None, epochs: int, is_late: Callable[[], bool]
+) -> RowHashes:
     """Of a stream, as many batches as the run takes."""
-    counted: list[tuple[Any, ...]] = []
-    gap, steps = "", an_epoch * epochs if an_epoch and sample.is_stream else None
+    hashed: list[tuple[Any, ...]] = []
+    unread_reason, steps = "", an_epoch * epochs if an_epoch and sample.is_stream else None
     if steps is None and sample.is_endless:
-        steps, gap = len(sample.seen), "the data has no end, and its steps were not given"
+        steps, unread_reason = len(sample.seen), "the data has no end, and its steps were not given"
     try:
         with contextlib.closing(batch for batch in sample.walk()) as batches:
             for done, batch in enumerate(itertools.islice(batches, steps)):
                 if done and is_late():
-                    gap = "the time ran out before all rows were read"
+                    unread_reason = "the time ran out before all rows were read"
                     break
                 is_due = steps and an_epoch and done > 2 * an_epoch and done.bit_count() == 1
-                if is_due and _only_repeats(counted):
+                if is_due and _only_repeats(hashed):
                     break
-                counted.append(_count(batch))
+                hashed.append(_hash_batch(batch))
     except NotRun as reason:
-        if not counted:
+        if not hashed:
             raise
-        gap = str(reason)
-    inputs, keys, *ids = zip(*counted, strict=True)
+        unread_reason = str(reason)
+    inputs, keys, *ids = zip(*hashed, strict=True)
     columns = [None if any(x is None for x in parts) else np.concatenate(parts) for parts in ids]
-    return Census(np.concatenate(inputs), np.concatenate(keys), columns, gap)
+    return RowHashes(np.concatenate(inputs), np.concatenate(keys), columns, unread_reason)
 
 
-def classes_of(labels: Any) -> Any:
+def classes_of(labels: object) -> np.ndarray | None:
     return class_ids(labels) if isinstance(labels, np.ndarray) else None
 
 
-def classes(subject: Subject, place: int) -> list[tuple[Any, str]]:
+def classes(context: CheckContext, place: int) -> list[tuple[np.ndarray | None, str]]:
     """For each side, the class of every row in one array of labels, and what was not read."""
-    sides = subject.both_sides
-    if any(side.is_stream for side in sides):
-        return [(each.ids[place], each.gap) for each in of_both_sides(subject)]
-    return [(classes_of(slicing.leaves(side.seen[0].y)[place]), "") for side in sides]
+    splits = context.both_splits
+    if any(side.is_stream for side in splits):
+        return [(each.ids[place], each.unread_reason) for each in of_both_splits(context)]
+    return [(classes_of(slicing.leaves(side.seen[0].y)[place]), "") for side in splits]
 
 
-@evidence
-def of_both_sides(subject: Subject) -> tuple[Census, Census]:
+@computed_once
+def of_both_splits(context: CheckContext) -> tuple[RowHashes, RowHashes]:
     """Of training and of validation. Reading gets less than half of the time that is left."""
-    plan, held_out = subject.plan, subject.held_out
-    if any(side.is_stream for side in (subject.data, held_out)):
-        subject.clock.require_time()
-    if held_out.dataset is not None and held_out.dataset is not plan.validation_data:
+    config, held_out = context.config, context.held_out
+    if any(side.is_stream for side in (context.data, held_out)):
+        context.clock.require_time()
+    if held_out.dataset is not None and held_out.dataset is not config.validation_data:
         # In `fit`, `take` and `skip` of one shuffle never see the same pass of it. Copies would.
         for _ in range(2):
             with user_code():
                 next(iter(held_out.dataset))
-    validation = _take(held_out, plan.validation_steps, 1, subject.clock.share(1 / 8))
+    validation = _hash_rows(held_out, config.validation_steps, 1, context.clock.share(1 / 8))
     # An epoch that is shorter than the data goes on where the last one ended.
-    an_epoch = plan.steps_per_epoch if subject.data.length is None else None
-    return _take(subject.data, an_epoch, plan.epochs or 1, subject.clock.share(1 / 3)), validation
+    an_epoch = config.steps_per_epoch if context.data.length is None else None
+    return _hash_rows(
+        context.data, an_epoch, config.epochs or 1, context.clock.share(1 / 3)
+    ), validation

@@ -1,16 +1,16 @@
 """Layers and exceptions, in the words of a finding."""
 
 import re
-from typing import Any
 
 from safelayers.errors import SafeLayersError
+from safelayers.frameworks import KerasLayer
 
 
-def describe(layer: Any) -> str:
+def describe(layer: KerasLayer) -> str:
     return f"layer '{layer.name}' ({type(layer).__name__})"
 
 
-def gist(failure: BaseException) -> str:
+def summarize_error(failure: BaseException) -> str:
     """An exception's own words, without the stack and the arguments that Keras adds."""
     text = re.sub(r"\x1b\[\d+m|\u200b", "", str(failure))
     text = re.split(
@@ -27,5 +27,5 @@ def gist(failure: BaseException) -> str:
 
 def cause_and_fix(failure: BaseException) -> tuple[str, str]:
     """An error of ours ends in its fix. The cause is empty if there is only one sentence."""
-    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", gist(failure))
+    *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", summarize_error(failure))
     return " ".join(cause), fix

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import census, feeds, probes, slicing
-from safelayers.checks.layer_kinds import looks_up_ids, multiplies
+from safelayers.checks import compiled_model, data_sampling, row_hashes, slicing
+from safelayers.checks.check_context import CheckContext
+from safelayers.checks.finding_text import describe
+from safelayers.checks.layer_kinds import has_kernel, is_embedding
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.subject import Subject
 from safelayers.checks.user_code import UserCodeError
-from safelayers.checks.wording import describe
 from safelayers.frameworks import keras, tree
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.inputs import dataset_inspection
@@ -26,8 +26,8 @@ _NORMALISERS = (
 )
 
 
-def unknown_rank(subject: Subject) -> Iterator[Finding]:
-    if "unknown rank" in subject.data_fault:
+def unknown_rank(context: CheckContext) -> Iterator[Finding]:
+    if "unknown rank" in context.data_error:
         yield error(
             "The dataset's elements have an unknown rank, as after tf.numpy_function or "
             "tf.py_function, so layers and losses cannot be built on them.",
@@ -36,25 +36,25 @@ def unknown_rank(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def unbatched_data(subject: Subject) -> Iterator[Finding]:
-    fault, source = subject.data_fault, subject.source.x
+def unbatched_data(context: CheckContext) -> Iterator[Finding]:
+    fault, source = context.data_error, context.source.x
     if not fault and is_dataset(source) and dataset_inspection.is_never_batched(source):
         try:
-            failure = subject.opening.failure
+            failure = context.first_step.failure
         except UserCodeError as unbuilt:
             failure = unbuilt.failure
         if failure is not None and "shape" in str(failure):
-            fault = f"The dataset is not batched: the model fails on {subject.batch.shapes}."
+            fault = f"The dataset is not batched: the model fails on {context.batch.shapes}."
     if "batched" in fault:
         yield error(fault, "Batch it once: Dataset.from_tensor_slices((x, y)).batch(32)")
 
 
-def unreadable_data(subject: Subject) -> Iterator[Finding]:
-    if subject.data_fault and not subject.found("unknown_rank", "unbatched_data"):
+def unreadable_data(context: CheckContext) -> Iterator[Finding]:
+    if context.data_error and not context.found("unknown_rank", "unbatched_data"):
         yield error(
-            f"Reading the data fails. {subject.data_fault}",
+            f"Reading the data fails. {context.data_error}",
             "Pad the rows to one length, or feed them through safelayers.data.pipeline."
-            if "inhomogeneous" in subject.data_fault
+            if "inhomogeneous" in context.data_error
             else "Mend the data until next(iter(dataset)), or x[:32] and y[:32], give one batch.",
         )
 
@@ -65,21 +65,21 @@ def _shuffles_between_epochs(source: Any) -> bool:
     return bool(names & {"shuffle", "permutation", "randperm", "sample"})
 
 
-def sorted_labels(subject: Subject) -> Iterator[Finding]:
-    data = subject.data
-    if (not data.is_stream and subject.plan.shuffle) or subject.stateful_layers:
+def sorted_labels(context: CheckContext) -> Iterator[Finding]:
+    data = context.data
+    if (not data.is_stream and context.config.shuffle) or context.stateful_layers:
         return  # fit shuffles arrays, and a stateful model needs its order
     for column in zip(*(slicing.leaves(batch.y) for batch in data.seen), strict=False):
-        parts = [part for part in map(census.classes_of, column) if part is not None]
+        parts = [part for part in map(row_hashes.classes_of, column) if part is not None]
         if len(parts) < max(len(column), 1 + data.is_stream):
             continue
         ids = np.concatenate(parts)
         shares = np.unique(ids, return_counts=True)[1] / len(ids)
         changes, expected = np.count_nonzero(np.diff(ids)), (len(ids) - 1) * (1 - shares @ shares)
         if (expected >= 10 and changes < 0.2 * expected) or (len(shares) == 1 and len(ids) >= 1000):
-            if {t.family for t in subject.known_targets} == {"regression"}:
+            if {scored.family for scored in context.known_scored_outputs} == {"regression"}:
                 return  # a series of whole numbers
-            if _shuffles_between_epochs(subject.source.x):
+            if _shuffles_between_epochs(context.source.x):
                 raise NotRun("the data is shuffled only while fit runs")
             order = (
                 f"labels come sorted: in {len(ids)} samples the class changes {changes} times, so "
@@ -103,8 +103,8 @@ def _fingerprints(batches: list[slicing.Batch]) -> list[int]:
     )
 
 
-def repeated_augmentation(subject: Subject) -> Iterator[Finding]:
-    data, source = subject.data, subject.source.x
+def repeated_augmentation(context: CheckContext) -> Iterator[Finding]:
+    data, source = context.data, context.source.x
     if data.disturbed:
         raise NotRun("the dataset is too large to copy (its shuffle has moved on by one pass)")
     if data.is_stream and data.dataset is None:
@@ -118,7 +118,9 @@ def repeated_augmentation(subject: Subject) -> Iterator[Finding]:
             "Cache first: dataset.cache().shuffle(...).map(augment)",
         )
     elif source.cardinality() != -1:  # an endless dataset is never started anew
-        again, _ = feeds.first_batches(data.dataset, subject.reading_seconds, len(data.seen))
+        again, _ = data_sampling.first_batches(
+            data.dataset, context.reading_seconds, len(data.seen)
+        )
         count = min(len(again), len(data.seen))
         first, second = _fingerprints(data.seen[:count]), _fingerprints(again[:count])
         if len(first) >= 8 and first == second:
@@ -130,13 +132,13 @@ def repeated_augmentation(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def recompilation(subject: Subject) -> Iterator[Finding]:
-    seen = subject.data.seen
+def recompilation(context: CheckContext) -> Iterator[Finding]:
+    seen = context.data.seen
     shapes = {tuple(shape[1:] for shape in batch.shapes) for batch in seen}
     if len({batch.size for batch in seen}) > 0.5 * len(seen):
         shapes = {batch.shapes for batch in seen}
     many = len(shapes) >= max(9, 0.2 * len(seen)) or len(shapes) >= max(6, 0.75 * len(seen))
-    if many and probes.compiles_each_shape(subject.model):
+    if many and compiled_model.compiles_each_shape(context.model):
         yield warning(
             f"{len(seen)} batches have {len(shapes)} different shapes, and XLA compiles the step "
             "anew for each.",
@@ -145,12 +147,14 @@ def recompilation(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def nonfinite_data(subject: Subject) -> Iterator[Finding]:
-    batch = subject.data.not_finite
+def nonfinite_data(context: CheckContext) -> Iterator[Finding]:
+    batch = context.data.not_finite
     if batch is None:
         return
-    step = subject.first_step(batch)
-    if math.isfinite(step.loss) and (subject.tap.scales_loss or np.isfinite(step.peaks).all()):
+    step = context.step_from_start(batch)
+    if math.isfinite(step.loss) and (
+        context.gradients.scales_loss or np.isfinite(step.peaks).all()
+    ):
         return  # masked, or filled in by the model
     for name, part in zip(("inputs", "labels", "sample weights"), batch, strict=True):
         for x in slicing.leaves(part):
@@ -165,18 +169,18 @@ def nonfinite_data(subject: Subject) -> Iterator[Finding]:
                 )
 
 
-def embedding_range(subject: Subject) -> Iterator[Finding]:
-    inputs = slicing.leaves(subject.batch.x)
-    for place, call in enumerate(subject.inference.calls):
-        if not looks_up_ids(layer := call.layer):
+def embedding_range(context: CheckContext) -> Iterator[Finding]:
+    inputs = slicing.leaves(context.batch.x)
+    for place, call in enumerate(context.inference_pass.calls):
+        if not is_embedding(layer := call.layer):
             continue
         ids = [call.x]
         for index, x in enumerate(inputs):  # fed directly, so the rest of the data can tell too
             if _is_fed(x, call.x):
-                seen = (batch for side in subject.sides for batch in side.seen)
+                seen = (batch for side in context.splits for batch in side.seen)
                 ids += [slicing.sampled(slicing.leaves(batch.x)[index]) for batch in seen]
         if len(ids) == 1 and call.x.dtype.kind != "f" and not call.x.any():
-            ids += _before_the_cast(subject, place)
+            ids += _before_the_cast(context, place)
         ids = [x for x in ids if x.size]
         low, high = min(float(np.nanmin(x)) for x in ids), max(float(np.nanmax(x)) for x in ids)
         fractions = any(x.dtype.kind == "f" and (x % 1 > 0).any() for x in ids)
@@ -200,15 +204,15 @@ def embedding_range(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _before_the_cast(subject: Subject, place: int) -> list[np.ndarray]:
+def _before_the_cast(context: CheckContext, place: int) -> list[np.ndarray]:
     """The fractions behind ids that are all 0, if larger inputs give ids in proportion."""
 
     def ids_at(factor: int) -> np.ndarray:
         def scaled(x: Any) -> Any:
             return x * factor if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x
 
-        calls = subject.forward(tree.map_structure(scaled, subject.batch.x)).calls
-        usual = subject.inference.calls[place].x
+        calls = context.forward(tree.map_structure(scaled, context.batch.x)).calls
+        usual = context.inference_pass.calls[place].x
         # Larger inputs may take another path through the model, which shows nothing.
         return (
             calls[place].x if place < len(calls) and calls[place].x.shape == usual.shape else usual
@@ -226,18 +230,18 @@ def _is_fed(x: Any, ids: np.ndarray) -> bool:
     return is_numbers and np.array_equal(np.trunc(x).ravel(), np.trunc(ids).ravel())
 
 
-def input_scale(subject: Subject) -> Iterator[Finding]:
-    calls = subject.typical.calls
-    raw = [x for x in slicing.leaves(subject.batch.x) if getattr(x.dtype, "kind", "O") in "iuf"]
+def input_scale(context: CheckContext) -> Iterator[Finding]:
+    calls = context.typical_pass.calls
+    raw = [x for x in slicing.leaves(context.batch.x) if getattr(x.dtype, "kind", "O") in "iuf"]
     largest = max((np.abs(np.nan_to_num(x.astype("float32"))).max() for x in raw), default=1.0)
-    weighted = [i for i, call in enumerate(calls) if multiplies(call.layer)]
+    weighted = [i for i, call in enumerate(calls) if has_kernel(call.layer)]
     for i in weighted:
         layer, x = calls[i].layer, calls[i].x
         if i != weighted[0] and not (largest > _LARGE and any(_holds(x, part) for part in raw)):
             continue
         x = x.astype("float64")
-        if calls[i].x_mask is not None and calls[i].x_mask.shape == x.shape[: calls[i].x_mask.ndim]:
-            x = x[calls[i].x_mask.astype(bool)]
+        if (mask := calls[i].x_mask) is not None and mask.shape == x.shape[: mask.ndim]:
+            x = x[mask.astype(bool)]
         if not layer.trainable or not x.size or x.ndim < 2:
             continue
         sizes = np.sqrt(np.mean(np.square(x.reshape(-1, x.shape[-1])), axis=0))
@@ -245,7 +249,7 @@ def input_scale(subject: Subject) -> Iterator[Finding]:
         tiny = i == weighted[0] and 0 < np.abs(x).max() < _TINY
         following = any(isinstance(call.layer, _NORMALISERS) for call in calls[i + 1 : i + 2])
         evened = following and sizes.max() < 100 * np.median(sizes)
-        if (tiny or (large and not evened)) and not subject.is_trained:
+        if (tiny or (large and not evened)) and not context.is_trained:
             yield warning(
                 f"The inputs are badly scaled: {describe(layer)} gets values from {x.min():.3g} to "
                 f"{x.max():.3g}, but its weights start out made for values of about 1.",

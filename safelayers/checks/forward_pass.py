@@ -8,9 +8,12 @@ import keras as keras3
 import numpy as np
 
 from safelayers.checks import isolation
-from safelayers.checks.layer_kinds import looks_up_ids
+from safelayers.checks.layer_kinds import is_embedding
 from safelayers.checks.user_code import UserCodeError, hook_code, user_code
 from safelayers.frameworks import (
+    KerasLayer,
+    KerasModel,
+    KerasVariable,
     Tensor,
     check_support,
     dtype_of,
@@ -33,24 +36,24 @@ from safelayers.reading.head_inference import Head
 
 
 @dataclasses.dataclass
-class Call:
+class LayerRecord:
     """One call of a layer: its first input and first output, and their masks."""
 
-    layer: Any
+    layer: KerasLayer
     inputs: int  # how many tensors it was given
-    x: Any
-    y: Any
-    x_mask: Any
-    y_mask: Any
+    x: np.ndarray
+    y: np.ndarray
+    x_mask: np.ndarray | None
+    y_mask: np.ndarray | None
 
 
 @dataclasses.dataclass
-class Pass:
+class ForwardPass:
     """All in NumPy. The calls are in the order in which they ended."""
 
     structure: Any  # the outputs, nested as the model gave them
-    masks: list[Any]
-    calls: list[Call]
+    masks: list[np.ndarray | None]
+    calls: list[LayerRecord]
     has_added_losses: bool
 
     @property
@@ -74,7 +77,7 @@ def masked(values: np.ndarray, mask: np.ndarray | None) -> Tensor:
     return tensor
 
 
-def _array(x: Any) -> Any:
+def _array(x: Tensor | None) -> np.ndarray | None:
     if x is None:
         return None
     array = to_numpy(x)
@@ -86,14 +89,14 @@ def _dense(x: Any) -> list[Tensor]:
 
 
 @user_code()
-def build(model: Any, x: Any) -> None:
+def build(model: KerasModel, x: Any) -> None:
     if native.steps == "function":  # there each operation by itself would be compiled
         dry_runs.dry_run(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
     else:
         internals.call_as_keras_does(model, tensors(x), False)
 
 
-def keeps_rows(model: Any, x: Any, rows: int) -> bool:
+def keeps_rows(model: KerasModel, x: Any, rows: int) -> bool:
     """Whether the model takes so many rows, and gives as many."""
 
     def sizes(x: Any) -> set[int]:
@@ -106,15 +109,15 @@ def keeps_rows(model: Any, x: Any, rows: int) -> bool:
         return False
 
 
-def heads(model: Any, x: Any) -> list[Head]:
+def heads(model: KerasModel, x: Any) -> list[Head]:
     """What each output is made of in training."""
     return outputs.model_heads(model, tensors(x), True)
 
 
-class Forward:
+class ForwardRunner:
     """Runs one built model as `predict` or `fit` would call it, on its current weights."""
 
-    def __init__(self, model: Any, record: bool = True, eager: bool = False) -> None:
+    def __init__(self, model: KerasModel, record: bool = True, eager: bool = False) -> None:
         self.model, self.eager = model, eager or model.run_eagerly
         self.layers = introspection.user_layers(model) if record else []
         self._programs: dict[Any, tuple[Callable[..., Any], list[Any]]] = {}
@@ -124,31 +127,31 @@ class Forward:
         x: Any,
         training: bool = False,
         reseed: bool = False,
-        nudges: dict[int, np.ndarray] | None = None,
-    ) -> Pass:
-        """`reseed` draws other random numbers. `nudges` are added to the outputs of those calls."""
-        x, nudges = tensors(x), tensors(nudges or {})
+        perturbations: dict[int, np.ndarray] | None = None,
+    ) -> ForwardPass:
+        """`reseed` draws other random numbers. `perturbations` are added to the outputs of those calls."""
+        x, perturbations = tensors(x), tensors(perturbations or {})
         variables, values = self._state(reseed)
-        key = training, tuple(nudges), tuple(tuple(leaf.shape) for leaf in _dense(x))
+        key = training, tuple(perturbations), tuple(tuple(leaf.shape) for leaf in _dense(x))
         if key not in self._programs:
             facts: list[Any] = []
 
             steady = {id(v) for v in self.model.weights if v.trainable}  # be their layer frozen
             changing = [v for v in isolation.training_state(self.model) if id(v) not in steady]
 
-            def run(values: Any, x: Any, nudges: Any) -> Any:
+            def run(values: Any, x: Any, perturbations: Any) -> Any:
                 with snapshots.stateless(changing, list(zip(variables, values, strict=True))):
-                    return self._record(x, training, nudges, facts)
+                    return self._record(x, training, perturbations, facts)
 
             self._programs[key] = check_support.for_few_calls(run, self.eager), facts
         program, facts = self._programs[key]
         with user_code():
-            structure, masks, arrays = tree.map_structure(_array, program(values, x, nudges))
+            structure, masks, arrays = tree.map_structure(_array, program(values, x, perturbations))
         *callers, has_added_losses = facts
-        made = [Call(layer, count, *map(arrays.get, keys)) for layer, count, keys in callers]
-        return Pass(structure, masks, made, has_added_losses)
+        made = [LayerRecord(layer, count, *map(arrays.get, keys)) for layer, count, keys in callers]
+        return ForwardPass(structure, masks, made, has_added_losses)
 
-    def _state(self, reseed: bool) -> tuple[list[Any], list[Any]]:
+    def _state(self, reseed: bool) -> tuple[list[KerasVariable], list[Tensor]]:
         """Keras 3's variables, and the values that they have in this pass."""
         own = [v for v in self.model.variables if isinstance(v, keras3.Variable)]
         variables = list({id(v): v for v in [*random_state.shared_states(), *own]}.values())
@@ -159,10 +162,12 @@ class Forward:
             for v in variables
         ]
 
-    def _record(self, x: Any, training: bool, nudges: dict[int, Tensor], facts: list[Any]) -> Any:
+    def _record(
+        self, x: Any, training: bool, perturbations: dict[int, Tensor], facts: list[Any]
+    ) -> Any:
         facts.clear()
         trace = native.current_trace()
-        seen: list[tuple[Any, int, Tensor, Tensor, Tensor]] = []
+        seen: list[tuple[KerasLayer, int, Tensor, Tensor, Tensor]] = []
 
         def on_call(call: LayerCall) -> Any:
             with hook_code():
@@ -170,7 +175,7 @@ class Forward:
                     [call.args, {k: v for k, v in call.kwargs.items() if "mask" not in k}]
                 )
                 masks = _dense([call.kwargs.get("mask"), [get_mask(x) for x in given[:1]]])
-            if looks_up_ids(call.layer) and call.args and given:
+            if is_embedding(call.layer) and call.args and given:
                 # The ids are clipped, or the framework's error would come before our finding.
                 ids = ops.clip(ops.cast(call.args[0], "int32"), 0, call.layer.input_dim - 1)
                 call.args = ids, *call.args[1:]
@@ -180,8 +185,8 @@ class Forward:
                 if not given or not (made := _dense(result)) or native.current_trace() is not trace:
                     return result
                 y = made[0]
-                if len(seen) in nudges:
-                    y = y + ops.cast(nudges[len(seen)], dtype_of(y))
+                if len(seen) in perturbations:
+                    y = y + ops.cast(perturbations[len(seen)], dtype_of(y))
                     set_mask(y, get_mask(made[0]))
                     result = tree.map_structure(lambda leaf: y if leaf is made[0] else leaf, result)
                 seen.append((call.layer, len(given), given[0], y, masks[0] if masks else None))

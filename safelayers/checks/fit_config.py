@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.checks import feeds, slicing
+from safelayers.checks import data_sampling, slicing
 from safelayers.checks.slicing import Batch
 from safelayers.checks.user_code import user_code
 from safelayers.errors import SafeLayersError
@@ -18,7 +18,7 @@ DEFAULT_BATCH_SIZE = 32
 
 
 @dataclasses.dataclass
-class Plan:
+class FitConfig:
     data: Batch
     batch_size: int | None
     epochs: int | None
@@ -33,10 +33,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         x, y, weights = self.data
-        feeds.check_readable(x)
+        data_sampling.check_readable(x)
         if self.validation_data is not None:
-            feeds.check_readable(self.validation_data)
-        if feeds.is_stream(x) and (y is not None or weights is not None):
+            data_sampling.check_readable(self.validation_data)
+        if data_sampling.is_stream(x) and (y is not None or weights is not None):
             raise SafeLayersError(
                 "check got a dataset and also y or sample_weight. As for fit, the dataset holds "
                 "those."
@@ -67,14 +67,14 @@ class Plan:
         return bool(self.split) or self.validation_data is not None
 
     def training(self) -> Batch:
-        if not self.split or feeds.is_stream(self.data.x):
+        if not self.split or data_sampling.is_stream(self.data.x):
             return self.data
         with user_code():
             return slicing.split(self.data, self.split)[0]
 
     def validation(self) -> Batch:
         data = self.validation_data
-        if data is None and feeds.is_stream(self.data.x):
+        if data is None and data_sampling.is_stream(self.data.x):
             raise SafeLayersError(
                 "validation_split cannot divide a dataset. Pass validation_data, such as the "
                 "second part of safelayers.data.split(dataset, 0.2, seed=0)."
@@ -95,7 +95,7 @@ class Plan:
         given = tree.flatten(getattr(self.callbacks, "callbacks", self.callbacks))
         return any(isinstance(callback, kind) for callback in given)
 
-    def steps_an_epoch(self, sample: feeds.Sample) -> int | None:
+    def steps_an_epoch(self, sample: data_sampling.DataSample) -> int | None:
         if self.steps_per_epoch or sample.is_stream:
             return self.steps_per_epoch or sample.length
         return math.ceil(sample.seen[0].size / (self.batch_size or DEFAULT_BATCH_SIZE))

@@ -3,13 +3,20 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.checks import isolation, passes
+from safelayers.checks import forward_pass, isolation
+from safelayers.checks.slicing import Batch
 from safelayers.checks.user_code import UserCodeError, hook_code, user_code
 from safelayers.frameworks import (
+    KerasLayer,
+    KerasLoss,
+    KerasMetric,
+    KerasModel,
+    KerasOptimizer,
+    KerasVariable,
     Metric,
     Tensor,
     check_support,
@@ -34,12 +41,12 @@ from safelayers.reading.head_inference import Head
 _STEP_METHODS = ("train_step", "compute_step", "compute_loss", "compute_loss_and_updates")
 
 
-def has_own_objective(model: Any) -> bool:
+def has_own_objective(model: KerasModel) -> bool:
     """Whether the user wrote the step or its loss."""
     return introspection.overrides(model, *_STEP_METHODS)
 
 
-def has_own_parts(model: Any) -> bool:
+def has_own_parts(model: KerasModel) -> bool:
     """Whether the user wrote a compiled loss or metric."""
     metrics = containers.given_metrics(internals.metric_container(model))
     given = (x for x in [*tree.flatten(model.loss), *metrics] if callable(x))
@@ -49,11 +56,11 @@ def has_own_parts(model: Any) -> bool:
     )
 
 
-def has_metrics(model: Any) -> bool:
+def has_metrics(model: KerasModel) -> bool:
     return bool(containers.given_metrics(internals.metric_container(model)))
 
 
-def has_own_layers(model: Any) -> bool:
+def has_own_layers(model: KerasModel) -> bool:
     layers = [model, *introspection.user_layers(model)]
     return any(
         introspection.is_custom(type(x)) or isinstance(x, keras.layers.Lambda) for x in layers
@@ -65,11 +72,11 @@ def loss_in(logs: dict[str, Any]) -> float:
     return sum(float(np.mean(logs[name])) for name in names)
 
 
-def compiles_each_shape(model: Any) -> bool:
+def compiles_each_shape(model: KerasModel) -> bool:
     return bool(model.jit_compile) and native.steps != "queue"
 
 
-def build_optimizer(model: Any) -> None:
+def build_optimizer(model: KerasModel) -> None:
     if model.optimizer is None or not model.trainable_variables:
         return
     strategy = getattr(model, "distribute_strategy", None)
@@ -77,10 +84,10 @@ def build_optimizer(model: Any) -> None:
         internals.build_optimizer(model.optimizer, model.trainable_variables)
 
 
-class GradientTap:
+class GradientRecorder:
     """Reads the largest element of each gradient that an optimizer is given, under XLA too."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: KerasModel) -> None:
         self.model = model
         self.variables = list(model.trainable_variables)
         self.places = {id(v): i for i, v in enumerate(self.variables)}
@@ -88,14 +95,14 @@ class GradientTap:
         self.connected: set[int] = set()  # and of those whose gradient was not None
         self.peaks = check_support.Outlet(len(self.variables))
 
-    def _tapped(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_apply(self, optimizer: KerasOptimizer, apply: Any, *args: Any, **kwargs: Any) -> Any:
         gradients, variables, run = internals.read_update(optimizer, apply, *args, **kwargs)
         self._read(gradients, variables)
         return run(gradients)
 
-    def _tapped_stateless(
+    def _on_stateless_apply(
         self,
-        optimizer: Any,
+        optimizer: KerasOptimizer,
         apply: Callable[..., Any],
         optimizer_variables: Any,
         grads: Any,
@@ -105,7 +112,7 @@ class GradientTap:
         return apply(optimizer_variables, grads, trainable_variables)
 
     @hook_code()
-    def _read(self, gradients: list[Any], variables: list[Any]) -> None:
+    def _read(self, gradients: list[Tensor | None], variables: list[KerasVariable]) -> None:
         pairs = zip(gradients, variables, strict=False)
         known = {self.places[id(v)]: g for g, v in pairs if id(v) in self.places}
         given = {place: optimizers.dense_values(g) for place, g in known.items() if g is not None}
@@ -125,9 +132,9 @@ class GradientTap:
         divisor = float(to_numpy(internals.loss_scale(self.model.optimizer))) if scaled else 1.0
         stateless = native.steps == "function"
         wrapper, method = (
-            (self._tapped_stateless, "stateless_apply")
+            (self._on_stateless_apply, "stateless_apply")
             if stateless
-            else (self._tapped, internals.apply)
+            else (self._on_apply, internals.apply)
         )
         with wrap_method(optimizers.of(self.model), wrapper, method, all_threads=True), user_code():
             self.model.reset_metrics()
@@ -137,7 +144,7 @@ class GradientTap:
 
 
 @contextlib.contextmanager
-def flags_seen(layers: list[Any]) -> Iterator[dict[int, bool]]:
+def record_training_flags(layers: list[KerasLayer]) -> Iterator[dict[int, bool]]:
     """For the id of each of these layers that runs, whether it ever does so in training mode."""
     seen: dict[int, bool] = {}
 
@@ -154,7 +161,7 @@ def flags_seen(layers: list[Any]) -> Iterator[dict[int, bool]]:
 
 
 @contextlib.contextmanager
-def handovers_seen(model: Any) -> Iterator[list[bool]]:
+def record_loss_arguments(model: KerasModel) -> Iterator[list[bool]]:
     """For each call of the compiled loss, whether it got the batch's labels and the outputs."""
     seen: list[bool] = []
     known: list[Any] = []
@@ -174,24 +181,24 @@ def handovers_seen(model: Any) -> Iterator[list[bool]]:
         known.extend(tree.flatten(result))
         return result
 
-    def scored(*args: Any) -> Any:
+    def compiled_loss(*args: Any) -> Any:
         if all(part is not None for part in args[:2]):
             seen.append(all(any(x is k for k in known) for x in tree.flatten(args[:2])))
         return score(*args)
 
     with (
         patch_attributes(model, train_step=step),
-        patch_attributes(container, **{name: scored}),
+        patch_attributes(container, **{name: compiled_loss}),
         record_calls([model], on_call, all_threads=True, instance_calls=True),
     ):
         yield seen
 
 
-def build_by_step(model: Any, batch: Any, values: snapshots.Values) -> None:
+def build_by_step(model: KerasModel, batch: Batch, values: snapshots.Values) -> None:
     """Build the layers that only a hand-written step calls."""
     if hasattr(model, "_safe_prepare_step"):
         with user_code():
-            model._safe_prepare_step(passes.tensors(tuple(batch)), False)
+            model._safe_prepare_step(forward_pass.tensors(tuple(batch)), False)
         return
     with user_code():  # tf_keras raises for the variables of a model that is not built.
         state = isolation.training_state(model)
@@ -204,7 +211,7 @@ def build_by_step(model: Any, batch: Any, values: snapshots.Values) -> None:
         model.train_function = None
 
 
-def trace_open_batch(model: Any, x: Any, y: Any) -> None:
+def trace_open_batch(model: KerasModel, x: Any, y: Any) -> None:
     """Run the model and its loss on a batch of unknown size, where `fit` would."""
 
     def run(x: Any, y: Any) -> None:
@@ -212,10 +219,21 @@ def trace_open_batch(model: Any, x: Any, y: Any) -> None:
 
     if native.steps == "graph" and not model.run_eagerly:
         with dry_runs.as_dry_run(), user_code():
-            check_support.trace_with_open_batch(run, *passes.tensors((x, y)))
+            check_support.trace_with_open_batch(run, *forward_pass.tensors((x, y)))
 
 
-def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[Any, ...]]:
+class LossInput(NamedTuple):
+    """A compiled loss gets these labels and sample weights for one of the flat outputs."""
+
+    loss: KerasLoss
+    labels: np.ndarray
+    output_index: int
+    weights: np.ndarray | None
+
+
+def losses(
+    model: KerasModel, y: Any, result: forward_pass.ForwardPass, weights: Any
+) -> list[LossInput]:
     """`(loss, labels, index of the output, sample weights)` for each compiled loss."""
     container = internals.loss_container(model)
     if container is None or y is None:
@@ -223,23 +241,29 @@ def losses(model: Any, y: Any, result: passes.Pass, weights: Any) -> list[tuple[
     if not container.built:
         # Keras builds the container before the loss can fail, and other rules report a failure.
         with contextlib.suppress(UserCodeError), dry_runs.as_dry_run(), user_code():
-            internals.compiled_loss(model, passes.tensors(y), passes.tensors(result.structure))
+            internals.compiled_loss(
+                model, forward_pass.tensors(y), forward_pass.tensors(result.structure)
+            )
     places = {id(output): index for index, output in enumerate(result.outputs)}
     with user_code():  # The labels may be nested otherwise than the outputs.
         rows = internals.compiled_losses(model, y, result.structure, weights)
     return [
-        (loss, labels, places[id(output)], weight)
+        LossInput(loss, labels, places[id(output)], weight)
         for loss, labels, output, weight in rows
         if id(output) in places and labels is not None
     ]
 
 
-def weighs_every_output(model: Any, result: passes.Pass, scored: int) -> bool:
+def weighs_every_output(
+    model: KerasModel, result: forward_pass.ForwardPass, scored_count: int
+) -> bool:
     weights = check_support.loss_weights(model)
-    return scored >= len(result.outputs) and not any(weight == 0 for weight in weights)
+    return scored_count >= len(result.outputs) and not any(weight == 0 for weight in weights)
 
 
-def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool]]:
+def metrics(
+    model: KerasModel, result: forward_pass.ForwardPass, index: int
+) -> list[tuple[KerasMetric, bool]]:
     """The compiled metrics of one output, and whether each is weighted. A step must have run."""
     groups = check_support.metrics_of(model, result.structure, index)
     return [
@@ -250,9 +274,15 @@ def metrics(model: Any, result: passes.Pass, index: int) -> list[tuple[Any, bool
     ]
 
 
-def score(part: Any, y: Any, y_pred: Tensor, weights: Any, head: Head) -> np.ndarray:
+def score(
+    part: KerasLoss | KerasMetric,
+    y: np.ndarray,
+    y_pred: Tensor,
+    weights: np.ndarray | None,
+    head: Head,
+) -> np.ndarray:
     """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
-    y, weights = passes.tensors((y, weights))
+    y, weights = forward_pass.tensors((y, weights))
     ours = isinstance(part, SafeLoss | Metric)
     with setting(outputs.script, iter([head])), user_code():
         y, y_pred, weights = check_support.as_handed_over(y, y_pred, weights, reads_mask=ours)

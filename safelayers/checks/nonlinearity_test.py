@@ -8,14 +8,14 @@ import numpy as np
 _COMPONENTS, _FEW_ROWS = 16, 20
 
 
-def errors(
-    x: np.ndarray, y: np.ndarray, classes: bool, bent_head: bool
+def fit_errors(
+    x: np.ndarray, y: np.ndarray, classes: bool, monotonic_head: bool
 ) -> tuple[float, float] | None:
     """Those of a linear fit and of a bent one, if the second is clearly less.
 
     `y` has a column for each target or class. The linear fit is scored on the rows that it was
     fitted to, and the bent ones with each row left out, so chance favours the linear. With
-    `bent_head` it may end in any rising function.
+    `monotonic_head` it may end in any rising function.
     """
     x, spread = x[:, x.std(axis=0) > 0], y.var(axis=0).sum()
     columns = (x - x.mean(axis=0)) / x.std(axis=0)
@@ -37,19 +37,19 @@ def errors(
     linear = wrong(fitted)
     if classes:
         linear = min(linear, wrong(_logistic(design, y)), key=np.mean)
-    elif bent_head:
+    elif monotonic_head:
         ranks = fitted.argsort(axis=0).argsort(axis=0)
         linear = min(linear, wrong(np.take_along_axis(np.sort(y, axis=0), ranks, 0)), key=np.mean)
     views = [x[:, :_COMPONENTS]]
     if _COMPONENTS < columns.shape[1] < len(x) / 5:  # a bend in a few would drown in the components
         bends = np.abs(columns) - np.abs(columns).mean(axis=0)
-        telling = np.square(bends.T @ (y - fitted)).sum(axis=1).argsort()[-4:]
-        views.append(np.column_stack([columns[:, telling], fitted[:, :4] / np.sqrt(spread)]))
-    bent = min((wrong(fit) for view in views for fit in _bent_fits(view, y)), key=np.mean)
-    gain = linear - bent
+        informative = np.square(bends.T @ (y - fitted)).sum(axis=1).argsort()[-4:]
+        views.append(np.column_stack([columns[:, informative], fitted[:, :4] / np.sqrt(spread)]))
+    curved = min((wrong(fit) for view in views for fit in _curved_fits(view, y)), key=np.mean)
+    gain = linear - curved
     is_sure = gain.mean() > 3 * gain.std() / np.sqrt(len(gain))
-    is_large = gain.mean() > 0.02 and bent.mean() < 0.7 * linear.mean()
-    return (float(linear.mean()), float(bent.mean())) if is_sure and is_large else None
+    is_large = gain.mean() > 0.02 and curved.mean() < 0.7 * linear.mean()
+    return (float(linear.mean()), float(curved.mean())) if is_sure and is_large else None
 
 
 def _components(x: np.ndarray) -> np.ndarray:
@@ -70,7 +70,7 @@ def _logistic(design: np.ndarray, y: np.ndarray) -> np.ndarray:
     return logits
 
 
-def _bent_fits(x: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray]:
+def _curved_fits(x: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray]:
     """Each row's prediction from the others: by its neighbours, and by hinges and products."""
     lengths = np.square(x).sum(1)
     distances = lengths[:, None] + lengths - 2 * x @ x.T

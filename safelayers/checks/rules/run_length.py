@@ -1,0 +1,185 @@
+"""A run that is too short for its statistics, or for its optimizer."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from safelayers.checks import trial_runs
+from safelayers.checks.check_context import CheckContext
+from safelayers.checks.finding_text import describe
+from safelayers.checks.forward_pass import LayerRecord
+from safelayers.checks.report import Finding, NotRun, warning
+from safelayers.checks.trial_runs import OptimizerSetting
+from safelayers.frameworks import KerasOptimizer, keras
+from safelayers.guarding import optimizers, snapshots
+
+_NEGLIGIBLE_SHARE = 1e-3  # of the statistics that a layer starts with
+# A run that learns within the first number of steps is only short. No cure gets over the second.
+_PATIENCE, _LONGEST_TRIAL = 200, 500
+_MIN_STEPS = 20  # fewer steps are not expected to show anything
+_MIN_GAIN = 0.025  # of the loss, gained over predictions that ignore the input
+
+
+def _planned_steps(context: CheckContext) -> tuple[int, int]:
+    """The steps of the run, and of one epoch."""
+    config = context.config
+    if config.epochs is None or config.epochs <= config.initial_epoch:
+        raise NotRun("no epochs were given")
+    if (steps := config.steps_an_epoch(context.data)) is None:
+        raise NotRun("the length of an epoch is not known: pass steps_per_epoch")
+    return steps * (config.epochs - config.initial_epoch), steps
+
+
+def stale_statistics(context: CheckContext) -> Iterator[Finding]:
+    if not context.uses_batch_statistics:
+        return
+    (steps, an_epoch), calls = _planned_steps(context), context.typical_pass.calls
+    stale = {}
+    for index, call in enumerate(calls):
+        if isinstance(layer := call.layer, keras.layers.BatchNormalization) and layer.trainable:
+            left = layer.momentum ** (steps * sum(other.layer is layer for other in calls))
+            has_moving_input = any(other.layer.trainable_weights for other in calls[:index])
+            if 0.05 < left < 1 and _is_stale(call, left, has_moving_input):
+                stale[id(layer)] = layer, left
+    if stale:
+        layer, left = next(iter(stale.values()))
+        others = f" (and {len(stale) - 1} more)" if len(stale) > 1 else ""
+        needed = max(math.log(_NEGLIGIBLE_SHARE, x.momentum) for x, _ in stale.values())
+        suited = math.floor(1e3 * _NEGLIGIBLE_SHARE ** (1 / steps)) / 1e3
+        epochs = math.ceil(needed / an_epoch) + context.config.initial_epoch
+        yield warning(
+            f"The run has {steps} steps. At momentum={layer.momentum:g}, the moving statistics of "
+            f"{describe(layer)}{others} will then still be {left:.0%} what they are now. Inference "
+            "uses them, so validation and predictions will be off, however well it trains.",
+            f"Pass BatchNormalization momentum={suited:g}, or train for epochs={epochs}.",
+        )
+
+
+def _is_stale(call: LayerRecord, left: float, has_moving_input: bool) -> bool:
+    """Whether inference would scale this input otherwise than training, with `left` of the old."""
+    layer = call.layer
+    axes = np.ravel(layer.axis) % call.x.ndim
+    old_mean, old_variance = (
+        snapshots.read(v).ravel() for v in (layer.moving_mean, layer.moving_variance)
+    )
+    x, y = (np.moveaxis(v, axes, range(-len(axes), 0)) for v in (call.x, call.y))
+    x, y = x.reshape(-1, len(old_mean)), y.reshape(-1, len(old_mean))
+    mean, variance = x.mean(axis=0, dtype="float64"), x.var(axis=0, dtype="float64")
+    gamma = snapshots.read(layer.gamma).ravel() if layer.scale else 1
+    beta = snapshots.read(layer.beta).ravel() if layer.center else 0
+    in_inference = (x[:64] - old_mean) / np.sqrt(old_variance + layer.epsilon) * gamma + beta
+    if np.any(gamma) and np.allclose(y[:64], in_inference, rtol=2e-3, atol=2e-3):
+        return False  # it is called with training=False, and is meant to keep them
+    if left > 0.5 and has_moving_input and not old_mean.any():
+        return True
+    spread = np.sqrt(variance + layer.epsilon)
+    used = np.sqrt(variance + left * (old_variance - variance) + layer.epsilon)
+    off = np.sqrt(np.mean((left * (old_mean - mean) / used) ** 2 + (spread / used - 1) ** 2))
+    return bool(off > 0.15 + 2 * left / math.sqrt(len(call.x)))  # the batch is only a sample
+
+
+class _Progress(NamedTuple):
+    loss: float
+    shuffled_loss: float  # the loss were each sample given another's prediction
+
+    @property
+    def gain(self) -> float:
+        return (self.shuffled_loss - self.loss) / max(abs(self.shuffled_loss), 1e-12)
+
+
+def _progress(context: CheckContext) -> _Progress:
+    scores = [
+        [
+            (scored.score(scored.values), scored.shuffled_score(scored.values))
+            for scored in scored_outputs
+        ]
+        for batch in context.data.batches
+        if (scored_outputs := context.scored_outputs_on(batch))
+    ]
+    return _Progress(*np.mean(scores, axis=0).sum(axis=0))
+
+
+def _progress_after(
+    context: CheckContext, setting: OptimizerSetting, steps: int, enough: float = math.inf
+) -> _Progress:
+    """Where training stands after so many steps, or once it has gained `enough`."""
+    with trial_runs.running(context, setting):
+        for done, batch in enumerate(itertools.islice(context.data.training_batches(), steps), 1):
+            if context.step(batch).has_failed:
+                return _Progress(math.nan, math.nan)
+            is_due = done >= 8 and done.bit_count() == 1 and enough < math.inf
+            if is_due and (progress := _progress(context)).gain >= enough:
+                return progress
+        return _progress(context)
+
+
+def slow_run(context: CheckContext) -> Iterator[Finding]:
+    (steps, an_epoch), rate = _planned_steps(context), trial_runs.rate_of(context)
+    context.scored_outputs  # noqa: B018
+    context.skip_if_found(*context.errors, "input_scale", "learning_rate", "linear_model")
+    if context.is_trained or context.stateful_layers:
+        return
+    if context.batch.size < 2:
+        raise NotRun("the batch has no rows to vary")
+    context.require_a_step()
+    start = _progress(context)
+    tried, enough = _PATIENCE, start.gain + _MIN_GAIN
+    planned = _progress_after(context, OptimizerSetting(), tried, enough)
+    if not planned.gain < enough and _MIN_STEPS <= steps < _PATIENCE:
+        # It would learn in the end, but may end on a plateau, or too soon for a low rate.
+        is_low = rate is not None and rate < optimizers.default_rate(context.model.optimizer) / 3
+        tried, enough = steps, start.gain + _MIN_GAIN / (1 if is_low else 6)
+        planned = _progress_after(context, OptimizerSetting(), tried, enough)
+    if (
+        not planned.gain < enough
+        or (remedy := _best_setting(context, rate, steps, planned)) is None
+    ):
+        return
+    setting, length, improved = remedy
+    if steps > tried:
+        tried, planned = steps, _progress_after(context, OptimizerSetting(), steps, enough)
+        if not planned.gain < enough or improved.loss > 0.75 * planned.loss:
+            return
+    elif length > tried < _PATIENCE:
+        return  # it is only short
+    epochs = math.ceil(length / an_epoch) + context.config.initial_epoch
+    longer = f", and train for epochs={epochs}" if length > steps else ""
+    yield warning(
+        f"The run is too slow for its {steps} steps. In {tried} the loss went from "
+        f"{start.loss:.3g} to {planned.loss:.3g}, and predictions that ignore the input give "
+        f"{planned.shuffled_loss:.3g}. With {_as_code(context, setting)} it was "
+        f"{improved.loss:.3g} after {length}.",
+        f"Compile with {_as_code(context, setting)}{longer}.",
+    )
+
+
+def _best_setting(
+    context: CheckContext, rate: float | None, steps: int, planned: _Progress
+) -> tuple[OptimizerSetting, int, _Progress] | None:
+    """The setting that does best in the planned steps, or else in a small multiple of them."""
+    is_adam = type(optimizers.inner(context.model.optimizer)) is keras.optimizers.Adam
+    rates = [0.003, 0.01, 0.03, 0.1]
+    if is_adam and rate is not None:
+        settings = [OptimizerSetting(faster) for faster in rates if faster > 2 * rate]
+    else:
+        own = (
+            [] if rate is None else [OptimizerSetting(float(f"{rate * n:.2g}")) for n in (10, 100)]
+        )
+        settings = [*own, *trial_runs.with_adam(context, *rates)]
+    length = min(steps, _LONGEST_TRIAL)
+    while True:
+        results = [(each, length, _progress_after(context, each, length)) for each in settings]
+        remedies = [x for x in results if x[2].gain >= 0.25 and x[2].loss <= 0.75 * planned.loss]
+        if remedies or length >= _PATIENCE / 2:
+            return min(remedies, key=lambda remedy: remedy[2].loss, default=None)
+        length *= 3
+
+
+def _as_code(context: CheckContext, setting: OptimizerSetting) -> str:
+    optimizer: KerasOptimizer = optimizers.inner(context.model.optimizer)
+    if setting.adam:
+        return f"keras.optimizers.Adam(learning_rate={setting.rate:g})"
+    return f"learning_rate={setting.rate:g} for {type(optimizer).__name__}"
