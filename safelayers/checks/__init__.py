@@ -1,4 +1,4 @@
-"""`check`: finds the silent faults of a Keras program by running it on a few batches."""
+"""`check` finds the silent faults of a Keras program by running it on a few batches."""
 
 import contextlib
 import dataclasses
@@ -47,7 +47,7 @@ def check(
     validation_freq: Any = 1,
     *,
     seconds: float | None = 30,
-    max_queue_size: int = 10,  # these three are tf_keras's
+    max_queue_size: int = 10,  # This and the next two are arguments of tf_keras's `fit`.
     workers: int = 1,
     use_multiprocessing: bool = False,
 ) -> Report:

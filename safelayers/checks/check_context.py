@@ -1,4 +1,6 @@
-"""The program under examination, and the evidence about it. Each piece is gathered once."""
+"""The context gives rules the model, the data, and passes and steps that are each made
+only once.
+"""
 
 import contextlib
 import dataclasses
@@ -36,7 +38,10 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def computed_once(compute: Callable[["CheckContext"], T]) -> Callable[["CheckContext"], T]:
-    """Gather once for each subject, and remember a failure too."""
+    """Cache a result on the context, since many rules need it.
+
+    A failure of the program is cached too.
+    """
 
     @functools.wraps(compute)
     def cached(context: "CheckContext") -> T:
@@ -54,7 +59,7 @@ def computed_once(compute: Callable[["CheckContext"], T]) -> Callable[["CheckCon
 
 @dataclasses.dataclass
 class StepResult:
-    """One training step: its loss, the peak of each gradient, or what it raised."""
+    """A step result holds the loss and each gradient's largest element, or what the step raised."""
 
     batch: Batch
     loss: float = math.nan
@@ -67,12 +72,15 @@ class StepResult:
 
 
 class CheckContext:
+    """A rule asks the context for all that it needs of the program that is being checked."""
+
     def __init__(self, model: KerasModel, config: FitConfig, clock: Clock) -> None:
         self.model, self.config, self.clock, self.source = model, config, clock, config.data
-        self.values = snapshots.Values()  # the one copy of the weights and the optimizers' state
+        # This is the one copy of the weights and the optimizers' state.
+        self.values = snapshots.Values()
         self._restorers: list[snapshots.Undo] = []
         self.results: dict[Callable[..., object], Any] = {}
-        self.findings: list[Finding] = []  # so far
+        self.findings: list[Finding] = []  # Each rule can see the findings of those before it.
 
     def release(self) -> None:
         """Free the copies at once. A failure's traceback would hold them until a collection."""
@@ -88,7 +96,9 @@ class CheckContext:
         return [finding.code for finding in self.findings if finding.severity == "error"]
 
     def skip_if_found(self, *codes: str) -> None:
-        """Leave out a rule that would only see the symptoms of one of these findings."""
+        """Raise `NotRun` after one of these findings, since the rule would only see its
+        symptoms.
+        """
         if self.found(*codes):
             raise NotRun("an earlier finding must be mended first")
 
@@ -122,7 +132,7 @@ class CheckContext:
     @property
     @computed_once
     def data_error(self) -> str:
-        """Why the data cannot be read as batches, if it cannot."""
+        """Return why the data cannot be read as batches, or an empty string if it can."""
         try:
             self._sample = self._read(self.config.training())
         except (UserCodeError, SafeLayersError) as error:
@@ -130,7 +140,9 @@ class CheckContext:
         return ""
 
     def _takes_rows(self, batch: Batch, rows: int) -> bool:
-        """Whether a step is sure to work on so many rows of a batch, whatever size was planned."""
+        """Tell whether a step is sure to work on so many rows of a batch, whatever size was
+        planned.
+        """
         model = self.model
         if (
             self._declared_size
@@ -143,7 +155,7 @@ class CheckContext:
     @property
     @computed_once
     def held_out(self) -> DataSample:
-        """The validation data."""
+        """Return a sample of the validation data."""
         if not self.config.is_validated:
             raise NotRun("no validation_data or validation_split was given")
         self.data  # noqa: B018
@@ -154,7 +166,7 @@ class CheckContext:
 
     @property
     def splits(self) -> list[DataSample]:
-        """The data, and the validation data if that has the same form."""
+        """Return the training data, and the validation data too if that has the same form."""
         with contextlib.suppress(NotRun):
             if slicing.are_alike(self.batch, self.held_out.batches[0]):
                 return [self.data, self.held_out]
@@ -162,7 +174,9 @@ class CheckContext:
 
     @property
     def both_splits(self) -> list[DataSample]:
-        """For a rule that compares them."""
+        """Return the training and the validation data, or raise `NotRun` if they cannot be
+        compared.
+        """
         self.held_out  # noqa: B018
         if len(splits := self.splits) < 2:
             raise NotRun("the validation data does not have the form of the training data")
@@ -177,16 +191,18 @@ class CheckContext:
     @property
     @computed_once
     def batch(self) -> Batch:
-        """The batch that most rules look at: one free of NaN, if there is one."""
+        """Return the batch that most rules look at: one free of NaN, if there is one."""
         clean = (batch for batch in self.data.batches if not len(slicing.bad_rows(batch)))
         return next(clean, self.data.batches[0])
 
     def _build(self) -> None:
         if not self._is_built:
-            with contextlib.suppress(UserCodeError):  # a hand-written step may never call the model
+            # A hand-written step may never call the model.
+            with contextlib.suppress(UserCodeError):
                 forward_pass.build(self.model, self.batch.x)
         if not self._is_built and compiled_model.has_own_objective(self.model):
-            with contextlib.suppress(UserCodeError):  # the survey will meet the same failure
+            # The first step will meet the same failure, and report it.
+            with contextlib.suppress(UserCodeError):
                 compiled_model.build_by_step(self.model, self.batch, self.values)
 
     @property
@@ -194,7 +210,7 @@ class CheckContext:
         return all(layer.built for layer in [self.model, *self.layers])
 
     def keep_optimizers(self) -> None:
-        """Build the model's optimizer, and note what it starts from."""
+        """Build the model's optimizer, and save its state so that steps can be rolled back."""
         trainers = optimizers.of(self.model)
         if len(trainers) == 1:
             compiled_model.build_optimizer(self.model)
@@ -204,7 +220,7 @@ class CheckContext:
 
     @contextlib.contextmanager
     def rolled_back(self) -> Iterator[None]:
-        """Puts the model back at the start of training."""
+        """Put the model back at the start of training when the block ends."""
         self.clock.require_time()
         try:
             yield
@@ -229,7 +245,9 @@ class CheckContext:
     @property
     @computed_once
     def inference_pass(self) -> ForwardPass:
-        """This pass and the typical one are made however late it is: most rules need no more."""
+        """Return a pass in inference. It is made however late it is, since most rules
+        need no more.
+        """
         try:
             return self._forward(self.batch.x)
         except UserCodeError as error:
@@ -252,7 +270,9 @@ class CheckContext:
     @property
     @computed_once
     def typical_pass(self) -> ForwardPass:
-        """A pass with the activations of training, which new moving statistics do not give."""
+        """Return a pass with the activations of training, which untrained moving statistics do not
+        give.
+        """
         inference = self.inference_pass
         return self._forward(self.batch.x, True) if self.uses_batch_statistics else inference
 
@@ -280,16 +300,20 @@ class CheckContext:
         ]
 
     def scored_outputs_on(self, batch: Batch) -> list[ScoredOutput]:
-        """From a new typical pass, with the weights as they are now."""
+        """Return the scored outputs of a new pass on this batch, with the weights as they
+        are now.
+        """
         return self.scored_outputs_of(batch, self.forward(batch.x, self.uses_batch_statistics))
 
     def scored_outputs_with(self, labels: Sequence[Batch]) -> list[ScoredOutput]:
-        """The targets, with these labels as their pool."""
+        """Return the scored outputs, with these labels as their `label_pool`."""
         self.scored_outputs  # noqa: B018
         return self.scored_outputs_of(self.batch, self.typical_pass, labels)
 
     def in_validation(self, scored: ScoredOutput) -> list[ScoredOutput]:
-        """That target with the validation labels as its pool, if they can be read as its own."""
+        """Return this output with the validation labels as its pool, or nothing if they do not fit
+        it.
+        """
         for side in self.splits[1:] if scored.mask is None else ():
             for other in self.scored_outputs_with(side.labels):
                 fits = scored.spec.has_ids or scored.units == 1
@@ -316,7 +340,7 @@ class CheckContext:
     @property
     @computed_once
     def scored_outputs(self) -> list[ScoredOutput]:
-        """The outputs that a compiled loss scores."""
+        """Return the outputs that a compiled loss scores."""
         result = self.typical_pass
         if compiled_model.has_own_objective(self.model) and not (
             self.first_step and any(self.loss_got_outputs)
@@ -329,7 +353,7 @@ class CheckContext:
 
     @property
     def known_scored_outputs(self) -> list[ScoredOutput]:
-        """The targets, for a rule that can do without them."""
+        """Return the scored outputs, or none, for a rule that can do without them."""
         try:
             return self.scored_outputs
         except (NotRun, UserCodeError):
@@ -338,7 +362,9 @@ class CheckContext:
     @property
     @computed_once
     def is_trained(self) -> bool:
-        """Whether the predictions suit their own labels far better than those of other samples."""
+        """Tell whether the predictions suit their own labels far better than those of other
+        samples.
+        """
         with contextlib.suppress(NotRun, UserCodeError):
             return any(
                 scored.score(scored.values) < 0.7 * scored.shuffled_score(scored.values)
@@ -369,7 +395,7 @@ class CheckContext:
     @property
     @computed_once
     def first_step(self) -> StepResult:
-        """The first step, on the batch that most rules look at."""
+        """Return the first step, on the batch that most rules look at."""
         self.gradients  # noqa: B018
         # A SafeModel follows the layers' calls itself, and has settled the flags by then.
         watched = [] if isinstance(self.model, SafeModel) else introspection.sublayers(self.model)
@@ -384,7 +410,7 @@ class CheckContext:
     @property
     @computed_once
     def first_steps(self) -> list[StepResult]:
-        """A first step on each batch, or on fewer if they are slow."""
+        """Return a first step on each batch, or on fewer if they are slow."""
         steps = [self.first_step]
         limits = countdown(_FIRST_STEPS_SECONDS), self.clock.share(1 / 8)
         for batch in self.data.batches:

@@ -1,4 +1,4 @@
-"""The time that `check` may take."""
+"""The clock enforces the time limit of `check`."""
 
 import math
 import time
@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 
 class OutOfTime(BaseException):
-    """No `Exception`: a rule takes those for failures of the program."""
+    """The time has run out.
+
+    This is no `Exception`, so that it never passes for the program's failure.
+    """
 
 
 class Clock:
@@ -18,18 +21,24 @@ class Clock:
         return time.monotonic() - self._start
 
     def require_time(self) -> None:
-        """Before each pass, step or other long piece of work."""
+        """Raise `OutOfTime` if none is left.
+
+        Call this before each pass, step or other long piece of work.
+        """
         if self.passed >= self.seconds:
             raise OutOfTime
 
     def share(self, fraction: float) -> Callable[[], bool]:
-        """Tells when that part of the time which is left now has gone."""
+        """Return a function that tells when this fraction of the remaining time has gone."""
         end = self.passed + fraction * (self.seconds - self.passed)
         return lambda: self.passed >= end
 
 
 def countdown(seconds: float) -> Callable[[], bool]:
-    """Tells when so long has been spent working. A busy machine gets ten times as long."""
+    """Return a function that tells when so long has been spent working.
+
+    A busy machine gets ten times as long.
+    """
     wall, work = time.monotonic(), time.process_time()
 
     def is_over() -> bool:

@@ -1,4 +1,4 @@
-"""A model's own training step, with its gradients and flags in view; its losses and metrics."""
+"""This module runs a compiled model's own step, losses and metrics, and records what they get."""
 
 import contextlib
 import inspect
@@ -42,12 +42,12 @@ _STEP_METHODS = ("train_step", "compute_step", "compute_loss", "compute_loss_and
 
 
 def has_own_objective(model: KerasModel) -> bool:
-    """Whether the user wrote the step or its loss."""
+    """Tell whether the user wrote the step or its loss."""
     return introspection.overrides(model, *_STEP_METHODS)
 
 
 def has_own_parts(model: KerasModel) -> bool:
-    """Whether the user wrote a compiled loss or metric."""
+    """Tell whether the user wrote a compiled loss or metric."""
     metrics = containers.given_metrics(internals.metric_container(model))
     given = (x for x in [*tree.flatten(model.loss), *metrics] if callable(x))
     return any(
@@ -85,14 +85,18 @@ def build_optimizer(model: KerasModel) -> None:
 
 
 class GradientRecorder:
-    """Reads the largest element of each gradient that an optimizer is given, under XLA too."""
+    """The recorder reads the largest element of each gradient that an optimizer is given, under XLA
+    too.
+    """
 
     def __init__(self, model: KerasModel) -> None:
         self.model = model
         self.variables = list(model.trainable_variables)
         self.places = {id(v): i for i, v in enumerate(self.variables)}
-        self.offered: set[int] = set()  # the places of those that went to an optimizer
-        self.connected: set[int] = set()  # and of those whose gradient was not None
+        # These are the indices of the variables that went to an optimizer.
+        self.offered: set[int] = set()
+        # These are the indices of those whose gradient was not None.
+        self.connected: set[int] = set()
         self.peaks = check_support.Outlet(len(self.variables))
 
     def _on_apply(self, optimizer: KerasOptimizer, apply: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +131,9 @@ class GradientRecorder:
         return internals.loss_scale(self.model.optimizer) is not None
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> tuple[dict[str, Any], np.ndarray]:
-        """Train on one batch. Gives the logs, and a peak for each of `variables`."""
+        """Train on one batch, and return the logs and the largest gradient of each of
+        `variables`.
+        """
         scaled = self.scales_loss and check_support.APPLIES_SCALED_GRADIENTS
         divisor = float(to_numpy(internals.loss_scale(self.model.optimizer))) if scaled else 1.0
         stateless = native.steps == "function"
@@ -145,7 +151,10 @@ class GradientRecorder:
 
 @contextlib.contextmanager
 def record_training_flags(layers: list[KerasLayer]) -> Iterator[dict[int, bool]]:
-    """For the id of each of these layers that runs, whether it ever does so in training mode."""
+    """Record, by each layer's id, whether it ever runs with `training=True`.
+
+    One that never runs is absent.
+    """
     seen: dict[int, bool] = {}
 
     def on_call(call: LayerCall) -> Any:
@@ -162,7 +171,9 @@ def record_training_flags(layers: list[KerasLayer]) -> Iterator[dict[int, bool]]
 
 @contextlib.contextmanager
 def record_loss_arguments(model: KerasModel) -> Iterator[list[bool]]:
-    """For each call of the compiled loss, whether it got the batch's labels and the outputs."""
+    """Record, for each call of the compiled loss, whether it got the batch's labels and the
+    outputs.
+    """
     seen: list[bool] = []
     known: list[Any] = []
     container = internals.loss_container(model)
@@ -234,7 +245,7 @@ class LossInput(NamedTuple):
 def losses(
     model: KerasModel, y: Any, result: forward_pass.ForwardPass, weights: Any
 ) -> list[LossInput]:
-    """`(loss, labels, index of the output, sample weights)` for each compiled loss."""
+    """Pair each compiled loss with its labels, output and weights, as Keras would."""
     container = internals.loss_container(model)
     if container is None or y is None:
         return []
@@ -264,7 +275,10 @@ def weighs_every_output(
 def metrics(
     model: KerasModel, result: forward_pass.ForwardPass, index: int
 ) -> list[tuple[KerasMetric, bool]]:
-    """The compiled metrics of one output, and whether each is weighted. A step must have run."""
+    """Return the compiled metrics of one output, and whether each is weighted.
+
+    A step must have run.
+    """
     groups = check_support.metrics_of(model, result.structure, index)
     return [
         (m, weighted)
@@ -281,7 +295,7 @@ def score(
     weights: np.ndarray | None,
     head: Head,
 ) -> np.ndarray:
-    """The value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
+    """Return the value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
     y, weights = forward_pass.tensors((y, weights))
     ours = isinstance(part, SafeLoss | Metric)
     with setting(outputs.script, iter([head])), user_code():

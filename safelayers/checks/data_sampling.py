@@ -1,4 +1,6 @@
-"""A few batches of whatever `fit` takes, read so that training later sees the same data."""
+"""This module reads a few batches of whatever `fit` takes, so that training later sees the same
+data.
+"""
 
 import contextlib
 import copy
@@ -31,7 +33,7 @@ from safelayers.frameworks import keras, stack
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.inputs import dataset_inspection, stream_state
 
-BATCHES = 4  # that the model is run on
+BATCHES = 4  # The model is run on this many batches.
 READ_SECONDS = 1.5
 _READ_BATCHES, _READ_VALUES = 200, 2**25
 _COPIED_VALUES, _LIGHT_ROWS = 2**26, 1024
@@ -40,25 +42,27 @@ _BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 2**19, 2000
 
 @dataclasses.dataclass
 class DataSample:
-    batches: list[Batch]  # of one shape, for the model to run on
-    seen: list[Batch]  # a stream's batches in its order; for arrays, all of them as one
-    labels: list[Batch]  # as many labels as are cheap to look at
-    walk: Callable[[], Iterator[Batch]]  # all of the data, a piece at a time
-    not_finite: Batch | None = None  # rows that hold NaN or inf
+    batches: list[Batch]  # The model runs on these, which all have one shape.
+    seen: list[Batch]  # These are a stream's batches in order, or all arrays as one batch.
+    labels: list[Batch]  # These are as many labels as are cheap to look at.
+    walk: Callable[[], Iterator[Batch]]  # This reads all of the data, a piece at a time.
+    not_finite: Batch | None = None  # These rows hold NaN or inf.
     is_stream: bool = False
-    length: int | None = None  # of a stream, in batches
+    length: int | None = None  # A stream has this many batches.
     is_endless: bool = False
-    fixed_size: bool = False  # whether every batch of `fit` has one size
-    dataset: Any = None  # a tf.data.Dataset that may be read freely
-    disturbed: bool = False  # whether that is the user's own, which could not be copied
-    narrow: Batch | None = None  # one of the planned size, if `batches` have more rows
+    fixed_size: bool = False  # This tells whether every batch of `fit` has one size.
+    dataset: Any = None  # This is a tf.data.Dataset that may be read freely.
+    # This is true if `dataset` is the user's own, which could not be copied.
+    disturbed: bool = False
+    # This batch has the planned size, if `batches` were given more rows.
+    narrow: Batch | None = None
 
     def some_rows(self, most: int = _SOME_ROWS) -> list[Batch]:
-        """In order, and as many as are cheap to work on: spread over what was seen."""
+        """Return as many rows as are cheap to work on, in order and spread over what was read."""
         first = self.seen[0]
         wanted = min(max(rows_a_chunk(first), _BATCH_ROWS), most)
         if first.size > wanted and first.is_aligned:
-            # Not by a stride, which may be the period of the labels.
+            # The rows are drawn at random, since a stride may be the period of the labels.
             picks = np.random.default_rng(0).choice(first.size, wanted, replace=False)
             return [first.rows(np.sort(picks))]
         if not self.is_stream:
@@ -67,7 +71,9 @@ class DataSample:
         return self.seen[:: max(len(self.seen) // count, 1)][:count]
 
     def training_batches(self) -> Iterator[Batch]:
-        """Batches to train on, with no end, and the same ones each time."""
+        """Yield batches to train on without end. They are the same each time, so that
+        runs compare.
+        """
         first, generator = self.narrow or self.batches[0], np.random.default_rng(0)
         while True:
             for batch in self.seen:
@@ -84,7 +90,7 @@ def is_stream(x: Any) -> bool:
 
 
 def read(data: Batch, batch_size: int | None, seconds: float) -> DataSample:
-    """A stream is read for about so many `seconds` at most."""
+    """Read a sample of the data. A stream is read for about `seconds` at most."""
     x = data.x
     if not is_stream(x):
         with user_code():
@@ -107,7 +113,9 @@ def read(data: Batch, batch_size: int | None, seconds: float) -> DataSample:
 
 
 def widened(sample: DataSample) -> DataSample | None:
-    """With batches of the usual size, if its own are too small to judge by and rows are light."""
+    """Return the sample with batches of the usual size, if its own are too small to judge by and
+    its rows are cheap.
+    """
     first = sample.batches[0]
     if sample.is_stream or first.size >= _BATCH_ROWS / 2 or affordable_rows(first) < _LIGHT_ROWS:
         return None
@@ -139,7 +147,7 @@ def check_readable(x: Any) -> None:
 
 
 def _generator_recipe(generator: Any) -> tuple[Any, dict[str, Any]]:
-    """The function and the arguments that make a twin of a generator that has not begun."""
+    """Return the function and the arguments that make a copy of a generator that has not begun."""
     refusal = SafeLayersError(
         f"check got a {type(generator).__name__}, and would use up batches that training needs. "
         "Pass a generator that has not been started, a dataset, or some arrays."
@@ -149,7 +157,7 @@ def _generator_recipe(generator: Any) -> tuple[Any, dict[str, Any]]:
     code, (values, names) = generator.gi_code, stack.of_generator(generator)
     try:
         values = {k: copy.copy(v) if isinstance(v, Iterator) else v for k, v in values.items()}
-    except TypeError:  # it draws on another generator
+    except TypeError:  # An argument is another generator, which cannot be copied.
         raise refusal from None
     cells = tuple(types.CellType(values.get(name)) for name in code.co_freevars)
     # With the flags for *args and **kwargs off, every argument can go by position.
@@ -206,7 +214,7 @@ def _batch_of(element: Any) -> Batch:
 def first_batches(
     stream: Iterable[Any], seconds: float, limit: int = _READ_BATCHES
 ) -> tuple[list[Batch], bool]:
-    """As many batches as are cheap to read, and whether that was all of them."""
+    """Return as many batches as are cheap to read, and whether that was all of them."""
     batches: list[Batch] = []
     values, deadline = 0, None
     for batch in _batches(stream, limit + 1):
@@ -224,7 +232,7 @@ def first_batches(
 
 
 def affordable_rows(batch: Batch) -> int:
-    """How many rows like these are quick to run."""
+    """Return how many rows like these are quick to run."""
     return max(_BATCH_VALUES * batch.size // max(count_values(batch), 1), 4)
 
 

@@ -1,14 +1,19 @@
-"""Whether two samples of one array differ by more than chance or drift can explain."""
+"""This module tests whether two samples of one array differ by more than chance or drift can
+explain.
+"""
 
 import math
 
 import numpy as np
 
-_SURE = 4.5  # standard deviations
+_SURE = 4.5  # A difference must exceed this many standard deviations.
 
 
 def between(parts: list[list[np.ndarray]], is_split: bool) -> str | None:
-    """`parts` are the batches of one array, in training and in validation."""
+    """Describe how an array differs between training and validation, or return None.
+
+    `parts` holds its batches in each.
+    """
     by_column = len({x.shape[-1] for side in parts for x in side}) == 1 and parts[0][0].ndim > 1
     (means, squares), (other_means, other_squares) = (_moments(x, by_column) for x in parts)
     if min(len(means), len(other_means)) < 2:
@@ -43,7 +48,7 @@ def between(parts: list[list[np.ndarray]], is_split: bool) -> str | None:
 
 
 def _moments(parts: list[np.ndarray], by_column: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For each row and column (or channel), the mean and the mean square."""
+    """Return the mean and the mean square of each row and column (or channel)."""
     rows = [x.reshape(len(x), -1, x.shape[-1] if by_column else 1) for x in parts if x.size]
     means = np.concatenate([x.mean(axis=1, dtype="float64") for x in rows])
     squares = np.concatenate([np.square(x, dtype="float64").mean(axis=1) for x in rows])
@@ -60,13 +65,13 @@ def _ends(parts: list[np.ndarray]) -> tuple[float, float]:
 
 
 def _apart(a: np.ndarray, b: np.ndarray, factor: float) -> np.ndarray:
-    """The columns in which one side's usual size is that many times the other's."""
+    """Flag the columns in which one side's usual size is `factor` times the other's."""
     less, more = np.sort([np.quantile(x, 0.75, axis=0) for x in (a, b)], axis=0)
     return _ranks_differ(a, b, (more > factor * less) & (less > 0))
 
 
 def _rows_are_apart(squares: np.ndarray, other_squares: np.ndarray) -> bool:
-    """By the size of whole rows, which tells also of sparse columns, and with few rows."""
+    """Compare the sizes of whole rows, which works for sparse columns and for few rows too."""
     a, b = sorted(
         (np.sqrt(x.mean(axis=1, keepdims=True)) for x in (squares, other_squares)), key=np.median
     )
@@ -74,7 +79,9 @@ def _rows_are_apart(squares: np.ndarray, other_squares: np.ndarray) -> bool:
 
 
 def _ranks_differ(a: np.ndarray, b: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Those of these columns that the Mann-Whitney test tells apart. Outliers cannot sway it."""
+    """Flag those of these columns that the Mann-Whitney test tells apart. Outliers cannot
+    sway it.
+    """
     found, n, m = np.zeros_like(columns), len(a), len(b)
     for column in np.flatnonzero(columns)[:256]:
         ordered = np.sort(a[:, column])
@@ -84,7 +91,7 @@ def _ranks_differ(a: np.ndarray, b: np.ndarray, columns: np.ndarray) -> np.ndarr
 
 
 def is_series(x: np.ndarray) -> np.ndarray:
-    """The columns in which a row is much like the one before."""
+    """Flag the columns in which a row is much like the one before."""
     return np.square(np.diff(x, axis=0)).mean(axis=0) <= x.var(axis=0)
 
 

@@ -1,4 +1,4 @@
-"""Layers and exceptions, in the words of a finding."""
+"""This module describes layers and exceptions for the text of a finding."""
 
 import re
 
@@ -11,7 +11,7 @@ def describe(layer: KerasLayer) -> str:
 
 
 def summarize_error(failure: BaseException) -> str:
-    """An exception's own words, without the stack and the arguments that Keras adds."""
+    """Return an exception's own words, without the stack and the arguments that Keras adds."""
     text = re.sub(r"\x1b\[\d+m|\u200b", "", str(failure))
     text = re.split(
         r"(?:Call a|A)rguments received by|\[\[\{\{node|\n[\w ]+ stopped at step", text
@@ -26,6 +26,9 @@ def summarize_error(failure: BaseException) -> str:
 
 
 def cause_and_fix(failure: BaseException) -> tuple[str, str]:
-    """An error of ours ends in its fix. The cause is empty if there is only one sentence."""
+    """Split an error of ours into its cause and its last sentence, which is the fix.
+
+    The cause may be empty.
+    """
     *cause, fix = re.split(r"(?<=\.) (?=[A-Z])", summarize_error(failure))
     return " ".join(cause), fix

@@ -1,4 +1,4 @@
-"""The run that is planned: the arguments of `fit`."""
+"""`FitConfig` holds the arguments of the planned `fit`, and reads them as `fit` would."""
 
 import dataclasses
 import math
@@ -42,7 +42,7 @@ class FitConfig:
                 "those."
             )
         for name in "steps_per_epoch", "validation_steps":
-            if getattr(self, name) == -1:  # to tf_keras: until the data ends
+            if getattr(self, name) == -1:  # To tf_keras, -1 means until the data ends.
                 setattr(self, name, None)
         for name in "batch_size", "epochs", "steps_per_epoch", "validation_steps", "initial_epoch":
             value, least = getattr(self, name), int(name not in ("epochs", "initial_epoch"))
@@ -59,7 +59,10 @@ class FitConfig:
 
     @property
     def split(self) -> float:
-        """As in `fit`, `validation_data` goes first."""
+        """Return the share that is held out.
+
+        As in `fit`, `validation_data` overrules `validation_split`.
+        """
         return (self.validation_split or 0.0) if self.validation_data is None else 0.0
 
     @property
@@ -101,7 +104,9 @@ class FitConfig:
         return math.ceil(sample.seen[0].size / (self.batch_size or DEFAULT_BATCH_SIZE))
 
     def class_weights(self) -> dict[int, float] | None:
-        """None unless `class_weight` maps class ids to numbers."""
+        """Return `class_weight` as a dict from class ids to numbers, or None if it is no such
+        mapping.
+        """
         try:
             pairs = self.class_weight.items() if isinstance(self.class_weight, Mapping) else ()
             return {int(key): float(weight) for key, weight in pairs} or None
@@ -109,7 +114,7 @@ class FitConfig:
             return None
 
     def weighted(self, batch: Batch) -> Batch:
-        """With `class_weight` as sample weights, which is how `fit` applies it."""
+        """Return the batch with `class_weight` as sample weights, which is how `fit` applies it."""
         table, y = self.class_weights(), batch.y
         if not table or batch.weights is not None or not isinstance(y, np.ndarray):
             return batch

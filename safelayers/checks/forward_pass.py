@@ -1,4 +1,6 @@
-"""A forward pass that changes nothing and tells what each layer took and gave."""
+"""This module runs a forward pass that changes nothing, and records what each layer took
+and gave.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -37,10 +39,10 @@ from safelayers.reading.head_inference import Head
 
 @dataclasses.dataclass
 class LayerRecord:
-    """One call of a layer: its first input and first output, and their masks."""
+    """A layer record holds the first input and the first output of one call, and their masks."""
 
     layer: KerasLayer
-    inputs: int  # how many tensors it was given
+    inputs: int  # The layer was given this many tensors.
     x: np.ndarray
     y: np.ndarray
     x_mask: np.ndarray | None
@@ -49,9 +51,9 @@ class LayerRecord:
 
 @dataclasses.dataclass
 class ForwardPass:
-    """All in NumPy. The calls are in the order in which they ended."""
+    """A forward pass holds its results in NumPy. The calls are in the order in which they ended."""
 
-    structure: Any  # the outputs, nested as the model gave them
+    structure: Any  # These are the outputs, nested as the model gave them.
     masks: list[np.ndarray | None]
     calls: list[LayerRecord]
     has_added_losses: bool
@@ -90,14 +92,14 @@ def _dense(x: Any) -> list[Tensor]:
 
 @user_code()
 def build(model: KerasModel, x: Any) -> None:
-    if native.steps == "function":  # there each operation by itself would be compiled
+    if native.steps == "function":  # On JAX a real call would compile each operation by itself.
         dry_runs.dry_run(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
     else:
         internals.call_as_keras_does(model, tensors(x), False)
 
 
 def keeps_rows(model: KerasModel, x: Any, rows: int) -> bool:
-    """Whether the model takes so many rows, and gives as many."""
+    """Tell whether the model takes so many rows, and gives as many."""
 
     def sizes(x: Any) -> set[int]:
         return {y.shape[0] for y in _dense(internals.call_as_keras_does(model, x, False))}
@@ -110,12 +112,12 @@ def keeps_rows(model: KerasModel, x: Any, rows: int) -> bool:
 
 
 def heads(model: KerasModel, x: Any) -> list[Head]:
-    """What each output is made of in training."""
+    """Return the head of each output in training."""
     return outputs.model_heads(model, tensors(x), True)
 
 
 class ForwardRunner:
-    """Runs one built model as `predict` or `fit` would call it, on its current weights."""
+    """The runner calls one built model as `predict` or `fit` would, on its current weights."""
 
     def __init__(self, model: KerasModel, record: bool = True, eager: bool = False) -> None:
         self.model, self.eager = model, eager or model.run_eagerly
@@ -129,14 +131,19 @@ class ForwardRunner:
         reseed: bool = False,
         perturbations: dict[int, np.ndarray] | None = None,
     ) -> ForwardPass:
-        """`reseed` draws other random numbers. `perturbations` are added to the outputs of those calls."""
+        """Make one pass.
+
+        `reseed` draws other random numbers, and each of `perturbations` is added to the output of
+        the call with that index.
+        """
         x, perturbations = tensors(x), tensors(perturbations or {})
         variables, values = self._state(reseed)
         key = training, tuple(perturbations), tuple(tuple(leaf.shape) for leaf in _dense(x))
         if key not in self._programs:
             facts: list[Any] = []
 
-            steady = {id(v) for v in self.model.weights if v.trainable}  # be their layer frozen
+            # A forward pass changes no trainable weight, even if its layer is frozen.
+            steady = {id(v) for v in self.model.weights if v.trainable}
             changing = [v for v in isolation.training_state(self.model) if id(v) not in steady]
 
             def run(values: Any, x: Any, perturbations: Any) -> Any:
@@ -152,7 +159,7 @@ class ForwardRunner:
         return ForwardPass(structure, masks, made, has_added_losses)
 
     def _state(self, reseed: bool) -> tuple[list[KerasVariable], list[Tensor]]:
-        """Keras 3's variables, and the values that they have in this pass."""
+        """Return Keras 3's variables, and the values that they have in this pass."""
         own = [v for v in self.model.variables if isinstance(v, keras3.Variable)]
         variables = list({id(v): v for v in [*random_state.shared_states(), *own]}.values())
         return variables, [

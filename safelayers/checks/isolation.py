@@ -1,4 +1,4 @@
-"""What `check` puts back when it is done: the model, and all that is global and random."""
+"""This module restores the model and all global random state when `check` is done."""
 
 import contextlib
 import random
@@ -26,7 +26,9 @@ _SEED = 7
 
 @contextlib.contextmanager
 def model_kept(model: KerasModel, values: snapshots.Values, *others: Any) -> Iterator[None]:
-    """Undo all that happens to a model, its optimizer and its metrics. It traces afresh."""
+    """Undo all that happens to a model, its optimizer and its metrics. The step is traced
+    afresh.
+    """
     with snapshots.kept(model, *others, values=values, tensors=True):
         check_support.step_afresh(model)
         yield
@@ -43,7 +45,8 @@ def fixed_seeds() -> Iterator[None]:
         random.seed(_SEED)
         np.random.seed(_SEED)
         if torch := sys.modules.get("torch"):
-            stack.enter_context(torch.random.fork_rng())  # those of the GPUs too
+            # This restores the generators of the GPUs too.
+            stack.enter_context(torch.random.fork_rng())
             torch.manual_seed(_SEED)
         yield
 
@@ -51,7 +54,7 @@ def fixed_seeds() -> Iterator[None]:
 def training_state(
     model: KerasModel, trainers: Iterable[KerasOptimizer] = ()
 ) -> list[KerasVariable]:
-    """Every variable that a training step with these optimizers reads."""
+    """Return every variable that a training step with these optimizers reads."""
     variables = [
         *model.variables,
         *(v for each in trainers for v in internals.optimizer_state(each)),

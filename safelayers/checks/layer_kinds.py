@@ -1,4 +1,4 @@
-"""What a layer of Keras's does, as its class and its settings tell."""
+"""This module tells what a Keras layer does, from its class and its settings."""
 
 from safelayers.frameworks import KerasLayer, introspection, keras
 
@@ -6,7 +6,7 @@ _RANDOM = ("Dropout", "AlphaDropout", "Gaussian", "Random")
 
 
 def depends_on_training_flag(layer: KerasLayer) -> bool:
-    """Whether this is a layer of Keras's that acts otherwise in training."""
+    """Tell whether this is a layer of Keras's that acts otherwise in training."""
     if isinstance(layer, keras.layers.BatchNormalization):
         return True
     if isinstance(layer, keras.layers.RNN):
@@ -16,9 +16,9 @@ def depends_on_training_flag(layer: KerasLayer) -> bool:
 
 
 def has_kernel(layer: KerasLayer) -> bool:
-    """Whether a layer has a kernel."""
+    """Tell whether a layer has a kernel."""
     recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
-    inner = getattr(layer, "layer", layer)  # of a wrapper
+    inner = getattr(layer, "layer", layer)  # A wrapper is judged by the layer inside it.
     return recurrent or hasattr(inner, "kernel_initializer") or hasattr(inner, "forward_layer")
 
 

@@ -1,4 +1,6 @@
-"""Whether targets bend in a way that no linear model can follow, by small fits in NumPy."""
+"""This module tests, by small fits in NumPy, whether the targets curve in a way that no linear
+model can follow.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -11,10 +13,10 @@ _COMPONENTS, _FEW_ROWS = 16, 20
 def fit_errors(
     x: np.ndarray, y: np.ndarray, classes: bool, monotonic_head: bool
 ) -> tuple[float, float] | None:
-    """Those of a linear fit and of a bent one, if the second is clearly less.
+    """Return the errors of a linear fit and of a curved one, if the second is clearly less.
 
     `y` has a column for each target or class. The linear fit is scored on the rows that it was
-    fitted to, and the bent ones with each row left out, so chance favours the linear. With
+    fitted to, and the curved ones with each row left out, so chance favours the linear. With
     `monotonic_head` it may end in any rising function.
     """
     x, spread = x[:, x.std(axis=0) > 0], y.var(axis=0).sum()
@@ -30,7 +32,9 @@ def fit_errors(
 
     design = np.column_stack([x, np.ones(len(x))])
     fitted = design @ np.linalg.lstsq(design, y, rcond=None)[0]
-    if len(x) < _FEW_ROWS:  # too few to leave one out, unless as in XOR no line explains anything
+    # These rows are too few to leave one out. They count only if no line explains anything, as in
+    # XOR.
+    if len(x) < _FEW_ROWS:
         is_function = len(np.unique(x, axis=0)) == len(x) > 3
         flat = is_function and np.square(fitted - y.mean(0)).mean() < 1e-9 * spread
         return (float(1 - y.mean(0).max()) if classes else 1.0, 0.0) if flat else None
@@ -41,7 +45,8 @@ def fit_errors(
         ranks = fitted.argsort(axis=0).argsort(axis=0)
         linear = min(linear, wrong(np.take_along_axis(np.sort(y, axis=0), ranks, 0)), key=np.mean)
     views = [x[:, :_COMPONENTS]]
-    if _COMPONENTS < columns.shape[1] < len(x) / 5:  # a bend in a few would drown in the components
+    # A curve in a few columns would be lost among the principal components.
+    if _COMPONENTS < columns.shape[1] < len(x) / 5:
         bends = np.abs(columns) - np.abs(columns).mean(axis=0)
         informative = np.square(bends.T @ (y - fitted)).sum(axis=1).argsort()[-4:]
         views.append(np.column_stack([columns[:, informative], fitted[:, :4] / np.sqrt(spread)]))
@@ -71,7 +76,7 @@ def _logistic(design: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _curved_fits(x: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray]:
-    """Each row's prediction from the others: by its neighbours, and by hinges and products."""
+    """Predict each row from the others, by its neighbours, and by hinges and products."""
     lengths = np.square(x).sum(1)
     distances = lengths[:, None] + lengths - 2 * x @ x.T
     np.fill_diagonal(distances, np.inf)

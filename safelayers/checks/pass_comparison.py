@@ -1,4 +1,4 @@
-"""Whether two passes agree, and the first layer at which they part."""
+"""This module tells whether two forward passes agree, and at which layer they first differ."""
 
 from collections.abc import Callable
 
@@ -11,13 +11,13 @@ from safelayers.frameworks import introspection
 
 
 def tolerance(context: CheckContext) -> float:
-    """What rounding may change, relative to the largest value."""
+    """Return what rounding may change, relative to the largest value."""
     layers = introspection.layers_in(context.model)
     return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
 
 
 def max_difference(a: np.ndarray, b: np.ndarray, tolerance: float) -> float:
-    """The largest difference, or 0 if that may be rounding."""
+    """Return the largest difference, or 0 if that may be rounding."""
     if a.shape != b.shape:
         return np.inf
     if not a.size or a.dtype.kind != "f":
@@ -34,7 +34,7 @@ def max_output_difference(a: ForwardPass, b: ForwardPass, tolerance: float) -> f
 def first_divergence(
     a: ForwardPass, b: ForwardPass, differ: Callable[[np.ndarray, np.ndarray], float]
 ) -> LayerRecord | None:
-    """The first layer to give another output, unless its input differed already."""
+    """Return the first layer to give another output, unless its input differed already."""
     for one, other in zip(a.calls, b.calls, strict=False):
         if differ(one.y, other.y):
             return None if differ(one.x, other.x) else one

@@ -1,4 +1,4 @@
-"""What `check` gives back."""
+"""This module defines the findings and the report that `check` returns."""
 
 import dataclasses
 import html
@@ -8,7 +8,10 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One fault. `message` says where it is and gives the evidence; `fix` says what to change."""
+    """A finding is one fault.
+
+    `message` says where it is and gives the evidence; `fix` says what to change.
+    """
 
     code: str
     severity: Literal["error", "warning"]
@@ -21,7 +24,7 @@ class NotRun(Exception):
 
 
 def error(message: str, fix: str) -> Finding:
-    """A rule's finding. It gets the rule's name as its code."""
+    """Make a finding of an error. It gets the rule's name as its code."""
     return Finding("", "error", message, fix)
 
 
@@ -35,7 +38,9 @@ def _counted(count: int, noun: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The findings, causes first; the rules that passed; and those that could not run, with why."""
+    """A report lists the findings, causes first, the rules that passed, and those that could not
+    run, with why.
+    """
 
     findings: list[Finding]
     passed: list[str]
@@ -43,7 +48,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether there is no error. There may be warnings."""
+        """Tell whether there is no error. There may be warnings."""
         return all(finding.severity != "error" for finding in self.findings)
 
     def __bool__(self) -> bool:

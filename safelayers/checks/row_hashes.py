@@ -1,4 +1,4 @@
-"""A fingerprint and the classes of every row, in time that grows only with the data."""
+"""This module hashes every row and notes its class, in time that is linear in the data."""
 
 import contextlib
 import dataclasses
@@ -21,41 +21,50 @@ from safelayers.models.fit_arguments import class_ids
 
 @dataclasses.dataclass
 class RowHashes:
-    inputs: np.ndarray  # a hash of each row's; 0 if they are all zeros
-    keys: np.ndarray  # and of its inputs and labels together
-    ids: list[np.ndarray | None]  # for each array of labels, if it has one class a row
-    unread_reason: str  # why not all rows were read, or empty
+    inputs: np.ndarray  # Each row's inputs have a hash, which is 0 if they are all zeros.
+    keys: np.ndarray  # These hash each row's inputs and labels together.
+    # Each array of labels has its classes here, if it has one for each row.
+    ids: list[np.ndarray | None]
+    unread_reason: str  # This says why not all rows were read, and is empty if they were.
 
 
 @functools.lru_cache(8)
 def _factors(place: int, count: int) -> np.ndarray:
-    """Odd numbers, the first of which are the same whatever the count."""
+    """Return odd numbers, the first of which are the same whatever the count."""
     return np.random.PCG64(place).random_raw(count) | np.uint64(1)
 
 
 def _words(x: Any) -> np.ndarray:
-    """A row of integers for each row. Equal numbers of any type give the same, and 0 gives 0."""
+    """Return a row of integers for each row.
+
+    Equal numbers of any type give the same, and 0 gives 0.
+    """
     x = np.asarray(x.to_tensor() if hasattr(x, "nrows") else x)
     x = x.reshape(len(x), math.prod(x.shape[1:]))
     if x.dtype.kind in "OSU":
         texts = (text if isinstance(text, bytes) else str(text).encode() for text in x.flat)
         sums = (zlib.crc32(text) << 32 | zlib.adler32(text, 0) for text in texts)
         return np.fromiter(sums, "uint64", x.size).reshape(x.shape)
-    rounded = x.astype("float32") + np.float32(0)  # which makes 0 of -0
+    rounded = x.astype("float32") + np.float32(0)  # The addition turns -0 into 0.
     words = rounded.view("uint32").astype("uint64")
-    if x.dtype.kind in "iu" and x.itemsize > 2:  # large ids differ by what float32 has lost
+    if x.dtype.kind in "iu" and x.itemsize > 2:  # Large ids differ by what float32 has lost.
         words += (x.astype("int64") - rounded.astype("int64")).view("uint64") << np.uint64(32)
     return words
 
 
 def hashes(parts: list[Any], first: int = 0) -> np.ndarray:
-    """One for each row. They are sums of products, so zeros that pad a row do not count."""
+    """Return a hash for each row.
+
+    The hashes are sums of products, so zeros that pad a row do not count.
+    """
     each = enumerate(map(_words, parts), first)
     return np.sum([words @ _factors(place, words.shape[1]) for place, words in each], axis=0)
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In order, and how often each occurs. `np.unique` takes several times as long."""
+    """Return the distinct keys in order, and their counts. `np.unique` takes several
+    times as long.
+    """
     ordered = np.sort(keys)
     starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))[: len(keys)]
     return ordered[starts], np.diff(starts, append=len(keys))
@@ -70,7 +79,7 @@ def _hash_batch(batch: Batch) -> tuple[Any, ...]:
 
 
 def _only_repeats(hashed: list[tuple[Any, ...]]) -> bool:
-    """Whether the later half of these batches has no row that the earlier one lacks."""
+    """Tell whether the later half of these batches has no row that the earlier one lacks."""
     keys = [each[1] for each in hashed]
     earlier, all_ = (distinct(np.concatenate(x))[0] for x in (keys[: len(keys) // 2], keys))
     return len(earlier) == len(all_)
@@ -79,7 +88,7 @@ def _only_repeats(hashed: list[tuple[Any, ...]]) -> bool:
 def _hash_rows(
     sample: data_sampling.DataSample, an_epoch: int | None, epochs: int, is_late: Callable[[], bool]
 ) -> RowHashes:
-    """Of a stream, as many batches as the run takes."""
+    """Hash all rows of arrays, or as many batches of a stream as the run takes."""
     hashed: list[tuple[Any, ...]] = []
     unread_reason, steps = "", an_epoch * epochs if an_epoch and sample.is_stream else None
     if steps is None and sample.is_endless:
@@ -108,7 +117,9 @@ def classes_of(labels: object) -> np.ndarray | None:
 
 
 def classes(context: CheckContext, place: int) -> list[tuple[np.ndarray | None, str]]:
-    """For each side, the class of every row in one array of labels, and what was not read."""
+    """Return, for each split, the class of every row in one array of labels, and why any were not
+    read.
+    """
     splits = context.both_splits
     if any(side.is_stream for side in splits):
         return [(each.ids[place], each.unread_reason) for each in of_both_splits(context)]
@@ -117,7 +128,10 @@ def classes(context: CheckContext, place: int) -> list[tuple[np.ndarray | None, 
 
 @computed_once
 def of_both_splits(context: CheckContext) -> tuple[RowHashes, RowHashes]:
-    """Of training and of validation. Reading gets less than half of the time that is left."""
+    """Hash the training and the validation rows.
+
+    Reading gets less than half of the time that is left.
+    """
     config, held_out = context.config, context.held_out
     if any(side.is_stream for side in (context.data, held_out)):
         context.clock.require_time()

@@ -1,4 +1,6 @@
-"""One output with its loss and its labels, and what a perfect prediction of them would be."""
+"""`ScoredOutput` joins one output with its loss and labels, so that rules can score other
+predictions.
+"""
 
 import dataclasses
 import functools
@@ -22,15 +24,18 @@ CROSSENTROPIES = ("sparse", "categorical", "binary")
 
 @dataclasses.dataclass
 class ScoredOutput:
-    name: str  # of the output, for messages
+    """A compiled loss scores this output against these labels. All arrays are NumPy's."""
+
+    name: str  # Messages call the output by this name.
     index: int
     loss: KerasLoss
     head: Head
-    values: np.ndarray  # the output on the first batch
+    values: np.ndarray  # This is the output on the first batch.
     mask: np.ndarray | None
-    labels: np.ndarray  # of that batch
+    labels: np.ndarray  # These are the labels of the first batch.
     weights: np.ndarray | None
-    label_pool: list[tuple[np.ndarray, np.ndarray | None]]  # more labels, with their weights
+    # These are more labels, with their weights.
+    label_pool: list[tuple[np.ndarray, np.ndarray | None]]
 
     @property
     def loss_name(self) -> str:
@@ -70,7 +75,7 @@ class ScoredOutput:
 
     @functools.cached_property
     def static_check(self) -> StaticCheck | None:
-        """What a guarded step knows of a loss of Keras's on this output."""
+        """Return what a guarded step knows of a loss of Keras's on this output."""
         if (assumed := builtin_specs.builtin_spec(self.loss)) is None:
             return None
         static_check = StaticCheck(assumed, self.head, self.labels.shape, self.values.shape)
@@ -81,7 +86,7 @@ class ScoredOutput:
         )
 
     def as_batch(self, weighted: bool = True) -> ScoredBatch:
-        """The batch, as a stock part is handed it."""
+        """Return the batch as a built-in loss or metric is handed it."""
         weights = containers.weights_handed(self.weights if weighted else None, self.mask)
         parts = self.labels, self.values, weights, self.mask
         labels, values, weights, mask = (None if x is None else to_tensor(x) for x in parts)
@@ -89,7 +94,7 @@ class ScoredOutput:
 
     @property
     def stock_family(self) -> str | None:
-        """The family of a loss of Keras's, which takes whatever it is given."""
+        """Return the family only for a built-in loss, which does not check what it is given."""
         return None if self.is_ours else self.family
 
     @property
@@ -116,7 +121,7 @@ class ScoredOutput:
 
     @functools.cached_property
     def real_labels(self) -> np.ndarray:
-        """The labels of the positions that count: a vector of ids, else a row a position."""
+        """Return the labels of the positions that count: a vector of ids, else a row a position."""
         found = []
         for labels, weights in (
             [(self.labels, self.weights)] if self.mask is not None else self.label_pool
@@ -146,22 +151,25 @@ class ScoredOutput:
     def score(
         self, values: np.ndarray, part: KerasLoss | KerasMetric | None = None, weighted: bool = True
     ) -> float:
-        """The loss, or a metric, on the batch's labels, were the output these values."""
-        if (
-            self.is_ours and self.head.kind in SOFTMAX_OR_SIGMOID
-        ):  # in a step it would have the logits
+        """Return the loss, or the metric `part`, on the batch's labels if the output held these
+        values.
+        """
+        # In a step the loss would have the logits, which never saturate.
+        if self.is_ours and self.head.kind in SOFTMAX_OR_SIGMOID:
             values = values.clip(1e-28, 1 - 2.0**-23)
         y_pred, weights = forward_pass.masked(values, self.mask), self.weights if weighted else None
         part = self.loss if part is None else part
         return float(np.mean(compiled_model.score(part, self.labels, y_pred, weights, self.head)))
 
     def shuffled_score(self, values: np.ndarray) -> float:
-        """The loss were each sample given another's prediction."""
+        """Return the loss if each sample is given another's prediction."""
         shifts = range(1, min(len(values), 4))
         return float(np.mean([self.score(np.roll(values, n, axis=0)) for n in shifts or [0]]))
 
     def perfect(self, margin: float = 8.0) -> np.ndarray | None:
-        """An output of the head's kind that is right everywhere, by logits of about `margin`."""
+        """Return an output of the head's kind that is right everywhere, by logits of about
+        `margin`.
+        """
         if self.family == "sparse" and self.spec.has_ids:
             ids = self.labels.reshape(np.delete(self.values.shape, self.axis))[..., None]
             truth = np.moveaxis(ids == np.arange(self.units), -1, self.axis)
@@ -172,7 +180,7 @@ class ScoredOutput:
         truth = np.nan_to_num(truth.astype("float32"))
         if self.family not in CROSSENTROPIES:
             return truth
-        # Unequal margins, as a real model has: a tie would flatter an argmax.
+        # The margins differ, as a real model's do, since a tie would flatter an argmax.
         margins = margin * np.random.default_rng(0).uniform(0.8, 1.2, truth.shape)
         if self.family == "binary":
             logits = np.where(truth > 0.5, margins, -margins)

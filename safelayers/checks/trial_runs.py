@@ -1,4 +1,6 @@
-"""Short runs of training from the start: as compiled, at another rate, or with Adam."""
+"""This module makes short runs of training from the start: as compiled, at another rate, or with
+Adam.
+"""
 
 import contextlib
 import itertools
@@ -21,18 +23,18 @@ from safelayers.guarding import optimizers, snapshots
 from safelayers.models.guarded import guard
 
 _STEPS, _SECONDS = 20, 3.0
-_MOST_WEIGHTS_FOR_ADAM = 2**22  # its slots are memory that the planned run does not need
+_MOST_WEIGHTS_FOR_ADAM = 2**22  # Adam's slots are memory that the planned run does not need.
 
 
 class OptimizerSetting(NamedTuple):
-    """By default, as compiled."""
+    """A setting says how a trial run is optimized. The default is as the model was compiled."""
 
     rate: float | None = None
-    adam: bool = False  # in place of the model's own optimizer
+    adam: bool = False  # Adam then takes the place of the model's own optimizer.
 
 
 def rate_of(context: CheckContext) -> float | None:
-    """The learning rate, or None under a schedule."""
+    """Return the learning rate, or None under a schedule."""
     if len(optimizers.of(context.model)) != 1:
         raise NotRun("the step does not have one optimizer")
     if context.config.has_callback(keras.callbacks.LearningRateScheduler):
@@ -42,7 +44,7 @@ def rate_of(context: CheckContext) -> float | None:
 
 
 def with_adam(context: CheckContext, *rates: float) -> list[OptimizerSetting]:
-    """None where that would cost too much memory."""
+    """Return a setting with Adam for each rate, or none if that would cost too much memory."""
     size = sum(math.prod(variable.shape) for variable in context.gradients.variables)
     if size > _MOST_WEIGHTS_FOR_ADAM:
         return []
@@ -51,7 +53,7 @@ def with_adam(context: CheckContext, *rates: float) -> list[OptimizerSetting]:
 
 @computed_once
 def _adam(context: CheckContext) -> dict[str, Any]:
-    """The model's attributes while Adam trains it."""
+    """Return the model's attributes while Adam trains it."""
     adam, step = keras.optimizers.Adam(), context.model.train_step
     if context.gradients.scales_loss:
         adam = keras.mixed_precision.LossScaleOptimizer(adam)
@@ -64,7 +66,7 @@ def _adam(context: CheckContext) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def running(context: CheckContext, setting: OptimizerSetting) -> Iterator[None]:
-    """Steps made inside use this setting, and are taken back at the end."""
+    """Steps made inside use this setting, and are rolled back at the end."""
     context.require_a_step()
     model, attributes = context.model, _adam(context) if setting.adam else {}
     with patch_attributes(model, **attributes), context.rolled_back():
@@ -81,7 +83,7 @@ def train(
     steps: int = _STEPS,
     enough: Callable[[list[StepResult]], bool] = lambda steps: False,
 ) -> list[StepResult]:
-    """Some steps, fewer if they are slow."""
+    """Train for `steps`, or for fewer if they are slow, one fails, or `enough` says so."""
     is_late, made = countdown(_SECONDS), []
     for batch in itertools.islice(itertools.cycle(cycle), steps):
         made.append(context.step(batch))
@@ -97,7 +99,7 @@ def as_compiled(context: CheckContext) -> list[StepResult]:
 
 
 def largest_move(context: CheckContext) -> float:
-    """Of any weight, in a step of a trial."""
+    """Return the largest change of any weight, averaged over the steps of a trial."""
     with running(context, OptimizerSetting()):
         steps, start = train(context, context.data.batches), context.values.of
         moves = (
@@ -107,7 +109,9 @@ def largest_move(context: CheckContext) -> float:
 
 
 def with_origin(context: CheckContext, symptom: str, cycle: list[Batch], steps: int = 1) -> Finding:
-    """The error for a NaN, and where a guarded run of these steps says that it is born."""
+    """Return the error for a NaN, with the place where a guarded run of these steps says that it
+    begins.
+    """
     cause = "A loss or a gradient is NaN or inf."
     fix = "Look for a log, root or division that can meet 0, and add an epsilon."
     try:

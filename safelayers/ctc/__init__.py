@@ -1,4 +1,6 @@
-"""Connectionist temporal classification: labels, the loss, decoding and alignment."""
+"""This package holds connectionist temporal classification: labels, the loss, decoding and
+alignment.
+"""
 
 from safelayers.ctc.alignment import ctc_align
 from safelayers.ctc.alphabet import Alphabet

@@ -1,4 +1,4 @@
-"""Forced alignment: the likeliest path that spells given labels."""
+"""Forced alignment finds the likeliest path that spells given labels."""
 
 from typing import Any, NamedTuple
 

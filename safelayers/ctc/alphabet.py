@@ -1,4 +1,4 @@
-"""Between text and class ids."""
+"""An alphabet converts between text and class ids."""
 
 import collections
 import contextlib
@@ -39,7 +39,7 @@ class Alphabet:
                 f"Alphabet got the symbols {self.symbols[:10]}, but it needs one or more strings "
                 "that are not empty. Leave the blank out: it is added as class 0."
             )
-        self.symbols = tuple(map(str, self.symbols))  # NumPy's strings would not be saved as such
+        self.symbols = tuple(map(str, self.symbols))  # NumPy's strings would not be saved as such.
         symbol, count = collections.Counter(self.symbols).most_common(1)[0]
         if count > 1:
             raise SafeLayersError(
@@ -60,11 +60,11 @@ class Alphabet:
 
     @property
     def num_classes(self) -> int:
-        """The symbols and the blank."""
+        """Count the symbols and the blank."""
         return len(self.symbols) + 1
 
     def index(self, symbol: str) -> int:
-        """The class of one symbol, such as the separator of `WordErrorRate`."""
+        """Return the class of one symbol, such as the separator of `WordErrorRate`."""
         if symbol not in self._ids:
             raise SafeLayersError(
                 f"Alphabet got the symbol {symbol!r}, which is not among its "
@@ -73,7 +73,7 @@ class Alphabet:
         return self._ids[symbol]
 
     def encode(self, texts: Iterable[Any]) -> np.ndarray:
-        """`(B, L)` int32 labels, padded with -1. A text is a string or a list of symbols.
+        """Return `(B, L)` int32 labels, padded with -1. A text is a string or a list of symbols.
 
         A string is cut into the longest symbols that match, from the left.
         """
@@ -90,7 +90,7 @@ class Alphabet:
         return dense_rows(rows, "Alphabet.encode").astype("int32")
 
     def decode(self, labels: Any) -> list[Any]:
-        """The text of each row of `(B, L)` labels, without -1 and blanks. Repeats are kept.
+        """Return the text of each row of `(B, L)` labels, without -1 and blanks. Repeats are kept.
 
         The n best, `(B, n, L)`, give a list of n texts for each sample.
         """
@@ -131,8 +131,9 @@ class Alphabet:
 
 
 def _holds_n_best(labels: Any) -> bool:
-    """Logits have three axes too, but are floats."""
+    """Tell whether these are the n best labellings. Logits have three axes too, but are floats."""
     if isinstance(labels, list | tuple):
-        with contextlib.suppress(ValueError, TypeError, RuntimeError):  # rows of unequal length
+        # Rows of unequal length make no array.
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):
             labels = np.array(labels)
     return len(getattr(labels, "shape", ())) == 3 and "int" in str(labels.dtype)

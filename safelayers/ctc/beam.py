@@ -1,4 +1,4 @@
-"""Prefix beam search over a whole batch, in tensors of fixed shape."""
+"""This module runs a prefix beam search over a whole batch, in tensors of fixed shape."""
 
 from safelayers.ctc import hashes
 from safelayers.ctc.lattice import NEVER
@@ -9,7 +9,7 @@ from safelayers.reading import sequences
 
 
 class AnySymbol:
-    """How a prefix may grow with no lexicon: by any of the frame's likeliest symbols."""
+    """With no lexicon, a prefix may grow by any of the frame's likeliest symbols."""
 
     def __init__(self, width: int, classes: int) -> None:
         # No prefix can have more heirs than the beam holds, and only its last symbol is out of
@@ -17,11 +17,12 @@ class AnySymbol:
         self.tried = min(width + 1, classes - 1)
 
     def frames(self, of_symbols: Tensor, real: Tensor) -> Tensors:
-        """What `offer` needs to know of each frame."""
+        """Return what `offer` needs to know of each frame."""
         return native.top_k(of_symbols, self.tried)
 
     def offer(self, node: Tensor, of_class: Tensor, frame: Tensors, *stays: Tensor) -> Tensors:
-        """The symbols to try, their log-probabilities and edges, and what is left of `stays`.
+        """Return the symbols to try, their log-probabilities and edges, and what is left of
+        `stays`.
 
         The first three are `(B, width, tried)`, or have 1 for the width if all prefixes agree.
         """
@@ -36,7 +37,9 @@ class AnySymbol:
 
 
 class InLexicon(AnySymbol):
-    """Along the edges of a trie. Paths that cannot end a word in the frames left are dropped.
+    """With a lexicon, a prefix grows along the edges of a trie.
+
+    Paths that cannot end a word in the frames left are dropped.
 
     So the beam cannot fill up with dead ends, and all that it holds after the last frame is whole.
     """
@@ -55,7 +58,8 @@ class InLexicon(AnySymbol):
         first, degree, hub = (rows[..., n, None] for n in range(3))
         slots = ops.arange(self.tried, dtype="int32")
         edges = ops.where(slots < degree, first + slots, 0)
-        if self.has_hubs:  # these try their quickest edge, and the frame's likeliest symbols
+        # Nodes with many edges try their quickest edge, and the frame's likeliest symbols.
+        if self.has_hubs:
             likely = _look_up(trie.hubs, hub + frame[1][:, None])
             likely = ops.concatenate([first, ops.where(likely == first, 0, likely)], axis=2)
             edges = ops.where(hub > 0, likely, edges)
@@ -76,7 +80,8 @@ class InLexicon(AnySymbol):
 def beam_search(
     log_probs: Tensor, real: Tensor, blank: int, width: int, results: int, ways: AnySymbol
 ) -> tuple[Tensor, Tensor]:
-    """The best labellings, as the symbol that each frame adds or -1, and their log-probabilities.
+    """Return the best labellings, as the symbol that each frame adds or -1, and their
+    log-probabilities.
 
     They are `(B, results, T)` and `(B, results)`. A result that does not exist has -inf.
     """
@@ -86,13 +91,13 @@ def beam_search(
     entries, tried = ops.arange(width, dtype="int32"), ways.tried
 
     def step(beam: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
-        # Each prefix's paths that end in a blank, and those that end in its last symbol.
+        # These are each prefix's paths that end in a blank, and those that end in its last symbol.
         closed, running, last, own, parents, node = beam
         of_class, is_real, *about = frame
         total = _add(closed, running)
         alive = total > NEVER / 2
 
-        # Prefixes that stay, joined by the paths of their parent if that is in the beam.
+        # These prefixes stay, and are joined by the paths of their parent if that is in the beam.
         related = hashes.same(parents[:, :, None], own[:, None]) & alive[:, None]
         parent = ops.max(ops.where(related, entries, -1), axis=2)
         adopted, parent = (parent >= 0) & (last != PAD) & alive, ops.maximum(parent, 0)
@@ -108,7 +113,7 @@ def beam_search(
             node, of_class, about, stay_closed, stay_running
         )
 
-        # Prefixes that grow by a symbol, unless the result is in the beam already.
+        # These prefixes grow by a symbol, unless the result is in the beam already.
         shared = edges is None
         from_parent = last[..., None] == (ids if shared else sequences.take(ids, parent))
         taken = native.add_at(ops.cast(from_parent & adopted[..., None], "int32"), parent, width)
@@ -121,7 +126,8 @@ def beam_search(
         grows, place = chosen >= width, ops.maximum(chosen - width, 0)
         source = ops.where(grows, place // tried, chosen)
         symbol = native.take(_flat(ids), place % tried if shared else place)
-        # Not `scores[:, :1]`: XLA would merge the slices, lose sight of `top_k`, and sort them all.
+        # With `scores[:, :1]`, XLA would merge the slices, lose sight of `top_k`, and sort them
+        # all.
         peak = ops.maximum(native.row_max(scores), NEVER / 4)
         source_print = _take_prints(own, source)
         after = (

@@ -1,4 +1,4 @@
-"""From logits to labels."""
+"""This module decodes logits into labels."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Decoded(NamedTuple):
 
 
 class Search:
-    """The settings of a search, checked as far as they can be without the model."""
+    """A search holds the decoder's settings, checked as far as they can be without the model."""
 
     def __init__(self, owner: str, width: Any, results: Any, lexicon: Any, separator: Any) -> None:
         self.owner, self.lexicon, self.separator = owner, lexicon, separator
@@ -153,13 +153,13 @@ def _decode(
 
 
 def greedy(logits: Tensor, real: Tensor, blank: int) -> Tensor:
-    """The labels along the likeliest path, `(B, T)`."""
+    """Return the labels along the likeliest path, `(B, T)`."""
     path = pack(ops.cast(ops.argmax(logits, axis=-1), "int32"), real)
     before = ops.pad(path, [(0, 0), (1, 0)], constant_values=PAD)[:, :-1]
     return pack(path, (path != before) & (path != blank) & (path != PAD))
 
 
 def pack(ids: Tensor, keep: Tensor) -> Tensor:
-    """The `ids` to `keep`, moved to the front of their rows, and -1 after them."""
+    """Move the `ids` to `keep` to the front of their rows, and put -1 after them."""
     places = ops.maximum(ops.cumsum(ops.cast(keep, "int32"), axis=1, dtype="int32") - 1, 0)
     return native.add_at(ops.where(keep, ids - PAD, 0), places, ops.shape(ids)[1]) + PAD

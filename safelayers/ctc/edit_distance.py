@@ -1,4 +1,6 @@
-"""Edit distances between labellings, by symbol or by word, in tensors of fixed shape."""
+"""This module computes edit distances between labellings, by symbol or by word, in tensors of fixed
+shape.
+"""
 
 from safelayers.ctc import hashes
 from safelayers.ctc.decoding import greedy, pack
@@ -12,7 +14,7 @@ _FAR = 2**29
 def greedy_edits(
     logits: Tensor, real: Tensor, labels: Tensor, *, blank: int, separator: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Each row's edits from the greedy reading to `labels`, and the length of `labels`.
+    """Count each row's edits from the greedy reading to `labels`, and the length of `labels`.
 
     With a `separator` both count words.
     """
@@ -22,8 +24,9 @@ def greedy_edits(
 
 
 def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
-    """Each row's symbols or words as `(B, N, parts)` integers, and how many there are."""
-    ids = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)  # so that no axis is empty
+    """Return each row's symbols or words as `(B, N, parts)` integers, and how many there are."""
+    # The padding ensures that no axis is empty.
+    ids = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)
     letters = ids != PAD
     if separator is None:
         return ids[..., None], count(letters)
@@ -39,7 +42,7 @@ def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
 
 
 def _distance(truth: Tensor, length: Tensor, guess: Tensor, guessed: Tensor) -> Tensor:
-    """Levenshtein's table, filled by anti-diagonals, whose cells do not depend on each other.
+    """Fill Levenshtein's table by anti-diagonals, whose cells do not depend on each other.
 
     Cell `i` of diagonal `d` compares the first `i` of `truth` with the first `d - i` of `guess`.
     """

@@ -1,4 +1,4 @@
-"""The model's side of CTC: its logits, the blank, and which frames are real."""
+"""This module reads the model's side of CTC: its logits, the blank, and which frames are real."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -18,9 +18,9 @@ from safelayers.reading.outputs import output_mask
 
 
 class Frames(NamedTuple):
-    logits: Tensor  # (B, T, C), in float32 or wider
-    real: Tensor  # (B, T), false where a frame is to be skipped
-    blank: int  # from 0 to C - 1
+    logits: Tensor  # These are (B, T, C), in float32 or wider.
+    real: Tensor  # This is (B, T), and false where a frame is to be skipped.
+    blank: int  # This runs from 0 to C - 1.
     fault: Tensor
 
 
@@ -49,7 +49,7 @@ def read_frames(
 
 
 def frame_tensor(outputs: Any, owner: str) -> Tensor:
-    """`outputs` as a tensor of rank 3 with a known number of classes."""
+    """Return `outputs` as a tensor of rank 3 with a known number of classes."""
     if is_symbolic(outputs):
         raise SafeLayersError(
             f"{owner} got a functional model's placeholder, but it needs values. "
@@ -78,7 +78,7 @@ def integer(value: Any, name: str, owner: str) -> int:
 
 
 def class_id(value: int, name: str, classes: int, owner: str) -> int:
-    """A class that may count from the end, as one from 0 to `classes - 1`."""
+    """Return a class that may count from the end, as one from 0 to `classes - 1`."""
     if not -classes <= integer(value, name, owner) < classes:
         raise SafeLayersError(
             f"{owner} got {name}={value}, but the model has {classes} outputs, so classes run "
@@ -90,7 +90,7 @@ def class_id(value: int, name: str, classes: int, owner: str) -> int:
 def real_frames(
     logits: Tensor, mask: Tensor | None, input_length: Any, owner: str
 ) -> tuple[Tensor, Tensor]:
-    """Which frames count, `(B, T)`, and whether `input_length` is at fault."""
+    """Return which frames count, `(B, T)`, and whether `input_length` is at fault."""
     batch, frames, _ = ops.shape(logits)
     if input_length is None:
         if mask is None:
@@ -115,7 +115,7 @@ def real_frames(
 
 
 def one_a_row(lengths: Any, batch: int | None, name: str, owner: str) -> Tensor:
-    """Lengths given as a scalar, `(B,)` or `(B, 1)`, as a scalar or `(B,)`."""
+    """Return lengths given as a scalar, `(B,)` or `(B, 1)`, as a scalar or `(B,)`."""
     if not ops.is_tensor(lengths) and not in_foreign_graph(lengths):
         lengths = np.asarray(lengths, "float64")
     shape = tuple(lengths.shape)
@@ -130,7 +130,9 @@ def one_a_row(lengths: Any, batch: int | None, name: str, owner: str) -> Tensor:
 def leading(
     lengths: Tensor, batch: Any, size: Any, describe: faults.Describe
 ) -> tuple[Tensor, Tensor]:
-    """The first `lengths` of `size` positions in each row, and whether a length is impossible."""
+    """Flag the first `lengths` of `size` positions in each row, and whether a length is
+    impossible.
+    """
     static = isinstance(batch, int) and isinstance(size, int)
     xp, (lengths,) = on_host(lengths) if static else (ops, [to_tensor(lengths)])
     lengths = xp.broadcast_to(cast(lengths, "float32"), (batch,))
@@ -141,7 +143,9 @@ def leading(
 
 
 def row_weights(sample_weight: Any, real: Tensor, owner: str) -> tuple[Tensor | None, Tensor]:
-    """One weight a row, and the fault flag. tf_keras spreads a row's weight over its mask."""
+    """Return one weight a row, and the fault flag. tf_keras spreads a row's weight over
+    its mask.
+    """
     if sample_weight is None:
         return None, False
     weights = to_float(to_tensor(sample_weight))

@@ -1,4 +1,6 @@
-"""Faults in labels and lengths, which are arrays where their values are at hand."""
+"""This module reports faults in labels and lengths, which are arrays where their values are at
+hand.
+"""
 
 from typing import Any
 
@@ -19,7 +21,8 @@ def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | 
             return False
         index = tuple(np.argwhere(bad)[0])
         found = [float(x) for x in (*index, *(value[index] for value in values))]
-        if native.current_trace() is not None:  # constants, so every step would be at fault
+        # In a trace these are constants, so every step would be at fault.
+        if native.current_trace() is not None:
             raise SafeLayersError(describe(*found))
         return faults.report(True, describe, lambda: found)
 

@@ -1,4 +1,4 @@
-"""The forward-backward pass over the CTC lattice.
+"""This module runs the forward-backward pass over the CTC lattice.
 
 Slot `l` of a row has two states: the blank before label `l`, and that label. A row of L labels has
 L + 1 slots, and each state has at most two ways in, if the slot's blank is taken first:
@@ -19,21 +19,24 @@ from typing import NamedTuple
 from safelayers.ctc.transcripts import PAD
 from safelayers.frameworks import Tensor, Tensors, dtype_of, native, ops
 
-# The logarithm of 0. It is finite, so that differences are numbers.
+# This stands for the logarithm of 0. It is finite, so that differences are numbers.
 NEVER = -1e30
 
 
 class Paths(NamedTuple):
-    """How two sets of paths join."""
+    """`Paths` says how two sets of paths join."""
 
-    # From the gap between their log-probabilities: 1 if the first is all, -1 if it is nothing.
+    # This maps the gap between their log-probabilities to the lean: 1 if the first is all, -1 if it
+    # is nothing.
     lean: Callable[[Tensor], Tensor]
-    # From the lean: the log-probability of both, less that of the likelier.
+    # This maps the lean to the log-probability of both, less that of the likelier.
     gain: Callable[[Tensor], Tensor | float]
 
 
 def _gain(lean: Tensor) -> Tensor:
-    """-log(1 - u / 2) for u in [0, 1]. The minimax fit is within 1e-7, and spares a logarithm.
+    """Return -log(1 - u / 2) for u in [0, 1].
+
+    The minimax fit is within 1e-7, and spares a logarithm.
 
     Keep it this short: XLA on a CPU spreads a kernel with more operations than bytes over
     threads, at a cost in every frame.
@@ -50,29 +53,31 @@ BEST_PATH = Paths(lambda gap: 2 * ops.cast(gap >= 0, gap.dtype) - 1, lambda lean
 
 
 class Lattice:
-    """The slots of a batch of labels, `(B, L)`.
+    """A lattice holds the slots of a batch of labels, `(B, L)`.
 
     XLA vectorises along the last axis alone. So a frame's states are `(B, L + 1)`, but for a wide
     batch `(L + 1, B)`, which on a CPU is up to a quarter faster.
     """
 
     def __init__(self, ids: Tensor) -> None:
-        self.labels = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)  # the last holds none
+        # The last slot holds no label.
+        self.labels = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)
         batch = ids.shape[0]
         self.axis = 0 if isinstance(batch, int) and batch >= 32 else 1
         labels = self.laid(self.labels)
         self.empty = labels == PAD
         self.repeats = labels == self._previous(labels, PAD)
-        self.final = self.empty & (self._previous(labels, 0) != PAD)  # after the last label
+        # The final state comes after the last label.
+        self.final = self.empty & (self._previous(labels, 0) != PAD)
 
     def laid(self, x: Tensor) -> Tensor:
-        """`(..., B, L + 1)` as the states lie, or back."""
+        """Transpose `(..., B, L + 1)` into the layout of the states, or back."""
         return x if self.axis else ops.swapaxes(x, -1, -2)
 
     def forward(
         self, logits: Tensor, largest: Tensor, norm: Tensor, real: Tensor, blank: int, paths: Paths
     ) -> tuple[Tensor, Tensors]:
-        """Each row's log-probability, and the leans for `backward`.
+        """Return each row's log-probability, and the leans for `backward`.
 
         `logits - largest - norm` are the log-probabilities.
         """
@@ -88,7 +93,8 @@ class Lattice:
             of_labels, of_blank, largest, norm, closed = frame
 
             def log_prob(logit: Tensor) -> Tensor:
-                # The choice keeps XLA from fusing the difference with a product: see `shifting`.
+                # The choice keeps XLA from fusing the difference with a product: see
+                # `log_softmax.py`.
                 value = ops.where(logit <= largest, logit, largest) - largest - norm
                 return ops.where(value > NEVER, value, NEVER - closed)
 
@@ -120,7 +126,7 @@ class Lattice:
         return ops.where(broken, float("nan"), total), (*leans, last_lean)
 
     def backward(self, leans: Tensors, digest: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """The probability that each frame emits each slot's label: states, stacked by frame.
+        """Return the probability that each frame emits each slot's label: states, stacked by frame.
 
         The rest is the blank's, and a skipped frame's has no meaning. With `digest`, what that
         makes of each frame's is stacked instead.
@@ -154,7 +160,9 @@ class Lattice:
         return ops.pad(x[kept], [widths, (0, 0)], constant_values=value)
 
     def _peak(self, x: Tensor) -> Tensor:
-        """Along the last axis XLA takes a maximum one element at a time, so a row is folded."""
+        """Return each row's maximum by folding it, since along the last axis XLA takes one element
+        at a time.
+        """
         slots = x.shape[self.axis]
         if self.axis and isinstance(slots, int) and slots > 32:
             part = -(-slots // 8)

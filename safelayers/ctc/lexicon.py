@@ -1,4 +1,6 @@
-"""A lexicon as a trie in flat tables, which a beam search can walk inside XLA."""
+"""This module stores a lexicon as a trie in flat tables, which a beam search can walk
+inside XLA.
+"""
 
 import copy
 import functools
@@ -22,21 +24,21 @@ class Trie(NamedTuple):
     A need is the least number of frames in which a prefix can still come to the end of a word.
     """
 
-    # A row for each node: its first edge, how many it has, where its row of `hubs` starts (or 0),
+    # Each node has a row: its first edge, how many it has, where its row of `hubs` starts (or 0),
     # its need after a blank, and its need while its last symbol is running.
     nodes: Tensor
-    codes: Tensor  # of each edge: its symbol in the low bits, and above them its target's need
+    codes: Tensor  # Each edge has its symbol in the low bits, and above them its target's need.
     targets: Tensor
-    hubs: Tensor  # for each node with more edges than are tried, the edge of each class
+    hubs: Tensor  # A node with more edges than are tried has here the edge of each class.
 
 
 def code_bits(classes: int) -> tuple[int, int]:
-    """How many bits of a code hold the symbol, and the need that stands for a dead end."""
+    """Return how many bits of a code hold the symbol, and the need that stands for a dead end."""
     return classes.bit_length(), 2 ** (30 - classes.bit_length())
 
 
 class _Given:
-    """A lexicon that equals another if its contents do, so a list that was edited is read again.
+    """This lexicon equals another if its contents do, so a list that was edited is read again.
 
     Comparing lists is twenty times as fast as reading them, which takes longer than a search.
     """
@@ -58,19 +60,19 @@ class _Given:
             return np.array_equal(self.words, other.words)
         try:
             return self.words == other.words
-        except (ValueError, RuntimeError):  # arrays in the place of labels
+        except (ValueError, RuntimeError):  # Arrays in the place of labels cannot be compared so.
             return False
 
 
 def read_lexicon(
     lexicon: Any, separator: int | None, blank: int, classes: int, width: int, owner: str
 ) -> tuple[Trie, int]:
-    """The trie, and how many edges of a node a beam of this `width` tries."""
+    """Return the trie, and how many edges of a node a beam of this `width` tries."""
     kept, tried = _cached(_Given(lexicon, owner), separator, blank, classes, width)
     eager = native.current_trace() is None
     trie = Trie(*map(ops.convert_to_tensor, kept[-1 if eager else 0]))
     if eager and is_concrete(trie.nodes):
-        kept[1:] = [trie]  # so that it goes to the device once
+        kept[1:] = [trie]  # The trie is kept, so that it goes to the device only once.
     return trie, tried
 
 
@@ -117,7 +119,7 @@ def _not_words(lexicon: Any, owner: str) -> SafeLayersError:
 def checked_words(
     lexicon: Any, separator: int | None, blank: int, classes: int, owner: str
 ) -> np.ndarray:
-    """The words as rows of int32, padded with -1, with at least one -1 each."""
+    """Return the words as rows of int32, padded with -1, with at least one -1 each."""
     words = _dense(_listed(lexicon, owner), owner)
     padding = (words == PAD) | (words == blank)
     inside = np.logical_or.accumulate(~padding[:, ::-1], axis=1)[:, ::-1]
@@ -162,7 +164,7 @@ def _dense(words: Any, owner: str) -> np.ndarray:
 def _graph(
     words: np.ndarray, separator: int | None, classes: int
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Edges as rows of (source, symbol, target), and which nodes end a result.
+    """Return edges as rows of (source, symbol, target), and which nodes end a result.
 
     They come in levels, and a node's need depends only on those of later levels, if on any.
     """
@@ -199,7 +201,8 @@ def _tables(
     order = np.lexsort([symbols == last[sources], running[targets], sources])
     sources, symbols, targets = edges[order].T
     degree = np.bincount(sources, minlength=len(ends))
-    # All edges if that is cheap. Else as many as the beam can hold, and the quickest.
+    # All edges are tried if that is cheap. Else it is as many as the beam can hold, and the
+    # quickest.
     room = max(width + 2, 8)
     tried = max(int(degree.max()), 1) if degree.max() <= 2 * room else room
     is_hub = degree > tried

@@ -1,4 +1,4 @@
-"""The CTC loss, with its gradient in closed form."""
+"""This module computes the CTC loss, with its gradient in closed form."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,11 +16,11 @@ from safelayers.reading.log_softmax import below, largest_of, log_of
 
 
 class Targets(NamedTuple):
-    """Labels and the frames to fit them to. A row that does not fit has neither."""
+    """Targets are labels and the frames to fit them to. A row that does not fit has neither."""
 
     ids: Tensor
     real: Tensor
-    fits: Tensor  # (B,)
+    fits: Tensor  # This has the shape (B,).
     fault: Tensor
 
 
@@ -103,7 +103,7 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
 @native.compiled
 def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
     largest = largest_of(logits)
-    powers = ops.exp(below(logits, largest))  # XLA makes the gradient in their place
+    powers = ops.exp(below(logits, largest))  # XLA makes the gradient in their place.
     sums = ops.sum(powers, -1)
     total, leans = Lattice(ids).forward(logits, largest, log_of(sums), real, blank, ALL_PATHS)
     return 0.0 - total, (total, powers, sums, *leans)
@@ -113,7 +113,9 @@ def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[
 def _backward(
     upstream: Tensor, _: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
 ) -> Tensor:
-    """The gradient of a frame's logits: their softmax, less what the alignments emit there."""
+    """Return the gradient of a frame's logits: their softmax, less what the alignments
+    emit there.
+    """
     total, powers, sums, *leans = saved
     lattice, (batch, frames, classes) = Lattice(ids), ops.shape(powers)
     used = real & ~ops.isinf(total)[:, None]
@@ -128,7 +130,7 @@ def _backward(
         return ops.where(used[..., None], powers * (scale / sums[..., None]) - scale * emitted, 0.0)
 
     slots = lattice.labels.shape[1]
-    if classes > 8 * (slots if isinstance(slots, int) else 64):  # most classes are never emitted
+    if classes > 8 * (slots if isinstance(slots, int) else 64):  # Most classes are never emitted.
         emitted = lattice.backward(leans)
         scales = lattice.laid(ops.transpose(ops.where(used, -upstream[:, None], 0.0))[..., None])
         index = rows, ops.arange(frames, dtype="int32")[:, None, None], columns

@@ -1,4 +1,4 @@
-"""Labels and lengths in the form that TensorFlow's own CTC functions want."""
+"""This module puts labels and lengths in the form that TensorFlow's own CTC functions want."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The data's side of CTC: labels in any form, checked and padded with -1."""
+"""This module reads the data's side of CTC: labels in any form, checked and padded with -1."""
 
 import reprlib
 from typing import Any, NamedTuple
@@ -19,16 +19,16 @@ PAD = -1
 
 
 class Labels(NamedTuple):
-    """Arrays if the values are at hand, else tensors."""
+    """Checked labels are arrays if their values are at hand, and else tensors."""
 
-    ids: Tensor  # (B, L) int32, with -1 after each row's length
-    lengths: Tensor  # (B,) int32
-    sound: Tensor  # (B,), false for a row with a bad label, which is given as empty
+    ids: Tensor  # These are (B, L) int32, with -1 after each row's length.
+    lengths: Tensor  # These are (B,) int32.
+    sound: Tensor  # This is (B,), and false for a row with a bad label, which is given as empty.
     fault: Tensor
 
 
 def dense_rows(labels: Any, owner: str, pad: int = PAD) -> Tensor:
-    """Dense, ragged, sparse or listed labels as a numeric array or tensor."""
+    """Return dense, ragged, sparse or listed labels as a numeric array or tensor."""
     labels = fill_rows(labels, pad)
     if not ops.is_tensor(labels) and not in_foreign_graph(labels):
         labels = _from_host(labels, pad, owner)
@@ -38,7 +38,7 @@ def dense_rows(labels: Any, owner: str, pad: int = PAD) -> Tensor:
 
 
 def as_rows(labels: Any, owner: str, pad: int = PAD) -> Tensor:
-    """Labels in any form as `(B, L)`. A vector holds one label a sample."""
+    """Return labels in any form as `(B, L)`. A vector holds one label a sample."""
     labels = dense_rows(labels, owner, pad)
     shape = tuple(labels.shape)
     if len(shape) == 1:
@@ -114,13 +114,13 @@ def read_labels(
 
 
 def count(flags: Tensor) -> Tensor:
-    """How many of each row's `flags` are true, as int32."""
+    """Return how many of each row's `flags` are true, as int32."""
     xp, (flags,) = on_host(flags)
     return cast(xp.sum(cast(flags, "int32"), axis=1), "int32")
 
 
 def extent(padding: Tensor, lengths: Any, owner: str) -> tuple[Tensor, Tensor]:
-    """The positions within each row's length, and whether a length is at fault.
+    """Return the positions within each row's length, and whether a length is at fault.
 
     Without `lengths`, a row ends where nothing but `padding` follows.
     """
@@ -167,7 +167,9 @@ def _complaint(value: float, blank: int, classes: int, has_lengths: bool) -> str
 
 
 def too_long(labels: Labels, real: Tensor, checked: Any, owner: str) -> tuple[Tensor, Tensor]:
-    """Which rows have too few `real` frames for their labels, and whether a `checked` one has."""
+    """Return which rows have too few `real` frames for their labels, and whether a `checked` one
+    has.
+    """
     _, (ids, lengths, real, checked) = on_host(labels.ids, labels.lengths, real, checked)
     repeats = count((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != PAD))
     given = count(real)

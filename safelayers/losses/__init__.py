@@ -1,4 +1,4 @@
-"""Keras losses."""
+"""This package holds the Keras losses."""
 
 from safelayers.losses.crossentropy import AutoCrossentropy
 from safelayers.losses.ctc import CTCLoss

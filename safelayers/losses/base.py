@@ -1,4 +1,6 @@
-"""What our losses share: labels left as they are, and a mean over real positions."""
+"""This module holds what our losses share: labels left as they are, and a mean over real
+positions.
+"""
 
 from typing import Any, NamedTuple
 
@@ -30,16 +32,18 @@ _REDUCTIONS = {
 
 
 class Terms(NamedTuple):
-    """A loss before its reduction. All but `fault` have one shape."""
+    """Terms are a loss before its reduction. All but `fault` have one shape."""
 
     values: Tensor
-    real: Tensor  # false where a position leaves both the sum and the count
+    real: Tensor  # This is false where a position leaves both the sum and the count.
     weights: Tensor | None
-    fault: Tensor  # a scalar, from `faults.report`
+    fault: Tensor  # This is a scalar, from `faults.report`.
 
 
 class SafeLoss(Loss):
-    """Replaces Keras's `__call__`, which casts the labels and misapplies the mask."""
+    """This base class replaces Keras's `__call__`, which casts the labels and misapplies
+    the mask.
+    """
 
     def __init__(self, reduction: str | None, name: str | None, dtype: Any) -> None:
         if reduction not in _REDUCTIONS:
@@ -98,7 +102,9 @@ class SafeLoss(Loss):
 
 @register
 class LossNode(Layer):
-    """A loss that was called on a functional model's placeholders, to run when the model does."""
+    """This layer holds a loss that was called on a functional model's placeholders, to run when the
+    model does.
+    """
 
     def __init__(self, loss: Any, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})

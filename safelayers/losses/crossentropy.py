@@ -1,4 +1,4 @@
-"""One crossentropy for every task and head."""
+"""This module defines one crossentropy for every task and head."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -152,7 +152,7 @@ class AutoCrossentropy(SafeLoss):
     def get_config(self) -> dict[str, Any]:
         weights: Any = self.class_weight
         if isinstance(weights, dict):
-            weights = {str(k): v for k, v in weights.items()}  # JSON has only such keys
+            weights = {str(k): v for k, v in weights.items()}  # JSON has only strings as keys.
         return {
             **super().get_config(),
             **self.reader.config(),
@@ -163,7 +163,9 @@ class AutoCrossentropy(SafeLoss):
 
 
 def plain_terms(reading: LabeledLogits, owner: str) -> tuple[Tensor, Tensor]:
-    """Each position's crossentropy, with no smoothing, weight or focus, and the fault flag."""
+    """Return each position's crossentropy, with no smoothing, weight or focus, and the
+    fault flag.
+    """
     logits, targets = reading.logits, reading.targets
     if reading.has_classes:
         kernel = kernels.sparse if reading.task == "sparse" else kernels.categorical

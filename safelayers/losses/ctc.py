@@ -1,4 +1,4 @@
-"""CTC as a Keras loss."""
+"""This module offers CTC as a Keras loss."""
 
 from typing import Any
 

@@ -1,4 +1,6 @@
-"""The focal crossentropies of logits: each term times `(1 - p) ** gamma`, for its own `p`."""
+"""This module computes the focal crossentropies of logits: each term times `(1 - p) ** gamma`, for
+its own `p`.
+"""
 
 from safelayers.frameworks import Tensor, ops
 from safelayers.losses import kernels
@@ -6,12 +8,12 @@ from safelayers.reading.log_softmax import log_sum, shifted
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:
-    """At 0 itself, a gamma below 1 would have no finite slope."""
+    """Return `miss ** gamma`. At 0 itself, a gamma below 1 would have no finite gradient."""
     return ops.power(ops.where(miss < 1e-30, ops.cast(1e-30, miss.dtype), miss), gamma)
 
 
 def _focused(neg_log_p: Tensor, gamma: float) -> Tensor:
-    """Of `-log p`."""
+    """Return the focal loss, given `-log p`."""
     return _focus(-ops.expm1(-neg_log_p), gamma) * neg_log_p
 
 
@@ -37,6 +39,6 @@ def categorical(logits: Tensor, mass: Tensor, smoothing: float, gamma: float) ->
 def binary_focus(
     logits: Tensor, targets: Tensor, scored: Tensor, smoothing: float, gamma: float
 ) -> Tensor:
-    """The factor of `kernels.binary`. As in Keras, a soft target mixes the two misses."""
+    """Return the factor of `kernels.binary`. As in Keras, a soft target mixes the two misses."""
     logits, yes = ops.where(scored, logits, 0.0), targets * (1 - smoothing) + smoothing / 2
     return _focus(yes * ops.sigmoid(-logits) + (1 - yes) * ops.sigmoid(logits), gamma)

@@ -1,4 +1,7 @@
-"""The crossentropies of logits, as plain functions. Classes lie along the last axis."""
+"""This module holds the crossentropies of logits, as plain functions.
+
+Classes lie along the last axis.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,18 +11,22 @@ from safelayers.reading.log_softmax import below, largest_of, shifted
 
 
 def _least_loss(shifted: Tensor) -> Tensor:
-    """`-log p` of the likeliest class. Adding the largest logit would round away a small loss."""
+    """Return `-log p` of the likeliest class.
+
+    Adding the largest logit would round away a small loss.
+    """
     return ops.log(ops.sum(ops.exp(shifted), -1))
 
 
 def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
-    """`-(1 - s) log p[id] - s mean(log p)`, with no one-hot tensor."""
+    """Return `-(1 - s) log p[id] - s mean(log p)`, with no one-hot tensor."""
 
     def value(logits: Tensor, ids: Tensor) -> Tensor:
         return sparse_with_gradient(logits, ids, smoothing)[0]
 
     def gradient(upstream: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
-        return sparse_with_gradient(logits, ids, smoothing)[1](upstream)  # XLA shares the work
+        # XLA shares this work with the forward pass.
+        return sparse_with_gradient(logits, ids, smoothing)[1](upstream)
 
     return native.with_row_gradients(value, gradient, logits, ids)
 
@@ -27,7 +34,9 @@ def sparse(logits: Tensor, ids: Tensor, smoothing: float) -> Tensor:
 def sparse_with_gradient(
     logits: Tensor, ids: Tensor, smoothing: float
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`sparse`, and its gradient as a function of the upstream one, for a caller that does both."""
+    """Return `sparse`, and its gradient as a function of the upstream one, for a caller that does
+    both.
+    """
     largest = largest_of(logits)
     powers, classes = ops.exp(below(logits, largest)), logits.shape[-1]
     total = ops.sum(powers, -1)
@@ -38,14 +47,15 @@ def sparse_with_gradient(
     def gradient(upstream: Tensor) -> Tensor:
         is_label = ops.equal(ops.arange(classes, dtype="int32"), ids[..., None])
         shares = (upstream[..., None] * (own + smoothing / classes) for own in (1 - smoothing, 0))
-        finite = ops.where(powers < math.inf, powers, 0.0)  # not inf, whose scale is 0
+        # An inf is left out, since its scale is 0.
+        finite = ops.where(powers < math.inf, powers, 0.0)
         return finite * (upstream / total)[..., None] - ops.where(is_label, *shares)
 
     return ops.log(total) - below(chosen, largest)[..., 0], gradient
 
 
 def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:
-    """The sum over classes of `mass` times that class's `sparse` loss."""
+    """Return the sum over classes of `mass` times that class's `sparse` loss."""
     logits, total = shifted(logits), ops.sum(mass, -1)
     # A class with no mass may have a logit of -inf.
     chosen = ops.sum(mass * ops.where(mass > 0, logits, 0.0), -1)
@@ -55,7 +65,7 @@ def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:
 
 
 def binary(logits: Tensor, yes: Tensor, no: Tensor, scored: Tensor, smoothing: float) -> Tensor:
-    """`-yes log p - no log(1 - p)`, after each has given `s / 2` of itself to the other."""
+    """Return `-yes log p - no log(1 - p)`, after each has given `s / 2` of itself to the other."""
     logits = ops.where(scored, logits, 0.0)
     moved = smoothing / 2 * (yes - no)
     return (yes - moved) * ops.softplus(-logits) + (no + moved) * ops.softplus(logits)

@@ -1,4 +1,4 @@
-"""An output layer and its crossentropy in one, which never holds all the logits.
+"""This module fuses an output layer and its crossentropy, and never holds all the logits.
 
 The rows go through in chunks. A chunk's gradient, `softmax - target`, is multiplied out while its
 logits are at hand, so no logit is stored or computed twice.
@@ -59,7 +59,8 @@ def linear_crossentropy(
     """
     _check_settings(ignore_class, label_smoothing)
     mask = get_mask(hidden)
-    if following := mask_analysis.trail.get():  # so that a SafeModel notices if that mask was lost
+    # A SafeModel is told of the mask, so that it notices if that was lost.
+    if following := mask_analysis.trail.get():
         following.scored += mask_analysis.floats(hidden)
     hidden, kernel, bias = _layer(hidden, kernel, bias)
     ids, real, fault = _read_labels(labels, hidden, mask, kernel.shape[1], ignore_class)
@@ -128,7 +129,7 @@ def _layer(hidden: Any, kernel: Any, bias: Any) -> Tensors:
 def _read_labels(
     labels: Any, hidden: Tensor, mask: Tensor | None, classes: int, ignore_class: int | None
 ) -> Tensors:
-    """Class ids, with -1 where nothing is scored; the real positions; and the fault flag."""
+    """Return class ids, with -1 where nothing is scored; the real positions; and the fault flag."""
     if labels is None:
         raise SafeLayersError(f"{_OWNER} got no labels. Pass y, or batches of (x, y).")
     y, rows = broadcasting.dense_labels(labels, hidden, _OWNER)
@@ -156,7 +157,7 @@ def _read_labels(
 def _summed(
     hidden: Tensor, kernel: Tensor, bias: Tensor, ids: Tensor, *, smoothing: float, wanted: Any
 ) -> tuple[Tensor, Tensors]:
-    """The sum of the rows' losses, and its `wanted` gradients."""
+    """Return the sum of the rows' losses, and its `wanted` gradients."""
     dtype = "float64" if "float64" in map(dtype_of, (hidden, kernel, bias)) else "float32"
     kernel, bias = ops.cast(kernel, dtype), ops.cast(bias, dtype)
     (depth, classes), rows = kernel.shape, ops.shape(ids)[0]
@@ -167,7 +168,7 @@ def _summed(
 
     def step(sums: Tensors, chunk: Tensors) -> tuple[Tensors, Tensors]:
         scored, ids = chunk[1] >= 0, ops.maximum(chunk[1], 0)
-        states = ops.where(scored[:, None], ops.cast(chunk[0], dtype), 0.0)  # padding may hold NaN
+        states = ops.where(scored[:, None], ops.cast(chunk[0], dtype), 0.0)  # Padding may hold NaN.
         losses, gradient = kernels.sparse_with_gradient(
             ops.matmul(states, kernel) + bias, ids, smoothing
         )
@@ -176,7 +177,7 @@ def _summed(
             return sums, outputs
         logit_gradients = gradient(ops.cast(scored, dtype))
         if wanted[0]:
-            # Transposed, so that a CPU does not repack the whole kernel for each chunk.
+            # This is transposed, so that a CPU does not repack the whole kernel for each chunk.
             outputs.append(ops.matmul(kernel, ops.transpose(logit_gradients)))
         parts = [ops.matmul(ops.transpose(states), logit_gradients)] if wanted[1] else []
         parts += [ops.sum(logit_gradients, 0)] if wanted[2] else []
@@ -189,7 +190,10 @@ def _summed(
 
 
 def _chunking(rows: Any, depth: int, classes: int) -> tuple[Any, int]:
-    """How many chunks, of how many rows. Each adds to the kernel's gradient, so few are better."""
+    """Return the number of chunks and their size.
+
+    Each adds to the kernel's gradient, so few are better.
+    """
     most = max(_LEAST_ROWS, depth // 2, _LEAST_LOGITS // classes)
     if not isinstance(rows, int):
         return ops.maximum(-(-rows // most), 1), most

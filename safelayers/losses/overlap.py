@@ -1,4 +1,4 @@
-"""The soft Dice loss, for every task and head."""
+"""This module defines the soft Dice loss, for every task and head."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from safelayers.losses.base import SafeLoss, Terms
 from safelayers.reading.label_reader import LabelReader
 from safelayers.reading.log_softmax import shifted
 
-# So that a class which is neither there nor predicted scores 1, and padding alone costs nothing.
+# With this, a class which is neither there nor predicted scores 1, and padding alone costs nothing.
 _EPSILON = 1e-7
 
 
@@ -67,7 +67,10 @@ class AutoDice(SafeLoss):
 
 
 def _over_the_batch(x: Tensor) -> Tensor:
-    """Each class's sum over all replicas. The mean of their losses divides the gradient again."""
+    """Return each class's sum over all replicas.
+
+    The mean of their losses divides the gradient again.
+    """
     x = ops.sum(ops.reshape(x, (-1, x.shape[-1])), 0)
     count = replicas.count()
     return x if count == 1 else replicas.total(x) + count * (x - ops.stop_gradient(x))

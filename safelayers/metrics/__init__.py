@@ -1,4 +1,4 @@
-"""Keras metrics."""
+"""This package holds the Keras metrics."""
 
 from safelayers.metrics.accuracy import AutoAccuracy
 from safelayers.metrics.auc import AutoAUC

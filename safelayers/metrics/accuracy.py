@@ -1,4 +1,4 @@
-"""One accuracy for every task and head."""
+"""This module defines one accuracy for every task and head."""
 
 from typing import Any
 

@@ -1,4 +1,5 @@
-"""Areas under curves, from a histogram of the log-odds, which stay apart where scores crowd.
+"""This module computes areas under curves, from a histogram of the log-odds, which stay apart where
+scores crowd.
 
 Each bin holds, for negatives and for positives, their weight and its first two moments about the
 bin's middle. Those tell which of the two lie ahead inside the bin, and whether they are tied.
@@ -15,19 +16,25 @@ from safelayers.reading.correct_predictions import true_classes
 from safelayers.reading.label_reader import LabeledLogits
 from safelayers.reading.log_softmax import shifted
 
-_STEPS = 128  # within a bin
-_TIED = 0.05  # a spread, in squared steps, that only rounding makes
+_STEPS = 128  # A bin is divided into this many steps.
+_TIED = 0.05  # Only rounding makes a spread as small as this, in squared steps.
 
 
 def _bins(curve: str, columns: int) -> int:
-    """Precision turns on the order of the first few. A mean of many classes evens out errors."""
+    """Choose the number of bins.
+
+    Precision turns on the order of the first few. A mean of many classes evens out errors.
+    """
     return (2048 if curve == "ROC" else 8192) // (
         1 if columns <= 16 else 2 if columns <= 128 else 4
     )
 
 
 def _places(odds: Tensor, count: int) -> Tensor:
-    """From 0 for the likeliest to `count - 1`. Steps widen far out, and are finest near 0."""
+    """Place the log-odds from 0 for the likeliest to `count - 1`.
+
+    Steps widen far out, and are finest near 0.
+    """
     odds = ops.clip(ops.where(ops.isnan(odds), 0.0, ops.cast(odds, "float32")), -1e5, 1e5)
     size = ops.abs(odds)
     squeezed = odds * (0.9 / (size + 6) + 0.1 / (size + 0.05))
@@ -35,7 +42,10 @@ def _places(odds: Tensor, count: int) -> Tensor:
 
 
 def _against_the_rest(logits: Tensor) -> Tensor:
-    """`log(p / (1 - p))` of each class. The likeliest's `1 - p` is summed, lest it round to 0."""
+    """Return `log(p / (1 - p))` of each class.
+
+    The likeliest's `1 - p` is summed, lest it round to 0.
+    """
     logits, classes = shifted(logits), ops.arange(logits.shape[-1], dtype="int32")
     is_best = ops.equal(native.likeliest(logits)[0][..., None], classes)
     others = ops.where(is_best, 0.0, ops.exp(logits))
@@ -44,7 +54,7 @@ def _against_the_rest(logits: Tensor) -> Tensor:
 
 
 def _before(weights: Tensor) -> Tensor:
-    """The sum of all earlier bins. XLA's own running sum is slow along a long axis."""
+    """Return the sum of all earlier bins. XLA's own running sum is slow along a long axis."""
     if not native.in_xla() or weights.shape[0] > 16:
         return ops.cumsum(weights, -1) - weights
     blocks = ops.reshape(weights, (weights.shape[0], -1, 16))
@@ -85,7 +95,7 @@ class AutoAUC(ClassMetric):
             raise self.error(f'got curve={curve!r}. Choose "ROC", or "PR" for average precision.')
 
     def _columns(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
-        """The log-odds and the truth of each class that is needed, along a last axis."""
+        """Return the log-odds and the truth of each class that is needed, along a last axis."""
         logits, truth, only = reading.logits, true_classes(reading), self.class_id
         if reading.task == "multilabel":
             odds = logits
@@ -116,7 +126,8 @@ class AutoAUC(ClassMetric):
         moments = sums(cells, 2 * columns * bins, reading, None, offsets, offsets * offsets)
         if self.curve == "PR" and reading.weights is None:
             moments.append(moments[0])
-        elif self.curve == "PR":  # the squared weights tell among how many a bin's weight is shared
+        # The squared weights tell among how many a bin's weight is shared.
+        elif self.curve == "PR":
             squared = reading._replace(weights=ops.square(reading.weights))
             moments += sums(cells, 2 * columns * bins, squared, None)
         unreadable = ops.isnan(odds)

@@ -1,4 +1,4 @@
-"""Error rates of a CTC model, worked out inside the compiled step."""
+"""This module works out the error rates of a CTC model inside the compiled step."""
 
 from typing import Any
 

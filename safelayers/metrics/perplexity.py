@@ -1,4 +1,4 @@
-"""The perplexity of a model over all real tokens."""
+"""This module computes the perplexity of a model over all real tokens."""
 
 from typing import Any
 

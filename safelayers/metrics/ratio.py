@@ -1,4 +1,6 @@
-"""A metric that is one running total over another, neither of which loses a small addend."""
+"""A `Ratio` is a metric that is one running total over another, neither of which loses a small
+addend.
+"""
 
 from typing import Any
 
@@ -6,7 +8,10 @@ from safelayers.frameworks import KerasVariable, Metric, Tensor, ops
 
 
 def accumulate(total: KerasVariable, rest: KerasVariable, addend: Tensor) -> None:
-    """In float32, 2^24 + 1 is 2^24. So `rest` keeps what rounding took (Kahan's sum)."""
+    """Add to a total.
+
+    In float32, 2^24 + 1 is 2^24. So `rest` keeps what rounding took (Kahan's sum).
+    """
     before, addend = ops.convert_to_tensor(total), addend + ops.convert_to_tensor(rest)
     after = before + addend
     rest.assign(addend - (after - before))
@@ -34,7 +39,7 @@ class Ratio(Metric):
         return (top + top_rest) / ops.where(ops.equal(bottom, 0.0), 1.0, bottom)
 
     def load_own_variables(self, store: Any) -> None:
-        """A file may hold the two totals alone."""
+        """Load the totals. A file may hold the two totals without their rounding errors."""
         self.reset_state()
         for index, variable in enumerate(self.variables[: len(store.keys())]):
             variable.assign(store[str(index)])

@@ -1,1 +1,1 @@
-"""What outputs and labels mean: heads, tasks, masks and weights."""
+"""This package works out what outputs and labels mean: heads, tasks, masks and weights."""

@@ -1,4 +1,6 @@
-"""How sample weights and masks line up with the positions that a loss or a metric scores."""
+"""This module lines up sample weights and masks with the positions that a loss or a
+metric scores.
+"""
 
 from typing import Any
 
@@ -12,14 +14,14 @@ NUMBER_THEM = "Number the classes from 0: y = np.unique(y, return_inverse=True)[
 
 
 def holds_text(y: Any) -> bool:
-    """Whether an array, a tensor or a list of rows of one length holds strings."""
+    """Tell whether an array, a tensor or a list of rows of one length holds strings."""
     if ops.is_tensor(y):
         return "string" in str(y.dtype)
     return any(isinstance(value, str | bytes) for value in np.asarray(y).flat[:1])
 
 
 def known_shape(x: Tensor) -> tuple[int | None, ...]:
-    """The sizes that are known now."""
+    """Return the static shape, with None for each size that is not yet known."""
     if getattr(x.shape, "rank", 0) is None:
         raise SafeLayersError(
             "Got a tensor of unknown rank, as tf.numpy_function and tf.py_function give. Use "
@@ -29,14 +31,14 @@ def known_shape(x: Tensor) -> tuple[int | None, ...]:
 
 
 def fits(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
-    """Whether two static shapes can be the same."""
+    """Tell whether two static shapes can be the same."""
     return len(shape) == len(other) and all(
         a is None or b is None or a == b for a, b in zip(shape, other, strict=True)
     )
 
 
 def _leading_shape(x: Tensor, rank: int) -> tuple[Any, ...]:
-    """The shape of `x` without trailing axes of size 1 beyond `rank`."""
+    """Return the shape of `x` without trailing axes of size 1 beyond `rank`."""
     shape = tuple(x.shape)
     while len(shape) > rank and shape[-1] == 1:
         shape = shape[:-1]
@@ -49,7 +51,9 @@ def can_spread(x: Tensor, like: Tensor) -> bool:
 
 
 def spread(x: Tensor, like: Tensor, what: str) -> Tensor:
-    """`x` over the shape of `like`, lined up from the batch axis (NumPy would use the last)."""
+    """Broadcast `x` over the shape of `like`, lined up from the batch axis (NumPy would use the
+    last).
+    """
     wanted = tuple(like.shape)
     if not can_spread(x, like):
         raise SafeLayersError(
@@ -62,14 +66,16 @@ def spread(x: Tensor, like: Tensor, what: str) -> Tensor:
 
 
 def sample_weights(sample_weight: Any, like: Tensor, owner: str) -> Tensor | None:
-    """The user's weights as floats of the shape of `like`."""
+    """Return the user's weights as floats of the shape of `like`."""
     if sample_weight is None:
         return None
     return spread(to_float(to_tensor(sample_weight)), like, f"{owner}'s sample_weight")
 
 
 def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
-    """`y` in the shape of `like`, and the flag for sizes that turn out to differ at run time."""
+    """Return `y` in the shape of `like`, and the flag for sizes that turn out to differ at run
+    time.
+    """
     shape = tuple(ops.shape(like))
     if None not in (*y.shape, *like.shape):
         return y if tuple(y.shape) == shape else ops.reshape(y, shape), False
@@ -87,8 +93,10 @@ def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
 
 
 def dense_labels(y: Any, output: Tensor, owner: str) -> tuple[Tensor, Tensor | None]:
-    """Labels as a tensor. Rows of unequal length are padded to the output's, and get a mask."""
-    if hasattr(y, "row_lengths"):  # a tf.RaggedTensor
+    """Return labels as a tensor. Rows of unequal length are padded to the output's, and
+    get a mask.
+    """
+    if hasattr(y, "row_lengths"):  # Only a tf.RaggedTensor has this.
         steps = ops.shape(output)[1]
         shape = [None, steps] + [None] * (len(y.shape) - 2)
         return y.to_tensor(shape=shape), ops.arange(steps) < ops.cast(y.row_lengths(), "int32")[

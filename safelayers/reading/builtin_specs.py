@@ -1,4 +1,5 @@
-"""What each of Keras's own losses and metrics assumes of the output and of the labels.
+"""This module lists what each of Keras's own losses and metrics assumes of the output and of the
+labels.
 
 A part of the user's own assumes nothing that we know, and nor does a subclass of a stock one.
 """
@@ -24,35 +25,35 @@ from safelayers.reading.output_spec import OutputSpec, Shape
 
 
 class Takes(enum.Enum):
-    """The output."""
+    """This says what a loss or a metric takes the output for."""
 
     ANYTHING = enum.auto()
     PROBABILITIES = enum.auto()
     LOGITS = enum.auto()
-    THRESHOLDED = enum.auto()  # it is compared with thresholds
-    RANKS = enum.auto()  # only the order of a row matters
-    CLASSES = enum.auto()  # it holds the predicted ids themselves
+    THRESHOLDED = enum.auto()  # The output is compared with thresholds.
+    RANKS = enum.auto()  # Only the order of a row matters.
+    CLASSES = enum.auto()  # The output holds the predicted ids themselves.
 
 
 class Form(enum.Enum):
-    """The shape of the labels."""
+    """This says what shape a loss or a metric expects of the labels."""
 
     ANY = enum.auto()
-    IDS = enum.auto()  # one a position
-    ROWS = enum.auto()  # one a class, and the classes exclude each other
-    UNITS = enum.auto()  # one a unit, each yes or no by itself
+    IDS = enum.auto()  # There is one label for each position.
+    ROWS = enum.auto()  # There is one label for each class, and the classes exclude each other.
+    UNITS = enum.auto()  # There is one label for each unit, which is yes or no by itself.
     TRANSCRIPTS = enum.auto()
 
 
 class Holds(enum.Enum):
-    """The values of the labels."""
+    """This says what values a loss or a metric expects of the labels."""
 
     ANYTHING = enum.auto()
     IDS = enum.auto()
-    PROBABILITIES = enum.auto()  # in [0, 1]
-    DISTRIBUTIONS = enum.auto()  # and each row sums to 1
-    ZERO_OR_ONE = enum.auto()  # 0 or 1
-    BOOLEANS = enum.auto()  # 0, or what is true as a bool
+    PROBABILITIES = enum.auto()  # Each label lies in [0, 1].
+    DISTRIBUTIONS = enum.auto()  # Each label lies in [0, 1], and each row sums to 1.
+    ZERO_OR_ONE = enum.auto()  # Each label is 0 or 1.
+    BOOLEANS = enum.auto()  # A label is 0, or at least 1, which counts as true.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +61,12 @@ class BuiltinSpec:
     takes: Takes = Takes.ANYTHING
     form: Form = Form.ANY
     holds: Holds = Holds.ANYTHING
-    replacement: str | None = None  # the part of ours that reads the head and the labels itself
-    family: str | None = None  # of a loss: sparse, categorical, binary, hinge, regression or ctc
+    # This loss or metric of ours reads the head and the labels itself.
+    replacement: str | None = None
+    family: str | None = None  # A loss is sparse, categorical, binary, hinge, regression or ctc.
     reads_mask: bool = True
-    pools_units: bool = False  # it counts all units together, as so many yes-or-no answers
-    # From the part's settings:
+    pools_units: bool = False  # The metric counts all units together, as so many yes-or-no answers.
+    # The other fields come from the arguments of the loss or the metric.
     name: str = ""
     axis: int = -1
     ignore_class: int | None = None
@@ -74,7 +76,7 @@ class BuiltinSpec:
 
     @property
     def is_idle(self) -> bool:
-        """Whether nothing could contradict it."""
+        """Tell whether nothing could contradict it."""
         return self.takes is Takes.ANYTHING and self.reads_mask
 
     def but(self, **changes: Any) -> "BuiltinSpec":
@@ -93,7 +95,7 @@ _COUNTED = BuiltinSpec(
 )
 _IOU = BuiltinSpec(Takes.CLASSES, Form.IDS, Holds.IDS, "AutoIoU()", reads_mask=False)
 
-# By the name of the class. A function goes by the same name, less its underscores.
+# The key is the name of the class. A function goes by the same name, less its underscores.
 _TABLE = {
     "SparseCategoricalCrossentropy": _SPARSE,
     "SparseCategoricalFocalCrossentropy": _SPARSE.but(replacement=_FOCAL),
@@ -143,14 +145,16 @@ _SCALAR_SETTINGS = (
 
 
 def builtin_spec(part: KerasLoss | KerasMetric) -> BuiltinSpec | None:
-    """For one of Keras's own losses or metrics, as an instance or as a function."""
+    """Return what a built-in loss or metric assumes, as an instance or a function, or None for any
+    other.
+    """
     code = part if hasattr(part, "__name__") else type(part)
     if not getattr(code, "__module__", None) or not introspection.is_built_in_code(code):
         return None
     name, settings = code.__name__, introspection.arguments_of(part)
     if name in ("LossFunctionWrapper", "MeanMetricWrapper"):
         code = introspection.function_of(part)
-        if not hasattr(code, "__name__"):  # a loss that serves as a metric
+        if not hasattr(code, "__name__"):  # This is a loss that serves as a metric.
             return builtin_spec(code)
         name = code.__name__ if builtin_spec(code) else ""
     if (row := KNOWN.get(name.replace("_", "").lower())) is None:
@@ -182,7 +186,7 @@ def _with_settings(
         x: values[0] for x, values in given.items() if values and len(values) == 1
     }
     get = settings.get
-    axis = get("axis")  # of units, it only says where to average
+    axis = get("axis")  # For yes-or-no units, the axis only says where to average.
     has_axis = row.form in (Form.IDS, Form.ROWS) and isinstance(axis, int)
     row = row.but(axis=axis if has_axis else -1, ignore_class=get("ignore_class"))
     if get("from_logits") or containers.states_logits(part):
@@ -195,7 +199,7 @@ def _with_settings(
         row = row.but(classes=get("num_classes"))
         row = row if get("sparse_y_pred") else row.but(takes=Takes.RANKS)
         return row if get("sparse_y_true") else row.but(form=Form.ROWS, holds=Holds.ANYTHING)
-    if "beta" in settings and "average" in settings:  # an F-score
+    if "beta" in settings and "average" in settings:  # Only an F-score has both.
         row = row if get("beta") == 1 else row.but(replacement=None)
         if get("threshold") is None:
             return row.but(takes=Takes.RANKS, form=Form.ROWS, holds=Holds.ANYTHING)
@@ -216,7 +220,9 @@ def _with_settings(
 
 
 class LossSpec(NamedTuple):
-    """What an output's loss, ours or stock, says of that output and of its labels."""
+    """A loss spec tells what an output's loss, ours or built in, says of that output and its
+    labels.
+    """
 
     name: str = ""
     family: str | None = None
@@ -248,7 +254,10 @@ class LabelSettings(Protocol):
 
 
 def loss_spec(loss: KerasLoss, head: Head, labels: Shape, output: Shape) -> LossSpec:
-    """`labels` and `output` are shapes. A `LabelReader` may stand for its loss."""
+    """Read a loss's assumptions.
+
+    `labels` and `output` are shapes. A `LabelReader` may stand for its loss.
+    """
     if getattr(loss, "takes_transcripts", False):
         return LossSpec(type(loss).__name__, "ctc")
     if (reader := own_reader(loss)) is not None:
@@ -261,11 +270,11 @@ def loss_spec(loss: KerasLoss, head: Head, labels: Shape, output: Shape) -> Loss
         return LossSpec()
     logits = {Takes.LOGITS: True, Takes.PROBABILITIES: False}.get(row.takes)
     if row.family == "hinge" and head.kind not in SOFTMAX_OR_SIGMOID:
-        logits = True  # at least, they turn at 0
+        logits = True  # Margins are no logits, but they too change class at 0.
     return LossSpec(row.name, row.family, logits, row.ignore_class, row.axis)
 
 
 def own_reader(part: KerasLoss | KerasMetric) -> LabelSettings | None:
-    """The `LabelReader` of one of our losses or metrics, or None."""
+    """Return the `LabelReader` of one of our losses or metrics, or None."""
     reader = getattr(part, "reader", part)
     return reader if hasattr(reader, "read_for_metric") else None

@@ -1,4 +1,4 @@
-"""Which positions of a reading are predicted rightly."""
+"""This module finds which positions are predicted rightly."""
 
 from safelayers.frameworks import Tensor, native, ops
 from safelayers.guarding import faults
@@ -6,7 +6,7 @@ from safelayers.reading.label_reader import LabeledLogits
 
 
 def true_classes(reading: LabeledLogits) -> Tensor:
-    """As int32. A soft target counts as its likeliest class."""
+    """Return each position's true class as int32. A soft target counts as its likeliest class."""
     targets = reading.targets
     if reading.task == "sparse":
         return targets
@@ -14,13 +14,16 @@ def true_classes(reading: LabeledLogits) -> Tensor:
 
 
 def weight_of(positions: Tensor, reading: LabeledLogits) -> Tensor:
-    if reading.weights is None:  # in integers, since one batch may hold more than 2^24
+    # The count is in integers, since one batch may hold more than 2^24.
+    if reading.weights is None:
         return ops.cast(ops.sum(ops.cast(positions, "int32")), "float32")
     return ops.cast(ops.sum(ops.where(positions, reading.weights, 0.0)), "float32")
 
 
 def right_and_count(reading: LabeledLogits, top_k: int = 1) -> tuple[Tensor, Tensor]:
-    """The weight of the hits, which is NaN after a fault, and that of all scored positions."""
+    """Return the weight of the hits, which is NaN after a fault, and that of all scored
+    positions.
+    """
     logits = reading.logits
     if not reading.has_classes:
         hits, unreadable = ops.equal(logits > 0, reading.targets > 0.5), ops.isnan(logits)
@@ -36,7 +39,7 @@ def right_and_count(reading: LabeledLogits, top_k: int = 1) -> tuple[Tensor, Ten
 
 
 def _classes_ahead(logits: Tensor, truth: Tensor) -> Tensor:
-    """How many classes beat the true one. Of equals the first wins, as in an argmax."""
+    """Count how many classes beat the true one. Of equals the first wins, as in an argmax."""
     own, classes = native.take(logits, truth), ops.arange(logits.shape[-1], dtype="int32")
     beats = ((classes < truth) & (logits >= own)) | ((classes > truth) & (logits > own))
     return ops.sum(ops.cast(beats, "int32"), -1)

@@ -1,4 +1,4 @@
-"""What kind of numbers a tensor holds, worked out from the operations that made it."""
+"""This module infers what kind of numbers a tensor holds, from the operations that made it."""
 
 import dataclasses
 import enum
@@ -15,17 +15,19 @@ _DEPTH_BEHIND_PRODUCT = 10
 
 class Kind(enum.Enum):
     UNKNOWN = "unknown"
-    CONSTANT = "constant"  # made of inputs and weights by no layer that tells anything
+    CONSTANT = "constant"  # This is made of inputs and weights by no layer that tells anything.
     LOGITS = "logits"
-    NORMALISED = "normalised"  # logits, whatever they are then multiplied by
-    PRODUCT = "product"  # a matmul with no bias: logits, unless a plain number is then added
-    BLEND = "blend"  # sigmoids times weights: logits only once a bias is added
-    MIXTURE = "mixture"  # a softmax times weights: likewise, but the bias may be 0 and frozen
+    NORMALISED = "normalised"  # These are logits whatever they are then multiplied by.
+    PRODUCT = "product"  # A matmul with no bias gives logits, unless a plain number is then added.
+    BLEND = "blend"  # Sigmoids times weights are logits only once a bias is added.
+    # A softmax times weights is like a blend, but the bias may be 0 and frozen.
+    MIXTURE = "mixture"
     BIASED_MIXTURE = "biased mixture"
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
-    PROBABILITIES = "probabilities"  # made of softmaxes or sigmoids, but not one itself
-    DROPPED = "dropped"  # probabilities that went through Dropout
+    # These are made of softmaxes or sigmoids, but are not one themselves.
+    PROBABILITIES = "probabilities"
+    DROPPED = "dropped"  # These are probabilities that went through Dropout.
     RELU = "ReLU"
     TANH = "tanh"
 
@@ -33,7 +35,7 @@ class Kind(enum.Enum):
 SOFTMAX_OR_SIGMOID = (Kind.SOFTMAX, Kind.SIGMOID)
 _PROBABILITIES = {*SOFTMAX_OR_SIGMOID, Kind.PROBABILITIES}
 _LOGITS = {Kind.LOGITS, Kind.NORMALISED, Kind.PRODUCT, Kind.BIASED_MIXTURE}
-# What each of the kinds that only the walk needs comes to in the end.
+# Some kinds serve only the walk. This maps each to the kind that is reported.
 _PLAIN = dict.fromkeys(_LOGITS, Kind.LOGITS)
 _PLAIN |= dict.fromkeys((Kind.CONSTANT, Kind.BLEND, Kind.MIXTURE), Kind.UNKNOWN)
 _DECISIVE = {
@@ -50,15 +52,18 @@ _DECISIVE = {
 @dataclasses.dataclass(frozen=True)
 class Head:
     kind: Kind = Kind.UNKNOWN
-    # Of a softmax: its axis, from 0 (None once a reshape has split or merged it), and its size.
+    # A softmax has its axis, from 0 (None once a reshape has split or merged it), and its size.
     axis: int | None = None
     units: int | None = None
-    # Of a softmax or sigmoid: what went into it, and those logits in the output's layout.
+    # For a softmax or sigmoid, these give what went into it, and those logits in the output's
+    # layout.
     source: Callable[[], Kind] = lambda: Kind.UNKNOWN
     logits: Callable[[], Tensor | None] = lambda: None
-    doubtful: bool = False  # of logits: whether rows that sum to 1 would be no accident
-    biased: bool = False  # of logits: whether a bias or a logarithm rules out that they are bounded
-    loose: bool = False  # whether an eager step must carry those logits to keep them
+    # For logits, this tells whether rows that sum to 1 would be no accident.
+    doubtful: bool = False
+    # For logits, this tells whether a bias or a logarithm rules out that they are bounded.
+    biased: bool = False
+    loose: bool = False  # This tells whether an eager step must carry those logits to keep them.
 
     @property
     def is_single_unit_softmax(self) -> bool:
@@ -108,10 +113,13 @@ def _read(node: Node, head_of: Callable[[Node], Head]) -> Head:
 
 
 def _linear_kind(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
-    """The kind of a matmul or convolution. Weights that sum to 1 would keep probabilities so."""
+    """Return the kind of a matmul or convolution.
+
+    Weights that sum to 1 would keep probabilities so.
+    """
     if set(kinds) <= _PROBABILITIES:
         return Kind.PROBABILITIES
-    biased = sum(not x.literal for x in inputs) > 2  # torch fuses the bias
+    biased = sum(not x.literal for x in inputs) > 2  # A third input is the bias, which torch fuses.
     if {Kind.SOFTMAX, Kind.MIXTURE} & set(kinds) and not set(kinds) & _LOGITS:
         return Kind.BIASED_MIXTURE if biased else Kind.MIXTURE
     if biased:
@@ -127,7 +135,8 @@ def _is_number(node: Node) -> bool:
 
 
 def _softmax_or_sigmoid_head(node: Node, below: Node, head_of: Callable[[Node], Head]) -> Head:
-    def source() -> Kind:  # only on demand, as an eager step would walk there every time
+    # This is lazy, since an eager step would otherwise walk there every time.
+    def source() -> Kind:
         kind = head_of(below).kind
         return _PLAIN.get(kind, kind)
 
@@ -156,12 +165,12 @@ def _moved_head(node: Node, inputs: Sequence[Node], heads: Sequence[Head]) -> He
         return dataclasses.replace(head, logits=logits)
     axis = _axis_after(node, inputs[0].shape, head.axis)
     if axis is None and node.op is not Op.RESHAPE:
-        return Head(Kind.PROBABILITIES)  # part of a softmax, or several side by side
+        return Head(Kind.PROBABILITIES)  # This is part of a softmax, or several side by side.
     return dataclasses.replace(head, axis=axis, logits=logits)
 
 
 def _axis_after(node: Node, before: tuple[int | None, ...], axis: int) -> int | None:
-    """Where a move puts an axis, or None if the axis does not come through whole."""
+    """Return where a move puts an axis, or None if the axis does not come through whole."""
     after = node.shape
     if node.op is Op.SAME:
         return axis
@@ -192,7 +201,7 @@ def _axis_after(node: Node, before: tuple[int | None, ...], axis: int) -> int | 
 def _combined_kind(
     node: Node, inputs: Sequence[Node], kinds: list[Kind], head_of: Callable[[Node], Head]
 ) -> Kind:
-    """The kind of a sum, product, pooling, selection or clipping."""
+    """Return the kind of a sum, product, pooling, selection or clipping."""
     informative = set(kinds) - {Kind.CONSTANT}
     if not informative:
         return Kind.CONSTANT
@@ -203,7 +212,7 @@ def _combined_kind(
     if node.op is Op.MULTIPLY and Kind.NORMALISED in informative:
         return Kind.NORMALISED
     if node.op in (Op.MULTIPLY, Op.DIVIDE) and informative == {Kind.TANH} and len(set(kinds)) == 2:
-        return Kind.PRODUCT  # logits that are capped softly
+        return Kind.PRODUCT  # These are logits that are capped softly.
     if node.op is Op.ADD and informative & {*_LOGITS, Kind.BLEND, Kind.MIXTURE}:
         return _sum_kind(inputs, kinds)
     if informative <= _PROBABILITIES:
@@ -228,19 +237,24 @@ def _combined_kind(
 
 
 def _sum_kind(inputs: Sequence[Node], kinds: list[Kind]) -> Kind:
-    """A bias makes logits. A plain number may not: `(cosine + 1) / 2` is a probability."""
+    """Return the kind of a sum.
+
+    A bias makes logits. A plain number may not: `(cosine + 1) / 2` is a probability.
+    """
     constants = [x for x, kind in zip(inputs, kinds, strict=True) if kind is Kind.CONSTANT]
     if Kind.LOGITS in kinds or Kind.BIASED_MIXTURE in kinds:
         return Kind.LOGITS
     if not all(map(_is_number, constants)):
         return Kind.BIASED_MIXTURE if Kind.MIXTURE in kinds else Kind.LOGITS
-    if len(kinds) == 1:  # a negation
+    if len(kinds) == 1:  # A sum of one term is a negation.
         return kinds[0]
     return Kind.UNKNOWN if constants or not set(kinds) & _LOGITS else Kind.LOGITS
 
 
 def _is_dropout(node: Node, head_of: Callable[[Node], Head]) -> bool:
-    """Whether this is `where(keep, p / rate, 0)`, with `p` straight from a softmax or sigmoid."""
+    """Tell whether this is `where(keep, p / rate, 0)`, with `p` straight from a softmax
+    or sigmoid.
+    """
     if node.op is not Op.WHERE:
         return node.drops()
     for kept in node.inputs():

@@ -1,4 +1,4 @@
-"""Class labels: which positions they mark as real, and the faults that they can hold."""
+"""This module finds and reports the faults that class labels can hold."""
 
 import math
 
@@ -7,14 +7,14 @@ from safelayers.frameworks import Tensor, dtype_of, ops, to_float
 from safelayers.guarding import faults
 from safelayers.reading.output_logits import SUM_TOLERANCE
 
-# The largest whole number up to which each half precision has no gaps.
+# This is the largest whole number up to which each half precision has no gaps.
 EXACT_UP_TO = {"float16": 2048, "bfloat16": 256}
 # Resizing or mixing in float32 can overshoot by a rounding error.
 _OVERSHOOT = 1e-5
 
 
 def widen_ids(labels: Tensor, classes: int, owner: str) -> Tensor:
-    """Class ids in a dtype in which they can be compared with any other id."""
+    """Return class ids in a dtype in which they can be compared with any other id."""
     dtype = dtype_of(labels)
     if classes - 1 > EXACT_UP_TO.get(dtype, classes):
         raise SafeLayersError(

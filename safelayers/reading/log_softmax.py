@@ -1,4 +1,4 @@
-"""Logits less their largest, in a way that XLA cannot spoil.
+"""This module subtracts the largest logit in a way that XLA cannot spoil.
 
 XLA may work out one expression several times, and fuse `a * b - largest` into one operation that
 never rounds the product. The largest logit less itself is then not 0: for logits of 1e8 it is up
@@ -12,12 +12,14 @@ from safelayers.frameworks import Tensor, native, ops
 
 
 def largest_of(logits: Tensor) -> Tensor:
-    """The maximum over the last axis, which is kept. No gradient passes."""
+    """Return the maximum over the last axis, which is kept. No gradient passes."""
     return ops.stop_gradient(native.row_max(logits))
 
 
 def below(logits: Tensor, largest: Tensor) -> Tensor:
-    """`logits - largest`. A row whose largest is not finite is all inf, and has no gradient."""
+    """Return `logits - largest`. A row whose largest is not finite is all inf, and has no
+    gradient.
+    """
     finite = ops.isfinite(largest)
     # A number says so, since a flag for each row would halve the speed for few classes.
     bound = ops.where(finite, ops.ones_like(largest) * math.inf, math.nan)
@@ -29,7 +31,10 @@ def shifted(logits: Tensor) -> Tensor:
 
 
 def log_sum(shifted: Tensor) -> Tensor:
-    """`shifted` logits less this are log-probabilities. It is NaN in a row that is not finite."""
+    """Return what turns `shifted` logits into log-probabilities when subtracted.
+
+    It is NaN in a row that is not finite.
+    """
     return log_of(ops.sum(ops.exp(shifted), -1))
 
 

@@ -1,10 +1,12 @@
-"""Keras's normalisations over the steps, with the padding left out of their statistics."""
+"""This module computes Keras's normalisations over the steps, with the padding left out of their
+statistics.
+"""
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasLayer, Tensor, introspection, keras, ops, to_float
 from safelayers.reading import sequences
 
-_RMS = getattr(keras.layers, "RMSNormalization", ())  # tf_keras has none
+_RMS = getattr(keras.layers, "RMSNormalization", ())  # tf_keras has no such layer.
 NORMALISERS = keras.layers.GroupNormalization, keras.layers.LayerNormalization, _RMS
 
 
@@ -14,7 +16,7 @@ def axes_of(layer: KerasLayer, rank: int) -> list[int]:
 
 
 def normalises_steps(layer: KerasLayer, outputs: list[Tensor]) -> bool:
-    """Whether a layer takes statistics over the steps, though it hands a mask on."""
+    """Tell whether a layer takes statistics over the steps, though it hands a mask on."""
     if not isinstance(layer, NORMALISERS) or not outputs or len(outputs[0].shape) < 3:
         return False
     grouped = isinstance(layer, keras.layers.GroupNormalization)
@@ -22,7 +24,7 @@ def normalises_steps(layer: KerasLayer, outputs: list[Tensor]) -> bool:
 
 
 def normalise(layer: KerasLayer, x: Tensor, mask: Tensor) -> Tensor:
-    """What `layer` gives each sample alone. `x` holds zeros in its padding."""
+    """Return what `layer` gives each sample alone. `x` holds zeros in its padding."""
     rank = len(x.shape)
     axes, grouped = axes_of(layer, rank), isinstance(layer, keras.layers.GroupNormalization)
     if not normalises_steps(layer, [x]):

@@ -1,4 +1,4 @@
-"""Logits from a model's output, whatever its head; or the reason why there can be none."""
+"""This module recovers logits from a model's output, whatever its head, or says why it cannot."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from safelayers.reading.outputs import output_head
 SUM_TOLERANCE = 1e-2
 _RANGE_TOLERANCE = 1e-3
 _LEVEL = 1e-6
-# Stand-ins for a probability that was rounded to 0, and for 1 minus one that was rounded to 1.
+# These stand in for a probability that was rounded to 0, and for 1 minus one that was rounded to 1.
 _SMALLEST, _SMALLEST_COMPLEMENT = 1e-30, 2.0**-25
 
 
@@ -28,14 +28,14 @@ def check_from_logits(from_logits: Any, owner: str) -> bool | None:
 
 @dataclasses.dataclass
 class Output:
-    """A model's output, with what is known about the head that made it."""
+    """This holds a model's output, with what is known about the head that made it."""
 
     values: Tensor
     head: Head
     from_logits: bool | None
-    is_array: bool  # given as a NumPy array or a list, so by no model
+    is_array: bool  # The output was a NumPy array or a list, so no model made it.
     owner: str
-    lost_logits: bool = False  # set if `logits` had to invert a softmax or sigmoid
+    lost_logits: bool = False  # This is set if `logits` had to invert a softmax or sigmoid.
 
     @classmethod
     def read(cls, y_pred: Any, from_logits: bool | None, owner: str) -> "Output":
@@ -102,7 +102,7 @@ class Output:
     def logits(
         self, real: Tensor, axis: int | None, order_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Float logits in the output's shape, and the fault flag.
+        """Return float logits in the output's shape, and the fault flag.
 
         `axis` holds the classes; with None each unit is binary. `real` broadcasts to the output
         and is true where its values count. With `order_only` the caller just ranks the classes,
@@ -174,7 +174,10 @@ def _cannot_be_probabilities(values: Tensor, axis: int | None) -> Tensor:
 
 
 def _may_be_unnormalized(values: Tensor, real: Tensor, axis: int) -> Tensor:
-    """Whether these could be probabilities but for their sums. Level rows read alike either way."""
+    """Tell whether these could be probabilities but for their sums.
+
+    Level rows read alike either way.
+    """
     inside = ops.all(((values >= 0) & (values <= 1)) | ~real)
     first = ops.take(values, [0], axis)
     return inside & ops.any((ops.abs(values - first) > _LEVEL) & real)
@@ -182,7 +185,7 @@ def _may_be_unnormalized(values: Tensor, real: Tensor, axis: int) -> Tensor:
 
 def _logits_of(probabilities: Tensor, real: Tensor, axis: int | None) -> Tensor:
     def log(p: Tensor, floor: float) -> Tensor:
-        return ops.log(ops.where(p < floor, ops.cast(floor, p.dtype), p))  # NaN stays NaN
+        return ops.log(ops.where(p < floor, ops.cast(floor, p.dtype), p))  # A NaN stays NaN.
 
     p = ops.where(real, probabilities, 0.5)
     if axis is not None:
@@ -191,7 +194,9 @@ def _logits_of(probabilities: Tensor, real: Tensor, axis: int | None) -> Tensor:
 
 
 def report_saturation(logits: Tensor, wanted: Tensor, unwanted: Tensor, owner: str) -> Tensor:
-    """For lost logits: a fault where rounding has taken the true loss and all of its gradient."""
+    """Report a fault where the logits are lost, and rounding has taken the true loss and its
+    gradient.
+    """
     floor, ceiling = math.log(_SMALLEST) + 0.5, -math.log(_SMALLEST_COMPLEMENT) - 0.5
     message = (
         f"{owner} got a softmax or sigmoid that was rounded to exactly 0 or 1 against the label, "
@@ -205,7 +210,7 @@ def report_saturation(logits: Tensor, wanted: Tensor, unwanted: Tensor, owner: s
 def class_logits(
     y_pred: Any, from_logits: bool | None, owner: str, real: Tensor, order_only: bool
 ) -> tuple[Tensor, Tensor]:
-    """Logits over the last axis, and the fault flag. `real` marks the rows that count."""
+    """Return logits over the last axis, and the fault flag. `real` marks the rows that count."""
     output = Output.read(y_pred, check_from_logits(from_logits, owner), owner)
     output.expect_classes(-1)
     return output.logits(real[..., None], -1, order_only)

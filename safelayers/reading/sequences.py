@@ -1,4 +1,4 @@
-"""Moving the steps of `(B, T, ...)` tensors about, by their `(B, T)` masks."""
+"""This module moves the steps of `(B, T, ...)` tensors about, by their `(B, T)` masks."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from safelayers.reading.broadcasting import fits, known_shape
 
 
 def step_mask(x: Tensor, mask: Tensor, owner: str) -> Tensor:
-    """The mask of axis 1. Under a mask of pixels, a step is real if any of it is."""
+    """Return the mask of axis 1. Under a mask of pixels, a step is real if any of it is."""
     if len(mask.shape) < 2 or not fits(known_shape(mask)[:2], known_shape(x)[:2]):
         raise SafeLayersError(
             f"{owner} got a mask of shape {known_shape(mask)} for an input of shape "
@@ -20,17 +20,19 @@ def step_mask(x: Tensor, mask: Tensor, owner: str) -> Tensor:
 
 
 def over(flags: Tensor, x: Tensor) -> Tensor:
-    """`flags`, of the leading axes of `x`, made to broadcast over the others."""
+    """Reshape `flags`, which have the leading axes of `x`, to broadcast over the others."""
     return flags[(..., *[None] * (len(x.shape) - len(flags.shape)))]
 
 
 def fill(x: Tensor, mask: Tensor, value: float = 0) -> Tensor:
-    """`x` with `value` for its padding, whose contents then reach no result and no gradient."""
+    """Return `x` with `value` for its padding, whose contents then reach no result and no
+    gradient.
+    """
     return ops.where(over(mask, x), x, ops.cast(value, x.dtype))
 
 
 def count(mask: Tensor) -> Tensor:
-    """The number of real steps of each row, `(B, 1)`."""
+    """Return the number of real steps of each row, `(B, 1)`."""
     return ops.sum(ops.cast(mask, "int32"), axis=1, keepdims=True)
 
 
@@ -39,19 +41,21 @@ def positions(width: Any) -> Tensor:
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
-    """`x[b, index[b, i]]`. An index out of range gives some step of the same row."""
+    """Return `x[b, index[b, i]]`. An index out of range gives some step of the same row."""
     batch, width, *rest = ops.shape(x)
     rows = ops.clip(index, 0, width - 1) + ops.arange(0, batch, 1, dtype="int32")[:, None] * width
     return ops.take(ops.reshape(x, (batch * width, *rest)), rows, axis=0)
 
 
 def real_first(mask: Tensor) -> Tensor:
-    """For each row, the positions of its real steps in order, and then those of its padding."""
+    """Return, for each row, the positions of its real steps in order, and then those of its
+    padding.
+    """
     width = ops.shape(mask)[1]
     keys = ops.where(mask, positions(width), positions(width) + width)
     return ops.cast(ops.argsort(keys, axis=1), "int32")
 
 
 def ranks(mask: Tensor) -> Tensor:
-    """How many real steps come before each real step."""
+    """Count how many real steps come before each real step."""
     return ops.cumsum(ops.cast(mask, "int32"), axis=1) - 1

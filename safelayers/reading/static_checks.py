@@ -1,4 +1,6 @@
-"""Where a stock part's assumption meets the head, the shapes and the output's loss."""
+"""This module checks what a built-in loss or metric assumes against the head, the shapes and the
+output's loss.
+"""
 
 import dataclasses
 import functools
@@ -31,13 +33,19 @@ def refuse_beside_ctc(name: str, output_loss: LossSpec) -> None:
 
 
 def _are_probabilities(thresholds: tuple[float, ...]) -> bool:
-    """A hair above 0 stands for 0, which some releases refuse."""
+    """Tell whether thresholds are meant for probabilities.
+
+    A tiny one stands for 0, which some releases refuse.
+    """
     return bool(thresholds) and min(thresholds) > 1e-4 and max(thresholds) <= 1
 
 
 @dataclasses.dataclass
 class StaticCheck:
-    """One stock part on one output. For a metric, `output_loss` is what the output's loss says."""
+    """This checks one built-in loss or metric on one output.
+
+    For a metric, `output_loss` is what the output's loss says.
+    """
 
     part: BuiltinSpec
     head: Head
@@ -81,7 +89,7 @@ class StaticCheck:
 
     @property
     def _is_exclusive(self) -> bool:
-        """Whether the units along the last axis are classes that exclude each other."""
+        """Tell whether the units along the last axis are classes that exclude each other."""
         if self.head.kind is Kind.SOFTMAX:
             return self.head.axis is not None and (self.head.units or 0) > 1
         return self._loss.has_classes
@@ -92,7 +100,10 @@ class StaticCheck:
         return SafeLayersError(f"{self.part.name} {cause}. {fix[0].upper()}{fix[1:]}.")
 
     def _refuse_broadcast(self) -> None:
-        """Several linear units may all aim at one amount, as those of an ensemble do."""
+        """Refuse class ids that would be broadcast.
+
+        Several linear units may all aim at one amount, as those of an ensemble do.
+        """
         family, is_softmax = self.part.family, self.head.kind is Kind.SOFTMAX
         if self.has_ids and (family == "hinge" or (family == "regression" and is_softmax)):
             raise self._error(
@@ -103,7 +114,9 @@ class StaticCheck:
             )
 
     def taming(self) -> Callable[[Tensor], Tensor] | None:
-        """For a part that looks things up by the labels."""
+        """Return a function that replaces invalid ids, if the loss or metric indexes by
+        its labels.
+        """
         if not self.is_readable:
             return None
         part, classes = self._with_ignored_class, self.part.classes or self.spec.units
@@ -116,7 +129,9 @@ class StaticCheck:
 
     @property
     def _with_ignored_class(self) -> BuiltinSpec:
-        """An IoU drops what is no class of its own, and so needs no `ignore_class` for that."""
+        """Return the spec with the loss's `ignore_class` if it is an IoU's, which drops what is no
+        class of its own.
+        """
         part, ignored = self.part, self._loss.ignore_class
         if ignored is None or part.ignore_class is not None or not part.name.endswith("IoU"):
             return part

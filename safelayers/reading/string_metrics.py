@@ -18,14 +18,15 @@ Adapt = Callable[[ScoredBatch], ScoredBatch]
 
 @register
 class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
-    """`"accuracy"` for several yes-or-no units, of which Keras would take the argmax.
+    """This is `"accuracy"` for several yes-or-no units, of which Keras would take the argmax.
 
     That is right if every row of labels is one class, and only all the labels can tell.
     """
 
     def __init__(self, name: str, dtype: Any = None) -> None:
         super().__init__(name=name)
-        # The weight of the units that are right, of all units, and of the rows that are no class.
+        # This holds the weight of the units that are right, of all units, and of the rows that are
+        # no class.
         self.by_unit = self.add_weight(name="by_unit", shape=(3,), initializer="zeros")
 
     def result(self) -> Tensor:
@@ -37,7 +38,7 @@ class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
             variable.assign(ops.zeros(variable.shape, variable.dtype))
 
     def load_own_variables(self, store: Any) -> None:
-        """A file may hold none of this."""
+        """Load the totals that the file has. One that Keras's own metric wrote lacks `by_unit`."""
         self.reset_state()
         for index, variable in enumerate(self.variables[: len(store.keys())]):
             variable.assign(store[str(index)])
@@ -46,7 +47,7 @@ class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
 def accuracy_update(
     static_check: StaticCheck, reader: LabelSettings | None, excused: bool
 ) -> Update | None:
-    """How to update `"accuracy"`, or None where Keras's own way is right."""
+    """Return a function that updates `"accuracy"`, or None where Keras's own way is right."""
     output_loss = static_check.output_loss or LossSpec()
     if reader is not None:
         return lambda metric, x: _add(
@@ -88,7 +89,10 @@ def accuracy_update(
 def _as_the_loss_reads(
     batch: ScoredBatch, part: BuiltinSpec, output_loss: LossSpec
 ) -> LabeledLogits:
-    """A label that cannot be is padding here: unless it had no weight, the loss has stopped."""
+    """Read a batch as its loss does.
+
+    An invalid label is padding here: unless it had no weight, the loss has stopped.
+    """
     output = ops.stop_gradient(batch.output)
     if part.form is Form.UNITS:
         if len(output.shape) > 1 and output.shape[-1] == 1:
@@ -130,7 +134,9 @@ def _add(metric: KerasMetric, reading: LabeledLogits) -> None:
 
 
 def adapted(static_check: StaticCheck) -> tuple[StaticCheck, Adapt]:
-    """For any other string: the pairing that the metric assumes, and how to make a batch fit it."""
+    """For a string other than "accuracy", return its check and a function that adapts a batch to
+    it.
+    """
     part, output_loss, head = (
         static_check.part,
         static_check.output_loss or LossSpec(),
@@ -152,9 +158,8 @@ def adapted(static_check: StaticCheck) -> tuple[StaticCheck, Adapt]:
     takes_positive_class = (
         part.form is Form.UNITS and output_loss.has_classes and static_check.spec.units == 2
     )
-    takes_positive_class = takes_positive_class and (
-        static_check.has_ids or rank == 2
-    )  # or a row of zeros might be padding
+    # In a sequence, a row of zeros might be padding.
+    takes_positive_class = takes_positive_class and (static_check.has_ids or rank == 2)
     flattens = takes_positive_class or (part.form is Form.UNITS and output_loss.family == "binary")
     weighs = flattens or (part.form is Form.IDS and static_check.has_ids)
     as_given = part.but(ignore_class=output_loss.ignore_class, reads_mask=True)

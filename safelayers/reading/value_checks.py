@@ -1,4 +1,4 @@
-"""The faults of a stock part that only a batch's values show."""
+"""This module finds the faults of a built-in loss or metric that only a batch's values show."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,11 +11,14 @@ from safelayers.reading.head_inference import Head
 from safelayers.reading.output_logits import SUM_TOLERANCE
 from safelayers.reading.output_spec import OutputSpec
 
-_TOLERANCE = 1e-2  # half precision rounds a mean of probabilities past 1
+_TOLERANCE = 1e-2  # Half precision rounds a mean of probabilities past 1.
 
 
 class ScoredBatch(NamedTuple):
-    """What one part is handed. Of a metric, `excused` says that the loss has weights or a mask."""
+    """A loss or a metric is handed this batch.
+
+    For a metric, `excused` says that the loss has weights or a mask.
+    """
 
     labels: Tensor
     output: Tensor
@@ -24,12 +27,15 @@ class ScoredBatch(NamedTuple):
     excused: bool = False
 
     def counted(self, like: Tensor, part: BuiltinSpec) -> Tensor:
-        """Of `like`, which has the batch's axis first: what neither mask nor weights leave out."""
+        """Flag what neither the mask nor the weights leave out of `like`, whose first axis is the
+        batch.
+        """
         real: Tensor = True
         for flags in self.mask if part.reads_mask else None, self.weights:
             if flags is None:
                 continue
-            if not broadcasting.can_spread(flags, like):  # they line up in a way of the part's own
+            # The loss or metric lines up such flags in a way of its own.
+            if not broadcasting.can_spread(flags, like):
                 return ops.zeros_like(like, "bool")
             real = _both(real, broadcasting.spread(ops.cast(flags, "bool"), like, "sample_weight"))
         return real
@@ -55,13 +61,16 @@ def _fix(part: BuiltinSpec, *others: str) -> str:
 
 
 def _classes_last(x: Tensor, part: BuiltinSpec) -> Tensor:
-    """With the classes last."""
+    """Move the class axis to the end."""
     is_last = part.axis in (-1, len(x.shape) - 1) or len(x.shape) < 2
     return x if is_last else ops.moveaxis(x, part.axis, -1)
 
 
 def labels_and_real_positions(batch: ScoredBatch, part: BuiltinSpec) -> tuple[Tensor, Tensor]:
-    """The labels, ids without their axis of 1 and rows last, and which positions count."""
+    """Return the labels and which positions count.
+
+    Ids lose their axis of 1, and rows get their classes last.
+    """
     y = batch.labels
     if part.form is Form.IDS:
         spec = OutputSpec(Head(), tuple(y.shape), tuple(batch.output.shape), part.axis)
@@ -79,7 +88,7 @@ def labels_and_real_positions(batch: ScoredBatch, part: BuiltinSpec) -> tuple[Te
 def check_ids(part: BuiltinSpec, classes: int, checked_by_loss: bool, batch: ScoredBatch) -> None:
     if checked_by_loss and not batch.excused:
         return
-    labels.widen_ids(batch.labels, classes, part.name)  # it refuses a type that rounds them
+    labels.widen_ids(batch.labels, classes, part.name)  # This refuses a type that rounds the ids.
     y, real = labels_and_real_positions(batch, part)
     bad = _both(real, labels.bad_ids(y, classes))
     if not checked_by_loss:
@@ -113,7 +122,7 @@ def check_label_probabilities(part: BuiltinSpec, batch: ScoredBatch) -> None:
         if is_rows:
             sums = ops.sum(y, -1)
             bad = _both(real, labels.bad_sums(sums))
-            padding = len(y.shape) > 2  # there a row of zeros adds nothing to the loss
+            padding = len(y.shape) > 2  # In a sequence, a row of zeros adds nothing to the loss.
             labels.report_sums(bad & (sums > 0) if padding else bad, sums, part.name)
 
 
@@ -155,7 +164,7 @@ def check_ignored_class(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -
         found = y[..., ignored] > 0.5
         found = found if part.form is Form.ROWS else found[..., None]
     else:
-        return  # such rows are no labels at all, which another check finds
+        return  # Such rows are no labels at all, which another check finds.
     message = (
         f"{part.name} would count the positions labelled {ignored}, which {loss.name} leaves out "
         f"by ignore_class. {_fix(part, 'give them a weight of 0 in weighted_metrics')}"
@@ -184,7 +193,8 @@ def check_output_probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) 
         output = ops.where(real, output, 0.0)
     least, most = ops.min(output, initial=0.0), ops.max(output, initial=0.0)
     outside = least < -_TOLERANCE
-    if part.form is not Form.ROWS:  # those rows are divided by their sum
+    # Keras divides rows by their sum, so only other outputs must stay below 1.
+    if part.form is not Form.ROWS:
         outside = outside | (most > 1 + _TOLERANCE)
 
     def describe(least: float, most: float) -> str:
@@ -234,8 +244,11 @@ def check_transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> No
 
 
 def replace_invalid_ids(part: BuiltinSpec, classes: int, y: Tensor) -> Tensor:
-    """Ids that are no class, as 0. Uncompiled, the framework's own error would come before the
-    fault's, and on a GPU it would end the process."""
+    """Replace ids that are no class by 0.
+
+    Uncompiled, the framework's own error would come before the fault's, and on a GPU it would end
+    the process.
+    """
     wide = labels.widen_ids(y, 0, part.name)
     bad = labels.bad_ids(wide, classes)
     if part.ignore_class is not None:

@@ -1,7 +1,8 @@
-"""The rules: cheap before dear, and causes before symptoms.
+"""This module lists the rules in their order: cheap ones first, and causes before symptoms.
 
 A rule's name is the code of its findings. It yields findings, or raises `NotRun`. One that yields
-nothing has passed.
+nothing has passed. It calls the user's program through its `CheckContext`, or inside a
+`user_code()` block, and catches only `UserCodeError`.
 """
 
 from collections.abc import Callable, Iterator

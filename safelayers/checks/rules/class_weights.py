@@ -1,4 +1,4 @@
-"""A `class_weight` that `fit` refuses, or applies to other rows than were meant."""
+"""This rule finds a `class_weight` that `fit` refuses, or applies to other rows than were meant."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Training that fails, diverges or gets nowhere."""
+"""These rules find training that fails, diverges or gets nowhere."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ from safelayers.guarding import optimizers
 from safelayers.models import batch_checks
 
 _FIT_STEPS = 40
-# Findings that tell why a step fails or is not finite.
+# These findings tell why a step fails or is not finite.
 _EXPLANATIONS = (
     "unbatched_data",
     "nonfinite_data",
@@ -117,14 +117,17 @@ def first_loss(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_scaled_on_purpose(context: CheckContext, scored: ScoredOutput) -> bool:
-    """Whether every kernel gives values of a usual size, and a temperature or the like follows."""
+    """Tell whether every kernel gives values of a usual size, and a temperature or the like
+    follows.
+    """
     made = [call.y for call in context.typical_pass.calls if has_kernel(call.layer)]
     is_usual = all(np.square(y).mean() < 25 and not np.array_equal(y, scored.values) for y in made)
     return bool(made) and is_usual
 
 
 def _dominated_by_regularizers(context: CheckContext) -> Iterator[Finding]:
-    if context.config.class_weights():  # they are in the step's loss, and not in the targets'
+    # Class weights are in the step's loss, but not in the outputs' scores.
+    if context.config.class_weights():
         return
     if compiled_model.has_own_objective(context.model) or not check_support.count_regularisers(
         context.model
@@ -147,7 +150,9 @@ def _dominated_by_regularizers(context: CheckContext) -> Iterator[Finding]:
 
 
 def _divergence(context: CheckContext, steps: list[StepResult], rate_ratio: float) -> str | None:
-    """What went wrong in a trial, at a rate of `rate_ratio` times the optimizer's default."""
+    """Describe what went wrong in a trial, at a rate of `rate_ratio` times the
+    optimizer's default.
+    """
     losses = [step.loss for step in steps]
     if not math.isfinite(losses[-1]):
         return f"NaN or inf in {len(losses)} steps"
@@ -204,10 +209,12 @@ def learning_rate(context: CheckContext) -> Iterator[Finding]:
 
 
 def _small_batch(context: CheckContext) -> Batch | None:
-    """A few samples whose labels differ, repeated to the shape that the step is compiled for."""
+    """Return a few samples whose labels differ, repeated to the shape that the step is compiled
+    for.
+    """
     batch, scored_outputs = context.batch, context.known_scored_outputs
     if not scored_outputs or any(scored.family is None for scored in scored_outputs):
-        return None  # a loss of unknown meaning may compare the samples with each other
+        return None  # A loss of unknown meaning may compare the samples with each other.
     labels = scored_outputs[0].labels.reshape(batch.size, -1)
     picks = np.sort(np.unique(labels, axis=0, return_index=True)[1])
     features = sum(math.prod(n or 1 for n in x.shape[1:]) for x in slicing.leaves(batch.x))
@@ -223,7 +230,7 @@ def _has_fallen(steps: list[StepResult]) -> bool:
 
 
 def _tells_apart(context: CheckContext, batch: Batch) -> bool:
-    """Whether the predictions now suit their own labels better than each other's."""
+    """Tell whether the predictions now suit their own labels better than each other's."""
     scored_outputs = context.scored_outputs_on(batch)
     return any(
         scored.score(scored.values) < 0.999 * scored.shuffled_score(scored.values)
@@ -245,7 +252,7 @@ def cannot_fit(context: CheckContext) -> Iterator[Finding]:
     if context.is_trained or context.stateful_layers:
         return
     rate, small = trial_runs.rate_of(context), _small_batch(context)
-    # Only a model that fails with every one of these is to blame.
+    # Only a model that fails with every one of these settings is to blame.
     others = [
         *map(OptimizerSetting, (1e-2, 1e-1, 1e-3, 1.0)),
         *trial_runs.with_adam(context, 1e-2, 1e-1, 1e-3),

@@ -1,4 +1,4 @@
-"""What makes a validation score better than the model is."""
+"""These rules find what makes a validation score better than the model is."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ def shared_rows(context: CheckContext) -> Iterator[Finding]:
     # A new row matches by chance about as often as a training row matches another.
     shared, duplicates = _among(validation.keys, known), int(counts[counts > 1].sum())
     is_excess = _exceeds(int(shared.sum()), tested, duplicates, len(training.keys))
-    # Unless those are copies too. Then the inputs must show that they cannot recur.
+    # The training rows may be copies of each other too. Then the inputs must show that they cannot
+    # recur.
     is_various = len(known) >= min(max(len(training.keys) / 3, _FEW_ROWS), 100)
     if (
         not is_excess
@@ -46,7 +47,8 @@ def shared_rows(context: CheckContext) -> Iterator[Finding]:
 
 def _exceeds(shared: int, tested: int, duplicates: int, trained: int) -> bool:
     rate = (shared + duplicates) / (tested + trained)
-    variance = 2 * rate * (1 - rate) * (1 / tested + 1 / trained)  # twins come in pairs
+    # Duplicates come in pairs, which doubles the variance.
+    variance = 2 * rate * (1 - rate) * (1 / tested + 1 / trained)
     return shared >= 5 and shared / tested - duplicates / trained > 4.5 * math.sqrt(variance) + 1e-9
 
 
@@ -55,7 +57,9 @@ def _among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 
 
 def _match_probability(context: CheckContext) -> float:
-    """At most, that two rows agree though neither is a copy: by how seldom parts of rows do."""
+    """Bound the probability that two rows agree though neither is a copy, by how seldom parts of
+    rows agree.
+    """
     rows = slicing.joined(context.data.some_rows())
     firsts = np.unique(row_hashes.hashes(slicing.leaves(rows[:2])), return_index=True)[1]
     if not (inputs := _numeric_inputs(rows)):
@@ -102,7 +106,7 @@ def leaked_label(context: CheckContext) -> Iterator[Finding]:
                 "Shift them, to predict the next step: x, y = tokens[:, :-1], tokens[:, 1:]",
             )
         elif is_an_input and compiled_model.has_own_layers(context.model):
-            continue  # a layer may need the labels, as one that adds a margin does
+            continue  # A layer may need the labels, as one that adds a margin does.
         elif columns := _leaking_columns(context, scored, table, labels):
             place, remedy = _describe_column(inputs, columns[0]), "."
             if (names := getattr(context.source.x, "columns", None)) is not None:
@@ -126,7 +130,10 @@ def _describe_column(inputs: list[np.ndarray], column: int) -> str:
 
 
 def _is_copied_step_by_step(context: CheckContext, scored: ScoredOutput) -> bool:
-    """An autoencoder's labels are its inputs too, but it has a layer without their steps."""
+    """Tell whether a tagger could copy its inputs.
+
+    An autoencoder's labels are its inputs too, but it has a layer without their steps.
+    """
     is_tagger = (
         scored.family == "sparse" and scored.values.ndim == 3 and context.config.is_validated
     )
@@ -145,7 +152,7 @@ def _leaking_columns(
         and (ids := row_hashes.classes_of(labels)) is not None
     ):
         return _columns_leaking_classes(table, np.unique(ids, return_inverse=True)[1])
-    # A model may be meant to give back an amount. Only its validation would mislead.
+    # A model may be meant to give back one of its inputs. Only its validation would mislead.
     is_comparable = (
         scored.spec.has_rows and labels.ndim <= 2 and scored.units <= 64 and not scored.is_custom
     )
@@ -162,7 +169,7 @@ def _leaking_columns(
 
 
 def _columns_leaking_classes(table: np.ndarray, ids: np.ndarray) -> list[int]:
-    """A column with one value for each class, or else a one-hot copy of the labels."""
+    """Find a column with one value for each class, or else a one-hot copy of the labels."""
     counts = np.bincount(ids)
     orders = math.lgamma(len(ids) + 1) - sum(math.lgamma(count + 1) for count in counts)
     if not 2 <= len(counts) <= len(ids) / 4 or orders < math.log(1e6 * table.shape[1]):
@@ -183,13 +190,16 @@ def _columns_leaking_classes(table: np.ndarray, ids: np.ndarray) -> list[int]:
 
 
 def _columns_leaking_targets(table: np.ndarray, y: np.ndarray) -> list[int]:
-    """The columns on a line with the targets: exactly, or nearly where no other one comes near."""
+    """Find the columns on a line with the targets: exactly, or nearly where no other one comes
+    near.
+    """
     known = np.isfinite(y)
     x, y = table[known] - table[known].mean(axis=0, dtype="float64"), y[known] - y[known].mean()
     if table.shape[1] < 2 or np.count_nonzero(y != np.median(y)) < 8:
         return []
     left = np.sqrt(np.abs(1 - np.nan_to_num((y @ x) ** 2 / np.square(x).sum(axis=0) / (y @ y))))
     best, second = np.argsort(left)[:2]
-    is_series = distribution_shift.is_series(y)  # whose next value is near its last
+    # In a series the next value is near the last, and that is no leak.
+    is_series = distribution_shift.is_series(y)
     is_near = not is_series and left[best] < min(0.012, left[second] / 10)
     return [int(best)] if is_near and left[best] >= 1e-5 else np.flatnonzero(left < 1e-5).tolist()

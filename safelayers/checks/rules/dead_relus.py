@@ -1,4 +1,4 @@
-"""ReLUs that give 0, and so pass no gradient."""
+"""This rule finds ReLUs that give 0, and so pass no gradient."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from safelayers.reading.head_inference import Kind
 
 
 def dead_shares(context: CheckContext) -> Iterator[tuple[KerasLayer, int, float]]:
-    """Each ReLU layer, its number of units, and the share of them that never fire."""
+    """Yield each ReLU layer, its number of units, and the share of them that never fire."""
     for call in context.typical_pass.calls:
         if is_relu(call.layer) and call.y.ndim > 1:
             first = getattr(call.layer, "data_format", "") == "channels_first"
@@ -62,7 +62,9 @@ def _dead_outputs(context: CheckContext) -> Iterator[Finding]:
 
 
 def _dead_bottlenecks(context: CheckContext) -> Iterator[Finding]:
-    """A ReLU that the whole of a sample must pass, and that is shut for many."""
+    """Find a narrow ReLU layer that all of a sample must pass, and that gives 0 for many
+    samples.
+    """
     calls = context.typical_pass.calls
     for index, (call, inferred) in enumerate(
         zip(calls, context.inference_pass.calls, strict=False)
@@ -70,7 +72,7 @@ def _dead_bottlenecks(context: CheckContext) -> Iterator[Finding]:
         y = call.y
         if y.ndim < 2 or call.layer is not inferred.layer or y.shape[-1] > 64:
             continue
-        if not is_relu(call.layer):  # a bare one may follow
+        if not is_relu(call.layer):  # A ReLU that is no layer may follow.
             y, given = np.maximum(y, 0), [other.x for other in calls[index + 1 : index + 2]]
             if (call.y >= 0).all() or not any(np.array_equal(x, y) for x in given):
                 continue
@@ -78,7 +80,7 @@ def _dead_bottlenecks(context: CheckContext) -> Iterator[Finding]:
             continue
         if call.x.shape[:-1] != y.shape[:-1] or (y.ndim > 2 and y.shape[-1] > 1):
             continue
-        y = y[call.x.any(axis=-1)]  # zeros give zeros until a bias has moved
+        y = y[call.x.any(axis=-1)]  # Zeros give zeros until a bias has moved.
         if len(y) < 16 or not call.layer.trainable:
             continue
         share = np.mean(~y.any(axis=-1))
@@ -95,7 +97,10 @@ def _dead_bottlenecks(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_held_open(calls: list[LayerRecord], y: np.ndarray) -> bool:
-    """One unit that is open by a hair, or by the luck of its first kernel, shuts as it learns."""
+    """Tell whether a bias keeps a single unit well above 0.
+
+    A unit without that may die as it learns.
+    """
     biases = [getattr(call.layer, "bias", None) for call in calls[-2:]]
     has_bias = any(bias is not None and snapshots.read(bias).any() for bias in biases)
     return has_bias and bool(y.mean() > 3 * y.std())

@@ -1,4 +1,4 @@
-"""Gradients that are missing, too small or too large."""
+"""These rules find gradients that are missing, too small or too large."""
 
 from collections.abc import Iterator
 
@@ -14,9 +14,10 @@ from safelayers.guarding import optimizers
 
 
 def _layers_with_weights(context: CheckContext) -> list[tuple[KerasLayer, list[int]]]:
-    """Each layer with trainable weights of its own, and their places among the gradients."""
+    """List each layer with trainable weights of its own, and their places among the gradients."""
     found, taken = [], set()
-    for layer in reversed([context.model, *context.layers]):  # children before their parents
+    # Children come before their parents, which also list their weights.
+    for layer in reversed([context.model, *context.layers]):
         places = [context.gradients.places.get(id(v)) for v in layer.trainable_weights]
         if own := [place for place in places if place is not None and place not in taken]:
             taken.update(own)
@@ -25,7 +26,10 @@ def _layers_with_weights(context: CheckContext) -> list[tuple[KerasLayer, list[i
 
 
 def _peaks(context: CheckContext, first: bool = False) -> np.ndarray:
-    """The gradients' peaks, a row a step. A loss scale may overflow at first."""
+    """Return the largest element of each gradient, with a row for each step.
+
+    A loss scale may overflow at first.
+    """
     context.require_a_step()
     is_enough = first and not context.gradients.scales_loss
     steps = [context.first_step] if is_enough else trial_runs.as_compiled(context)
@@ -37,7 +41,9 @@ def _peaks(context: CheckContext, first: bool = False) -> np.ndarray:
 
 
 def _left_out_on_purpose(context: CheckContext) -> set[int]:
-    """The layers of inner models that a hand-written step does not train, such as a teacher."""
+    """Return the ids of the layers of inner models that a hand-written step does not train, such as
+    a teacher.
+    """
     excused: set[int] = set()
     for part in context.layers if compiled_model.has_own_objective(context.model) else ():
         places = {context.gradients.places.get(id(v)) for v in part.trainable_weights}
@@ -123,7 +129,8 @@ def exploding_gradients(context: CheckContext) -> Iterator[Finding]:
     ]
     if np.isinf(peak) and not context.found("nonfinite_data"):
         symptom = f"The first step spoils the weights of {describe(layer)}."
-        steps = 30 if context.gradients.scales_loss else 1  # until the scale has fallen to 1
+        # A loss scale needs up to 30 steps to fall to 1.
+        steps = 30 if context.gradients.scales_loss else 1
         yield trial_runs.with_origin(context, symptom, [context.batch], steps)
     elif (
         np.isfinite(peak)

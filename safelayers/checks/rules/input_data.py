@@ -1,4 +1,4 @@
-"""Faults of the data, and of the way in which it is fed."""
+"""These rules find faults of the data, and of the way in which it is fed."""
 
 import contextlib
 import inspect
@@ -68,7 +68,7 @@ def _shuffles_between_epochs(source: Any) -> bool:
 def sorted_labels(context: CheckContext) -> Iterator[Finding]:
     data = context.data
     if (not data.is_stream and context.config.shuffle) or context.stateful_layers:
-        return  # fit shuffles arrays, and a stateful model needs its order
+        return  # `fit` shuffles arrays, and a stateful model needs its order.
     for column in zip(*(slicing.leaves(batch.y) for batch in data.seen), strict=False):
         parts = [part for part in map(row_hashes.classes_of, column) if part is not None]
         if len(parts) < max(len(column), 1 + data.is_stream):
@@ -78,7 +78,7 @@ def sorted_labels(context: CheckContext) -> Iterator[Finding]:
         changes, expected = np.count_nonzero(np.diff(ids)), (len(ids) - 1) * (1 - shares @ shares)
         if (expected >= 10 and changes < 0.2 * expected) or (len(shares) == 1 and len(ids) >= 1000):
             if {scored.family for scored in context.known_scored_outputs} == {"regression"}:
-                return  # a series of whole numbers
+                return  # These labels are a series of whole numbers, and no classes.
             if _shuffles_between_epochs(context.source.x):
                 raise NotRun("the data is shuffled only while fit runs")
             order = (
@@ -117,7 +117,7 @@ def repeated_augmentation(context: CheckContext) -> Iterator[Finding]:
             "every epoch.",
             "Cache first: dataset.cache().shuffle(...).map(augment)",
         )
-    elif source.cardinality() != -1:  # an endless dataset is never started anew
+    elif source.cardinality() != -1:  # An endless dataset is never started anew.
         again, _ = data_sampling.first_batches(
             data.dataset, context.reading_seconds, len(data.seen)
         )
@@ -155,7 +155,7 @@ def nonfinite_data(context: CheckContext) -> Iterator[Finding]:
     if math.isfinite(step.loss) and (
         context.gradients.scales_loss or np.isfinite(step.peaks).all()
     ):
-        return  # masked, or filled in by the model
+        return  # The model masks these values, or fills them in.
     for name, part in zip(("inputs", "labels", "sample weights"), batch, strict=True):
         for x in slicing.leaves(part):
             if len(slicing.bad_rows(slicing.Batch(x))):
@@ -175,7 +175,8 @@ def embedding_range(context: CheckContext) -> Iterator[Finding]:
         if not is_embedding(layer := call.layer):
             continue
         ids = [call.x]
-        for index, x in enumerate(inputs):  # fed directly, so the rest of the data can tell too
+        # If an input is fed directly to the layer, the rest of the data can be searched too.
+        for index, x in enumerate(inputs):
             if _is_fed(x, call.x):
                 seen = (batch for side in context.splits for batch in side.seen)
                 ids += [slicing.sampled(slicing.leaves(batch.x)[index]) for batch in seen]
@@ -184,7 +185,8 @@ def embedding_range(context: CheckContext) -> Iterator[Finding]:
         ids = [x for x in ids if x.size]
         low, high = min(float(np.nanmin(x)) for x in ids), max(float(np.nanmax(x)) for x in ids)
         fractions = any(x.dtype.kind == "f" and (x % 1 > 0).any() for x in ids)
-        # Amounts may be cut to whole numbers on purpose, if that spreads them over the table.
+        # Continuous values may be cut to whole numbers on purpose, if that spreads them over the
+        # table.
         if fractions and (low < 0 or high < np.clip(layer.input_dim / 4, 1.001, 10)):
             ends = f"{int(low)} to {int(high)}, of {layer.input_dim}"
             yield error(
@@ -205,7 +207,7 @@ def embedding_range(context: CheckContext) -> Iterator[Finding]:
 
 
 def _before_the_cast(context: CheckContext, place: int) -> list[np.ndarray]:
-    """The fractions behind ids that are all 0, if larger inputs give ids in proportion."""
+    """Return the fractions behind ids that are all 0, if larger inputs give ids in proportion."""
 
     def ids_at(factor: int) -> np.ndarray:
         def scaled(x: Any) -> Any:
@@ -225,7 +227,7 @@ def _before_the_cast(context: CheckContext, place: int) -> list[np.ndarray]:
 
 
 def _is_fed(x: Any, ids: np.ndarray) -> bool:
-    """Whether an input arrives as these ids, be it cut to whole numbers on the way."""
+    """Tell whether an input arrives as these ids, even if it is cut to whole numbers on the way."""
     is_numbers = isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and x.size == ids.size
     return is_numbers and np.array_equal(np.trunc(x).ravel(), np.trunc(ids).ravel())
 
@@ -260,5 +262,5 @@ def input_scale(context: CheckContext) -> Iterator[Finding]:
 
 
 def _holds(x: np.ndarray, part: np.ndarray) -> bool:
-    """Whether the largest value of an input arrives in `x` unchanged."""
+    """Tell whether the largest value of an input arrives in `x` unchanged."""
     return bool(np.isclose(np.abs(x).max(), np.abs(part.astype("float32")).max(), rtol=1e-2))

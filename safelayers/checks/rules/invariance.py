@@ -1,4 +1,6 @@
-"""Results that depend on what they should not: the phase, chance, the batch, a reload."""
+"""These rules find results that depend on what they should not: the training flag, randomness, the
+batch or a reload.
+"""
 
 import contextlib
 import math
@@ -28,7 +30,8 @@ def moved_axes(context: CheckContext) -> Iterator[Finding]:
             continue
         before, after = call.x.shape[1:], call.y.shape[1:]
         declared = before
-        with contextlib.suppress(AttributeError, ValueError):  # a length may agree by chance
+        # The declared shape is better, since an open length may equal another size by chance.
+        with contextlib.suppress(AttributeError, ValueError):
             declared = tuple(call.layer.input.shape[1:])
         solved = axes.solve(declared, tuple(call.layer.target_shape)) or (before, after)
         if order := axes.permutation(*solved):
@@ -45,7 +48,7 @@ def _training_flags(context: CheckContext, layers: list[KerasLayer]) -> dict[int
     if not isinstance(context.model, SafeModel):
         return context.training_flags
     if compiled_model.has_own_objective(context.model):
-        return {}  # every layer gets the flag, unless the step says otherwise on purpose
+        return {}  # Every layer gets the flag, unless the step says otherwise on purpose.
     # The layers' calls in a dry run are recorded only if the recording begins inside one.
     with dry_runs.as_dry_run(), compiled_model.record_training_flags(layers) as flags, user_code():
         dry_runs.dry_run(
@@ -55,7 +58,9 @@ def _training_flags(context: CheckContext, layers: list[KerasLayer]) -> dict[int
 
 
 def _kept_in_inference(context: CheckContext) -> set[int]:
-    """The layers of inner models that are frozen, pretrained, or not trained by this step."""
+    """Return the ids of the layers of inner models that are frozen, pretrained, or not trained by
+    this step.
+    """
     trained = {id(context.gradients.variables[place]) for place in context.gradients.connected}
     excused: set[int] = set()
     for part in context.layers:
@@ -89,7 +94,7 @@ def off_in_training(context: CheckContext) -> Iterator[Finding]:
 
 @computed_once
 def _varies(context: CheckContext) -> forward_pass.ForwardPass | None:
-    """A second pass in inference, if other random numbers make it differ from the first."""
+    """Return a second pass in inference, if other random numbers make it differ from the first."""
     context.inference_pass  # noqa: B018
     again = context.forward(context.batch.x, reseed=True)
     return (
@@ -112,9 +117,10 @@ def random_inference(context: CheckContext) -> Iterator[Finding]:
         first, again, lambda a, b: pass_comparison.max_difference(a, b, 1e-5)
     )
     if call is not None and not call.x.any():
-        return  # noise that is drawn for its own sake
+        return  # A layer that is given zeros draws its noise on purpose.
     if call is None or not introspection.is_library_layer(call.layer):
-        # Sampling, as in a variational model, or a Dropout subclassed for Monte Carlo estimates.
+        # The user's layer may sample on purpose, as in a variational model or in Monte Carlo
+        # dropout.
         sampled = first.has_added_losses or compiled_model.has_own_objective(context.model)
         if sampled or (
             call is not None and (call.inputs > 1 or depends_on_training_flag(call.layer))
@@ -151,7 +157,7 @@ def _rows_or_not_run(context: CheckContext) -> int:
 
 
 def _pairs_samples(context: CheckContext, size: int) -> bool:
-    """Whether an output is a table of every sample against every other, as in retrieval."""
+    """Tell whether an output is a table of every sample against every other, as in retrieval."""
     if not any(y.shape[:2] == (size, size) for y in context.inference_pass.outputs):
         return False
     fewer = context.forward(slicing.rows(context.batch.x, slice(size - 1)))
@@ -232,7 +238,7 @@ def _reloaded(model: KerasModel) -> KerasModel:
     with tempfile.TemporaryDirectory() as folder, check_support.tensorflow_left_alone():
         path = str(pathlib.Path(folder, "model.keras"))
         model.save(path)
-        # Not safe_mode, which is for files of others: this one was written a moment ago.
+        # `safe_mode` guards against the files of others, and this one was written a moment ago.
         return keras.models.load_model(path, own, compile=False, safe_mode=False)
 
 
@@ -244,9 +250,9 @@ def reload(context: CheckContext) -> Iterator[Finding]:
     fix = "Return every constructor argument from get_config, and make all state with add_weight."
     can_train = not context.first_steps[-1].has_failed and not context.found("learning_rate")
     with context.rolled_back():
-        if can_train:  # so that no weight is as a new model would have it
+        if can_train:  # After a step, no weight is as a new model would have it.
             context.step(context.batch)
-        for layer in context.stateful_layers:  # no file holds their states
+        for layer in context.stateful_layers:  # No file holds the states of these layers.
             layer.reset_states()
         before = context.forward(x)
         context.clock.require_time()

@@ -1,4 +1,4 @@
-"""Labels that the loss, or the head, cannot do justice to."""
+"""These rules find labels that do not suit the loss or the head."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _OUTPUT_RANGES = {
     Kind.RELU: (0, math.inf),
 }
 _FOR_POSITIVES = "poisson", "mean_squared_logarithmic_error"
-# Our crossentropy asks of labels what these do.
+# Our crossentropy asks the same of its labels as these built-in losses do.
 _BUILTIN_EQUIVALENT: dict[str | None, str] = {
     "sparse": "sparsecategoricalcrossentropy",
     "categorical": "categoricalcrossentropy",
@@ -72,7 +72,7 @@ def label_range(context: CheckContext) -> Iterator[Finding]:
 
 
 def _in_any_labels(context: CheckContext, scored: ScoredOutput) -> list[Finding]:
-    """What a guarded step would say of the labels, at whichever batch."""
+    """Return what a guarded step would say of the labels in any batch that was read."""
     assumed = (
         scored.static_check.part
         if scored.static_check
@@ -86,9 +86,9 @@ def _in_any_labels(context: CheckContext, scored: ScoredOutput) -> list[Finding]
     def check_labels(scored: ScoredOutput) -> None:
         labels = scored.real_labels
         if scored.family == "categorical" and scored.values.ndim > 2:
-            labels = labels[labels.any(axis=-1)]  # in a sequence or an image, zeros are padding
+            labels = labels[labels.any(axis=-1)]  # In a sequence or an image, zeros are padding.
         if _are_clearly_valid(scored, labels):
-            return  # which spares JAX a compilation of each operation
+            return  # Returning early spares JAX a compilation of each operation.
         batch = value_checks.ScoredBatch(to_tensor(labels), to_tensor(np.zeros((1, 1))), None, None)
         if scored.family == "sparse":
             value_checks.check_ids(assumed, scored.units, False, batch)
@@ -109,7 +109,7 @@ def _are_clearly_valid(scored: ScoredOutput, labels: np.ndarray) -> bool:
 
 
 def _output_range(context: CheckContext, scored: ScoredOutput) -> tuple[str, float, float] | None:
-    """The last activation, and the range of what it gives."""
+    """Return the last activation, and the range of what it gives."""
     if scored.head.kind in _OUTPUT_RANGES:
         return scored.head.kind.value, *_OUTPUT_RANGES[scored.head.kind]
     for call in context.typical_pass.calls[::-1]:
@@ -131,7 +131,7 @@ def _output_range(context: CheckContext, scored: ScoredOutput) -> tuple[str, flo
 
 
 def _aims_at_the_labels(scored: ScoredOutput, low: float, high: float) -> bool:
-    """Whether the loss would rather have the labels than what the head can give of them."""
+    """Tell whether the loss would rather have the labels than what the head can give of them."""
     if scored.family == "regression" or scored.is_poisson:
         return True
     if not scored.is_custom or (truth := scored.perfect()) is None:

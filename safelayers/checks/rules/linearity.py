@@ -1,4 +1,4 @@
-"""Layers with no activation between them, on data that needs one."""
+"""This rule finds layers with no activation between them, on data that needs one."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def linear_model(context: CheckContext) -> Iterator[Finding]:
         return
     widths = [stack[0].x.shape[-1], *(call.y.shape[-1] for call in stack)]
     if len(stack) == 2 and widths[1] < min(widths[0], widths[2]):
-        return  # a matrix of low rank
+        return  # Two such layers are a matrix of low rank, which is meant.
     context.skip_if_found(*HEAD_CODES, *LABEL_CODES)
     if not _is_affine(context):
         return
@@ -61,7 +61,7 @@ def _is_an_output(x: np.ndarray, result: ForwardPass) -> bool:
 
 
 def _as_columns(scored: ScoredOutput, labels: np.ndarray) -> tuple[np.ndarray, bool] | None:
-    """A column for each class or amount, and whether they are classes."""
+    """Return the labels with a column for each class or target, and whether they are classes."""
     may_be_classes = scored.family in CROSSENTROPIES or scored.head.kind in SOFTMAX_OR_SIGMOID
     if may_be_classes and (ids := row_hashes.classes_of(labels)) is not None:
         return 1.0 * (ids[:, None] == np.unique(ids)), True
@@ -71,8 +71,10 @@ def _as_columns(scored: ScoredOutput, labels: np.ndarray) -> tuple[np.ndarray, b
 
 
 def _is_affine(context: CheckContext) -> bool:
-    """Whether a mix of two inputs gives that mix everywhere, up to the head. They are far from the
-    data, on all of which a ReLU may be linear."""
+    """Tell whether a mix of two inputs gives that mix everywhere, up to the head.
+
+    The two are far from the data, on all of which a ReLU may be linear.
+    """
     size, generator = context.batch.size, np.random.default_rng(0)
     if size < 3 or not slicing.Batch(context.batch.x).is_aligned:
         raise NotRun("the batch has no rows to vary")

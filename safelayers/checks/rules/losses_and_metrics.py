@@ -1,4 +1,4 @@
-"""A loss or a metric that does not measure what it is meant to."""
+"""These rules find a loss or a metric that does not measure what it is meant to."""
 
 import dataclasses
 import functools
@@ -53,7 +53,8 @@ def wrong_metric(context: CheckContext) -> Iterator[Finding]:
     doubtful = []
     for scored in scored_outputs:
         for metric, weighted in compiled_model.metrics(model, context.typical_pass, scored.index):
-            # Ours are right or have stopped the step, and so are the strings of a guarded model.
+            # Our metrics are right or have stopped the step, and so are the strings of a guarded
+            # model.
             if isinstance(metric, Metric) or given_as_string(model, metric):
                 continue
             found = findings_from_refusal(
@@ -97,11 +98,11 @@ def _zero_targets_in_any_split(
 
 
 def _divides_by_zeros(scored: ScoredOutput, part: KerasLoss | KerasMetric) -> Iterator[Finding]:
-    """Whether one error counts for vastly more where the target is 0, and some targets are."""
+    """Tell whether one error counts for vastly more where the target is 0, and some targets are."""
     sizes = np.abs(scored.real_labels)
     zeros = sizes <= 1e-6 * sizes.mean()
     name = getattr(introspection.function_of(part), "__name__", "the score")
-    # To any other score, labels of 0 and 1 are no amounts.
+    # To any other score, labels of 0 and 1 are classes and not quantities.
     is_continuous = "percentage" in name.lower() or len(np.unique(sizes[~zeros][:1000])) > 1
     if not zeros.any() or zeros.all() or not is_continuous:
         return
@@ -124,7 +125,10 @@ def _divides_by_zeros(scored: ScoredOutput, part: KerasLoss | KerasMetric) -> It
 def _below_best_score(
     scored: ScoredOutput, metric: KerasMetric, weighted: bool, perfect: np.ndarray
 ) -> Iterator[Finding]:
-    """The net for what no assumption covers, such as a metric of the user's own."""
+    """Score a perfect prediction.
+
+    This covers metrics with no known assumptions, such as the user's own.
+    """
     kind, assumed = type(metric).__name__, builtin_specs.builtin_spec(metric)
     if kind == "MeanMetricWrapper":
         kind = getattr(introspection.function_of(metric), "__name__", "")

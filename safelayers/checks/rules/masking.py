@@ -1,4 +1,8 @@
-"""Padding that is taken for data."""
+"""These rules find padding that is taken for data.
+
+`lost_mask` changes the padding and compares predictions, so it works on any model in inference. The
+guard looks at the gradient of a training step instead.
+"""
 
 from collections.abc import Iterator
 
@@ -22,7 +26,7 @@ _KEEP = (
 
 
 def _apparent_padding(x: np.ndarray) -> np.ndarray | None:
-    """The step that fills one end of many rows, and occurs nowhere else."""
+    """Return the step that fills one end of many rows, and occurs nowhere else."""
     steps = x.reshape(*x.shape[:2], -1)
     for ends in steps[:, ::-1], steps:
         kinds, counts = np.unique(ends[:, 0], axis=0, return_counts=True)
@@ -53,7 +57,7 @@ def unused_mask(context: CheckContext) -> Iterator[Finding]:
 
 
 def _padded_outputs(result: ForwardPass) -> dict[int, np.ndarray]:
-    """The calls that make a mask with some padding, or drop one; and those masks."""
+    """Return the masks with padding that a call makes or drops, by the index of the call."""
     found: dict[int, np.ndarray] = {}
     for index, call in enumerate(result.calls):
         makes = call.y_mask is not None and call.x_mask is None
@@ -69,7 +73,7 @@ def _padded_outputs(result: ForwardPass) -> dict[int, np.ndarray]:
 
 
 def _real_positions(y: np.ndarray, own: np.ndarray | None, masks: list[np.ndarray]) -> np.ndarray:
-    """Where `y` is no padding: by its own mask, else by those that fit its steps."""
+    """Flag where `y` is no padding: by its own mask, else by those that fit its steps."""
     if own is not None and own.shape == y.shape[: own.ndim]:
         return own.astype(bool)
     fitting = [mask for mask in masks if mask.shape == y.shape[:2] and y.ndim > 2]
@@ -77,7 +81,7 @@ def _real_positions(y: np.ndarray, own: np.ndarray | None, masks: list[np.ndarra
 
 
 def _where_mask_is_lost(calls: list[LayerRecord]) -> str:
-    """What dropped the mask on the way to the last of these calls."""
+    """Describe what dropped the mask on the way to the last of these calls."""
     for call in calls:
         if (
             call.x_mask is not None
@@ -135,7 +139,9 @@ def lost_mask(context: CheckContext) -> Iterator[Finding]:
 
 
 def _same_without_padding(context: CheckContext, mask: np.ndarray, tolerance: float) -> bool:
-    """A model may mask by hand, relying on zeros. Then a sample gives the same when cut short."""
+    """Tell whether a sample gives the same when it is cut short, as in a model that masks
+    by hand.
+    """
     lengths = mask.sum(axis=1)
     row = int(np.where(lengths > 0, lengths, mask.shape[1]).argmin())
 
@@ -166,5 +172,5 @@ def _scores_padding(scored: ScoredOutput, masks: list[np.ndarray]) -> bool:
         return False
     fitting = [mask for mask in masks if mask.shape == scored.values.shape[:2]]
     if scored.family == "categorical" and fitting and scored.spec.has_rows:
-        return bool(scored.labels[~fitting[0]].any())  # rows of zeros have no loss
+        return bool(scored.labels[~fitting[0]].any())  # Rows of zeros have no loss.
     return bool(fitting)

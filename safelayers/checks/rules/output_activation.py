@@ -1,4 +1,4 @@
-"""A head and a loss that do not suit each other."""
+"""These rules find a head and a loss that do not suit each other."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets", "zero_ta
 
 
 def findings_from_refusal(scored: ScoredOutput, *attempts: Callable[[], object]) -> list[Finding]:
-    """The first error that one of these raises, in the words of a guarded step."""
+    """Run the attempts, and make a finding of the first refusal, in the words of a guarded step."""
     try:
         for attempt in attempts:
             attempt()
@@ -76,7 +76,10 @@ def logits_mismatch(context: CheckContext) -> Iterator[Finding]:
 
 
 def _unlike_its_loss(scored: ScoredOutput) -> Iterator[Finding]:
-    """What a step lets pass, since it could be meant for a batch or two."""
+    """Report values that do not suit the loss.
+
+    A guarded step lets them pass, since one batch may be so by chance.
+    """
     kind, binary = scored.head.kind, scored.family == "binary"
     if scored.family not in (*CROSSENTROPIES, "ctc") or kind is Kind.DROPPED:
         return
@@ -160,7 +163,7 @@ def _doubtful_head(context: CheckContext, scored: ScoredOutput) -> Iterator[Find
 
 
 def refused_by_loss(context: CheckContext) -> Iterator[Finding]:
-    """Our losses know their own faults, but under XLA they can only give NaN."""
+    """Run our losses eagerly. They know their own faults, but under XLA they can only give NaN."""
     if not any(scored.is_ours for scored in context.scored_outputs):
         return
     context.skip_if_found(*HEAD_CODES, *LABEL_CODES)

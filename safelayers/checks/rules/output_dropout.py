@@ -1,4 +1,4 @@
-"""Dropout that no layer follows."""
+"""This rule finds Dropout that no layer follows."""
 
 from collections.abc import Iterator
 
@@ -40,7 +40,7 @@ def dropped_logits(context: CheckContext) -> Iterator[Finding]:
             Kind.RELU in (scored.head.kind, scored.head.source())
             or scored.head.kind is Kind.DROPPED
         ):
-            continue  # which `wrong_head` has named
+            continue  # `wrong_head` has reported these heads.
         if (found := _dropped(scored, training, context.inference_pass)) is not None:
             what = "values" if scored.family == "regression" else "logits"
             yield warning(

@@ -1,4 +1,4 @@
-"""A run that is too short for its statistics, or for its optimizer."""
+"""These rules find a run that is too short for its statistics, or for its optimizer."""
 
 import itertools
 import math
@@ -16,15 +16,16 @@ from safelayers.checks.trial_runs import OptimizerSetting
 from safelayers.frameworks import KerasOptimizer, keras
 from safelayers.guarding import optimizers, snapshots
 
-_NEGLIGIBLE_SHARE = 1e-3  # of the statistics that a layer starts with
-# A run that learns within the first number of steps is only short. No cure gets over the second.
+_NEGLIGIBLE_SHARE = 1e-3  # So little of a layer's first statistics does no harm.
+# A run that learns within the first number of steps is only short. No other setting is tried for
+# more than the second.
 _PATIENCE, _LONGEST_TRIAL = 200, 500
-_MIN_STEPS = 20  # fewer steps are not expected to show anything
-_MIN_GAIN = 0.025  # of the loss, gained over predictions that ignore the input
+_MIN_STEPS = 20  # Fewer steps are not expected to show anything.
+_MIN_GAIN = 0.025  # A model learns if it beats shuffled predictions by this share of the loss.
 
 
 def _planned_steps(context: CheckContext) -> tuple[int, int]:
-    """The steps of the run, and of one epoch."""
+    """Return the steps of the run, and of one epoch."""
     config = context.config
     if config.epochs is None or config.epochs <= config.initial_epoch:
         raise NotRun("no epochs were given")
@@ -59,7 +60,9 @@ def stale_statistics(context: CheckContext) -> Iterator[Finding]:
 
 
 def _is_stale(call: LayerRecord, left: float, has_moving_input: bool) -> bool:
-    """Whether inference would scale this input otherwise than training, with `left` of the old."""
+    """Tell whether inference would scale this input otherwise than training, with `left` of the
+    old.
+    """
     layer = call.layer
     axes = np.ravel(layer.axis) % call.x.ndim
     old_mean, old_variance = (
@@ -72,18 +75,20 @@ def _is_stale(call: LayerRecord, left: float, has_moving_input: bool) -> bool:
     beta = snapshots.read(layer.beta).ravel() if layer.center else 0
     in_inference = (x[:64] - old_mean) / np.sqrt(old_variance + layer.epsilon) * gamma + beta
     if np.any(gamma) and np.allclose(y[:64], in_inference, rtol=2e-3, atol=2e-3):
-        return False  # it is called with training=False, and is meant to keep them
+        # The layer is called with training=False, and is meant to keep its statistics.
+        return False
     if left > 0.5 and has_moving_input and not old_mean.any():
         return True
     spread = np.sqrt(variance + layer.epsilon)
     used = np.sqrt(variance + left * (old_variance - variance) + layer.epsilon)
     off = np.sqrt(np.mean((left * (old_mean - mean) / used) ** 2 + (spread / used - 1) ** 2))
-    return bool(off > 0.15 + 2 * left / math.sqrt(len(call.x)))  # the batch is only a sample
+    # The second term allows for the batch being only a sample.
+    return bool(off > 0.15 + 2 * left / math.sqrt(len(call.x)))
 
 
 class _Progress(NamedTuple):
     loss: float
-    shuffled_loss: float  # the loss were each sample given another's prediction
+    shuffled_loss: float  # This is the loss if each sample is given another's prediction.
 
     @property
     def gain(self) -> float:
@@ -105,7 +110,7 @@ def _progress(context: CheckContext) -> _Progress:
 def _progress_after(
     context: CheckContext, setting: OptimizerSetting, steps: int, enough: float = math.inf
 ) -> _Progress:
-    """Where training stands after so many steps, or once it has gained `enough`."""
+    """Return where training stands after so many steps, or once it has gained `enough`."""
     with trial_runs.running(context, setting):
         for done, batch in enumerate(itertools.islice(context.data.training_batches(), steps), 1):
             if context.step(batch).has_failed:
@@ -129,7 +134,7 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
     tried, enough = _PATIENCE, start.gain + _MIN_GAIN
     planned = _progress_after(context, OptimizerSetting(), tried, enough)
     if not planned.gain < enough and _MIN_STEPS <= steps < _PATIENCE:
-        # It would learn in the end, but may end on a plateau, or too soon for a low rate.
+        # The model would learn in the end, but may end on a plateau, or too soon for a low rate.
         is_low = rate is not None and rate < optimizers.default_rate(context.model.optimizer) / 3
         tried, enough = steps, start.gain + _MIN_GAIN / (1 if is_low else 6)
         planned = _progress_after(context, OptimizerSetting(), tried, enough)
@@ -144,7 +149,7 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
         if not planned.gain < enough or improved.loss > 0.75 * planned.loss:
             return
     elif length > tried < _PATIENCE:
-        return  # it is only short
+        return  # The run is only short, and not slow.
     epochs = math.ceil(length / an_epoch) + context.config.initial_epoch
     longer = f", and train for epochs={epochs}" if length > steps else ""
     yield warning(
@@ -159,7 +164,9 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
 def _best_setting(
     context: CheckContext, rate: float | None, steps: int, planned: _Progress
 ) -> tuple[OptimizerSetting, int, _Progress] | None:
-    """The setting that does best in the planned steps, or else in a small multiple of them."""
+    """Return the setting that does best in the planned steps, or else in a small multiple
+    of them.
+    """
     is_adam = type(optimizers.inner(context.model.optimizer)) is keras.optimizers.Adam
     rates = [0.003, 0.01, 0.03, 0.1]
     if is_adam and rate is not None:

@@ -1,4 +1,4 @@
-"""Validation data that fails, or that is not like the training data."""
+"""These rules find validation data that fails, or that is not like the training data."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _FORM = "Give it the form of the training data: validation_data=(x, y), or a dat
 
 
 def _explained(failure: BaseException, fix: str) -> tuple[str, str]:
-    """Its cause, and its own fix if it is an error of ours that has one."""
+    """Return a failure's cause, with its own fix if it is an error of ours, and else with `fix`."""
     cause, own = cause_and_fix(failure)
     return (
         (cause, own)
@@ -49,7 +49,7 @@ def validation_crash(context: CheckContext) -> Iterator[Finding]:
     forms = ([x[1:] for x in each.shapes] for each in (batch, context.batch))
     is_usual = next(forms) == next(forms) and len(context.splits) == 2 and not held_out.not_finite
     if is_usual and not introspection.overrides(model, "train_step", "test_step"):
-        return  # the training step has shown that it works
+        return  # The training step has shown that the model works on such data.
     context.skip_if_found(*context.errors)
     context.require_a_step()
     try:
@@ -117,7 +117,9 @@ def validation_classes(context: CheckContext) -> Iterator[Finding]:
 def _only_in(
     own: np.ndarray, other: np.ndarray, ids: np.ndarray, always: bool = False
 ) -> np.ndarray:
-    """The classes that `other` lacks, unless a shuffle could well have put them all on one side."""
+    """Return the classes that `other` lacks, unless a shuffle could well have put them all on one
+    side.
+    """
     exclusive, counts = np.unique(own[np.isin(own, ids) & ~np.isin(own, other)], return_counts=True)
     probability = len(ids) * (len(own) / (len(own) + len(other))) ** counts.max(initial=0)
     is_common = counts.sum() >= max(3, 0.05 * len(own)) and len(other) >= 10 * len(ids)
@@ -154,4 +156,4 @@ def validation_inputs(context: CheckContext) -> Iterator[Finding]:
                 if what == "targets"
                 else _PREPARE,
             )
-            return  # an autoencoder's targets would say the same
+            return  # An autoencoder's targets would say the same.
