@@ -139,7 +139,7 @@ KNOWN = {name.lower(): row for names, row in _TABLE.items() for name in names.sp
 
 # These are the settings of a built-in loss or metric that `_with_settings` reads as one value.
 _SCALAR_SETTINGS = (
-    "axis", "beta", "class_id", "from_logits", "from_sorted_ids", "ignore_class", "k",
+    "axis", "class_id", "from_logits", "from_sorted_ids", "ignore_class", "k",
     "multi_label", "num_classes", "sparse_y_pred", "sparse_y_true", "top_k",
 )  # fmt: skip
 
