@@ -108,9 +108,9 @@ class GradientRecorder:
         self,
         optimizer: KerasOptimizer,
         apply: Callable[..., Any],
-        optimizer_variables: Any,
-        grads: Any,
-        trainable_variables: Any,
+        optimizer_variables: list[Tensor],
+        grads: list[Tensor | None],
+        trainable_variables: list[Tensor],
     ) -> Any:
         self._read(grads, internals.optimized(optimizer))
         return apply(optimizer_variables, grads, trainable_variables)
