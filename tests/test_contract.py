@@ -11,6 +11,7 @@ import pytest
 import safelayers as sl
 from safelayers.frameworks import LEGACY, tree
 from tests.parts import DATA, MODELS, speller
+from tests.saved import models as pinned
 from tests.support import XLA, close, keras, spread, to_numpy
 
 pytestmark = spread
@@ -77,11 +78,11 @@ def release(text):
     return tuple(map(int, text.split(".")[:2]))
 
 
-def saved(name):
+def saved(name, **options):
     metadata = json.loads(zipfile.Path(SAVED / f"{name}.keras", "metadata.json").read_text())
     if release(keras.__version__) < release(metadata["keras_version"]):
         pytest.skip("Keras does not open the files of its own later releases")
-    model = keras.models.load_model(SAVED / f"{name}.keras")
+    model = keras.models.load_model(SAVED / f"{name}.keras", **options)
     model.jit_compile = XLA  # as it was saved, but on torch, whose compiler takes long
     return model, results_of(name)
 
@@ -92,6 +93,23 @@ def test_a_released_file_loads_with_the_same_results(name):
     close(model(x), expected["outputs"])
     logs = model.evaluate(x, y, verbose=0, return_dict=True)
     assert logs == pytest.approx(expected["logs"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", pinned.MODELS)
+def test_a_released_file_resumes_training_exactly(name):
+    (model, expected), (x, y) = saved(name), pinned.DATA[name]
+    close(model(x), expected["outputs"])
+    logs = model.evaluate(x, y, verbose=0, return_dict=True)
+    assert logs == pytest.approx(expected["logs"], rel=1e-5)
+    model.fit(x, y, epochs=2, shuffle=False, verbose=0)
+    for weight, wanted in zip(model.get_weights(), expected["resumed"], strict=True):
+        close(weight, wanted, 1e-4)
+
+
+def test_a_released_file_keeps_its_ctc_blank_without_its_loss():
+    model, expected = saved("transcriber", compile=False)
+    assert expected["predictions"] != expected["outputs"]
+    close(model.predict(pinned.DATA["transcriber"][0], verbose=0), expected["predictions"])
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])

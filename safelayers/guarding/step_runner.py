@@ -1,7 +1,4 @@
-"""How a framework runs a guarded step, and keeps its fault until the host looks.
-
-`graph_step_runner.py`, `state_step_runner.py` and `queue_step_runner.py` each add one framework's way.
-"""
+"""How a framework runs a guarded step, and keeps its fault until the host looks."""
 
 import abc
 import contextlib
