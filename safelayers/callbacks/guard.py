@@ -7,10 +7,10 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import stack
 from safelayers.models import fit_arguments
 from safelayers.models.guarded import guard
-from safelayers.models.loops import Lookout
+from safelayers.models.loops import GuardCallback
 
 
-class Guard(Lookout):
+class Guard(GuardCallback):
     """Stops any model at a fault, with its cause, its step and its fix. That step changes nothing.
 
     It catches what our losses, metrics and layers find in the values, an empty batch, and a loss,

@@ -211,7 +211,7 @@ class CheckContext:
 
     def keep_optimizers(self) -> None:
         """Build the model's optimizer, and save its state so that steps can be rolled back."""
-        trainers = optimizers.of(self.model)
+        trainers = optimizers.held_by(self.model)
         if len(trainers) == 1:
             compiled_model.build_optimizer(self.model)
         rates = [rate for rate in map(optimizers.rate_variable, trainers) if rate is not None]

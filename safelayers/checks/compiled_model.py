@@ -27,7 +27,6 @@ from safelayers.frameworks import (
     native,
     ops,
     patch_attributes,
-    setting,
     to_numpy,
     tree,
     wrap_method,
@@ -35,6 +34,7 @@ from safelayers.frameworks import (
 from safelayers.guarding import dry_runs, optimizers, snapshots
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.losses.base import SafeLoss
+from safelayers.models import SafeModel, analysis
 from safelayers.reading import outputs
 from safelayers.reading.head_inference import Head
 
@@ -61,10 +61,7 @@ def has_metrics(model: KerasModel) -> bool:
 
 
 def has_own_layers(model: KerasModel) -> bool:
-    layers = [model, *introspection.user_layers(model)]
-    return any(
-        introspection.is_custom(type(x)) or isinstance(x, keras.layers.Lambda) for x in layers
-    )
+    return any(map(introspection.runs_user_code, [model, *introspection.user_layers(model)]))
 
 
 def loss_in(logs: dict[str, Any]) -> float:
@@ -73,7 +70,7 @@ def loss_in(logs: dict[str, Any]) -> float:
 
 
 def compiles_each_shape(model: KerasModel) -> bool:
-    return bool(model.jit_compile) and native.steps != "queue"
+    return bool(model.jit_compile) and native.has_xla
 
 
 def build_optimizer(model: KerasModel) -> None:
@@ -136,13 +133,16 @@ class GradientRecorder:
         """
         scaled = self.scales_loss and check_support.APPLIES_SCALED_GRADIENTS
         divisor = float(to_numpy(internals.loss_scale(self.model.optimizer))) if scaled else 1.0
-        stateless = native.steps == "function"
+        stateless = native.has_stateless_steps
         wrapper, method = (
             (self._on_stateless_apply, "stateless_apply")
             if stateless
             else (self._on_apply, internals.apply)
         )
-        with wrap_method(optimizers.of(self.model), wrapper, method, all_threads=True), user_code():
+        with (
+            wrap_method(optimizers.held_by(self.model), wrapper, method, all_threads=True),
+            user_code(),
+        ):
             self.model.reset_metrics()
             logs = self.model.train_on_batch(x, y, sample_weight, return_dict=True)
         peaks = self.peaks.read()
@@ -207,9 +207,9 @@ def record_loss_arguments(model: KerasModel) -> Iterator[list[bool]]:
 
 def build_by_step(model: KerasModel, batch: Batch, values: snapshots.Values) -> None:
     """Build the layers that only a hand-written step calls."""
-    if hasattr(model, "_safe_prepare_step"):
+    if isinstance(model, SafeModel):
         with user_code():
-            model._safe_prepare_step(forward_pass.tensors(tuple(batch)), False)
+            analysis.analyze_phase(model, forward_pass.tensors(tuple(batch)), False)
         return
     with user_code():  # tf_keras raises for the variables of a model that is not built.
         state = isolation.training_state(model)
@@ -228,7 +228,7 @@ def trace_open_batch(model: KerasModel, x: Any, y: Any) -> None:
     def run(x: Any, y: Any) -> None:
         internals.compiled_loss(model, y, internals.call_as_keras_does(model, x, False))
 
-    if native.steps == "graph" and not model.run_eagerly:
+    if native.is_tensorflow and not model.run_eagerly:
         with dry_runs.as_dry_run(), user_code():
             check_support.trace_with_open_batch(run, *forward_pass.tensors((x, y)))
 
@@ -298,7 +298,7 @@ def score(
     """Return the value of a loss or a metric on one batch, as if `head` had just made `y_pred`."""
     y, weights = forward_pass.tensors((y, weights))
     ours = isinstance(part, SafeLoss | Metric)
-    with setting(outputs.script, iter([head])), user_code():
+    with outputs.with_known_heads(lambda _: head), user_code():
         y, y_pred, weights = check_support.as_handed_over(y, y_pred, weights, reads_mask=ours)
         if not isinstance(part, keras.metrics.Metric):
             return to_numpy(part(y, y_pred, weights))

@@ -92,7 +92,7 @@ def _dense(x: Any) -> list[Tensor]:
 
 @user_code()
 def build(model: KerasModel, x: Any) -> None:
-    if native.steps == "function":  # On JAX a real call would compile each operation by itself.
+    if native.has_stateless_steps:  # On JAX a real call would compile each operation by itself.
         dry_runs.dry_run(lambda x: internals.call_as_keras_does(model, x, False), tensors(x))
     else:
         internals.call_as_keras_does(model, tensors(x), False)

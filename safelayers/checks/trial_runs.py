@@ -35,7 +35,7 @@ class OptimizerSetting(NamedTuple):
 
 def rate_of(context: CheckContext) -> float | None:
     """Return the learning rate, or None under a schedule."""
-    if len(optimizers.of(context.model)) != 1:
+    if len(optimizers.held_by(context.model)) != 1:
         raise NotRun("the step does not have one optimizer")
     if context.config.has_callback(keras.callbacks.LearningRateScheduler):
         raise NotRun("a callback sets the learning rate")
@@ -58,7 +58,7 @@ def _adam(context: CheckContext) -> dict[str, Any]:
     if context.gradients.scales_loss:
         adam = keras.mixed_precision.LossScaleOptimizer(adam)
     # JAX keeps its traces by function, and must not take one optimizer's for another's.
-    own = {"train_step": lambda *args: step(*args)} if native.steps == "function" else {}
+    own = {"train_step": lambda *args: step(*args)} if native.has_stateless_steps else {}
     with patch_attributes(context.model, optimizer=adam):
         context.keep_optimizers()
     return {"optimizer": adam, "train_function": None, **own}

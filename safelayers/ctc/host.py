@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from safelayers.frameworks import is_concrete, ops, to_numpy, to_tensor
-from safelayers.guarding import faults
+from safelayers.guarding import context
 
 
 def may_read() -> bool:
     """False in a guarded step that must not wait for the device. Elsewhere a fault waits anyway."""
-    step = faults.running.get()
-    return step is None or not step.patient
+    step = context.current().step
+    return step is None or not step.log.deferred
 
 
 def on_host(*tensors: Any) -> tuple[Any, list[Any]]:

@@ -1,7 +1,10 @@
 """Base classes for our parts: the active generation's, refusing to serve the other one."""
 
+import functools
 import sys
 from typing import Any, TypeVar
+
+from keras.src.trainers.compile_utils import CompileLoss
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import stack
@@ -31,6 +34,31 @@ def refuse_other_generation(part: Any, *arguments: Any) -> None:
         f"{type(part).__name__} was made for {ours}, but it is used with {theirs}. "
         f"{fix} before importing safelayers, or build the model with {ours}."
     )
+
+
+def _let_our_errors_leave_compiled_losses() -> None:
+    """Keras 3.16 catches a loss's ValueError, and raises a plain one with the same text.
+
+    Nothing of ours surrounds that call in a model with no guard, and no subclass can take its
+    place. So this one method is wrapped for good. It changes nothing for any other error.
+    """
+    call_loss = getattr(CompileLoss, "_call_loss", None)
+    if call_loss is None:
+        return
+
+    @functools.wraps(call_loss)
+    def keeping_our_errors(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return call_loss(*args, **kwargs)
+        except ValueError as error:
+            if type(error) is ValueError and isinstance(error.__cause__, SafeLayersError):
+                raise error.__cause__ from None
+            raise
+
+    CompileLoss._call_loss = keeping_our_errors
+
+
+_let_our_errors_leave_compiled_losses()
 
 
 class _Part:

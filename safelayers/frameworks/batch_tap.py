@@ -10,7 +10,7 @@ def _components(structure: Any) -> list[Any]:
     return [x for x in tf.nest.flatten(structure, expand_composites=True) if x is not None]
 
 
-class Tap:
+class BatchTap:
     """Keeps each batch until `record[0]` is above 0. A variable shares its value's memory."""
 
     def __init__(self, iterator: Any, record: Any) -> None:
@@ -40,7 +40,7 @@ class Tap:
 class _Tapped(tf.distribute.DistributedIterator):
     """Keras takes it for an iterator. To `tf.function` it is a nest that holds the real one."""
 
-    def __init__(self, tap: Tap, iterator: Any) -> None:
+    def __init__(self, tap: BatchTap, iterator: Any) -> None:
         self.tap, self.iterator = tap, iterator
 
     def __tf_flatten__(self) -> tuple[Any, Any]:

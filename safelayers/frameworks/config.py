@@ -3,13 +3,14 @@
 import functools
 import importlib
 import os
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import keras as keras3
 
 from safelayers.errors import SafeLayersError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = Sequence[Tensor]
 # These are for annotations. Under tf_keras the objects are of its classes of the same names.
@@ -37,6 +38,13 @@ if LEGACY and FRAMEWORK != "tensorflow":
 
 keras: Any = importlib.import_module("tf_keras") if LEGACY else keras3
 tree: Any = keras3.tree
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep `torch.compile` out of code that reads a tensor's history, or that keeps records."""
+    if FRAMEWORK != "torch":
+        return function
+    return importlib.import_module("torch").compiler.disable(function)
 
 
 @functools.cache

@@ -1,21 +1,23 @@
 """The objects in which a compiled model keeps its losses and its metrics, in either generation."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks.config import LEGACY, keras, tree
+from safelayers.frameworks.config import LEGACY, KerasLoss, Tensor, keras, tree
 
 
 class LossProxy:
-    """Takes a loss's place in its container. A call of the loss itself cannot be intercepted."""
+    """Takes a loss's place in its container, since `__call__` cannot be wrapped on an instance."""
 
-    def __init__(self, loss: Any, output: str | None, around: Callable[..., Any]) -> None:
-        self.loss, self.output, self.around = loss, output, around
+    def __init__(self, loss: KerasLoss, output: str | None) -> None:
+        self.loss, self.output = loss, output  # The output is named only if there are several.
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return self.around(self, y_true, y_pred, sample_weight)
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        return self.score(y_true, y_pred, sample_weight)
+
+    def score(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+        return self.loss(y_true, y_pred, sample_weight)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loss, name)
@@ -25,20 +27,23 @@ def bare(loss: Any) -> Any:
     return loss.loss if isinstance(loss, LossProxy) else loss
 
 
-def with_proxies(container: Any, around: Callable[..., Any]) -> dict[str, Any]:
-    """What to shadow in a built container. Of several outputs, each stand-in knows its own."""
+def with_proxies(container: Any) -> tuple[list[LossProxy], dict[str, list[Any]]]:
+    """Return a proxy for each loss of a built container, and the attributes that put them in."""
     if LEGACY:
         names = container._output_names if len(container._losses) > 1 else [None]
         pairs = zip(container._losses, names, strict=False)
-        return {"_losses": [loss and LossProxy(loss, name, around) for loss, name in pairs]}
+        losses = [loss and LossProxy(bare(loss), name) for loss, name in pairs]
+        return list(filter(None, losses)), {"_losses": losses}
 
     def name(row: Any) -> str | None:
         if len(container._flat_losses) < 2:
             return None
         return row.name if container.output_names else "/".join(map(str, row.path))
 
-    rows = container._flat_losses
-    return {"_flat_losses": [x._replace(loss=LossProxy(x.loss, name(x), around)) for x in rows]}
+    rows = [
+        row._replace(loss=LossProxy(bare(row.loss), name(row))) for row in container._flat_losses
+    ]
+    return [row.loss for row in rows], {"_flat_losses": rows}
 
 
 def _groups(container: Any) -> list[tuple[Any, bool]]:

@@ -3,15 +3,22 @@
 import abc
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import keras as keras3
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks.config import FRAMEWORK, Tensor, Tensors
+from safelayers.frameworks.config import (
+    FRAMEWORK,
+    Function,
+    KerasVariable,
+    Tensor,
+    Tensors,
+    uncompiled,
+)
 from safelayers.frameworks.history.node import Node
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
 # From the cotangents of the outputs to the gradients of the inputs: None where nothing connects.
 Pullback = Callable[[Tensors], list[Tensor | None]]
 # A loss, and whatever else was computed with it.
@@ -20,9 +27,16 @@ Objective = Callable[[], tuple[Tensor, Any]]
 
 class Framework(abc.ABC):
     ops: Any = keras3.ops
-    # A step is a graph that writes to variables, a pure function of their values, or a queue of
-    # operations that the host runs ahead of.
-    steps: Literal["graph", "function", "queue"]
+    name = FRAMEWORK  # `guarding/` has a step runner for each name.
+    # On JAX a step is a pure function from the values of the variables to new ones.
+    has_stateless_steps = False
+    # On TensorFlow the first step builds the model, and ragged tensors reach a step as they are.
+    is_tensorflow = False
+    has_xla = True
+    # Every write to a variable passes through one of these methods.
+    variable_writers: Sequence[tuple[type, str]] = (
+        (keras3.src.backend.common.variables.Variable, "assign"),
+    )
     adds_up_gradients = False  # of its replicas; or else it averages them
     ctc_kernel: Any = None  # where no compiler makes the lattice's loop fast: see `torch_ctc.py`
 
@@ -112,9 +126,7 @@ class Framework(abc.ABC):
         """
         return function
 
-    def uncompiled(self, function: Function) -> Function:
-        """Keep `torch.compile` out of code that reads a tensor's history, or keeps records."""
-        return function
+    uncompiled = staticmethod(uncompiled)
 
     def with_autograph(self, function: Function) -> Function:
         """A user's method, converted as Keras would convert it if we did not stand between."""
@@ -127,6 +139,12 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         """`function(*data)`, on tensors that have a history but no meaning. No state changes."""
+
+    def run_on_values(
+        self, function: Callable[..., T], data: Any, variables: Sequence[KerasVariable]
+    ) -> T:
+        """Return `function(*data)`, in a dry run. A backward pass leaves `variables` alone."""
+        return function(*data)
 
     @abc.abstractmethod
     def node_of(self, x: Tensor) -> Node | None:
@@ -210,7 +228,10 @@ class Framework(abc.ABC):
         return optimizer.scale_loss(loss)
 
     def descend(self, model: Any, objective: Objective) -> Any:
-        """One update of all the model's weights on `loss, rest = objective()`. Gives `rest`."""
+        """Update all the model's weights on `loss, rest = objective()`, and return `rest`.
+
+        A loss of None says that the objective has made its own updates.
+        """
 
         def scaled() -> tuple[Tensor, Any]:
             loss, rest = objective()
@@ -242,6 +263,10 @@ class Framework(abc.ABC):
     def read(self, variable: Any) -> Tensor:
         return self.ops.convert_to_tensor(variable)
 
+    def read_in(self, trace: object, variable: KerasVariable) -> Tensor | None:
+        """Read a variable in an enclosing trace, before the present one runs, if that can be."""
+        return None
+
     def snapshot(self, x: Tensor) -> Tensor:
         """`x`, safe from later updates in place."""
         return x
@@ -260,6 +285,14 @@ class Framework(abc.ABC):
     def replicas(self, model: Any = None) -> int:
         """How many run this code side by side. torch's do so only in a step of that `model`."""
         return 1
+
+    def in_replica(self) -> bool:
+        """Return whether this thread runs one replica's part of another thread's step."""
+        return False
+
+    def replica_index(self) -> Tensor:
+        """Return the number of the replica that runs this part of a compiled step."""
+        return 0
 
     def replica_sum(self, x: Tensor, model: Any) -> Tensor:
         """The sum of `x` over the replicas, with no gradient."""

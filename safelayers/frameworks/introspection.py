@@ -1,8 +1,9 @@
 """What a model is made of, and whose code each part is."""
 
+import inspect
 from typing import Any
 
-from safelayers.frameworks.config import keras
+from safelayers.frameworks.config import KerasLayer, KerasVariable, keras, tree
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -45,6 +46,27 @@ def user_layers(model: Any) -> list[Any]:
         inner = [] if is_library_layer(child) else user_layers(child)
         found.update({id(layer): layer for layer in [child, *inner]})
     return list(found.values())
+
+
+def runs_user_code(layer: KerasLayer) -> bool:
+    """Return whether the user wrote this layer's class, or the function of this `Lambda`."""
+    return is_custom(type(layer)) or isinstance(layer, keras.layers.Lambda)
+
+
+def may_use_training_flag(layer: KerasLayer) -> bool:
+    """Return False if a layer is sure to compute the same in training and in inference."""
+    hands_it_on = isinstance(layer, keras.layers.Dense | keras.Model)
+    if hands_it_on and not is_custom(type(layer).call):
+        return False
+    parameters = inspect.signature(type(layer).call).parameters.values()
+    return any(p.name == "training" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def recurrent_states(layers: list[KerasLayer]) -> list[KerasVariable]:
+    """Return the states that stateful layers carry between batches. Keras 3 lists none."""
+    stateful = (layer for layer in layers if getattr(layer, "stateful", False))
+    states = tree.flatten([getattr(layer, "states", None) for layer in stateful])
+    return list({id(state): state for state in states if hasattr(state, "assign")}.values())
 
 
 def function_of(part: Any) -> Any:

@@ -14,7 +14,7 @@ from tf_keras.src.utils.losses_utils import scale_loss_for_distribution
 
 from safelayers.frameworks import on_tensorflow
 from safelayers.frameworks.call_context import Observer
-from safelayers.frameworks.config import Tensor, keras, tree
+from safelayers.frameworks.config import KerasModel, Tensor, keras, tree
 from safelayers.frameworks.containers import bare
 from safelayers.frameworks.interface import Function, Objective, on_tensors
 from safelayers.frameworks.keras_3 import Keras3, Scope
@@ -40,7 +40,7 @@ class UnderKeras2(on_tensorflow.Native):
     def descend(self, model: Any, objective: Objective) -> Any:
         with tf.GradientTape() as tape:
             loss, rest = objective()
-        if weights := model.trainable_weights:
+        if loss is not None and (weights := model.trainable_weights):
             model.optimizer.minimize(loss, weights, tape=tape)
         return rest
 
@@ -54,7 +54,7 @@ def _with_flag(state: dict[str, Any], training: bool | None) -> dict[str, Any]:
 class Keras2(Keras3):
     Functional = Functional
     registered_names = _GLOBAL_CUSTOM_NAMES
-    optimizer_classes = keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer
+    optimizer_bases = keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer
     apply = "apply_gradients"
     optimizer_arguments: Any = {}  # noqa: RUF012
     takes_python_iterators = False
@@ -146,6 +146,9 @@ class Keras2(Keras3):
     def metrics_variables(self, model: Any) -> list[Any]:
         terms: Any = getattr(model, "_safe_term_trackers", list)()
         return [v for metric in (*model.metrics, *terms) for v in metric.variables]
+
+    def loss_tracker(self, model: KerasModel) -> None:
+        return None
 
     def output_trackers(self, model: Any) -> list[Any]:
         return []

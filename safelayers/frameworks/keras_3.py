@@ -10,13 +10,14 @@ from typing import Any
 import keras as keras3
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 from keras.src.backend.common.masking import set_keras_mask
-from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.common.symbolic_scope import SymbolicScope, in_symbolic_scope
 from keras.src.models import functional
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
 from safelayers.frameworks.call_context import Observer, ScopedContext
-from safelayers.frameworks.config import Tensor, keras, tree
+from safelayers.frameworks.config import KerasMetric, KerasModel, Tensor, keras, tree
 from safelayers.frameworks.containers import bare
 from safelayers.frameworks.patching import patch_attributes
 
@@ -27,7 +28,7 @@ _CONTEXT = "current_call_ctx"
 class Keras3:
     Functional: Any = functional.Functional
     registered_names: dict[Any, str] = GLOBAL_CUSTOM_NAMES
-    optimizer_classes: tuple[type, ...] = (keras.optimizers.Optimizer,)
+    optimizer_bases: tuple[type, ...] = (BaseOptimizer,)
     apply = "apply"  # the optimizer's method that every update of variables passes through
     optimizer_arguments: Any = {"learning_rate": 0.0}  # noqa: RUF012 (what the base class demands)
     takes_python_iterators = True  # in `train_function` on TensorFlow
@@ -35,6 +36,7 @@ class Keras3:
     # Inside this scope Keras knows that tensors are placeholders, as when it builds a model.
     symbolic_scope = SymbolicScope
     in_symbolic_scope = staticmethod(in_symbolic_scope)
+    in_stateless_scope = staticmethod(in_stateless_scope)
 
     # The training flag
 
@@ -176,6 +178,10 @@ class Keras3:
     def metrics_variables(self, model: Any) -> list[Any]:
         return model.metrics_variables
 
+    def loss_tracker(self, model: KerasModel) -> KerasMetric | None:
+        """Return the mean that Keras logs as "loss", if it keeps one for every compiled model."""
+        return model._loss_tracker
+
     def output_trackers(self, model: Any) -> list[Any]:
         """The means in which each output's loss is logged."""
         return model._compile_loss.metrics if model._compile_loss else []
@@ -204,6 +210,13 @@ class Keras3:
         return model._compute_loss(*batch, training)
 
     # Optimizers
+
+    def optimizer_classes(self) -> list[type]:
+        """Return every class of optimizer that has been defined, the user's own included."""
+        classes = list(self.optimizer_bases)
+        for cls in classes:
+            classes += cls.__subclasses__()
+        return classes
 
     def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         """The gradients and variables of one call of `apply`, and that call on other ones."""

@@ -2,16 +2,13 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras as keras3
-import numpy as np
 from keras.src.backend.common.stateless_scope import get_stateless_scope
-from keras.src.trainers.data_adapters import data_adapter_utils
 
 from safelayers.frameworks.config import Tensor, Tensors
 from safelayers.frameworks.history import of_jax
@@ -23,7 +20,7 @@ if "wrap_negative_indices" in inspect.signature(jnp.take_along_axis).parameters:
 
 
 class Native(Framework):
-    steps = "function"
+    has_stateless_steps = True
     node_of = staticmethod(of_jax.node_of)
 
     def primal(self, x: Tensor) -> Tensor:
@@ -180,38 +177,3 @@ class Native(Framework):
     def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
         compiles = model.jit_compile and not model.run_eagerly
         return [(jax.jit(function) if compiles else function)(*args)]
-
-    # Keras's loops, which take the values out of the variables and pass them from step to step.
-
-    copy_state = staticmethod(jax.jit(lambda state: jax.tree.map(jnp.copy, state)))
-
-    @staticmethod
-    def on_every_device() -> Any:
-        """The sharding of an array that is not split, or None with no distribution."""
-        distribution = keras3.distribution.distribution()
-        if distribution is None:
-            return None
-        mesh = distribution.device_mesh.backend_mesh
-        return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-
-    def new_array(self, values: list[float]) -> Tensor:
-        """The same on every device, also those of other processes."""
-        return jnp.zeros(len(values), "float32", device=self.on_every_device()) + np.array(
-            values, "float32"
-        )
-
-    def unstacked(self, batches: Any, model: Any) -> list[Any]:
-        """The batches in one element of a loop's iterator, or functions that cut them out."""
-        if model.steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
-            return [batches]
-        if not self.runs_in_one_call(batches):
-            return list(batches)
-        count = len(jax.tree.leaves(batches)[0])
-        return [
-            functools.partial(jax.tree.map, operator.itemgetter(i), batches) for i in range(count)
-        ]
-
-    @staticmethod
-    def runs_in_one_call(batches: Any) -> bool:
-        """Whether Keras scans over the steps of one execution, as it does from 3.16."""
-        return not isinstance(batches, getattr(data_adapter_utils, "PartialBatchList", object))

@@ -10,9 +10,9 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from safelayers.frameworks.batch_tap import Tap
-from safelayers.frameworks.config import Tensor, Tensors
+from safelayers.frameworks.config import KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_tensorflow
 from safelayers.frameworks.interface import (
     Framework,
@@ -24,7 +24,15 @@ from safelayers.frameworks.interface import (
 
 
 class Native(Framework):
-    steps = "graph"
+    is_tensorflow = True
+    variable_writers = (
+        *Framework.variable_writers,
+        *(
+            (BaseResourceVariable, name)
+            for name in vars(BaseResourceVariable)
+            if name.startswith(("assign", "scatter_", "batch_scatter_"))
+        ),
+    )
     adds_up_gradients = True
     node_of = staticmethod(of_tensorflow.node_of)
 
@@ -213,6 +221,8 @@ class Native(Framework):
         """The step may make the weights, so the tape watches all that it meets."""
         with tf.GradientTape() as tape:
             loss, rest = objective()
+            if loss is None:
+                return rest
             loss = model.optimizer.scale_loss(loss)
         if weights := model.trainable_weights:
             model.optimizer.apply(tape.gradient(loss, weights), weights)
@@ -231,6 +241,10 @@ class Native(Framework):
 
     def read(self, variable: Any) -> Tensor:
         return self.local_variable(variable).read_value()
+
+    def read_in(self, trace: Any, variable: KerasVariable) -> Tensor:
+        with tf.init_scope() if trace is None else trace.as_default():
+            return self.read(variable)
 
     def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
         """A choice fuses with the update under XLA. In a plain graph it would copy everything."""
@@ -258,22 +272,16 @@ class Native(Framework):
     def replica_sum(self, x: Tensor, model: Any) -> Tensor:
         return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
 
-    new_tap = Tap
+    def in_replica(self) -> bool:
+        return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
 
-    Iterator = tf.data.Iterator
-
-    @staticmethod
-    def replica_index() -> Tensor:
+    def replica_index(self) -> Tensor:
         return tf.distribute.get_replica_context().replica_id_in_sync_group
-
-    @staticmethod
-    def new_variable(model: Any, size: int) -> Any:
-        """Zeros on each of a model's replicas, which Keras knows nothing of."""
-        with tf.init_scope(), model.distribute_strategy.scope():
-            return tf.Variable(tf.zeros(size), trainable=False)
 
 
 def spec_of(x: Any) -> Any:
+    if isinstance(x, keras3.KerasTensor):
+        return tf.TensorSpec(x.shape, x.dtype)
     return x if isinstance(x, tf.TypeSpec) else tf.type_spec_from_value(x)
 
 

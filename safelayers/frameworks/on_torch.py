@@ -10,13 +10,13 @@ import torch.distributed
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
 from safelayers.frameworks import torch_ctc
-from safelayers.frameworks.config import Tensor, Tensors
+from safelayers.frameworks.config import KerasModel, KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_torch
 from safelayers.frameworks.interface import (
     Framework,
-    Function,
     Objective,
     Pullback,
+    T,
     on_tensors,
     refuse_second_derivative,
 )
@@ -26,7 +26,7 @@ from safelayers.frameworks.torch_shortcuts import Operations
 
 class Native(Framework):
     ops = Operations()
-    steps = "queue"
+    has_xla = False
     node_of = staticmethod(of_torch.node_of)
     ctc_kernel = staticmethod(torch_ctc.halves)
     carrying_logits = of_torch.CarryLogits
@@ -65,9 +65,6 @@ class Native(Framework):
             rows.append(outputs)
         return state, [torch.stack(x) for x in zip(*rows[::order], strict=True)]
 
-    def uncompiled(self, function: Function) -> Function:
-        return torch.compiler.disable(function)
-
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         def ones(x: Tensor) -> Tensor:
             dtype = keras3.backend.standardize_dtype(x.dtype)
@@ -83,6 +80,26 @@ class Native(Framework):
                     function(*stand_ins)
         finally:
             set_global_attribute("torch_device", device)
+
+    def run_on_values(
+        self, function: Callable[..., T], data: Any, variables: Sequence[KerasVariable]
+    ) -> T:
+        weights = [v for v in variables if v.value.requires_grad]
+        parameters = [w.value for w in weights]
+        gradients = [parameter.grad for parameter in parameters]
+        copies = [parameter.detach().clone().requires_grad_() for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            with (
+                keras3.StatelessScope(list(zip(weights, copies, strict=True)), collect_losses=True),
+                torch.random.fork_rng(),
+                torch.enable_grad(),
+            ):
+                return function(*data)
+        finally:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
 
     def vjp(self, function: Any, inputs: Tensors) -> tuple[list[Tensor], Any, Pullback]:
         differentiable = torch.is_grad_enabled()
@@ -143,7 +160,7 @@ class Native(Framework):
             with patch_attributes(ddp, _run_ddp_forward=lambda _: objective()):
                 loss, rest = ddp(None)
         model.zero_grad()
-        if weights := model.trainable_weights:
+        if loss is not None and (weights := model.trainable_weights):
             if loss.requires_grad:
                 # Each process has its part of the loss, and DDP will average their gradients.
                 whole = loss if ddp is None else loss * self.replicas(model)
@@ -176,19 +193,19 @@ class Native(Framework):
         torch.distributed.all_reduce(x, group=_ddp(model).process_group)
         return x
 
-    def from_all_processes(self, value: Any, model: Any) -> list[Any]:
-        values = [value] * self.replicas(model)
-        if len(values) > 1:
-            torch.distributed.all_gather_object(values, value, group=_ddp(model).process_group)
-        return values
 
-    @staticmethod
-    def call_compiled(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _compiled_call()(call, *args, **kwargs)
+def from_all_processes(value: T, model: KerasModel) -> list[T]:
+    """Return the value that each of the model's processes has passed."""
+    if (ddp := _ddp(model)) is None:
+        return [value]
+    values = [value] * ddp.process_group.size()
+    torch.distributed.all_gather_object(values, value, group=ddp.process_group)
+    return values
 
 
 @functools.cache
-def _compiled_call() -> Callable[..., Any]:
+def compiled_call() -> Callable[..., Any]:
+    """Return a function that calls its first argument on the others, under `torch.compile`."""
     return torch.compile(lambda call, *args, **kwargs: call(*args, **kwargs))
 
 

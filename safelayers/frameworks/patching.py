@@ -10,9 +10,9 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from safelayers.frameworks.config import LEGACY
+from safelayers.frameworks.config import LEGACY, uncompiled
 
 T = TypeVar("T")
 # A wrapper is called as `wrapper(owner, method, *args, **kwargs)`, in place of the method.
@@ -24,14 +24,18 @@ _lock = threading.RLock()
 _covered: dict[tuple[int, str], list["_Patch"]] = {}
 
 
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
-    """Give a context variable this value inside the block."""
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
+class setting(Generic[T]):
+    """Give a context variable this value inside a `with` block."""
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> T:
+        self._token = self._variable.set(self._value)
+        return self._value
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.reset(self._token)
 
 
 def _write(owner: object, name: str, value: object) -> None:
@@ -88,26 +92,29 @@ class _WrappedMethod:
 
     def __init__(self, owner: Any, name: str) -> None:
         self.registrations: tuple[_Registration, ...] = ()
-        # tf_keras runs a layer's `call` through autograph, which would stop at our function.
-        converts = LEGACY and name == "call" and hasattr(owner, "_autographed_call")
-        original = owner._autographed_call() if converts else getattr(owner, name)
+        self._original: Any = vars(owner).get(name)
+        if LEGACY and name == "call" and hasattr(owner, "_autographed_call"):
+            self._original = owner._autographed_call()  # Autograph would stop at our function.
 
         def on_instance(*args: Any, **kwargs: Any) -> Any:
-            return self._chain(owner, original)(*args, **kwargs)
+            # The class's method is looked up late, since it may be wrapped too.
+            method = self._original or getattr(type(owner), name).__get__(owner)
+            return self._call(owner, method, args, kwargs)
 
         def on_class(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            return self._chain(instance, original.__get__(instance))(*args, **kwargs)
+            return self._call(instance, self._original.__get__(instance), args, kwargs)
 
         replacement = on_class if isinstance(owner, type) else on_instance
         vars(replacement)["wrapped_method"] = self
         self.patch = _Patch(owner, name, replacement)
 
-    def _chain(self, owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
+    @uncompiled
+    def _call(self, owner: object, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         thread = threading.get_ident()
         for registration in self.registrations:
             if registration.thread in (thread, None):
                 method = functools.partial(registration.wrapper, owner, method)
-        return method
+        return method(*args, **kwargs)
 
     def remove(self, registration: _Registration) -> None:
         self.registrations = tuple(x for x in self.registrations if x is not registration)
@@ -122,7 +129,7 @@ def is_wrapped(method: object) -> bool:
 
 @contextlib.contextmanager
 def wrap_method(
-    owners: Iterable[object], wrapper: Wrapper, name: str = "call", all_threads: bool = False
+    owners: Iterable[object], wrapper: Wrapper, name: str, all_threads: bool = False
 ) -> Iterator[None]:
     """Have `wrapper(owner, method, *args, **kwargs)` run in place of each owner's method.
 

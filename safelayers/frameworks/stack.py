@@ -100,44 +100,19 @@ def of_generator(generator: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def hand_back_jax_state() -> None:
-    """A loop on JAX empties the variables. An error in its trace would leave them so for good."""
+    """Refill the variables that a loop on JAX has emptied. An error would leave them empty."""
     names = loop()
     if "state" in names and not getattr(names["self"], "_jax_state_synced", True):
-        restore_jax_state(names["self"], names["state"])
+        from safelayers.frameworks import jax_trainer
 
-
-def restore_jax_state(model: Any, state: Any) -> None:
-    """`state` is that of a training step, which has four groups, a test step or a prediction."""
-    groups = {
-        "trainable_variables": model.trainable_variables,
-        "non_trainable_variables": model.non_trainable_variables,
-    }
-    if len(state) == 4:
-        groups["optimizer_variables"] = model.optimizer.variables
-    if len(state) > 2:
-        groups["metrics_variables"] = model.metrics_variables
-    model._jax_state = dict(zip(groups, state, strict=True))  # a later sync must find the same
-    for variables, values in zip(groups.values(), state, strict=True):
-        for variable, value in zip(variables, values, strict=False):
-            variable._value = value
-
-
-class _PastKeras(SafeLayersError):
-    """Keras 3.16 copies the text of a loss's ValueError into a plain one. This leaves instead."""
-
-    def __str__(self) -> str:
-        if sys._getframe().f_back is _keras_frame("_call_loss"):
-            raise SafeLayersError(*self.args).with_traceback(self.__traceback__) from None
-        return super().__str__()
+        jax_trainer.lend_state(names["self"], names["state"])
 
 
 @contextlib.contextmanager
 def restore_weights_on_error() -> Iterator[None]:
-    """Surrounds a part that may raise inside the step of a model that has no guard."""
+    """Surround a part that may raise inside the step of a model that has no guard."""
     try:
         yield
-    except SafeLayersError as error:
+    except SafeLayersError:
         hand_back_jax_state()
-        if _keras_frame("_call_loss") is None:
-            raise
-        raise _PastKeras(*error.args).with_traceback(error.__traceback__) from None
+        raise

@@ -9,7 +9,7 @@ import numpy as np
 from safelayers.frameworks import Tensor, Tensors, native, ops, to_float
 
 # Terms are shrunk by this, so that no sum of finite ones overflows.
-_SHRINK = 2.0**-40
+SHRINK = 2.0**-40
 # Tensors of one shape up to this size are stacked, since a kernel costs more than its work.
 _SMALL = 4096
 
@@ -45,5 +45,5 @@ def screen(tensors: Tensors, factor: Tensor = 0.0) -> Tensor:
 def _row_sums(x: Tensor) -> Tensor:
     """On a CPU, XLA does this product in a third of the time of a sum, and fuses `x` into it."""
     if len(x.shape) < 2 or not x.shape[-1]:
-        return x * _SHRINK
-    return ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.full(x.shape[-1:], _SHRINK, x.dtype))
+        return x * SHRINK
+    return ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.full(x.shape[-1:], SHRINK, x.dtype))

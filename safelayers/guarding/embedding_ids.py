@@ -1,7 +1,6 @@
 """Token ids beyond an Embedding's table. XLA gives such an id the last row, or NaN."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from safelayers.frameworks import (
@@ -12,9 +11,9 @@ from safelayers.frameworks import (
     keras,
     ops,
     set_mask,
-    wrap_method,
 )
 from safelayers.guarding import faults
+from safelayers.guarding.layer_calls import LayerCall, record_calls
 
 
 def checked(layers: list[Any]) -> contextlib.AbstractContextManager[None]:
@@ -25,10 +24,11 @@ def checked(layers: list[Any]) -> contextlib.AbstractContextManager[None]:
         if isinstance(layer, keras.layers.Embedding)
         and introspection.is_built_in_code(type(layer).call)
     ]
-    return wrap_method(tables, _check_ids)
+    return record_calls(tables, _check_ids)
 
 
-def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _check_ids(call: LayerCall) -> Any:
+    layer, kwargs = call.layer, call.kwargs
     name, kind, rows = layer.name, type(layer).__name__, layer.input_dim
 
     def describe(token: float) -> str:
@@ -38,14 +38,14 @@ def _check_ids(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) 
             "plus 1; padding and unknown words have ids too."
         )
 
-    given, *rest = args or [kwargs.pop("inputs")]
+    given, *rest = call.args or [kwargs.pop("inputs")]
     if not is_dense(given) or any(rest) or kwargs.get("reverse"):  # that way it takes no ids
-        return call(given, *rest, **kwargs)
+        return call.method(given, *rest, **kwargs)
     ids = ops.cast(given, "int64" if dtype_of(given) == "int64" else "int32")
     bad = (ids >= rows) | (ids < -rows)
     faults.report_first(bad, describe, ids, assertion=False)
     # A framework's own error would come first, and on a GPU it would end the process.
-    vectors = call(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
+    vectors = call.method(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
     if faults.can_report(bad):
         return vectors
     served = faults.poison(vectors, bad[..., None])  # in an export there is nobody to raise

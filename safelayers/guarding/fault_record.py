@@ -1,72 +1,75 @@
-"""The record that a compiled step carries, since it cannot raise: `[site, steps, *evidence]`.
+"""The fault record, a few floats in which a compiled step leaves a fault that it cannot raise.
 
-The site is 0, or numbers the check that failed. From then on the record stays as it is and every
-step is void, so the host may look whenever it suits, and need not wait for the device. Where steps
-may be skipped, one more number at the end says how many still may.
+It holds `[site, steps, *evidence]`. The site is 0, or the number of the check that failed. From
+then on the record stays as it is and every step is undone, so the host may read it whenever that
+suits it. Where steps may be skipped, one more number at the end says how many still may be.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from safelayers.frameworks import Tensor, native, ops
-from safelayers.guarding import faults, replicas
+from safelayers.guarding import replicas
+from safelayers.guarding.fault_log import MAX_EVIDENCE, Describe, Fault, Stage
 from safelayers.guarding.step import Step
 
-SIZE = 2 + faults.MAX_EVIDENCE
+SIZE = 2 + MAX_EVIDENCE
 
 
 class Outcome(NamedTuple):
-    """How many steps have run, and the fault of the last of them, if it had one."""
+    """How many steps have run, and the fault of the last of them if it had one."""
 
     steps: int = 0
-    fault: faults.Fault | None = None
+    fault: Fault | None = None
     skips_left: int | None = None
+
+
+def fresh(skips: int | None = None) -> list[float]:
+    return [0.0] * SIZE + ([] if skips is None else [float(skips)])
 
 
 def has_stopped(record: Tensor) -> Tensor:
     return record[0] > 0
 
 
-def fresh(skips: int | None) -> list[float]:
-    return [0.0] * SIZE + ([] if skips is None else [float(skips)])
-
-
 def skips_left(record: Tensor) -> Tensor | None:
     return record[SIZE] if record.shape[0] > SIZE else None
 
 
-class Sites:
-    """The checks of all of a model's traces. The functions that word them stay on the host."""
+class CheckSites:
+    """Numbers the checks of all of a model's traces, and keeps their wording on the host."""
 
     def __init__(self) -> None:
-        self._sites: list[tuple[faults.Describe, int, str | None]] = []
+        self._numbers = itertools.count(1)
+        self._sites: dict[int, tuple[Describe, int, Stage | None]] = {}
 
     def advance(self, record: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """The record after this step, and whether the step is void."""
-        # A row is the check's distance from the step's end, its site and its evidence.
+        """Return the record after this step, and whether the step must be undone."""
+        # A row holds the check's distance from the step's end, its site and its evidence.
         row, zero = ops.zeros((SIZE,), "float32"), ops.zeros((), "float32")
-        for distance, entry in enumerate(reversed(step.entries), 1):
-            evidence = entry.evidence()
-            self._sites.append((entry.describe, len(evidence), entry.stage))
-            padding = [zero] * (faults.MAX_EVIDENCE - len(evidence))
-            place = [ops.convert_to_tensor(n, "float32") for n in (distance, len(self._sites))]
-            row = ops.where(step.stops(entry), ops.stack([*place, *evidence, *padding]), row)
+        for distance, check in enumerate(reversed(step.log.checks), 1):
+            site, evidence = next(self._numbers), check.evidence()
+            self._sites[site] = check.describe, len(evidence), check.stage
+            padding = [zero] * (MAX_EVIDENCE - len(evidence))
+            place = [ops.convert_to_tensor(n, "float32") for n in (distance, site)]
+            row = ops.where(step.stops_run(check), ops.stack([*place, *evidence, *padding]), row)
         if replicas.count() > 1 and not step.predicting:
-            # The earliest check names the cause; the other replicas see only its NaN.
-            mine = ops.equal(ops.arange(replicas.count()), native.replica_index())  # type: ignore[attr-defined]
-            rows = replicas.total(ops.where(mine[:, None], row[None], 0.0))
+            # The earliest check names the cause. The other replicas see only its NaN.
+            is_mine = ops.equal(ops.arange(replicas.count()), native.replica_index())
+            rows = replicas.total(ops.where(is_mine[:, None], row[None], 0.0))
             row = rows[ops.argmax(rows[:, 0])]
-        left, void = record[SIZE:], has_stopped(record) | (row[1] > 0)
+        skips, undo = record[SIZE:], has_stopped(record) | (row[1] > 0)
         if step.skips is not None:
-            skipped = (replicas.total(ops.cast(step.verdict(), "float32")) > 0) & ~void
-            left, void = left - ops.cast(skipped, "float32"), void | skipped
-        after = ops.concatenate([row[1:2], record[1:2] + 1, row[2:], left])
-        return ops.where(has_stopped(record), record, after), void
+            is_skipped = (replicas.total(ops.cast(step.has_failed(), "float32")) > 0) & ~undo
+            skips, undo = skips - ops.cast(is_skipped, "float32"), undo | is_skipped
+        after = ops.concatenate([row[1:2], record[1:2] + 1, row[2:], skips])
+        return ops.where(has_stopped(record), record, after), undo
 
     def read(self, record: Sequence[float]) -> Outcome:
         site, steps, *evidence = record
-        left = int(record[SIZE]) if len(record) > SIZE else None
+        skips = int(record[SIZE]) if len(record) > SIZE else None
         if not site:
-            return Outcome(int(steps), None, left)
-        describe, count, stage = self._sites[int(site) - 1]
-        return Outcome(int(steps), faults.Fault(describe(*evidence[:count]), stage), left)
+            return Outcome(int(steps), None, skips)
+        describe, count, stage = self._sites[int(site)]
+        return Outcome(int(steps), Fault(describe(*evidence[:count]), stage), skips)

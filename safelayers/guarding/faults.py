@@ -1,84 +1,35 @@
-"""Faults that only values reveal, and the three ways in which they come out.
+"""Reports the faults that only values reveal.
 
-With values at hand a fault raises on the spot. In a guarded step it is written to that step's
-ledger, to be raised once the step is over. Otherwise the caller gets a flag, and must make its
+Where the values are at hand, a fault raises at once. In a guarded step it goes into the step's
+log, to be raised once the step is over. Anywhere else the caller gets a flag, and must make its
 result NaN.
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, is_concrete, native, ops, setting, to_numpy
-from safelayers.guarding import dry_runs
+from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy
+from safelayers.guarding import context, dry_runs
+from safelayers.guarding.fault_log import Check, Describe, Stage
+from safelayers.guarding.fault_log import either as either
 
-MAX_EVIDENCE = 6
-# A patient step keeps tensors up to this size, so that only a fault pays for its evidence.
+# A deferred step keeps tensors up to this size, so that only a fault pays for its evidence.
 _SMALL = 2**14
 
-Describe = Callable[..., str]
-Note = Callable[[str], str]
-Evidence = Callable[..., Sequence[Tensor]]
+Annotation = Callable[[str], str]
 
 
-class Fault(NamedTuple):
-    message: str
-    # Of a number that is not finite: "loss", "gradient" or "update". Only these may be skipped.
-    stage: str | None = None
+def noting(note: Annotation | None) -> contextlib.AbstractContextManager[object]:
+    """Pass the message of each fault that is reported inside the block through `note`."""
+    if note is None:
+        return contextlib.nullcontext()
+    return context.updated(annotations=(note, *context.current().annotations))
 
 
-class Unexplained(str):
-    """A message that tells what is not finite, but not why. `nan_trace.py` can search for that."""
-
-
-@dataclasses.dataclass
-class Entry:
-    found: Tensor
-    describe: Describe
-    evidence: Evidence
-    stage: str | None = None
-
-    def fault(self) -> Fault:
-        return Fault(self.describe(*(float(to_numpy(x)) for x in self.evidence())), self.stage)
-
-
-class Ledger:
-    """The checks of one step, in the order in which they ran."""
-
-    def __init__(self, patient: bool) -> None:
-        self.trace = native.current_trace()
-        # Whether an eager step runs to its end, with no word from the device.
-        self.patient = patient
-        self.entries: list[Entry] = []
-        # The fault that raised on the spot, before Keras added to its message.
-        self.raised: Fault | None = None
-
-
-def first_fault(entries: list[Entry], skipping: bool = False) -> tuple[int, Fault] | None:
-    """Of a patient step: the number of the first check that stops it, and the fault."""
-    stopping = ((n, x) for n, x in enumerate(entries) if not (skipping and x.stage))
-    return next(((n, x.fault()) for n, x in stopping if to_numpy(x.found)), None)
-
-
-# The guarded step that is running, which is a ledger.
-running: ContextVar[Any] = ContextVar("running", default=None)
-# False while a layer runs code that it shares with a loss: see `assertion` in `report`.
-asserting: ContextVar[bool] = ContextVar("asserting", default=True)
-_notes: ContextVar[tuple[Note, ...]] = ContextVar("notes", default=())
-
-
-def noting(note: Note | None) -> contextlib.AbstractContextManager[Any]:
-    """Pass the message of each fault that is reported inside through `note`."""
-    return contextlib.nullcontext() if note is None else setting(_notes, (note, *_notes.get()))
-
-
-def _noted(describe: Describe, notes: tuple[Note, ...], *evidence: float) -> str:
+def _annotated(describe: Describe, notes: tuple[Annotation, ...], *evidence: float) -> str:
     message = describe(*evidence)
     for note in notes:
         message = note(message)
@@ -89,10 +40,10 @@ def _noted(describe: Describe, notes: tuple[Note, ...], *evidence: float) -> str
 def report(
     found: Tensor,
     describe: Describe,
-    evidence: Evidence = tuple,
-    *of: Any,
+    evidence: Callable[..., Sequence[Tensor]] = tuple,
+    *of: Tensor,
     assertion: bool = True,
-    stage: str | None = None,
+    stage: Stage | None = None,
 ) -> Tensor:
     """Report a fault where the scalar `found` is true, and return `found` for `poison`.
 
@@ -102,28 +53,31 @@ def report(
     """
     if dry_runs.in_dry_run():
         return ops.zeros((), "bool")
-    ledger: Ledger | None = running.get()
-    if notes := _notes.get():
-        describe = functools.partial(_noted, describe, notes)
+    current = context.current()
+    log = None if current.step is None else current.step.log
+    if current.annotations:
+        describe = functools.partial(_annotated, describe, current.annotations)
     found = native.primal(ops.convert_to_tensor(found))
-    entry = Entry(found, describe, functools.partial(evidence, *of), stage)
-    if is_concrete(found) and not (ledger is not None and ledger.patient):
+    check = Check(found, describe, functools.partial(evidence, *of), stage)
+
+    if is_concrete(found) and not (log is not None and log.deferred):
         if not to_numpy(found):
             return found
-        if ledger is None or ledger.trace is None:
-            fault = entry.fault()
-            if ledger is not None:
-                ledger.raised = fault
+        if log is None or log.trace is None:
+            fault = check.fault()
+            if log is not None:
+                log.raised = fault
             raise SafeLayersError(str(fault.message))
-    if ledger is None or not can_report(found):
-        assertion &= asserting.get()
-        return native.assert_in_graph(found, describe, entry.evidence) if assertion else found
-    if ledger.patient and all(math.prod(x.shape) <= _SMALL for x in of):
-        entry.evidence = functools.partial(evidence, *map(native.snapshot, of))
-    else:  # later, JAX may have left the gradient that they are part of
-        values = [ops.stop_gradient(ops.cast(value, "float32")) for value in entry.evidence()]
-        entry.evidence = list(map(native.primal, values)).copy
-    ledger.entries.append(entry)
+    if log is None or not can_report(found):
+        may_assert = assertion and current.may_assert
+        return native.assert_in_graph(found, describe, check.evidence) if may_assert else found
+
+    if log.deferred and all(math.prod(x.shape) <= _SMALL for x in of):
+        check.evidence = functools.partial(evidence, *map(native.snapshot, of))
+    else:  # Later, JAX may have left the gradient that these tensors are part of.
+        values = [ops.stop_gradient(ops.cast(value, "float32")) for value in check.evidence()]
+        check.evidence = list(map(native.primal, values)).copy
+    log.checks.append(check)
     return found
 
 
@@ -133,17 +87,11 @@ def report_first(bad: Tensor, describe: Describe, values: Tensor, assertion: boo
 
 
 def can_report(x: Tensor) -> bool:
-    """Whether a fault in `x` would reach a guarded step: not from inside a loop or a branch."""
-    ledger = running.get()
-    if ledger is None or dry_runs.in_dry_run():
+    """Return whether a fault in `x` would reach a guarded step. None leaves a loop or a branch."""
+    step = context.current().step
+    if step is None or dry_runs.in_dry_run():
         return False
-    return is_concrete(x) or native.trace_of(native.primal(x)) is ledger.trace
-
-
-def either(*flags: Tensor) -> Tensor:
-    """Whether any is true. Plain `False` stands for a fault that cannot be, and costs nothing."""
-    possible = [flag for flag in flags if flag is not False]
-    return functools.reduce(operator.or_, possible) if possible else False
+    return is_concrete(x) or native.trace_of(native.primal(x)) is step.log.trace
 
 
 def poison(value: Tensor, found: Tensor) -> Tensor:

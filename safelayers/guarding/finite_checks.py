@@ -1,31 +1,40 @@
 """Faults of any step: an empty batch, or a loss, gradient or update that is not finite."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasLayer,
+    KerasVariable,
     Tensor,
     Tensors,
+    get_mask,
     internals,
     introspection,
     is_dense,
     native,
     ops,
     to_float,
+    to_tensor,
     tree,
 )
 from safelayers.guarding import faults, replicas
-from safelayers.guarding.all_finite import screen
+from safelayers.guarding.all_finite import SHRINK, screen
+from safelayers.guarding.fault_log import Fault, Stage, Unexplained
+from safelayers.guarding.layer_calls import LayerCall, record_calls
+from safelayers.guarding.step import Step
 
-EMPTY = (
+_EMPTY = (
     "The batch is empty, so it has no loss. Look for a filter, a slice or a split that leaves "
     "no rows, or leave such batches out."
 )
 
 
 def batch_size(x: Any) -> Tensor:
-    """The number of rows, as a Python integer where that is known."""
+    """Return the number of rows, as a Python integer where that is known."""
     for leaf in tree.flatten(x):
         if len(getattr(leaf, "shape", ())):
             if leaf.shape[0] is not None:
@@ -34,137 +43,110 @@ def batch_size(x: Any) -> Tensor:
     return 1
 
 
-def report_empty(size: Tensor) -> None:
-    faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: EMPTY)
+def check_batch(step: Step) -> None:
+    """Refuse an empty batch, and note which rows of the batch are not finite."""
+    x, *rest = step.unpacked()
+    size = batch_size(x)
+    if not isinstance(size, int) or replicas.count() > 1:
+        faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: _EMPTY)
+    elif size == 0:  # Many layers would fail on it, so this fault cannot wait.
+        step.log.raised = Fault(_EMPTY)
+        raise SafeLayersError(_EMPTY)
+    step.row_sums = _row_sums(x), _row_sums(rest)
 
 
-def _is_dense_float(x: Any) -> bool:
-    return is_dense(x) and "float" in str(x.dtype)
+def check_inputs(step: Step) -> contextlib.AbstractContextManager[None]:
+    """Report NaN or inf from the inputs if it reaches a kernel, behind which a ReLU may hide it.
+
+    In training the kernel's gradient shows the same, unless loss scaling takes it for an overflow.
+    A value that is cropped, masked, unused or only added to scores is no fault.
+    """
+    input_sums = step.row_sums[0]
+    is_needed = input_sums and (step.scales_loss or not step.training)
+    if not is_needed or not _is_made_of_library_layers(step.model):
+        return contextlib.nullcontext()
+    calls: list[LayerCall] = []
+
+    def on_call(call: LayerCall) -> Any:
+        x = next(filter(_is_dense_float, tree.flatten(call.args)), None)
+        # A lone input meets the first kernel. One of several may join the network anywhere.
+        if x is not None and (len(input_sums) > 1 or not calls) and faults.can_report(x):
+            calls.append(call)
+            if (mask := get_mask(x)) is not None and len(mask.shape) == len(x.shape) - 1:
+                x = ops.where(ops.cast(mask, "bool")[..., None], x, ops.zeros_like(x))
+            are_finite = ~_any_not_finite(screen(input_sums))
+            _report(step, "loss", screen([ops.stop_gradient(x)]), str, unless=are_finite)
+        return call.run()
+
+    layers = filter(introspection.is_library_layer, introspection.user_layers(step.model))
+    return record_calls([x for x in layers if any(len(w.shape) > 1 for w in x.weights)], on_call)
 
 
-def _row_sums(data: Any) -> list[Tensor]:
-    """Each is finite just when its row is, for one pass and no second tensor."""
-    leaves = (ops.convert_to_tensor(x) for x in tree.flatten(data) if _is_dense_float(x))
-    floats = (ops.stop_gradient(to_float(x)) for x in leaves)
-    return [
-        ops.sum(x, tuple(range(1, len(x.shape)))) if len(x.shape) > 1 else x + 0 for x in floats
-    ]
+def check_loss(step: Step, loss: Tensor, name: str = "The loss") -> None:
+    def symptom(value: float) -> str:
+        return Unexplained(f"{name} is not finite: it is {value}, though the data is finite.")
+
+    step.has_checked_loss = True
+    total = ops.stop_gradient(to_float(to_tensor(loss)))
+    _report(step, "loss", ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
 
 
-def _first_bad_row(row_sums: Tensors) -> list[Tensor]:
-    """The first row that is not finite, and its sum; or -1 and 0."""
-    row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
-    for sums in reversed(row_sums):
-        bad = ~ops.isfinite(sums)
-        first = faults.first(bad, sums)
-        row = ops.where(ops.isfinite(first), row, ops.cast(faults.first_index(bad), "float32"))
-        value = ops.where(ops.isfinite(first), value, ops.cast(first, "float32"))
-    return [row, value]
+def check_gradients(
+    step: Step, screened: Tensor, weights: Sequence[KerasVariable], scale: Tensor | None
+) -> Tensor:
+    """Return whether any gradient is not finite. Under a loss scale above 1 that is no fault."""
+    scaling = " The loss scale has fallen to 1, so scaling cannot help." * (scale is not None)
+
+    def symptom(index: float) -> str:
+        name = internals.variable_name(weights[int(index)])
+        return Unexplained(f"The gradient of {name} is not finite, though the loss is.{scaling}")
+
+    nans = ops.where(ops.isnan(screened), screened, 0.0)
+    return _report(step, "gradient", nans, symptom, unless=None if scale is None else scale > 1)
 
 
-def _first_not_finite(values: Tensor) -> Tensor:
-    return faults.first_index(~ops.isfinite(values))
+def check_statistics(step: Step, before: Tensors, after: Tensors) -> None:
+    if changed := _changed(before, after):
+        message = Unexplained("A layer's statistics are not finite.")
+        _report(step, "loss", _screen_changes(before, after, changed), lambda _: message)
 
 
-def _any_not_finite(values: Tensor) -> Tensor:
-    return ~ops.all(ops.isfinite(values))
+def check_weights(
+    step: Step, weights: Sequence[KerasVariable], before: Tensors, after: Tensors
+) -> None:
+    """Check weights that a hand-written step may have changed without one of Keras's optimizers."""
+    changed = [i for i in _changed(before, after) if id(weights[i]) not in step.checked_weights]
 
-
-class Checks:
-    """Those of one batch. Whatever fails, data that is not finite is named as the cause."""
-
-    def __init__(self, x: Any, rest: Any) -> None:
-        self._sums = _row_sums(x), _row_sums(rest)
-        self._rows: tuple[Any, list[Tensor]] | None = None
-
-    def _bad_rows(self) -> list[Tensor]:
-        # Once for each trace: a tensor made inside a branch cannot be used outside it.
-        trace = native.current_trace()
-        if self._rows is None or self._rows[0] is not trace:
-            self._rows = trace, [x for sums in self._sums for x in _first_bad_row(sums)]
-        return self._rows[1]
-
-    def _report(
-        self, stage: str, values: Tensor, symptom: Any, detail: Any, unless: Tensor = None
-    ) -> Tensor:
-        """Report `values` that are not finite, as `symptom(detail(values))`, and give that flag."""
-
-        def describe(row: float, value: float, other: float, other_value: float, at: float) -> str:
-            if row < 0 and other < 0:
-                return faults.Unexplained(symptom(at))
-            what, row, value = (
-                ("inputs", row, value)
-                if row >= 0
-                else ("labels or sample weights", other, other_value)
-            )
-            return (
-                f"The {what} hold {value} in row {int(row)} of the batch, so the loss or its "
-                "gradient is not finite. Fill in or drop such values before training, as with "
-                "np.nan_to_num, and pad with 0."
-            )
-
-        bad = _any_not_finite(values)
-        found = bad if unless is None else bad & ~unless
-        faults.report(
-            found, describe, lambda x: [*self._bad_rows(), detail(x)], values, stage=stage
-        )
-        return bad
-
-    def inputs(self) -> None:
-        if sums := self._sums[0]:
-            self._report("loss", screen(sums), str, _first_not_finite)
-
-    def loss(self, loss: Tensor, name: str = "The loss") -> None:
-        def symptom(value: float) -> str:
-            return f"{name} is not finite: it is {value}, though the data is finite."
-
-        total = ops.stop_gradient(to_float(ops.convert_to_tensor(loss)))
-        self._report("loss", ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
-
-    def gradients(self, screened: Tensor, variables: Sequence[Any], scale: Tensor | None) -> Tensor:
-        """Gives whether any is not finite, as may be routine under a loss scale."""
-        scaling = " The loss scale has fallen to 1, so scaling cannot help." * (scale is not None)
-
-        def symptom(index: float) -> str:
-            name = internals.variable_name(variables[int(index)])
-            return f"The gradient of {name} is not finite, though the loss is.{scaling}"
-
-        routine = None if scale is None else scale > 1
-        return self._report(
-            "gradient",
-            ops.where(ops.isnan(screened), screened, 0.0),
-            symptom,
-            _first_not_finite,
-            routine,
+    def symptom(index: float) -> str:
+        name = internals.variable_name(weights[changed[int(index)]])
+        return (
+            f"The train_step has left the weight {name} not finite, though the data is finite. "
+            "Look in its loss and its update for a log, root or division that can meet 0, and for "
+            "a learning rate that is too high."
         )
 
-    def statistics(self, before: Tensors, after: Tensors) -> None:
-        message = "A layer's statistics are not finite."
-        if changed := _changed(before, after):
-            self._report(
-                "loss",
-                _screen_changes(before, after, changed),
-                lambda _: message,
-                _first_not_finite,
-            )
+    if changed:
+        _report(step, "update", _screen_changes(before, after, changed), symptom)
 
 
-def check_update(variables: Sequence[Any], before: Tensors, after: Tensors, rate: Tensor) -> None:
+def check_update(
+    variables: Sequence[KerasVariable], before: Tensors, after: Tensors, rate: Tensor | None
+) -> None:
     """Check what an optimizer has made of the weights and of its own slots."""
     if changed := _changed(before, after):
-        report_update(
-            _screen_changes(before, after, changed), [variables[i] for i in changed], rate
-        )
+        terms = _screen_changes(before, after, changed)
+        report_update(terms, [variables[i] for i in changed], rate)
 
 
-def report_update(terms: Tensor, variables: Sequence[Any], rate: Tensor | None) -> None:
-    """`terms` has a number for each variable, which is finite if its update is."""
+def report_update(terms: Tensor, variables: Sequence[KerasVariable], rate: Tensor | None) -> None:
+    """Report an update. `terms` has a number for each variable, finite if its update is."""
 
     def describe(index: float, *rates: float) -> str:
         fix = (
             "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
             "do: scale the inputs and the targets. Else look for a huge learning rate, an epsilon "
-            "of 0, or a constraint that divides by 0."
+            "of 0, a setting that is NaN, a beta that float32 rounds to 1, or a constraint that "
+            "divides by 0."
             if all(map(math.isfinite, rates))
             else "Mend its schedule, whose steps count from 0."
         )
@@ -177,14 +159,76 @@ def report_update(terms: Tensor, variables: Sequence[Any], rate: Tensor | None) 
     def evidence(terms: Tensor, *rates: Tensor) -> list[Tensor]:
         return [_first_not_finite(terms), *rates]
 
-    faults.report(
-        _any_not_finite(terms),
-        describe,
-        evidence,
-        terms,
-        *([] if rate is None else [rate]),
-        stage="update",
-    )
+    rates = [] if rate is None else [rate]
+    faults.report(_any_not_finite(terms), describe, evidence, terms, *rates, stage="update")
+
+
+def _first_not_finite(values: Tensor) -> Tensor:
+    return faults.first_index(~ops.isfinite(values))
+
+
+def _any_not_finite(values: Tensor) -> Tensor:
+    return ~ops.all(ops.isfinite(values))
+
+
+def _report(
+    step: Step,
+    stage: Stage,
+    values: Tensor,
+    symptom: Callable[[float], str],
+    detail: Callable[[Tensor], Tensor] = _first_not_finite,
+    unless: Tensor | None = None,
+) -> Tensor:
+    """Report `values` that are not finite, and return whether there are any.
+
+    If the batch holds NaN or inf, the message names that. Else it is `symptom(detail(values))`.
+    """
+
+    def describe(row: float, value: float, other_row: float, other: float, at: float) -> str:
+        if row < 0 and other_row < 0:
+            return symptom(at)
+        what = "inputs"
+        if row < 0:
+            what, row, value = "labels or sample weights", other_row, other
+        return (
+            f"The {what} hold {value} in row {int(row)} of the batch, so the loss or its "
+            "gradient is not finite. Fill in or drop such values before training, as with "
+            "np.nan_to_num, and pad with 0."
+        )
+
+    row_sums, bad_rows = step.row_sums, step.shared.setdefault("bad rows", {})
+
+    def evidence(values: Tensor) -> list[Tensor]:
+        trace = native.current_trace()  # A tensor of one branch cannot be used outside it.
+        if id(trace) not in bad_rows:
+            bad_rows[id(trace)] = trace, [x for sums in row_sums for x in _first_bad_row(sums)]
+        return [*bad_rows[id(trace)][1], detail(values)]
+
+    bad = _any_not_finite(values)
+    faults.report(bad if unless is None else bad & ~unless, describe, evidence, values, stage=stage)
+    return bad
+
+
+def _is_dense_float(x: object) -> bool:
+    return is_dense(x) and "float" in str(getattr(x, "dtype", ""))
+
+
+def _row_sums(data: Any) -> list[Tensor]:
+    """Return sums that are finite just when their rows are. This takes one pass over the data."""
+    leaves = (ops.convert_to_tensor(x) for x in tree.flatten(data) if _is_dense_float(x))
+    floats = (ops.stop_gradient(to_float(x)) * SHRINK for x in leaves)
+    return [ops.sum(x, tuple(range(1, len(x.shape)))) if len(x.shape) > 1 else x for x in floats]
+
+
+def _first_bad_row(row_sums: Tensors) -> list[Tensor]:
+    """Return the first row that is not finite and its sum, or -1 and 0 if there is none."""
+    row, value = ops.convert_to_tensor(-1.0, "float32"), ops.zeros((), "float32")
+    for sums in reversed(row_sums):
+        bad = ~ops.isfinite(sums)
+        first = faults.first(bad, sums)
+        row = ops.where(ops.isfinite(first), row, ops.cast(faults.first_index(bad), "float32"))
+        value = ops.where(ops.isfinite(first), value, ops.cast(first, "float32"))
+    return [row, value]
 
 
 def _changed(before: Tensors, after: Tensors) -> list[int]:
@@ -193,21 +237,19 @@ def _changed(before: Tensors, after: Tensors) -> list[int]:
 
 
 def _screen_changes(before: Tensors, after: Tensors, changed: list[int]) -> Tensor:
-    """Not finite where a tensor has come to hold NaN or inf. A mask's -inf was there before."""
+    """Screen for NaN or inf that is new. A bias may have held -inf on purpose all along."""
     old, new = ([values[i] for i in changed] for values in (before, after))
-    if native.current_trace() is None:  # with nothing to fuse it, a choice takes long
+    if native.current_trace() is None:  # With no compiler to fuse it, a choice takes long.
         return ops.where(ops.isfinite(screen(old)), screen(new), 0.0)
     pairs = zip(old, new, strict=True)
     return screen([ops.where(ops.equal(a, b), 0.0, b) for a, b in pairs])
 
 
-def may_mend_inputs(layer: Any) -> bool:
-    """Whether a model could make NaN in its inputs harmless. Keras's own layers never do."""
+def _is_made_of_library_layers(layer: KerasLayer) -> bool:
+    """Return whether no code of the user's runs in a model. Such code might fill in a NaN."""
     operations = internals.graph_operations(layer)
     if operations is not None:
-        return any(map(may_mend_inputs, operations))
-    if not hasattr(layer, "trainable") or "Lambda" in type(layer).__name__:
-        return True
-    if not introspection.is_built_in(layer):
-        return type(layer).__name__ not in ("SafeReshape", "ImageTap")
-    return any(map(may_mend_inputs, introspection.sublayers(layer, recursive=False)))
+        return all(map(_is_made_of_library_layers, operations))
+    if not hasattr(layer, "trainable") or introspection.runs_user_code(layer):
+        return False
+    return all(map(_is_made_of_library_layers, introspection.sublayers(layer, recursive=False)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import internals, introspection, keras
+from safelayers.frameworks import KerasLayer, KerasModel, internals, introspection, keras
 from safelayers.guarding.faults import number
 
 PENALTIES = "the regularisers and add_loss terms"
@@ -40,41 +40,41 @@ class Rows(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class CallSummary:
     """One call of a layer, or of a functional model's bare operation."""
 
-    part: Any
+    layer: KerasLayer
     path: str
-    parent: "Call | None"
+    parent: "CallSummary | None"
     order: int = 0  # in which the calls began
     update: int = 0  # how many updates of the step came before it
     checks: int = 0  # and how many checks, before it ended
     in_float16: bool = False
     inputs: list[Any] = dataclasses.field(default_factory=list)
     outputs: list[Any] = dataclasses.field(default_factory=list)
-    input_slopes: list[Any] = dataclasses.field(default_factory=list)
-    output_slopes: list[Any] = dataclasses.field(default_factory=list)
+    input_gradients: list[Any] = dataclasses.field(default_factory=list)
+    output_gradients: list[Any] = dataclasses.field(default_factory=list)
     masks: list[Any] = dataclasses.field(default_factory=list)  # 0 where a last axis is all false
 
     def __str__(self) -> str:
-        kind = "layer" if hasattr(self.part, "trainable") else "operation"
-        return f"{kind} '{self.path}' ({type(self.part).__name__})"
+        kind = "layer" if hasattr(self.layer, "trainable") else "operation"
+        return f"{kind} '{self.path}' ({type(self.layer).__name__})"
 
-    def is_inside(self, other: "Call") -> bool:
+    def is_inside(self, other: "CallSummary") -> bool:
         return self.parent is not None and (self.parent is other or self.parent.is_inside(other))
 
     def weights(self) -> list[Any]:
         """Its own, and those of its parts that are not watched by themselves."""
-        if not hasattr(self.part, "trainable"):
+        if not hasattr(self.layer, "trainable"):
             return []
-        whole = introspection.is_library_layer(self.part)
-        return list(self.part.weights) if whole else internals.own_variables(self.part)
+        whole = introspection.is_library_layer(self.layer)
+        return list(self.layer.weights) if whole else internals.own_variables(self.layer)
 
 
 class Trace(NamedTuple):
-    model: Any
-    calls: list[Call]  # in the order in which they ended
-    spoilt: set[int]  # the ids of the weights whose gradient is not finite
+    model: KerasModel
+    calls: list[CallSummary]  # in the order in which they ended
+    bad_gradients: set[int]  # the ids of the weights whose gradient is not finite
     terms: list[str]
     failed: bool
     passed: int  # how many checks came before the first that failed
@@ -87,19 +87,21 @@ def _bad(tensors: Iterable[Rows]) -> bool:
 def weight_of_evidence(trace: Trace) -> tuple[int, ...]:
     """Replicas share their gradients, so most of them see only the NaN of another."""
     forward = any(_bad(call.outputs) for call in trace.calls)
-    backward = any(_bad(call.output_slopes + call.input_slopes) for call in trace.calls)
+    backward = any(_bad(call.output_gradients + call.input_gradients) for call in trace.calls)
     return trace.failed, -trace.passed, forward, backward
 
 
 def _birth(
-    calls: list[Call], takes_bad: Callable[[Call], bool], gives_bad: Callable[[Call], bool]
-) -> Call | None:
+    calls: list[CallSummary],
+    takes_bad: Callable[[CallSummary], bool],
+    gives_bad: Callable[[CallSummary], bool],
+) -> CallSummary | None:
     """The first call that gave bad values, passing over those that a later call has mended.
 
     A mask's -inf, which a softmax turns into 0, is such a one.
     """
-    alive: list[Call] = []
-    mended: list[Call] = []
+    alive: list[CallSummary] = []
+    mended: list[CallSummary] = []
     for call in calls:
         inner = [x for x in alive if x.is_inside(call)]
         if not gives_bad(call):
@@ -137,7 +139,7 @@ def in_forward_pass(trace: Trace) -> str:
     )
     if turning is not call and not call.is_inside(turning):
         text += f" It turns into NaN in {turning}."
-        if value == -math.inf and _is_softmax(turning.part):
+        if value == -math.inf and _is_softmax(turning.layer):
             return f"{text} That is a softmax over nothing but -inf. {_ALL_MASKED}"
     return f"{text} {_advice(trace, call, row, value, inputs, output)}"
 
@@ -148,7 +150,7 @@ def _is_softmax(part: Any) -> bool:
 
 
 def _advice(
-    trace: Trace, call: Call, row: int, value: float, inputs: list[Rows], output: Rows
+    trace: Trace, call: CallSummary, row: int, value: float, inputs: list[Rows], output: Rows
 ) -> str:
     for weight in call.weights():
         if not np.isfinite(weight.numpy().astype("float64")).all():
@@ -161,7 +163,7 @@ def _advice(
     if divergence := _divergence(trace, inputs):
         return divergence
     largest = _largest(inputs)
-    linear = bool(call.weights()) and introspection.is_built_in(call.part)
+    linear = bool(call.weights()) and introspection.is_built_in(call.layer)
     hints = []
     if call.in_float16 and (linear or largest > _EXP_LIMIT_IN_FLOAT16):
         hints.append(
@@ -197,13 +199,15 @@ def _in_the_loss(trace: Trace) -> str:
     return f"Every layer's output is finite, so it was born in the loss itself.{last} {advice}"
 
 
-def in_backward_pass(trace: Trace, guilty_term: Callable[[], str | None]) -> str:
-    def gives_bad(call: Call) -> bool:
-        return _bad(call.input_slopes) or any(id(w) in trace.spoilt for w in call.weights())
+def in_backward_pass(trace: Trace, faulty_term: Callable[[], str | None]) -> str:
+    def gives_bad(call: CallSummary) -> bool:
+        return _bad(call.input_gradients) or any(
+            id(w) in trace.bad_gradients for w in call.weights()
+        )
 
     calls = sorted(trace.calls, key=lambda x: -x.order)
-    heard = [x for x in calls if x.input_slopes or gives_bad(x)]
-    call = _birth(heard, lambda x: _bad(x.output_slopes), gives_bad)
+    hooked = [x for x in calls if x.input_gradients or gives_bad(x)]
+    call = _birth(hooked, lambda x: _bad(x.output_gradients), gives_bad)
     if call is not None and _bad(call.inputs):  # as an inf is, which a tanh has made 1
         before = trace._replace(
             calls=[x for x in trace.calls if x.order < call.order and not call.is_inside(x)]
@@ -212,34 +216,36 @@ def in_backward_pass(trace: Trace, guilty_term: Callable[[], str | None]) -> str
             birth = in_forward_pass(before)
             return f"The gradient is lost in {call}, whose input is not finite. {birth}"
     after = (
-        [] if call is None else [x for x in heard if x.order > call.order and not x.is_inside(call)]
+        []
+        if call is None
+        else [x for x in hooked if x.order > call.order and not x.is_inside(call)]
     )
-    if call is not None and _bad(call.output_slopes) and (after or call.parent):
-        row = _first_row(call.output_slopes)
-        outputs = _in_row(call.outputs, row, call.output_slopes[0])
-        owner = call.parent or guilty_term() or "the model's own code"
+    if call is not None and _bad(call.output_gradients) and (after or call.parent):
+        row = _first_row(call.output_gradients)
+        outputs = _in_row(call.outputs, row, call.output_gradients[0])
+        owner = call.parent or faulty_term() or "the model's own code"
         return (
             f"The gradient is lost in {owner}, in an operation on the "
             f"output of {call}, in row {row} of the batch{_range(outputs, 'that output')}. "
             f"At 0, {_AT_ZERO}"
         )
-    if call is None or _bad(call.output_slopes):
-        place = "" if call is None else f", in row {_first_row(call.output_slopes)} of the batch"
+    if call is None or _bad(call.output_gradients):
+        place = "" if call is None else f", in row {_first_row(call.output_gradients)} of the batch"
         return (
-            f"The gradient is lost in {guilty_term() or 'the loss'}"
+            f"The gradient is lost in {faulty_term() or 'the loss'}"
             f"{place}. {_divergence(trace) or f'At 0, {_AT_ZERO}'}"
         )
-    if not _bad(call.input_slopes) and _has_regulariser(call) and guilty_term() == PENALTIES:
+    if not _bad(call.input_gradients) and _has_regulariser(call) and faulty_term() == PENALTIES:
         return f"The gradient is lost in a regulariser of {call}. At 0, {_AT_ZERO}"
     text = f"The gradient is lost in {call}"
-    if not call.output_slopes and not after:  # the loss has gone round its softmax or sigmoid
-        text += f", or in {guilty_term() or 'the loss'} right after it"
-    if not _bad(call.input_slopes) and _has_regulariser(call):
+    if not call.output_gradients and not after:  # the loss has gone round its softmax or sigmoid
+        text += f", or in {faulty_term() or 'the loss'} right after it"
+    if not _bad(call.input_gradients) and _has_regulariser(call):
         text += ", or in its regulariser"
     inputs = call.inputs
-    if _bad(call.input_slopes):
-        row = _first_row(call.input_slopes)
-        inputs = _in_row(inputs, row, next(x for x in call.input_slopes if x.bad.any()))
+    if _bad(call.input_gradients):
+        row = _first_row(call.input_gradients)
+        inputs = _in_row(inputs, row, next(x for x in call.input_gradients if x.bad.any()))
         text += f", in row {row} of the batch"
     elif zero := next((x for x in call.outputs if x.has_zero.any()), None):
         row = int(zero.has_zero.argmax())  # its input has no gradient that could tell
@@ -252,8 +258,8 @@ def in_backward_pass(trace: Trace, guilty_term: Callable[[], str | None]) -> str
     return f"{text}{_range(inputs)}. {advice}"
 
 
-def _has_regulariser(call: Call) -> bool:
-    return bool(call.weights()) and bool(internals.regularisers(call.part, call.weights()))
+def _has_regulariser(call: CallSummary) -> bool:
+    return bool(call.weights()) and bool(internals.regularisers(call.layer, call.weights()))
 
 
 def _divergence(trace: Trace, values: Iterable[Rows] = ()) -> str | None:

@@ -1,9 +1,9 @@
-"""Where a NaN was born. Only after a fault, the step is run once more with every layer watched.
+"""Finds where a NaN was born, by running the failed step once more with every layer watched.
 
-The model is as it was before that step, its seeds too, so the same happens again.
+The model is as it was before that step, and so are its seeds, so the same happens again. A healthy
+run pays nothing for this.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from safelayers.frameworks import (
+    KerasLayer,
+    KerasVariable,
     Tensor,
     dtype_of,
     get_mask,
@@ -21,131 +23,139 @@ from safelayers.frameworks import (
     native,
     ops,
     set_mask,
-    setting,
     to_float,
     to_numpy,
     tree,
-    wrap_method,
 )
 from safelayers.frameworks.history.node import MOVES, Op
 from safelayers.frameworks.tensors import attached_logits
-from safelayers.guarding import dry_runs, faults, nan_messages, replicas
-from safelayers.guarding.nan_messages import Call, Rows, Trace
+from safelayers.guarding import context, dry_runs, faults, nan_messages
+from safelayers.guarding.fault_log import Stage
+from safelayers.guarding.layer_calls import LayerCall, record_calls
+from safelayers.guarding.nan_messages import CallSummary, Rows, Trace
 from safelayers.guarding.step import Step, Task
-from safelayers.guarding.step_runner import Keeper
+from safelayers.guarding.step_runner import Method, StepFailed, StepRunner
 
-_UNFOUND = (
+_NOT_FOUND = (
     "The step could not be repeated to find where it arose. Look for a log, root, norm or division "
     "that can meet 0, and for values that overflow."
 )
 
 
-def explain(keeper: Keeper, stage: str | None, args: Any) -> str:
-    """`args` are the task and the arguments of the step that failed, or None if they are lost."""
-    processes = native.replicas(keeper.model) if native.steps == "queue" else 1
-    weight: tuple[int, ...] = ()
-    text = _UNFOUND
-    # Whatever the step does this time, and also if its batch is lost, its fault must come out.
-    with contextlib.suppress(Exception):
-        trace = max(_replay(keeper, *args), key=nan_messages.weight_of_evidence)
-        # Processes that judge apart could not agree on whether to run it yet again.
-        terms = trace.terms if processes == 1 or len(trace.terms) == 1 else []
-        if trace.failed and stage == "gradient":
-            text = nan_messages.in_backward_pass(trace, lambda: _guilty_term(keeper, args, terms))
-        elif trace.failed:
-            text = nan_messages.in_forward_pass(trace)
-        weight = nan_messages.weight_of_evidence(trace)
-    if processes > 1:
-        return max(native.from_all_processes((weight, text), keeper.model))[1]  # type: ignore[attr-defined]
-    return text
+def explain(runner: StepRunner, task: Task, method: Method, batch: Any, stage: Stage | None) -> str:
+    """Say where the NaN of a failed step was born. `batch` is None if it is no longer held."""
+    replay = functools.partial(_replay, runner, task, method, batch)
+    traces = [] if batch is None else replay()
+    trace = max(traces, key=nan_messages.weight_of_evidence, default=None)
+    if trace is None or not trace.failed:
+        text = _NOT_FOUND
+    elif stage == "gradient":
+        # Processes that judge apart could not agree on whether to run the step yet again.
+        is_alone = not runner.has_other_processes(task)
+        terms = trace.terms if is_alone or len(trace.terms) == 1 else []
+        text = nan_messages.in_backward_pass(trace, lambda: _faulty_term(replay, terms))
+    else:
+        text = nan_messages.in_forward_pass(trace)
+    return runner.agree((() if trace is None else nan_messages.weight_of_evidence(trace), text))[1]
 
 
-def _guilty_term(keeper: Keeper, args: Any, terms: list[str]) -> str | None:
-    """The first term of the loss whose gradient alone is not finite."""
-    for term in terms if len(terms) > 1 else ():
-        if any(x.failed for x in _replay(keeper, *args, only=term)):
-            return term
-    return terms[0] if len(terms) == 1 else None
+def _faulty_term(replay: Callable[[str], list[Trace]], terms: list[str]) -> str | None:
+    """Return the first term of the loss whose gradient alone is not finite."""
+    if len(terms) == 1:
+        return terms[0]
+    return next((term for term in terms if any(trace.failed for trace in replay(term))), None)
 
 
-def _replay(keeper: Keeper, task: Task, *args: Any, only: str | None = None) -> list[Trace]:
-    """What each replica saw. Nothing is changed."""
-    model, (scope, method) = keeper.model, keeper.methods[task]
-    probes: list[Probe] = []
+def _replay(
+    runner: StepRunner, task: Task, method: Method, batch: Any, only_term: str | None = None
+) -> list[Trace]:
+    """Run the step and undo it. Return what each replica saw, or nothing if it cannot be run."""
+    tracers: list[_NanTracer] = []
+    results: list[Any] = []
 
-    def run(*args: Any) -> Any:
-        step = Step(model, task, args[-1])
-        step.patient = native.steps == "queue" and native.replicas(model) > 1
-        step.probe = probe = Probe(step, only)
-        probes.append(probe)
-        with step.running(scope), probe.watching():
-            try:
-                keeper.attempt(step, method, *args)
-            except Exception:
-                if step.raised is None:
-                    raise
-            finally:
-                if native.steps != "function":
-                    step.put_back()
-            replicas.total(ops.zeros(()))  # all replicas must be past the layers
-        return probe.tensors, [entry.found for entry in step.entries]
+    def run(*args: Any) -> tuple[list[Tensor], list[Tensor]]:
+        step = Step(runner.model, task, method, args)
+        step.log.deferred = runner.has_other_processes(task)
+        tracers.append(tracer := _NanTracer(step, only_term))
+        step.on_gradients, step.choose_loss = tracer.on_gradients, tracer.choose_loss
+        try:
+            with runner.transaction(step):
+                with record_calls(tracer.layers, tracer.on_call, instance_calls=True):
+                    runner.call_method(step)
+                step.backup.rollback()
+        except StepFailed:
+            pass  # An eager step stops at its fault, as it did the first time.
+        return tracer.tensors, [check.found for check in step.log.checks]
 
-    results = native.run_once(model, run, *args)
-    pairs = zip(probes[-len(results) :], results, strict=True)  # a graph may be traced twice
-    return [probe.trace(*tree.map_structure(to_numpy, result)) for probe, result in pairs]
+    args = runner.arguments_for(task, batch)
+    # Whatever else the step does this time, its fault must come out.
+    if dry_runs.failure_of(lambda: results.extend(native.run_once(runner.model, run, *args))):
+        return []
+    pairs = zip(tracers[::-1], results[::-1], strict=False)  # A graph may be traced twice.
+    return [tracer.trace(*tree.map_structure(to_numpy, result)) for tracer, result in pairs][::-1]
 
 
-class Probe:
+class _NanTracer:
     """Sums up, row by row, what each layer takes and gives, and the gradients of both."""
 
-    def __init__(self, step: Step, only: str | None) -> None:
-        self.step, self.only = step, only
+    def __init__(self, step: Step, only_term: str | None) -> None:
+        self.step, self.only_term = step, only_term
         self.tensors: list[Tensor] = []
         # While the step runs, each `Rows` of a call is the index of one of those tensors.
-        self.calls: list[Call] = []
+        self.calls: list[CallSummary] = []
         self.terms: list[str] = []
-        self._open: list[Call] = []
-        self._updates: list[tuple[list[Any], int]] = []
+        self._summaries: dict[LayerCall | None, CallSummary] = {}
+        self._updates: list[tuple[list[KerasVariable], int]] = []
         self._paths = dict(_paths(step.model, ""))
+        self.layers = [layer for layer, _ in self._paths.values()] if only_term is None else []
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        parts = [part for part, _ in self._paths.values()] if self.only is None else []
-        return wrap_method(parts, _around)
-
-    def objective(
-        self, terms: dict[str | None, Tensor], extras: list[Tensor], loss: Tensor
+    def choose_loss(
+        self, terms: dict[str | None, Tensor], penalties: list[Tensor], loss: Tensor
     ) -> Tensor:
-        """What a SafeModel is to minimise: all of its `loss`, or one term."""
+        """Return what a SafeModel is to minimise: all of its `loss`, or one term."""
         named = {"the loss" if k is None else f"the loss term {k!r}": x for k, x in terms.items()}
-        named |= {nan_messages.PENALTIES: sum(extras)} if extras else {}
+        named |= {nan_messages.PENALTIES: sum(penalties)} if penalties else {}
         self.terms = list(named)
-        return loss if self.only is None else named[self.only]
+        return loss if self.only_term is None else named[self.only_term]
 
-    def before_update(self, weights: list[Any], screened: Tensor) -> None:
+    def on_gradients(self, weights: list[KerasVariable], screened: Tensor) -> None:
         self._updates.append((weights, self._add(screened)))
+
+    def on_call(self, call: LayerCall) -> Any:
+        path, parent = self._paths[id(call.layer)][1], self._summaries.get(call.parent)
+        summary = CallSummary(call.layer, path, parent, len(self._summaries), len(self._updates))
+        self._summaries[call] = summary
+        given: list[Any] = tree.flatten([call.args, call.kwargs])
+        for mask in given + list(map(get_mask, given)):
+            if _is_tensor(mask, "bool") and len(mask.shape) > 1:
+                self._note(summary.masks, ops.cast(ops.any(mask, -1), "float32"))
+        arguments = call.args, call.kwargs
+        call.args, call.kwargs = self._watched(arguments, summary.inputs, summary.input_gradients)
+        outputs = call.run()
+        summary.checks = len(self.step.log.checks)
+        summary.in_float16 = any(
+            _is_tensor(y, "float") and dtype_of(y) == "float16" for y in tree.flatten(outputs)
+        )
+        self.calls.append(summary)
+        return self._watched(outputs, summary.outputs, summary.output_gradients)
 
     def _add(self, x: Tensor) -> int:
         self.tensors.append(native.primal(ops.stop_gradient(x)))
         return len(self.tensors) - 1
 
     def _note(self, notes: list[Any], x: Tensor) -> None:
-        if faults.can_report(x):  # else it is inside a loop, which it cannot leave
+        if faults.can_report(x):  # Otherwise it is inside a loop, which it cannot leave.
             notes.append(self._add(_summary(x)))
 
-    def _watched(self, structure: Any, values: list[Any], slopes: list[Any]) -> Any:
-        """Note the float tensors in `structure`, and listen for their gradients."""
-        context = faults.running.get()
-
-        def on_gradient(slope: Tensor) -> None:
-            # torch runs a backward pass on threads of its own, which know of no step.
-            with setting(faults.running, context):
-                self._note(slopes, slope)
+    def _watched(self, structure: Any, values: list[Any], gradients: list[Any]) -> Any:
+        """Note the float tensors in `structure`, and put a hook on the gradient of each."""
+        on_gradient = context.bound(functools.partial(self._note, gradients))
 
         @functools.cache
-        def heard(key: int) -> Tensor:
+        def hooked(key: int) -> Tensor:
             x = floats[key]
             self._note(values, x)
-            if not self.step.training or not faults.can_report(x) or _is_squashed(x):
+            if not self.step.training or not faults.can_report(x) or _is_probability(x):
                 return x
             y = x + native.gradient_hook(x, x, on_gradient)
             set_mask(y, get_mask(x))
@@ -154,30 +164,10 @@ class Probe:
         floats = {id(x): x for x in tree.flatten(structure) if _is_tensor(x, "float")}
         if not floats:
             return structure
-        return tree.map_structure(lambda x: heard(id(x)) if id(x) in floats else x, structure)
+        return tree.map_structure(lambda x: hooked(id(x)) if id(x) in floats else x, structure)
 
-    def observe(self, part: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        made = Call(part, self._paths[id(part)][1], self._open[-1] if self._open else None)
-        made.order, made.update = len(self.calls) + len(self._open), len(self._updates)
-        given: list[Any] = tree.flatten([args, kwargs])
-        for mask in given + list(map(get_mask, given)):
-            if _is_tensor(mask, "bool") and len(mask.shape) > 1:
-                self._note(made.masks, ops.cast(ops.any(mask, -1), "float32"))
-        args, kwargs = self._watched((args, kwargs), made.inputs, made.input_slopes)
-        self._open.append(made)
-        try:
-            outputs = call(*args, **kwargs)
-        finally:
-            self._open.pop()
-        made.checks = len(self.step.entries)
-        made.in_float16 = any(
-            _is_tensor(y, "float") and dtype_of(y) == "float16" for y in tree.flatten(outputs)
-        )
-        self.calls.append(made)
-        return self._watched(outputs, made.outputs, made.output_slopes)
-
-    def trace(self, tensors: list[Any], found: list[Any]) -> Trace:
-        """The calls that led up to the first check that failed, with their values."""
+    def trace(self, tensors: list[np.ndarray], found: list[np.ndarray]) -> Trace:
+        """Return the calls that led up to the first check that failed, with their values."""
         first = next((n for n, flag in enumerate(found) if flag), len(found))
         calls = [call for call in self.calls if call.checks <= first]
         update = max((call.update for call in calls), default=0)
@@ -186,24 +176,17 @@ class Probe:
             for field in dataclasses.fields(call):
                 if isinstance(notes := getattr(call, field.name), list):
                     notes[:] = [Rows(*tensors[index]) for index in notes]
-        spoilt = {
+        bad_gradients = {
             id(weight)
             for weights, index in self._updates[update : update + 1]
             for weight, screened in zip(weights, tensors[index], strict=True)
             if np.isnan(screened)
         }
-        failed = any(found) or self.step.raised is not None
-        return Trace(self.step.model, calls, spoilt, self.terms, failed, first)
+        failed = any(found) or self.step.log.raised is not None
+        return Trace(self.step.model, calls, bad_gradients, self.terms, failed, first)
 
 
-def _around(part: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    step = faults.running.get()
-    if step is None or step.probe is None or dry_runs.in_dry_run():
-        return call(*args, **kwargs)
-    return step.probe.observe(part, call, args, kwargs)
-
-
-def _paths(owner: Any, prefix: str) -> Iterator[tuple[int, tuple[Any, str]]]:
+def _paths(owner: KerasLayer, prefix: str) -> Iterator[tuple[int, tuple[KerasLayer, str]]]:
     """The layers that the user put together, and the bare operations of functional models."""
     for part in internals.graph_operations(owner) or introspection.sublayers(
         owner, recursive=False
@@ -217,7 +200,7 @@ def _is_tensor(x: Any, kind: str) -> bool:
     return ops.is_tensor(x) and is_dense(x) and kind in dtype_of(x)
 
 
-def _is_squashed(x: Tensor) -> bool:
+def _is_probability(x: Tensor) -> bool:
     """A softmax or sigmoid must stay as it is, since a loss goes round it for its logits."""
     node = native.node_of(x)
     while node is not None and node.op in MOVES and node.inputs():

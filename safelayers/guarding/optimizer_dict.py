@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import internals, keras
+from safelayers.frameworks import KerasOptimizer, internals, keras
 
 
 # Saved files hold this name, so it stays whatever the class is called.
@@ -31,6 +31,11 @@ class OptimizerDict(keras.optimizers.Optimizer):
 
     def items(self) -> list[tuple[str, Any]]:
         return list(self.members.items())
+
+    @property
+    def optimizers(self) -> list[KerasOptimizer]:
+        """Keras's callbacks look here for several optimizers, as in its own `MultiOptimizer`."""
+        return [getattr(member, "inner_optimizer", member) for member in self.values()]
 
     @property
     def variables(self) -> list[Any]:

@@ -3,10 +3,13 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from safelayers.frameworks import (
+    KerasModel,
+    KerasOptimizer,
+    KerasVariable,
     Tensor,
     Tensors,
     internals,
@@ -19,16 +22,34 @@ from safelayers.frameworks import (
 from safelayers.guarding.optimizer_dict import OptimizerDict
 
 _WRITES = {"assign": lambda _, new: new, "assign_add": operator.add, "assign_sub": operator.sub}
+_USUAL_RANGES = {
+    **dict.fromkeys(("beta_1", "beta_2", "rho"), (0, 1 - 1e-6)),  # float32 rounds more to 1.
+    **dict.fromkeys(("momentum", "ema_momentum", "weight_decay"), (0, 1)),
+    **dict.fromkeys(("clipnorm", "clipvalue", "global_clipnorm"), (1e-30, 1e15)),
+    "epsilon": (1e-29, 1e15),
+}
 
 
-def of(model: Any) -> list[Any]:
-    """The model's optimizer, and any that a hand-written step keeps beside it."""
-    kinds = internals.optimizer_classes
-    held = (x for x in vars(model).values() if isinstance(x, kinds))
-    members = (
-        x for each in held for x in (each.values() if isinstance(each, OptimizerDict) else [each])
-    )
-    return list({id(x): x for x in members}.values())
+def members(optimizer: KerasOptimizer) -> list[KerasOptimizer]:
+    """Return the optimizers of a dict that was passed to `compile`, or else this one."""
+    return optimizer.values() if isinstance(optimizer, OptimizerDict) else [optimizer]
+
+
+def held_by(model: KerasModel) -> list[KerasOptimizer]:
+    """Return the optimizers that are attributes of a model, or lie in one of its lists or dicts."""
+    found: dict[int, KerasOptimizer] = {}
+    for value in list(vars(model).values()):
+        group = value.values() if isinstance(value, Mapping) else value
+        for item in group if isinstance(value, Mapping | list | tuple) else [value]:
+            if isinstance(item, internals.optimizer_bases):
+                found |= {id(member): member for member in members(item)}
+    return list(found.values())
+
+
+def scales_loss(model: KerasModel) -> bool:
+    """Return whether the model was compiled with loss scaling."""
+    compiled = members(getattr(model, "optimizer", None))
+    return any(isinstance(x, keras.mixed_precision.LossScaleOptimizer) for x in compiled)
 
 
 def inner(optimizer: Any) -> Any:
@@ -53,15 +74,18 @@ def is_plain_sgd(optimizer: Any) -> bool:
     return _stock_name(optimizer) == "SGD" and not any(getattr(optimizer, x, None) for x in options)
 
 
-def is_foreseeable(optimizer: Any, variables: Sequence[Any]) -> bool:
-    """Whether the gradients tell if an update will be finite: with the usual options they do."""
+def is_provably_finite(optimizer: KerasOptimizer, variables: Sequence[KerasVariable]) -> bool:
+    """Return whether the gradients show if an update will be finite, as with usual settings."""
+
+    def is_usual(name: str) -> bool:
+        (low, high), value = _USUAL_RANGES[name], getattr(optimizer, name, None)
+        return value is None or (isinstance(value, int | float) and low <= value <= high)
+
     unusual = "centered", "loss_scale_factor", "gradient_accumulation_steps"
-    decays = [getattr(optimizer, name, 0.0) for name in ("beta_1", "beta_2", "rho")]
     return (
         _stock_name(optimizer) in ("SGD", "Adam", "AdamW", "RMSprop")
         and not any(getattr(optimizer, name, None) for name in unusual)
-        and all(isinstance(decay, float) and 0 <= decay < 1 for decay in decays)
-        and getattr(optimizer, "epsilon", 1) > 1e-30
+        and all(map(is_usual, _USUAL_RANGES))
         and all(v.constraint is None and v.dtype == "float32" for v in variables)
     )
 
@@ -86,19 +110,24 @@ def largest_terms(optimizer: Any, gradients: Tensors, screened: Tensor, rate: Te
 
 
 @contextlib.contextmanager
-def void_if(stop: Tensor, optimizer: Any, voided: set[int]) -> Iterator[None]:
-    """Make a foreseeable update leave the slots as they are if `stop`, and add their ids.
+def skip_update_if(stop: Tensor, optimizer: KerasOptimizer) -> Iterator[list[KerasVariable]]:
+    """Make an update leave the slots as they are if `stop` is true.
 
     To choose between old and new afterwards is as right, but makes XLA copy every slot, since the
-    update of the weights would still read the old one.
+    update of the weights would still read the old one. After the block, the list that is yielded
+    holds the slots for which this has worked.
     """
-    slots = {id(v) for v in optimizer.variables if len(v.shape)}
+    slots = {id(v): v for v in optimizer.variables if len(v.shape)}
+    skipped: set[int] = set()
     plain: set[int] = set()
+    result: list[KerasVariable] = []
 
-    def voidable(write: Callable[..., None], combine: Callable[..., Tensor]) -> Callable[..., None]:
+    def skippable(
+        write: Callable[..., None], combine: Callable[..., Tensor]
+    ) -> Callable[..., None]:
         def assign(variable: Any, value: Any) -> None:
             if id(variable) in slots and dense_values(value) is value:
-                voided.add(id(variable))
+                skipped.add(id(variable))
                 old = native.read(variable)
                 variable.assign(ops.where(stop, old, combine(old, ops.cast(value, old.dtype))))
             else:
@@ -109,13 +138,13 @@ def void_if(stop: Tensor, optimizer: Any, voided: set[int]) -> Iterator[None]:
 
     names = filter(lambda name: hasattr(optimizer, name), _WRITES)  # tf_keras's write directly
     with patch_attributes(
-        optimizer, **{x: voidable(getattr(optimizer, x), _WRITES[x]) for x in names}
+        optimizer, **{x: skippable(getattr(optimizer, x), _WRITES[x]) for x in names}
     ):
-        yield
-    voided -= plain
+        yield result
+    result += [slots[key] for key in skipped - plain]
 
 
-def rate(optimizer: Any) -> Tensor | None:
+def learning_rate(optimizer: Any) -> Tensor | None:
     """The learning rate of the next update. None unless the optimizer has one such number."""
     try:
         given = ops.convert_to_tensor(internals.learning_rate(inner(optimizer)))

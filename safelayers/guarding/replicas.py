@@ -1,26 +1,15 @@
 """Sums across TensorFlow's replicas or torch's processes."""
 
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from safelayers.frameworks import Tensor, internals, introspection, keras, native, ops, stack
-from safelayers.guarding import faults
+from safelayers.guarding import context
 from safelayers.guarding.dry_runs import in_dry_run
-
-
-class Weighing(NamedTuple):
-    """What the caller of a loss will do with it."""
-
-    share: Tensor | None = None  # a SafeModel multiplies it by this replica's part of the batch
-    compiled: bool = False  # `compute_loss` expects it divided among the replicas
-
-
-weighing: ContextVar[Weighing] = ContextVar("weighing", default=Weighing())  # noqa: B039
 
 
 def _model() -> Any:
     """Outside a step, one of torch's processes may be calling a loss alone."""
-    step = faults.running.get()
+    step = context.current().step
     return None if step is None or step.predicting else step.model
 
 
@@ -40,7 +29,7 @@ def total(x: Tensor) -> Tensor:
     if count() == 1:
         return x
     model = _model() or stack.stepping_model("train_step", "test_step")
-    if native.steps == "graph" and isinstance(model, keras.Model):
+    if native.adds_up_gradients and isinstance(model, keras.Model):
         for layer in introspection.layers_in(model):
             internals.keep_losses_apart(layer)
     return native.replica_sum(x, model)
@@ -60,7 +49,7 @@ def global_loss(part: Tensor, reduction: str | None) -> Tensor:
     replicas = count()
     if replicas == 1:
         return part
-    share, compiled = weighing.get()
+    share, compiled = context.current().replica_share, context.current().is_compiled_loss
     slope = (
         part * replicas if share is None else ops.divide_no_nan(part, ops.cast(share, part.dtype))
     )

@@ -4,6 +4,7 @@ Not only values are put back but attributes too, so what was unbuilt or untraced
 """
 
 import contextlib
+import functools
 import random
 import sys
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 import keras as keras3
 import numpy as np
 
-from safelayers.frameworks import check_support, native, ops, random_state
+from safelayers.frameworks import KerasModel, check_support, native, ops, random_state
 
 Undo = Callable[[], Any]
 
@@ -58,7 +59,7 @@ def _to_assign(value: np.ndarray) -> Any:
     if not value.flags.writeable:
         return ops.zeros(value.shape, value.dtype.name)
     # JAX may share an array's memory and later donate it.
-    return value.copy() if native.steps == "function" else value
+    return value.copy() if native.has_stateless_steps else value
 
 
 def keep_generator(x: Any) -> Undo | None:
@@ -147,6 +148,20 @@ def kept(
 ) -> contextlib.AbstractContextManager[None]:
     """Undo what happens to these objects' attributes, variables, lists and random generators."""
     return _undone(_keep(list(roots), values or Values(), tensors))
+
+
+def attributes_kept(model: KerasModel) -> contextlib.AbstractContextManager[None]:
+    """Undo what happens to the counters, lists and dicts that a user's code keeps on a model."""
+    own = vars(model)
+    undos: list[Undo] = []
+    for name, value in list(own.items()):
+        is_public = not name.startswith("_") and name != "built"
+        kind = next((k for k in (list, dict, set) if issubclass(type(value), k)), None)
+        if type(value) in (int, float) or (is_public and type(value) is bool):
+            undos.append(functools.partial(own.__setitem__, name, value))
+        elif is_public and kind is not None:
+            undos.append(_keep_items(value, kind))
+    return _undone(undos)
 
 
 @contextlib.contextmanager

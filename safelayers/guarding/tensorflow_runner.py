@@ -1,98 +1,153 @@
-"""TensorFlow's guarded step, whose record is a variable."""
+"""TensorFlow's guarded step.
 
+A graph for training or testing writes its fault record to a variable, so that a fault stops the
+later steps too. A graph for prediction returns its record, so that many threads can share it.
+"""
+
+import threading
+import weakref
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
-from safelayers.frameworks import internals, native
+import tensorflow as tf
+
+from safelayers.frameworks import KerasModel, Tensor, internals, native, ops
+from safelayers.frameworks.batch_tap import BatchTap
 from safelayers.guarding import fault_record
-from safelayers.guarding.step import Scope, Step, Task
-from safelayers.guarding.step_runner import Keeper, Method
+from safelayers.guarding.fault_record import Outcome
+from safelayers.guarding.guard_state import GuardState
+from safelayers.guarding.step import Step, Task
+from safelayers.guarding.step_runner import Method, StepRunner, logs_after_verdict
 
-tensorflow: Any = native  # for what only this framework has
+
+class _Prediction(NamedTuple):
+    outputs: Any
+    records: Tensor  # Keras joins these as it joins outputs: a row for each step and replica.
 
 
-class GraphKeeper(Keeper):
-    def __init__(self, model: Any) -> None:
+class _RecordVariable:
+    """The variable that a graph has captured. It holds the record of one call at a time."""
+
+    def __init__(self, model: KerasModel, size: int) -> None:
+        self._strategy = model.distribute_strategy
+        with tf.init_scope(), self._strategy.scope():
+            self.variable = tf.Variable(tf.zeros(size), trainable=False)
+        self.lock = threading.RLock()
+        self.taps: dict[str, BatchTap] = {}
+        self._holder: GuardState | None = None
+
+    def read(self, state: GuardState) -> list[float]:
+        with self.lock:
+            if state is not self._holder:
+                return state.record
+            return self._strategy.experimental_local_results(self.variable)[0].numpy().tolist()
+
+    def load(self, state: GuardState, force: bool = False) -> None:
+        """Put this call's record into the variable, and hand the last call its own."""
+        with self.lock:
+            if self._holder is state and not force:
+                return
+            if self._holder not in (None, state):
+                self._holder.record = self.read(self._holder)
+            for copy in self._strategy.experimental_local_results(self.variable):
+                copy.assign(state.record)
+            self._holder = state
+
+
+class Runner(StepRunner):
+    def __init__(self, model: KerasModel) -> None:
         super().__init__(model)
-        self._records: dict[bool, Any] = {}
-        self._taps: dict[Any, Any] = {}
-        self._tapped: tuple[Task, Any] | None = None
+        self._variables: dict[tuple[Task, bool], _RecordVariable] = {}
+        self._have_run: weakref.WeakSet[Method] = weakref.WeakSet()
 
-    @property
-    def _record(self) -> Any:
-        if self.skipping not in self._records:
-            size = len(fault_record.fresh(0 if self.skipping else None))
-            self._records[self.skipping] = tensorflow.new_variable(self.model, size)
-        return self._records[self.skipping]
+    def _variable(self, state: GuardState) -> _RecordVariable:
+        skips = self.skips_of(state)
+        if (key := (state.task, skips is not None)) not in self._variables:
+            new = _RecordVariable(self.model, len(fault_record.fresh(skips)))
+            self._variables.setdefault(key, new)
+        return self._variables[key]
 
-    def _copies(self) -> Any:
-        return self.model.distribute_strategy.experimental_local_results(self._record)
+    def reset(self, state: GuardState) -> None:
+        if state.task is Task.PREDICT:
+            state.record = 0, []  # These are the rows that have been read, and those that wait.
+        elif native.current_trace() is None:
+            state.record = fault_record.fresh(self.skips_of(state))
+            self._variable(state).load(state, force=True)
 
-    def read(self) -> fault_record.Outcome:
-        # In `predict` the replicas do not confer, so only one may know of a fault.
-        return self.sites.read(max(copy.numpy().tolist() for copy in self._copies()))
+    def read(self, state: GuardState) -> Outcome:
+        if state.task is not Task.PREDICT:
+            return self.sites.read(self._variable(state).read(state))
+        done, waiting = state.record
+        rows = [row for records in waiting for row in records.numpy().tolist()]
+        replicas = self.model.distribute_strategy.num_replicas_in_sync
+        for index, row in enumerate(rows, done):
+            if fault_record.has_stopped(row):
+                return self.sites.read(row)._replace(steps=index // replicas + 1)
+        state.record = done + len(rows), []
+        return Outcome((done + len(rows)) // replicas)
 
-    def reset(self, skips: int) -> None:
-        for copy in self._copies():
-            copy.assign(fault_record.fresh(skips if self.skipping else None))
-        self.recent.forget(0)
-        self._tapped = None
+    def execute(self, state: GuardState, function: Method, *args: Any) -> Any:
+        run = self._predict if state.task is Task.PREDICT else self._train_or_test
+        try:
+            result = run(state, function, *args)
+        except BaseException:
+            if function not in self._have_run:
+                # A `tf.function` whose first trace has failed cannot make the variables it lacks.
+                getattr(self.model, f"make_{state.task.value}_function")(force=True)
+            raise
+        self._have_run.add(function)
+        return result
 
-    def batch_of(self, step: int) -> Any:
-        if self._tapped is None:
-            return super().batch_of(step)
-        task, tap = self._tapped
-        return task, tap.last()
-
-    def make_function(self, task: Task, make: Method, *args: Any, **kwargs: Any) -> Any:
-        model, name = self.model, f"{task.value}_function"
-        earlier, result = getattr(model, name), make(*args, **kwargs)
-        function = getattr(model, name)
-        if function is earlier or task is Task.PREDICT:
+    def _predict(self, state: GuardState, function: Method, batches: Any) -> Any:
+        result = function(batches)
+        if not isinstance(result, _Prediction):
             return result
+        state.record[1].append(result.records)
+        return result.outputs
 
-        strategy = model.distribute_strategy
-        parts, spread = strategy.experimental_local_results, strategy.num_replicas_in_sync > 1
+    def _train_or_test(self, state: GuardState, function: Method, batches: Any) -> Any:
+        record, strategy = self._variable(state), self.model.distribute_strategy
+        batch = None
+        is_single = isinstance(batches, Generator) or self.model.steps_per_execution == 1
+        if internals.takes_python_iterators and is_single:
+            batch = next(batches)  # This is also quicker than Keras's three operations.
+            batches = iter([batch])
+        elif isinstance(batches, tf.data.Iterator):  # Any other has batches on several devices.
+            if (spec := repr(batches.element_spec)) not in record.taps:
+                record.taps[spec] = BatchTap(batches, record.variable)
+            state.batches.last_in_graph = record.taps[spec].last
+            batches = record.taps[spec].on(batches)
+        with record.lock:
+            record.load(state)
+            logs = function(batches)
+        if batch is not None:
+            is_spread = strategy.num_replicas_in_sync > 1
+            data = strategy.experimental_local_results(batch) if is_spread else batch
+            state.batches.add([batch], data, logs)
+        return logs
 
-        def on_host(batches: Any) -> Any:
-            """Also quicker: Keras would fetch the batch in three operations."""
-            batch = next(batches)
-            logs = function(iter([batch]))
-            self.recent.add(task, [batch], parts(batch) if spread else batch, logs)
-            return logs
-
-        def in_graph(batches: Any) -> Any:
-            if internals.takes_python_iterators and isinstance(batches, Generator):
-                return on_host(batches)  # from `train_on_batch`
-            if not isinstance(batches, tensorflow.Iterator):  # its batches lie on several devices
-                return function(batches)
-            key = self.skipping, repr(batches.element_spec)
-            if key not in self._taps:
-                self._taps[key] = tensorflow.new_tap(batches, self._record)
-            self._tapped = task, self._taps[key]
-            return function(self._taps[key].on(batches))
-
-        fetches = internals.takes_python_iterators and model.steps_per_execution == 1
-        setattr(model, name, on_host if fetches else in_graph)
-        return result and getattr(model, name)
-
-    def attempt(self, step: Step, method: Method, *args: Any) -> Any:
-        return super().attempt(step, native.with_autograph(method), *args)
-
-    def run(self, task: Task, scope: Scope, method: Method, *args: Any) -> Any:
+    def run(self, state: GuardState, task: Task, method: Method, *args: Any) -> Any:
         if native.current_trace() is None:
-            return super().run(task, scope, method, *args)
-        before = native.read(self._record)
-        step = Step(
-            self.model,
-            task,
-            args[-1],
-            fault_record.has_stopped(before),
-            fault_record.skips_left(before),
-        )
-        with self.raising(step), step.running(scope):
-            logs = self.attempt(step, method, *args)
-            after, void = self.sites.advance(before, step)
-            native.local_variable(self._record).assign(after)
-            step.rollback_if(void)
-            return step.marked(logs, fault_record.has_stopped(after))
+            return super().run(state, task, method, *args)
+        if task is Task.PREDICT:
+            return self._trace_prediction(method, *args)
+        variable = native.local_variable(self._variable(state).variable)
+        before = native.read(variable)
+        stopped, skips = fault_record.has_stopped(before), fault_record.skips_left(before)
+        step = Step(self.model, task, method, args, stopped, skips)
+        with self.transaction(step):
+            logs = self.call_method(step)
+            after, undo = self.sites.advance(before, step)
+            variable.assign(after)
+            step.backup.rollback_if(undo, step.needs_no_rollback())
+            return logs_after_verdict(step, logs, fault_record.has_stopped(after))
+
+    def _trace_prediction(self, method: Method, *args: Any) -> Any:
+        step = Step(self.model, Task.PREDICT, method, args)
+        with self.transaction(step):
+            outputs = self.call_method(step)
+            if not step.log.checks:
+                return outputs
+            record, undo = self.sites.advance(ops.zeros((fault_record.SIZE,), "float32"), step)
+            step.backup.rollback_if(undo)
+            return _Prediction(outputs, record[None])

@@ -1,77 +1,128 @@
-"""torch's guarded step: one flag stays on the device, and the host holds on to the checks."""
+"""torch's guarded step. One flag stays on the device, and the host keeps each step's checks."""
 
 import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from safelayers.frameworks import Tensor, introspection, native, ops, to_numpy, wrap_method
-from safelayers.guarding import faults, replicas
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from safelayers.frameworks import Tensor, interrupts, introspection, native, on_torch, ops, to_numpy
+from safelayers.guarding import context, replicas
+from safelayers.guarding.fault_log import FaultLog, either
 from safelayers.guarding.fault_record import Outcome
-from safelayers.guarding.step import Scope, Step, Task
-from safelayers.guarding.step_runner import Keeper, Method
+from safelayers.guarding.guard_state import GuardState
+from safelayers.guarding.layer_calls import LayerCall, record_calls
+from safelayers.guarding.step import Step, Task
+from safelayers.guarding.step_runner import Method, StepRunner, logs_after_verdict
 
-torch: Any = native  # for what only this framework has
 
-
-class _Unread(NamedTuple):
+class _UnreadStep(NamedTuple):
     number: int
-    entries: list[faults.Entry]
+    log: FaultLog
     stopped: Tensor
-    skips: Tensor | None  # that were left before it
+    skips_before: Tensor | None
 
 
-class QueueKeeper(Keeper):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.reset(0)
+@dataclasses.dataclass
+class _Record:
+    skips: Tensor | None
+    stopped: Tensor = False
+    steps: int = 0
+    unread: list[_UnreadStep] = dataclasses.field(default_factory=list)
 
-    def read(self) -> Outcome:
-        left = int(to_numpy(self._skips)) if self.skipping else None
-        if self._stopped is False or not to_numpy(self._stopped):
-            self._unread.clear()
-            return Outcome(self._steps, None, left)
-        number, entries, _, skips = next(x for x in self._unread if to_numpy(x.stopped))
-        found = faults.first_fault(entries, skips is not None and bool(to_numpy(skips) > 0))
-        # The first of all processes' faults is the cause: the others may see only its NaN.
-        everyones = torch.from_all_processes(found, self._shared)
-        return Outcome(number, min(filter(None, everyones), key=lambda x: x[0])[1], left)
 
-    def reset(self, skips: int) -> None:
-        self._stopped: Tensor = False
-        self._skips: Tensor = ops.convert_to_tensor(skips, "int32") if self.skipping else None
-        self._steps, self._shared = 0, None
-        self._unread: list[_Unread] = []
-        self.recent.forget(0)
+class Runner(StepRunner):
+    def reset(self, state: GuardState) -> None:
+        skips = self.skips_of(state)
+        state.record = _Record(None if skips is None else ops.convert_to_tensor(skips, "int32"))
 
-    def run(self, task: Task, scope: Scope, method: Method, *args: Any) -> Any:
-        step = Step(self.model, task, args[-1], self._stopped, self._skips)
-        self._shared = None if step.predicting or native.replicas(self.model) == 1 else self.model
-        # A hand-written step may change state that we cannot put back, so it stops on the spot;
-        # unless other processes would then wait for it in vain.
-        step.patient = self._shared is not None or not step.by_hand
-        with self.raising(step), step.running(scope), self._compiling():
-            logs = self.attempt(step, method, *args)
-            void = stopped = self._anywhere(step.verdict())
-            if step.skips is not None and void is not False:
-                stopped = self._anywhere(
-                    faults.either(step.stopped, *map(step.stops, step.entries))
-                )
-                self._skips = step.skips - ops.cast(void & ~stopped, "int32")
-            if void is not False:
-                step.rollback_if(void)
-                logs = step.marked(logs, stopped)
-        self._stopped, self._steps, self._last_logs = stopped, self._steps + 1, logs
-        self._unread.append(_Unread(self._steps, step.entries, stopped, step.skips))
-        self.recent.add(task, [step.data], step.data, logs)
+    def read(self, state: GuardState) -> Outcome:
+        record: _Record = state.record
+        skips = None if record.skips is None else int(to_numpy(record.skips))
+        if record.stopped is False or not to_numpy(record.stopped):
+            record.unread.clear()
+            return Outcome(record.steps, None, skips)
+        failed = next(step for step in record.unread if to_numpy(step.stopped))
+        may_skip = failed.skips_before is not None and bool(to_numpy(failed.skips_before) > 0)
+        found = [failed.log.first_fault(may_skip)]
+        if self.has_other_processes(state.task):
+            found = on_torch.from_all_processes(found[0], self.model)
+        # The earliest check names the cause. The other processes may see only its NaN.
+        return Outcome(failed.number, min(filter(None, found), key=lambda x: x[0])[1], skips)
+
+    def has_other_processes(self, task: Task) -> bool:
+        return task is not Task.PREDICT and native.replicas(self.model) > 1
+
+    def agree(self, value: Any) -> Any:
+        return max(on_torch.from_all_processes(value, self.model))
+
+    def run(self, state: GuardState, task: Task, method: Method, *args: Any) -> Any:
+        record: _Record = state.record
+        step = Step(self.model, task, method, args, record.stopped, record.skips)
+        # A hand-written step may change state that the device cannot put back, so it stops at once.
+        step.log.deferred = self.has_other_processes(task) or not step.is_hand_written
+        with self.transaction(step):
+            logs = self.call_method(step)
+            undo = stopped = _in_any_process(step.has_failed())
+            if step.skips is not None and undo is not False:
+                stopped = either(step.stopped, *map(step.stops_run, step.log.checks))
+                stopped = _in_any_process(stopped)
+                record.skips = step.skips - ops.cast(undo & ~stopped, "int32")
+            if undo is not False:
+                with interrupts.deferred():  # Not even a second interrupt may cut this short.
+                    step.backup.rollback_if(undo)
+                logs = logs_after_verdict(step, logs, stopped)
+        record.stopped, record.steps, state.last_logs = stopped, record.steps + 1, logs
+        record.unread.append(_UnreadStep(record.steps, step.log, stopped, step.skips))
+        if not step.predicting:
+            state.batches.add([step.data], step.data, logs)
         return logs
 
-    def _anywhere(self, flag: Tensor) -> Tensor:
-        return flag if self._shared is None else replicas.total(ops.cast(flag, "float32")) > 0
-
-    def _compiling(self) -> contextlib.AbstractContextManager[None]:
-        """`torch.compile` gets the networks, and so the backward pass, but not the guard."""
+    @contextlib.contextmanager
+    def checking(self, step: Step) -> Iterator[None]:
         model = self.model
-        if not model.jit_compile or model.run_eagerly:
-            return contextlib.nullcontext()
-        goes_round = introspection.overrides(model, "compute_step", "train_step")
-        parts = introspection.sublayers(model, recursive=False) if goes_round else [model]
-        return wrap_method(parts, torch.call_compiled)
+        with contextlib.ExitStack() as scopes:
+            if model.jit_compile and not model.run_eagerly and step.choose_loss is None:
+                # `torch.compile` gets the networks, and so the backward pass, but not the guard.
+                goes_round = introspection.overrides(model, "compute_step", "train_step")
+                parts = introspection.sublayers(model, recursive=False) if goes_round else [model]
+                scopes.enter_context(record_calls(parts, _call_compiled))
+            if step.is_hand_written:
+                hook = functools.partial(_before_torch_update, step)
+                scopes.callback(register_optimizer_step_pre_hook(hook).remove)
+            scopes.enter_context(super().checking(step))
+            yield
+
+
+def _call_compiled(call: LayerCall) -> Any:
+    return on_torch.compiled_call()(call.method, *call.args, **call.kwargs)
+
+
+def _in_any_process(flag: Tensor) -> Tensor:
+    return flag if replicas.count() == 1 else replicas.total(ops.cast(flag, "float32")) > 0
+
+
+def _before_torch_update(step: Step, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Back up what one of torch's own optimizers is about to change."""
+    current = context.current()
+    if current.step is not step:  # The hook is global, so this may be another thread's optimizer.
+        return
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if current.dry_run:
+        for parameter in parameters:
+            parameter.grad = None  # An optimizer leaves such a parameter alone.
+        return
+    values = list(map(native.snapshot, parameters))
+    slots = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
+
+    def undo() -> None:
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.detach().copy_(value)
+        optimizer.state.clear()
+        optimizer.state.update(slots)
+
+    step.backup.undos.append(undo)

@@ -49,13 +49,13 @@ def has_gaps(x: Any) -> bool:
 def loses_its_lengths(x: Any) -> bool:
     """Whether Keras fills this ragged tensor, or those of this spec, with 0 before the step."""
     ragged = _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "RaggedTensorSpec")
-    return ragged and native.steps != "graph"
+    return ragged and not native.is_tensorflow
 
 
 def in_foreign_graph(x: Any) -> bool:
     """Whether `x` belongs to a TensorFlow graph, such as `tf.data`'s, on another backend."""
     tf = sys.modules.get("tensorflow")
-    return native.steps != "graph" and tf is not None and tf.is_symbolic_tensor(x)
+    return not native.is_tensorflow and tf is not None and tf.is_symbolic_tensor(x)
 
 
 def to_tensorflow(x: Any) -> Tensor:

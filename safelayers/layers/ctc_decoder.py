@@ -10,8 +10,8 @@ from safelayers.ctc.frames import class_id, read_frames
 from safelayers.ctc.lexicon import checked_words
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Layer, Tensor, native, ops, register, setting, to_tensor
-from safelayers.guarding import faults
+from safelayers.frameworks import Layer, Tensor, native, ops, register, to_tensor
+from safelayers.guarding import context
 from safelayers.layers.masking_base import placeholder
 from safelayers.reading.output_logits import check_from_logits
 
@@ -76,7 +76,7 @@ class CTCDecoder(Layer):
     @native.uncompiled
     def call(self, inputs: Tensor, input_length: Tensor = None) -> Any:
         self._check_shape(tuple(inputs.shape))
-        with setting(faults.asserting, False):
+        with context.updated(may_assert=False):
             frames = read_frames(
                 inputs, self.blank, input_length, self.from_logits, "CTCDecoder", predicted=True
             )

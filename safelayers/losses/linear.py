@@ -20,7 +20,7 @@ from safelayers.frameworks import (
     restore_weights_on_error,
     to_tensor,
 )
-from safelayers.guarding import faults, replicas
+from safelayers.guarding import context, faults, replicas
 from safelayers.losses import kernels
 from safelayers.models import mask_analysis
 from safelayers.reading import broadcasting
@@ -59,9 +59,8 @@ def linear_crossentropy(
     """
     _check_settings(ignore_class, label_smoothing)
     mask = get_mask(hidden)
-    # A SafeModel is told of the mask, so that it notices if that was lost.
-    if following := mask_analysis.trail.get():
-        following.scored += mask_analysis.floats(hidden)
+    if (scored := context.current().scored_tensors) is not None:
+        scored += mask_analysis.floats(hidden)  # A SafeModel must notice if this lost its mask.
     hidden, kernel, bias = _layer(hidden, kernel, bias)
     ids, real, fault = _read_labels(labels, hidden, mask, kernel.shape[1], ignore_class)
     total = native.with_gradients(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.frameworks import Tensor, native, ops, register
-from safelayers.guarding import faults
+from safelayers.guarding import context, faults
 from safelayers.metrics.totals import ClassMetric, share, sums
 from safelayers.reading.correct_predictions import true_classes
 from safelayers.reading.label_reader import LabeledLogits
@@ -68,9 +68,10 @@ class Confusion(ClassMetric):
 
     def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         """Within a guarded step, the metrics that share a reading share its counts too."""
-        if not faults.can_report(reading.scored):
+        step = context.current().step
+        if step is None or not faults.can_report(reading.scored):
             return self._counts(reading, classes)
-        known, key = faults.running.get().tallies, (id(reading.scored), self.threshold)
+        known, key = step.shared, ("counts", id(reading.scored), self.threshold)
         if key not in known:
             known[key] = self._counts(reading, classes), reading  # which keeps its id in use
         return known[key][0]

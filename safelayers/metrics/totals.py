@@ -1,5 +1,6 @@
 """Running totals for each class, whose number the first batch tells."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ from safelayers.frameworks import Metric, Tensor, native, ops, restore_weights_o
 from safelayers.frameworks.base_classes import HigherIsBetter, refuse_other_generation
 from safelayers.guarding import dry_runs, faults
 from safelayers.metrics.ratio import accumulate
+from safelayers.reading import outputs
 from safelayers.reading.label_reader import LabeledLogits, LabelReader
 
 AVERAGES = ("auto", "macro", "micro", "weighted", None)
@@ -88,7 +90,9 @@ class ClassMetric(HigherIsBetter, Metric):
     @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
-        reading = self.reader.read_for_metric(y_true, y_pred, sample_weight, self.order_only)
+        # The first batch decides the layout of the totals, also if it is one of placeholders.
+        with contextlib.nullcontext() if self.classes else outputs.as_in_the_step(y_pred):
+            reading = self.reader.read_for_metric(y_true, y_pred, sample_weight, self.order_only)
         classes = 2 if reading.task == "binary" else reading.logits.shape[-1]
         multilabel = reading.task == "multilabel"
         if self.class_id is not None and self.class_id >= classes:
@@ -108,7 +112,7 @@ class ClassMetric(HigherIsBetter, Metric):
         accumulate(self.total, self.rest, faults.poison(addend, fault))
 
     def _make_totals(self, shape: tuple[int, ...], classes: int, multilabel: bool) -> None:
-        traced = native.steps == "function" and native.current_trace() is not None
+        traced = native.has_stateless_steps and native.current_trace() is not None
         if traced and not dry_runs.in_dry_run():
             raise self.error(
                 "learns the number of classes from its first batch, which is too late inside a "

@@ -4,8 +4,8 @@ import numbers
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, internals, ops, restore_weights_on_error, setting, tree
-from safelayers.guarding import faults, replicas
+from safelayers.frameworks import Tensor, internals, ops, restore_weights_on_error, tree
+from safelayers.guarding import context, faults, replicas
 from safelayers.models.gradients import Linearization, as_tensors
 from safelayers.reading import outputs
 
@@ -36,11 +36,11 @@ def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
     def loss_of(y_pred: Any) -> Tensor:
         with (
             outputs.made_by(model, x, y_pred, bool(internals.current_flag())),
-            setting(replicas.weighing, replicas.weighing.get()._replace(compiled=True)),
+            context.updated(is_compiled_loss=True),
             internals.outside_phase(),
         ):
             loss = ops.sum(internals.compiled_loss(model, y, y_pred))
-        share = replicas.weighing.get().share
+        share = context.current().replica_share
         return loss if share is None else loss * replicas.keras_divisor() * share
 
     def forward(x: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import introspection, keras, tree
+from safelayers.frameworks import KerasModel, introspection, keras, tree
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.images import image_layers
 from safelayers.inputs import dataset_inspection
@@ -23,6 +23,25 @@ _MOST_OUTPUTS = 4  # a list of more arrays than that holds samples
 
 def _shapes(structure: Any) -> list[Any]:
     return [x.shape for x in tree.flatten(structure) if hasattr(x, "shape")]
+
+
+def declared_inputs(model: KerasModel) -> Any:
+    """Return the model's inputs, if a batch's `x` is known to go to them as it is."""
+    has_own_step = introspection.overrides(model, "compute_step", "train_step")
+    return None if has_own_step else getattr(model, "inputs", None)
+
+
+@contextlib.contextmanager
+def explained(model: KerasModel, x: Any, y: Any) -> Iterator[None]:
+    """Surround `fit` or `evaluate`, and name the cause if they fail on the form of the data."""
+    check_source(declared_inputs(model), x)
+    try:
+        yield
+    except (ValueError, RuntimeError, TypeError, IndexError) as error:
+        is_ours = isinstance(error, SafeLayersError)
+        if explanation := explain(error, x) or (not is_ours and explain_labels(y)):
+            raise explanation from error
+        raise
 
 
 def check_source(declared: Any, source: Any) -> None:

@@ -6,11 +6,14 @@ What structure decides is worked out once for a trace, or for all the eager step
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasLayer,
+    KerasMetric,
+    KerasModel,
     Metric,
     Tensor,
     containers,
@@ -24,18 +27,16 @@ from safelayers.frameworks import (
     patch_attributes,
     restore_weights_on_error,
     set_mask,
-    setting,
     tree,
     wrap_method,
 )
-from safelayers.guarding import dry_runs, faults
+from safelayers.guarding import context, dry_runs, faults
 from safelayers.models import value_ranges
 from safelayers.reading import broadcasting, builtin_specs, label_reader, outputs, string_metrics
 from safelayers.reading.head_inference import Head
 from safelayers.reading.static_checks import ACCURACY, Shape, StaticCheck, refuse_beside_ctc
 from safelayers.reading.value_checks import Check, ScoredBatch
 
-_ATTRIBUTE = "_safelayers_parts"
 _STEP_METHODS = "train_step", "test_step"
 _OTHER_METHODS = "compute_step", "compute_loss", "compute_metrics"
 # Stock metrics that assume nothing, but divide by a spread or take a logarithm.
@@ -60,7 +61,7 @@ class _Plan:
 
 
 @dataclasses.dataclass
-class _Seen:
+class _LossCall:
     """One call of a compiled loss, for the metrics of the same output."""
 
     loss: containers.LossProxy
@@ -72,171 +73,193 @@ class _Seen:
         return _head(self.batch.output)
 
 
-class Compiled:
-    """The parts of one `compile`. Keras does not look inside, so none of this is saved."""
+class CompileChecks:
+    """What has been worked out about the losses and the metrics of one `compile`."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.token = model, internals.compile_token(model)
-        self.losses, self.metrics = (
-            internals.loss_container(model),
-            internals.metric_container(model),
-        )
-        self._by_hand = introspection.overrides(model, *_STEP_METHODS)
-        self._is_stock = not self._by_hand and not introspection.overrides(model, *_OTHER_METHODS)
-        self._stand_ins: dict[str, Any] | None = None
-        self._watched: dict[int, tuple[Any, bool]] | None = None
+    def __init__(self, model: KerasModel) -> None:
+        self.model = model
+        self.losses = internals.loss_container(model)
+        self.metrics = internals.metric_container(model)
+        self.is_hand_written = introspection.overrides(model, *_STEP_METHODS)
+        self.is_stock = not introspection.overrides(model, *_STEP_METHODS, *_OTHER_METHODS)
+        self.specs: dict[int, builtin_specs.BuiltinSpec | None] = {}  # The key is a part's id.
+        self.plans: dict[Hashable, _Plan] = {}
+        self.has_mask = False
+
+        # `sort_metrics` fills these in.
+        self.checked: dict[int, tuple[KerasMetric, bool]] | None = None
         self.strings: set[int] = set()
-        self._idle: list[Any] = []  # those that need only the mask
-        self._doubtful: set[int] = set()  # those that may turn NaN
-        built = getattr(self.metrics, "built", False)
-        compiled = {id(x) for x, _ in containers.metrics_in(self.metrics)} if built else set()
-        self._held = [x for x in model.metrics if id(x) not in compiled and _may_turn_nan(x)]
-        self._assumptions: dict[int, builtin_specs.BuiltinSpec | None] = {}
-        self._colours: list[Any] | None = None
-        self._plans: dict[Any, _Plan] = {}
-        self._seen: list[_Seen] | None = None  # while a step runs
-        self._undo = contextlib.ExitStack()
-        self._training = self._has_mask = False
+        self.need_only_the_mask: list[KerasMetric] = []
+        self.may_turn_nan: set[int] = set()
 
-    @classmethod
-    def of(cls, model: Any) -> "Compiled":
-        own = vars(model).get(_ATTRIBUTE)
-        if own is None or own.token is not internals.compile_token(model):
-            own = vars(model)[_ATTRIBUTE] = cls(model)
-        return own
+        is_built = getattr(self.metrics, "built", False)
+        compiled = {id(x) for x, _ in containers.metrics_in(self.metrics)} if is_built else set()
+        # The model holds these metrics itself, and updates them in a step of its own.
+        self.held = [x for x in model.metrics if id(x) not in compiled and _may_turn_nan(x)]
+        self._colour_layers: list[KerasLayer] | None = None
 
     @contextlib.contextmanager
-    def watching(self, training: bool) -> Iterator[None]:
-        """Surrounds a step or its rehearsal."""
-        if self._seen is not None:  # another replica's is running
-            yield
-            return
-        with patch_attributes(self, _seen=[], _training=training), self._undo as undo:
-            undo.enter_context(setting(label_reader.read_by, []))
-            for container, watch in (self.losses, self._watch_losses), (self.metrics, self._watch):
+    def checking(self, training: bool) -> Iterator[None]:
+        """Surround a step or its dry run."""
+        with contextlib.ExitStack() as scopes:
+            enter, step = scopes.enter_context, _StepChecks(self, training, scopes)
+            enter(context.updated(label_readers=[]))
+            for container, wrap in (
+                (self.losses, step.wrap_losses),
+                (self.metrics, step.wrap_metrics),
+            ):
                 if getattr(container, "built", False):
-                    watch()
+                    wrap()
                 elif container is not None:
-                    then = functools.partial(_after_build, watch)
-                    undo.enter_context(wrap_method([container], then, "build", all_threads=True))
-            if self._held:
-                undo.enter_context(
-                    wrap_method(self._held, _checked_for_nan, "update_state", all_threads=True)
-                )
-            if training and (layers := self._colour_layers()):
-                undo.enter_context(value_ranges.checked(self.model, layers))
+                    enter(wrap_method([container], functools.partial(_after_build, wrap), "build"))
+            if self.held:
+                enter(wrap_method(self.held, _checked_for_nan, "update_state"))
+            if training and (self._colour_layers is None or not self.model.built):
+                self._colour_layers = value_ranges.layers_of(self.model)
+            if training and self._colour_layers:
+                enter(value_ranges.checked(self.model, self._colour_layers))
             yield
 
-    def _colour_layers(self) -> list[Any]:
-        if self._colours is None or not self.model.built:
-            self._colours = value_ranges.layers_of(self.model)
-        return self._colours
+    @functools.cached_property
+    def proxies(self) -> tuple[list[containers.LossProxy], dict[str, list[Any]]]:
+        return containers.with_proxies(self.losses)
 
-    def _watch_losses(self) -> None:
-        if self._stand_ins is None:
-            self._stand_ins = containers.with_proxies(self.losses, self._loss)
-        self._undo.enter_context(patch_attributes(self.losses, **self._stand_ins))
+    def sort_metrics(self) -> dict[int, tuple[KerasMetric, bool]]:
+        """Return the metrics to check, and whether each gets the sample weights.
 
-    def _watch(self) -> None:
-        metrics = [metric for metric, _ in self.settle_metrics().values()]
-        if metrics := metrics + self._idle * self._has_mask:
-            self._undo.enter_context(
-                wrap_method(metrics, self._metric, "update_state", all_threads=True)
-            )
-
-    def settle_metrics(self) -> dict[int, tuple[Any, bool]]:
-        """Those to watch. This may add a variable, so on JAX it must come before the step."""
-        if self._watched is None and getattr(self.metrics, "built", False):
-            self._watched = {}
-            beside_ctc = any(x.family == "ctc" for x in stated_losses(self.model))
+        This may give a metric one more variable, so on JAX it must come before the step.
+        """
+        if self.checked is None and getattr(self.metrics, "built", False):
+            checked, need_only_the_mask = {}, []
+            is_beside_ctc = any(x.family == "ctc" for x in stated_losses(self.model))
             for metric, weighted in containers.metrics_in(self.metrics):
-                assumed = builtin_specs.builtin_spec(metric)
-                if isinstance(
-                    metric, string_metrics.AccuracyOfRowsOrUnits
-                ):  # as an .h5 file has it
-                    assumed = builtin_specs.builtin_spec(keras.metrics.categorical_accuracy)
+                spec = builtin_specs.builtin_spec(metric)
+                if isinstance(metric, string_metrics.AccuracyOfRowsOrUnits):  # It is from an .h5.
+                    spec = builtin_specs.builtin_spec(keras.metrics.categorical_accuracy)
                     self.strings.add(id(metric))
-                elif assumed and containers.is_a_string(self.metrics, metric):
-                    if _is_accuracy(metric) and assumed.form is builtin_specs.Form.ROWS:
+                elif spec and containers.is_a_string(self.metrics, metric):
+                    if _is_accuracy(metric) and spec.form is builtin_specs.Form.ROWS:
                         metric = self._widened(metric)
                     self.strings.add(id(metric))
-                self._assumptions[id(metric)] = assumed
+                self.specs[id(metric)] = spec
                 if _may_turn_nan(metric):
-                    self._doubtful.add(id(metric))
-                idle = assumed is None or assumed.is_idle
-                if (
-                    not idle
-                    or _may_turn_nan(metric)
-                    or (beside_ctc and builtin_specs.own_reader(metric))
-                ):
-                    self._watched[id(metric)] = metric, weighted
-                elif assumed and isinstance(metric, keras.metrics.MeanMetricWrapper):
-                    self._idle.append(metric)
-        return self._watched or {}
+                    self.may_turn_nan.add(id(metric))
+                is_misplaced = is_beside_ctc and builtin_specs.own_reader(metric)
+                if (spec and not spec.is_idle) or _may_turn_nan(metric) or is_misplaced:
+                    checked[id(metric)] = metric, weighted
+                elif spec and isinstance(metric, keras.metrics.MeanMetricWrapper):
+                    need_only_the_mask.append(metric)
+            # These are set last, so that an error on the way comes again in the next step.
+            self.checked, self.need_only_the_mask = checked, need_only_the_mask
+        return self.checked or {}
 
     def _widened(self, metric: Any) -> Any:
-        families = {said.family for said in stated_losses(self.model)}
+        families = {loss_spec.family for loss_spec in stated_losses(self.model)}
         if not families & {None, "binary", "hinge"}:
             return metric
         wider = string_metrics.AccuracyOfRowsOrUnits(metric.name)
         containers.replace_metric(self.metrics, metric, wider)
         return wider
 
+
+class _StepChecks:
+    """Stands between the compiled parts and their caller, for one step in one thread."""
+
+    def __init__(
+        self, compiled: CompileChecks, training: bool, scopes: contextlib.ExitStack
+    ) -> None:
+        self._compiled, self._training, self._scopes = compiled, training, scopes
+        self._loss_calls: list[_LossCall] = []
+
+    def wrap_losses(self) -> None:
+        proxies, attributes = self._compiled.proxies
+        self._scopes.enter_context(patch_attributes(self._compiled.losses, **attributes))
+        self._scopes.enter_context(wrap_method(proxies, self._loss, "score"))
+
+    def wrap_metrics(self) -> None:
+        compiled = self._compiled
+        metrics = [metric for metric, _ in compiled.sort_metrics().values()]
+        if metrics := metrics + compiled.need_only_the_mask * compiled.has_mask:
+            self._scopes.enter_context(wrap_method(metrics, self._metric, "update_state"))
+
     def _plan(
-        self, owner: Any, batch: ScoredBatch, make: Callable[[], _Plan], *context: Any
+        self, owner: Any, batch: ScoredBatch, make: Callable[[], _Plan], *facts: object
     ) -> _Plan:
         shapes = [(len(x.shape), *x.shape[1:][-1:]) for x in batch[:2]]
-        key = id(owner), self._training, *shapes, *context
-        if dry_runs.in_dry_run() and self._by_hand:  # the step itself may do otherwise
+        key = id(owner), self._training, *shapes, *facts
+        if (
+            dry_runs.in_dry_run() and self._compiled.is_hand_written
+        ):  # the step itself may do otherwise
             return make()
-        if key not in self._plans or dry_runs.in_dry_run() or native.current_trace() is not None:
-            self._plans[key] = make()
-        return self._plans[key]
+        if (
+            key not in self._compiled.plans
+            or dry_runs.in_dry_run()
+            or native.current_trace() is not None
+        ):
+            self._compiled.plans[key] = make()
+        return self._compiled.plans[key]
 
-    def _loss(self, row: containers.LossProxy, y: Any, y_pred: Any, weights: Any) -> Tensor:
-        if self._seen is None or not _can_read(y, y_pred, weights):
-            return row.loss(y, y_pred, weights)
-        seen = _Seen(row, ScoredBatch(y, y_pred, weights, get_mask(y_pred)))
-        self._seen.append(seen)
-        if seen.batch.mask is not None and not self._has_mask:
-            self._has_mask = True
-            self._watch()
-        if id(row) not in self._assumptions:
-            self._assumptions[id(row)] = builtin_specs.builtin_spec(row.loss)
-        with _on_output(row.output):
-            if (assumed := self._assumptions[id(row)]) is not None:
-                plan = self._plan(row, seen.batch, functools.partial(_loss_plan, assumed, seen))
-                _run(plan.checks, seen.batch)
+    def _loss(
+        self,
+        proxy: containers.LossProxy,
+        score: Callable[..., Tensor],
+        y: Any,
+        y_pred: Any,
+        weights: Any,
+    ) -> Tensor:
+        if not _can_read(y, y_pred, weights):
+            return score(y, y_pred, weights)
+        loss_call = _LossCall(proxy, ScoredBatch(y, y_pred, weights, get_mask(y_pred)))
+        self._loss_calls.append(loss_call)
+        if loss_call.batch.mask is not None and not self._compiled.has_mask:
+            self._compiled.has_mask = True
+            self.wrap_metrics()
+        if id(proxy) not in self._compiled.specs:
+            self._compiled.specs[id(proxy)] = builtin_specs.builtin_spec(proxy.loss)
+        with _on_output(proxy.output):
+            if (spec := self._compiled.specs[id(proxy)]) is not None:
+                plan = self._plan(
+                    proxy, loss_call.batch, functools.partial(_loss_plan, spec, loss_call)
+                )
+                _run(plan.checks, loss_call.batch)
                 y = plan.tamed(y)
-            loss = row.loss(y, y_pred, weights)
-        if self._is_stock and row.output is None and native.in_xla():
-            self._check_metrics_early(seen)
+            loss = score(y, y_pred, weights)
+        if self._compiled.is_stock and proxy.output is None and native.in_xla():
+            self._check_metrics_early(loss_call)
         return loss
 
-    def _check_metrics_early(self, seen: _Seen) -> None:
+    def _check_metrics_early(self, loss_call: _LossCall) -> None:
         """Under XLA, a fault that is known before the update is cheaper to take back."""
-        if not self._watched or seen.batch.mask is not None or containers.outputs(self.metrics) > 1:
+        if (
+            not self._compiled.checked
+            or loss_call.batch.mask is not None
+            or containers.outputs(self._compiled.metrics) > 1
+        ):
             return
-        for key, (metric, weighted) in self._watched.items():
-            if self._assumptions[key] and key not in self._doubtful:
-                batch = seen.batch._replace(weights=seen.batch.weights if weighted else None)
-                self._prepared(metric, batch, seen)
-                seen.checked.add(key)
+        for key, (metric, weighted) in self._compiled.checked.items():
+            if self._compiled.specs[key] and key not in self._compiled.may_turn_nan:
+                batch = loss_call.batch._replace(
+                    weights=loss_call.batch.weights if weighted else None
+                )
+                self._prepared(metric, batch, loss_call)
+                loss_call.checked.add(key)
 
-    def _metric(self, metric: Any, update: Any, *args: Any, **kwargs: Any) -> Any:
+    def _metric(self, metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("y_true", "y_pred", "sample_weight"), args, strict=False)) | kwargs
         y, y_pred, weights = map(given.get, ("y_true", "y_pred", "sample_weight"))
-        if id(metric) in self._doubtful:
+        if id(metric) in self._compiled.may_turn_nan:
             return _checked_for_nan(metric, update, *args, **kwargs)
         if not _can_read(y, y_pred, weights):
             return update(*args, **kwargs)
         bare = native.primal(y_pred)
-        seen = next((x for x in self._seen or () if native.primal(x.batch.output) is bare), None)
-        if seen is not None and seen.batch.mask is not None and get_mask(y_pred) is None:
-            set_mask(y_pred, seen.batch.mask)  # Keras's own training step on JAX loses it
-        with _on_output(None if seen is None else seen.loss.output):
+        loss_call = next(
+            (x for x in self._loss_calls if native.primal(x.batch.output) is bare), None
+        )
+        if loss_call is not None and loss_call.batch.mask is not None and get_mask(y_pred) is None:
+            set_mask(y_pred, loss_call.batch.mask)  # Keras's own training step on JAX loses it
+        with _on_output(None if loss_call is None else loss_call.loss.output):
             plan, batch = self._prepared(
-                metric, ScoredBatch(y, y_pred, weights, get_mask(y_pred)), seen
+                metric, ScoredBatch(y, y_pred, weights, get_mask(y_pred)), loss_call
             )
             if plan.update is not None:
                 return plan.update(metric, batch)
@@ -246,65 +269,61 @@ class Compiled:
         return update(plan.tamed(batch.labels), batch.output, weights)
 
     def _prepared(
-        self, metric: Any, batch: ScoredBatch, seen: _Seen | None
+        self, metric: KerasMetric, batch: ScoredBatch, loss_call: _LossCall | None
     ) -> tuple[_Plan, ScoredBatch]:
         """Check a metric's batch. A string's is made to suit it."""
-        excused = seen is not None and any(x is not None for x in seen.batch[2:4])
-        loss = None if seen is None else seen.loss.loss
+        excused = loss_call is not None and any(x is not None for x in loss_call.batch[2:4])
+        loss = None if loss_call is None else loss_call.loss.loss
         loss, batch = (
             label_reader.reader_of(loss, batch.output) or loss,
             batch._replace(excused=excused),
         )
-        make = functools.partial(self._metric_plan, metric, batch, loss, seen)
+        make = functools.partial(self._metric_plan, metric, batch, loss, loss_call)
         plan = self._plan(metric, batch, make, type(loss), excused)
         batch = batch if plan.adapt is None else plan.adapt(batch)
-        if seen is None or id(metric) not in seen.checked:
+        if loss_call is None or id(metric) not in loss_call.checked:
             _run(plan.checks, batch)
         return plan, batch
 
-    def _metric_plan(self, metric: Any, batch: ScoredBatch, loss: Any, seen: _Seen | None) -> _Plan:
-        assumed, shapes = self._assumptions[id(metric)], _shapes(batch)
-        if assumed is None:  # one of ours
+    def _metric_plan(
+        self, metric: KerasMetric, batch: ScoredBatch, loss: Any, loss_call: _LossCall | None
+    ) -> _Plan:
+        spec, shapes = self._compiled.specs[id(metric)], _shapes(batch)
+        if spec is None:  # one of ours
             refuse_beside_ctc(type(metric).__name__, builtin_specs.loss_spec(loss, Head(), *shapes))
             return _Plan()
         head = Head()
-        if assumed.takes is not builtin_specs.Takes.ANYTHING:
-            head = _head(batch.output) if seen is None else seen.head
-        said = builtin_specs.loss_spec(loss, head, *shapes)
-        if id(metric) not in self.strings:
-            return _Plan.of(StaticCheck(assumed, head, *shapes, said))
+        if spec.takes is not builtin_specs.Takes.ANYTHING:
+            head = _head(batch.output) if loss_call is None else loss_call.head
+        loss_spec = builtin_specs.loss_spec(loss, head, *shapes)
+        if id(metric) not in self._compiled.strings:
+            return _Plan.of(StaticCheck(spec, head, *shapes, loss_spec))
         if not _is_accuracy(metric):
-            return _Plan.of(*string_metrics.adapted(StaticCheck(assumed, head, *shapes, said)))
-        pairing = StaticCheck(assumed.but(name=ACCURACY), head, *shapes, said)
-        refuse_beside_ctc(pairing.part.name, said)
+            return _Plan.of(*string_metrics.adapted(StaticCheck(spec, head, *shapes, loss_spec)))
+        pairing = StaticCheck(spec.but(name=ACCURACY), head, *shapes, loss_spec)
+        refuse_beside_ctc(pairing.part.name, loss_spec)
         update = string_metrics.accuracy_update(
             pairing, builtin_specs.own_reader(loss), batch.excused
         )
         return _Plan(update=update) if update else _Plan.of(pairing)
 
 
-def _loss_plan(assumed: builtin_specs.BuiltinSpec, seen: _Seen) -> _Plan:
-    pairing = StaticCheck(assumed, Head(), *_shapes(seen.batch))
-    if assumed.is_idle and not (pairing.is_readable and pairing.has_ids):
+def _loss_plan(spec: builtin_specs.BuiltinSpec, loss_call: _LossCall) -> _Plan:
+    pairing = StaticCheck(spec, Head(), *_shapes(loss_call.batch))
+    if spec.is_idle and not (pairing.is_readable and pairing.has_ids):
         return _Plan()  # which spares an eager step the rehearsal for a head
-    return _Plan.of(dataclasses.replace(pairing, head=seen.head))
+    return _Plan.of(dataclasses.replace(pairing, head=loss_call.head))
 
 
-def given_as_string(model: Any, metric: Any) -> bool:
-    """Whether a model's guarded steps give this metric of a string what its loss implies."""
-    own = vars(model).get(_ATTRIBUTE)
-    return own is not None and id(metric) in own.strings
-
-
-def stated_losses(model: Any, given: Any = None) -> list[builtin_specs.LossSpec]:
+def stated_losses(model: KerasModel, given: Any = None) -> list[builtin_specs.LossSpec]:
     """What the losses passed to `compile`, or these of them, say before any has seen a batch."""
-    said = []
+    loss_spec = []
     for loss in tree.flatten(getattr(model, "loss", None) if given is None else given):
         if isinstance(loss, str):
             with contextlib.suppress(ValueError):  # "crossentropy" waits for the shapes
                 loss = keras.losses.get(loss)
-        said.append(builtin_specs.loss_spec(loss, Head(), (), ()))
-    return said
+        loss_spec.append(builtin_specs.loss_spec(loss, Head(), (), ()))
+    return loss_spec
 
 
 def _after_build(then: Callable[[], None], _: Any, build: Any, *args: Any, **kwargs: Any) -> None:
@@ -312,7 +331,7 @@ def _after_build(then: Callable[[], None], _: Any, build: Any, *args: Any, **kwa
     then()
 
 
-def _is_accuracy(metric: Any) -> bool:
+def _is_accuracy(metric: KerasMetric) -> bool:
     """Of a string's metric: whether it was "accuracy" or "acc", and so chosen by shapes alone."""
     words = metric.name.lower().split("_")
     return words[-1] in ("accuracy", "acc") and not {*words[-2:]} & {"binary", "categorical"}
@@ -332,7 +351,7 @@ def _shapes(batch: ScoredBatch) -> tuple[Shape, Shape]:
 
 def _head(output: Tensor) -> Head:
     """Without its tensors, and without a turn in the order in which our own parts read theirs."""
-    with setting(outputs.script, iter(())):
+    with outputs.with_known_heads(lambda _: None):
         head = outputs.output_head(output)
     return dataclasses.replace(head, source=Head().source, logits=Head().logits)
 
@@ -356,7 +375,7 @@ def _on_output(name: str | None) -> Iterator[None]:
             raise
 
 
-def _may_turn_nan(metric: Any) -> bool:
+def _may_turn_nan(metric: KerasMetric) -> bool:
     if isinstance(metric, Metric):  # ours have their own faults
         return False
     code = introspection.function_of(metric)
@@ -364,9 +383,9 @@ def _may_turn_nan(metric: Any) -> bool:
     return introspection.is_custom(code) or name.startswith(_MAY_BE_NAN)
 
 
-def _checked_for_nan(metric: Any, update: Any, *args: Any, **kwargs: Any) -> Any:
+def _checked_for_nan(metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
     """A result may be 0 / 0 for a while. A total that has become NaN stays so."""
-    if dry_runs.in_dry_run() or (step := faults.running.get()) is None:
+    if dry_runs.in_dry_run() or (step := context.current().step) is None:
         return update(*args, **kwargs)
     is_mean = type(metric) is keras.metrics.MeanMetricWrapper
     totals = [metric.total] if is_mean else [v for v in metric.variables if "float" in str(v.dtype)]
@@ -380,7 +399,7 @@ def _checked_for_nan(metric: Any, update: Any, *args: Any, **kwargs: Any) -> Any
         "that counts over all batches, such as AutoIoU() or AutoF1()."
     )
     if fresh and step.skips is not None:  # a step that is skipped takes its NaN with it
-        skipped = faults.either(*(entry.found for entry in step.entries if entry.stage))
+        skipped = faults.either(*(check.found for check in step.log.checks if check.stage))
         fresh = fresh if skipped is False else [found & ~skipped for found in fresh]
     if fresh:
         faults.report(faults.either(*fresh), lambda: message)

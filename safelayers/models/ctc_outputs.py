@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safelayers.ctc.marking import with_certain_blanks
-from safelayers.frameworks import get_mask, introspection, native, set_mask, tree
+from safelayers.frameworks import KerasModel, get_mask, introspection, native, set_mask, tree
 from safelayers.inputs import structures
 from safelayers.models.ragged_labels import takes_transcripts
 from safelayers.reading.broadcasting import fits
@@ -14,22 +14,15 @@ from safelayers.reading.broadcasting import fits
 _FILE = "ctc_outputs.json"
 
 
-class CertainBlanks:
-    """A file keeps the losses' settings, so that `load_model(compile=False)` predicts the same."""
+def save_settings(model: KerasModel, folder: str) -> None:
+    """Save the losses' settings, so that `load_model(compile=False)` predicts the same."""
+    if settings := _settings(model):
+        Path(folder, _FILE).write_text(json.dumps(settings))
 
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().predict_step(*args, **kwargs)  # type: ignore[misc]
-        if native.steps == "function":  # with the state after it
-            return _filled(self, result[0]), *result[1:]
-        return _filled(self, result)
 
-    def save_assets(self, folder: str) -> None:
-        if settings := _settings(self):
-            Path(folder, _FILE).write_text(json.dumps(settings))
-
-    def load_assets(self, folder: str | None) -> None:
-        if folder is not None and Path(folder, _FILE).exists():
-            vars(self)["_safelayers_ctc"] = Path(folder, _FILE).read_text()
+def load_settings(model: KerasModel, folder: str | None) -> None:
+    if folder is not None and Path(folder, _FILE).exists():
+        vars(model)["_safelayers_ctc"] = Path(folder, _FILE).read_text()
 
 
 def _settings(model: Any) -> list[Any]:
@@ -57,7 +50,7 @@ def _scored(model: Any, outputs: Any, path: structures.Path) -> list[Any]:
 
 
 @native.uncompiled
-def _filled(model: Any, outputs: Any) -> Any:
+def with_blank_padding(model: Any, outputs: Any) -> Any:
     new = {}
     for path, blank, from_logits in _settings(model):
         for output in _scored(model, outputs, path):

@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from safelayers.errors import SafeLayersError
@@ -16,20 +15,17 @@ from safelayers.frameworks import (
     ops,
     restore_weights_on_error,
     set_mask,
-    setting,
     to_float,
     to_tensor,
     tree,
 )
+from safelayers.guarding import context
 from safelayers.models import training_flag
 from safelayers.reading.broadcasting import fits
 
 # Tried on the backward pass in float16, where a small gradient would round to 0.
 _SCALES = (2.0**7, 2.0**15, 2.0**23)
 _FLOAT16_MAX = 65504
-
-# The derivative whose function is running.
-_enclosing: ContextVar["Linearization | None"] = ContextVar("enclosing", default=None)
 
 
 def as_tensors(x: Any) -> Any:
@@ -60,14 +56,20 @@ class Linearization:
                     "respect to their embeddings; keep other integer inputs inside the function."
                 )
         self.has_inner_derivative = self.half = False
-        if (enclosing := _enclosing.get()) is not None:
-            enclosing.has_inner_derivative = True
+        if (tell_enclosing := context.current().on_inner_derivative) is not None:
+            tell_enclosing()
+
+        def on_inner_derivative() -> None:
+            self.has_inner_derivative = True
 
         def run(widened: list[Tensor]) -> tuple[list[Tensor], None]:
             inputs = [ops.cast(a, b.dtype) for a, b in zip(widened, self.leaves, strict=True)]
             for copy, leaf in zip(inputs, self.leaves, strict=True):
                 set_mask(copy, get_mask(leaf))
-            with setting(_enclosing, self), training_flag.frozen_statistics() as layers:
+            with (
+                context.updated(on_inner_derivative=on_inner_derivative),
+                training_flag.frozen_statistics() as layers,
+            ):
                 y = f(self.pack(inputs))
             dtypes = [layer.compute_dtype for layer in layers] + [*map(dtype_of, inputs)]
             self.half = "float16" in dtypes

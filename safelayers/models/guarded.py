@@ -1,97 +1,65 @@
-"""The methods by which a model is guarded: a SafeModel's overrides, and the same for any other."""
+"""The methods that the guard wraps. A SafeModel and a model under `Guard` get the same wrappers.
+
+A SafeModel has them on its class. Any other model gets them on its instance, by `guard`.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import internals, introspection, keras, native
-from safelayers.frameworks.trainer import Trainer
-from safelayers.guarding import dry_runs
-from safelayers.guarding.guard_state import Watch
-from safelayers.guarding.step import Step, Task, checked_loss, unpacked
-from safelayers.models import loops, training_flag
-from safelayers.models.compile_checks import Compiled
+from safelayers.frameworks import (
+    KerasModel,
+    Tensor,
+    internals,
+    introspection,
+    keras,
+    native,
+    patch_attributes,
+)
+from safelayers.guarding import context, dry_runs, finite_checks
+from safelayers.guarding.model_guard import ModelGuard, Runner
+from safelayers.guarding.step import Step, Task
+from safelayers.guarding.step_runner import Method, StepScope
+from safelayers.models import analysis, loops, objective, training_flag
+from safelayers.models.model_spec import ModelSpec
 
-Method = Callable[..., Any]
-
-
-class Guarded(Trainer):
-    """A subclass's step or loss would be the outermost, so it is enclosed as the class is made."""
-
-    _safe_step_scope: Callable[[Step], Any]
-    _safe_score: Method
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for task in Task:
-            _enclose(cls, f"{task.value}_step", functools.partial(_own_step, task))
-        _enclose(cls, "compute_loss", _own_loss)
-        _enclose(
-            cls, "compute_metrics", lambda _, *call, **kw: training_flag.as_in_keras(*call, **kw)
-        )
-
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
-        return loops.run(self, Task.TRAIN, super().fit, *args, **kwargs)
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return loops.run(self, Task.TEST, super().evaluate, *args, **kwargs)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return loops.run(self, Task.PREDICT, super().predict, *args, **kwargs)
-
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        return loops.run_batch(self, Task.TRAIN, super().train_on_batch, *args, **kwargs)
-
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        return loops.run_batch(self, Task.TEST, super().test_on_batch, *args, **kwargs)
-
-    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        return loops.run_batch(self, Task.PREDICT, super().predict_on_batch, *args, **kwargs)
-
-    def make_train_function(self, force: bool = False) -> Any:
-        return _make_function(self, Task.TRAIN, super().make_train_function, force)
-
-    def make_test_function(self, force: bool = False) -> Any:
-        return _make_function(self, Task.TEST, super().make_test_function, force)
-
-    def make_predict_function(self, force: bool = False) -> Any:
-        return _make_function(self, Task.PREDICT, super().make_predict_function, force)
+# By the name of a method, the function that runs as `wrapper(model, method, *args, **kwargs)`.
+Wrappers = dict[str, Method]
 
 
-def _enclose(cls: Any, name: str, around: Method) -> None:
-    """Override a method with `around(self, method, ...)`, unless it is such an override."""
-    method, inherited = inspect.getattr_static(cls, name), name not in vars(cls)
-    if getattr(method, "_safe_enclosure", None) is method:
-        return
-
-    @functools.wraps(getattr(cls, name), updated=())
-    @native.uncompiled
-    def enclosure(self: Any, *args: Any, **kwargs: Any) -> Any:
-        bound = getattr(super(cls, self), name) if inherited else method.__get__(self, type(self))
-        return around(self, bound, *args, **kwargs)
-
-    vars(enclosure)["_safe_enclosure"] = enclosure  # which a decorator's copy of it would not be
-    setattr(cls, name, enclosure)
+def _loop_wrappers() -> Wrappers:
+    """Return the wrappers of the methods that run steps."""
+    wrappers = Runner.wrappers()
+    for task, name in loops.NAMES.items():
+        wrappers[name] = functools.partial(loops.run, task)
+        wrappers[f"{task.value}_on_batch"] = functools.partial(loops.run_batch, task)
+        wrappers[f"make_{task.value}_function"] = functools.partial(_make_function, task)
+    return wrappers
 
 
-def _make_function(model: Any, task: Task, method: Method, *args: Any, **kwargs: Any) -> Any:
-    if task is Task.TRAIN and native.steps == "function":
-        _require_same_weights(model)
-    if native.steps == "function" and task is not Task.PREDICT and model.compiled:
-        Compiled.of(model).settle_metrics()
-    return Watch.of(model).keeper.make_function(task, method, *args, **kwargs)
+def _step_wrappers(scope: StepScope, compute_loss: Method) -> Wrappers:
+    """Return the wrappers of the steps and of `compute_loss`, which must surround any override."""
+    wrappers: Wrappers = {f"{x.value}_step": functools.partial(_step, x, scope) for x in Task}
+    return wrappers | {"compute_loss": functools.partial(_checked_loss, compute_loss)}
 
 
-def _require_same_weights(model: Any) -> None:
-    known, trained = (
-        list(map(id, x)) for x in (internals.optimized(model.optimizer), model.trainable_variables)
-    )
-    # An optimizer of another model, or one that the step gives a part, is the step's affair.
-    own = introspection.overrides(model, "train_step") or getattr(model, "_safe_minimizes", bool)()
-    if known != trained and not own and {*known} & {*map(id, model.variables)}:
+def _make_function(task: Task, model: KerasModel, make: Method, force: bool = False) -> Any:
+    if native.has_stateless_steps and task is not Task.PREDICT and model.compiled:
+        if task is Task.TRAIN:
+            _require_same_weights(model)
+        ModelSpec.of(model).compile_checks.sort_metrics()
+    return ModelGuard.of(model).make_function(task, make, force)
+
+
+def _require_same_weights(model: KerasModel) -> None:
+    """On JAX an optimizer takes the weights by their positions, so it would mix them up."""
+    known = list(map(id, internals.optimized(model.optimizer)))
+    trained = list(map(id, model.trainable_variables))
+    # A step of the user's may give the optimizer a part of the weights, or another model's.
+    is_users_choice = introspection.overrides(model, "train_step") or ModelSpec.of(model).minimized
+    if known != trained and not is_users_choice and {*known} & {*map(id, model.variables)}:
         raise SafeLayersError(
             f"The optimizer was made for {len(known)} weights, but layers have been frozen or "
             f"unfrozen since, and the model now trains {len(trained)} others. After a change to "
@@ -99,56 +67,91 @@ def _require_same_weights(model: Any) -> None:
         )
 
 
-def _own_step(task: Task, model: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
-    return Watch.of(model).run_step(
-        task, model._safe_step_scope, method, *_by_position(method, args, kwargs)
-    )
+@native.uncompiled
+def _step(
+    task: Task, scope: StepScope, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any
+) -> Any:
+    args = inspect.signature(method).bind(*args, **kwargs).args if kwargs else args
+    return ModelGuard.of(model).run_step(task, scope, method, *args)
 
 
-def _own_loss(model: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
-    return checked_loss(model._safe_score, method, *args, **kwargs)
+def _checked_loss(
+    run: Method, model: KerasModel, compute_loss: Method, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Check what the outermost `compute_loss` of a step returns, unless its caller will."""
+    step = context.current().step
+    if step is None or step.checks_own_loss or step.predicting or dry_runs.in_dry_run():
+        return run(model, compute_loss, *args, **kwargs)
+    with patch_attributes(step, checks_own_loss=True):
+        loss = run(model, compute_loss, *args, **kwargs)
+    if loss is not None:
+        finite_checks.check_loss(step, loss)
+    return loss
 
 
-def _by_position(method: Method, args: Any, kwargs: Any) -> Any:
-    return inspect.signature(method).bind(*args, **kwargs).args if kwargs else args
+def _as_in_keras(_: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return training_flag.as_in_keras(method, *args, **kwargs)
 
 
-def guard(model: Any, stock_parts: bool = True) -> None:
-    """Guard a model of any other class from now on. Its methods can only be set on the instance.
+def _unchanged(_: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return native.with_autograph(method)(*args, **kwargs)
+
+
+class GuardedClass:
+    """The base by which a SafeModel, and each subclass of it, gets the wrappers as overrides."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        wrappers = _step_wrappers(analysis.step_scope, objective.run_compute_loss)
+        for name, wrapper in (wrappers | {"compute_metrics": _as_in_keras}).items():
+            _override(cls, name, native.uncompiled(wrapper))
+
+
+def _override(cls: Any, name: str, wrapper: Method) -> None:
+    """Give a class a method that runs `wrapper` round the one it has, unless that is such a one."""
+    method, is_inherited = inspect.getattr_static(cls, name, None), name not in vars(cls)
+    if method is not None and getattr(method, "_safe_wrapper", None) is method:
+        return
+
+    @functools.wraps(getattr(cls, name, None) or getattr(keras.Model, name), updated=())
+    def wrapped(self: KerasModel, /, *args: Any, **kwargs: Any) -> Any:
+        bound = (
+            getattr(super(cls, self), name) if is_inherited else method.__get__(self, type(self))
+        )
+        return wrapper(self, bound, *args, **kwargs)
+
+    vars(wrapped)["_safe_wrapper"] = wrapped  # A decorator's copy of this would point elsewhere.
+    setattr(cls, name, wrapped)
+
+
+# The loops are wrapped next to Keras's own, whose arguments are known, below any override.
+for _name, _wrapper in _loop_wrappers().items():
+    _override(GuardedClass, _name, _wrapper)
+
+
+def guard(model: KerasModel, stock_parts: bool = True) -> None:
+    """Guard a model of any other class from now on.
 
     Without `stock_parts`, what Keras's own losses and metrics assume is not checked.
     """
-    if isinstance(model, Guarded) or hasattr(model.train_step, "_safe_enclosure"):
+    if isinstance(model, GuardedClass) or hasattr(model.train_step, "_safe_wrapper"):
         return
-    arounds: dict[str, Method] = {"compute_loss": checked_loss}
+    scope: StepScope = _stock_step_scope if stock_parts else contextlib.nullcontext
+    wrappers = _loop_wrappers() | _step_wrappers(scope, _unchanged)
     for task, name in loops.NAMES.items():
-        stock = getattr(type(model), name) is getattr(keras.Model, name)
-        for key, around in {
-            name: loops.run if stock else loops.run_override,
-            f"{task.value}_on_batch": loops.run_batch,
-            f"make_{task.value}_function": _make_function,
-            f"{task.value}_step": functools.partial(_foreign_step, stock_parts),
-        }.items():
-            arounds[key] = functools.partial(around, model, task)
-    for name, around in arounds.items():
+        if getattr(type(model), name) is not getattr(keras.Model, name):
+            wrappers[name] = functools.partial(loops.run_override, task)
+    for name, wrapper in wrappers.items():
         method = getattr(model, name)
-        enclosure = functools.update_wrapper(functools.partial(around, method), method, updated=())
-        vars(enclosure)["_safe_enclosure"] = True
-        vars(model)[name] = enclosure
-    Watch.of(model).forget_traces()
+        wrapped = functools.partial(wrapper, model, method)
+        vars(functools.update_wrapper(wrapped, method, updated=()))["_safe_wrapper"] = True
+        vars(model)[name] = wrapped
+    model.train_function = model.test_function = model.predict_function = None
 
 
-@native.uncompiled
-def _foreign_step(
-    stock_parts: bool, model: Any, task: Task, method: Method, *args: Any, **kwargs: Any
-) -> Any:
-    scope = _built_first if stock_parts else contextlib.nullcontext
-    return Watch.of(model).run_step(task, scope, method, *_by_position(method, args, kwargs))
-
-
-def _built_first(step: Step) -> contextlib.AbstractContextManager[None]:
-    """On TensorFlow the step builds the model, whose statistics could then not be put back."""
+def _stock_step_scope(step: Step) -> contextlib.AbstractContextManager[None]:
     model = step.model
-    if native.steps == "graph" and not model.built and type(model).call is not keras.Model.call:
-        dry_runs.dry_run(model, unpacked(step.data)[0])
-    return Compiled.of(model).watching(step.training)
+    if native.is_tensorflow and not model.built and type(model).call is not keras.Model.call:
+        # The step itself would build the model, too late for its statistics to be backed up.
+        dry_runs.dry_run(lambda x: dry_runs.failure_of(lambda: model(x)), step.unpacked()[0])
+    return ModelSpec.of(model).compile_checks.checking(step.training)

@@ -8,139 +8,192 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Callback, keras, patch_attributes, tree, wrap_method
-from safelayers.guarding.guard_state import Watch
+from safelayers.frameworks import (
+    Callback,
+    KerasModel,
+    KerasOptimizer,
+    interrupts,
+    keras,
+    tree,
+    wrap_method,
+)
+from safelayers.guarding.guard_state import GuardState
+from safelayers.guarding.model_guard import ModelGuard
 from safelayers.guarding.step import Task
 from safelayers.inputs.dataset_errors import dataset_message
-from safelayers.models import fit_arguments, ragged_labels
+from safelayers.models import builtin_callbacks, fit_arguments, minimizing, ragged_labels
+
+Method = Callable[..., Any]
 
 NAMES = {Task.TRAIN: "fit", Task.TEST: "evaluate", Task.PREDICT: "predict"}
-# Where `callbacks` stands among the positional arguments, in both generations.
+# In both generations of Keras, `callbacks` has this index among the positional arguments.
 _CALLBACKS_AT = {Task.TRAIN: 5, Task.TEST: 6, Task.PREDICT: 4}
-# Keras or JAX has turned down an array of strings or objects.
+# With these words Keras or JAX turns down an array of strings or objects.
 _ON_TEXT = re.compile(r"Invalid dtype: (object|str)|[Dd]type '?(object|<U\d+)'? is not a valid JAX")
 _ON_CLASS_WEIGHT = re.compile(r"`class_weight` is only supported for Models with a single")
 
 
-class Lookout(Callback):
-    """Tells a model's watch where the loop stands, and has it look for a fault."""
+def _location(task: Task) -> str:
+    return f"{NAMES[task]} stopped at step {{}}."
+
+
+class GuardCallback(Callback):
+    """Tells a model's guard where the loop stands, and has it read the fault record."""
 
     max_skips = 0
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
-        self._watch = Watch.of(model)
+        self._guard = ModelGuard.of(model)
+        self._states: dict[Task, GuardState] = {}
+        self._opened: list[GuardState] = []
         self._epoch: int | None = None
 
+    def _begin(self, task: Task) -> GuardState:
+        state = self._guard.running(task)
+        if state is None:  # This loop began before the callback had guarded the model.
+            state = self._guard.open(task, _location(task))
+            self._opened.append(state)
+        self._states[task] = state
+        return state
+
+    def _end(self, task: Task) -> None:
+        state = self._states.pop(task)
+        self._guard.raise_if_failed(state)
+        if state in self._opened:
+            self._opened.remove(state)
+            self._guard.close(state)
+
     def on_train_begin(self, logs: Any = None) -> None:
-        self._watch.allow_skips(self.max_skips)
+        self._guard.allow_skips(self._begin(Task.TRAIN), self.max_skips)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._skips_left = epoch + 1, self._watch.skips_left
-        self._watch.begin(f"fit stopped at step {{}} of epoch {self._epoch}.")
+        state = self._states[Task.TRAIN]
+        self._epoch, self._skips_left = epoch + 1, state.skips_left
+        self._guard.restart(state, f"fit stopped at step {{}} of epoch {self._epoch}.")
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._epoch is None:
-            self._watch.begin("evaluate stopped at step {}.")
-        else:
-            self._watch.look()
-            self._watch.begin(f"fit stopped at validation step {{}} of epoch {self._epoch}.")
-
-    # Not at a batch's end: a hook there makes Keras fetch the logs before the next step.
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._watch.glance(batch)
-
-    on_test_batch_begin = on_predict_batch_begin = on_train_batch_begin
+        state = self._begin(Task.TEST)
+        if Task.TRAIN in self._states:
+            self._guard.raise_if_failed(self._states[Task.TRAIN])
+            state.location = f"fit stopped at validation step {{}} of epoch {self._epoch}."
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        self._watch.begin("predict stopped at step {}.", predicting=True)
+        self._begin(Task.PREDICT)
 
-    def on_test_end(self, logs: Any = None) -> None:
-        self._watch.look()
-        if self._epoch is None:
-            self._watch.end()
+    # A hook at the end of a batch would make Keras fetch the logs before the next step.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._guard.poll(self._states[Task.TRAIN], batch)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._guard.poll(self._states[Task.TEST], batch)
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._guard.poll(self._states[Task.PREDICT], batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._watch.look()
+        state = self._states[Task.TRAIN]
+        self._guard.raise_if_failed(state)
         if self.max_skips and logs is not None:
-            logs["skipped_steps"] = self._skips_left - self._watch.skips_left
+            logs["skipped_steps"] = self._skips_left - state.skips_left
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._watch.look()
-        self._watch.end()
+        self._end(Task.TRAIN)
 
-    on_predict_end = on_train_end
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end(Task.TEST)
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end(Task.PREDICT)
 
 
-def run(model: Any, task: Task, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run Keras's own `fit`, `evaluate` or `predict` with a Lookout among its callbacks."""
+def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Run Keras's own `fit`, `evaluate` or `predict` with a GuardCallback among its callbacks."""
     if task is not Task.PREDICT:
         args, kwargs = _with_padded_labels(getattr(model, "loss", None), *args, **kwargs)
     if task is Task.TRAIN:
         fit_arguments.check_fit(model, dict(zip(fit_arguments.OF_FIT, args, strict=False)) | kwargs)
     position = _CALLBACKS_AT[task]
     if len(args) > position:
-        args = (*args[:position], _with_lookout(model, args[position]), *args[position + 1 :])
+        callbacks = _with_guard_callback(model, args[position])
+        args = (*args[:position], callbacks, *args[position + 1 :])
     else:
-        kwargs["callbacks"] = _with_lookout(model, kwargs.get("callbacks"))
-    with _looping(model, task):
+        callbacks = kwargs["callbacks"] = _with_guard_callback(model, kwargs.get("callbacks"))
+    with builtin_callbacks.adapted(model, callbacks), _looping(model, task):
         return method(*args, **kwargs)
 
 
-def run_batch(model: Any, task: Task, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_batch(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Run `train_on_batch` or its like."""
     if task is Task.TRAIN:
         given = dict(zip(fit_arguments.OF_BATCH, args, strict=False)) | kwargs
         fit_arguments.check_class_weight(model, given.get("class_weight"))
+    guard, name = ModelGuard.of(model), f"{task.value}_on_batch"
     with _named_errors(model):
-        return Watch.of(model).run_batch(task, method, *args, **kwargs)
+        try:
+            return guard.run_single(task, name, lambda: method(*args, **kwargs))
+        except SafeLayersError:
+            if task is not Task.PREDICT:
+                model.reset_metrics()  # An older Keras would carry the NaN into the next call.
+            raise
 
 
-def run_override(model: Any, task: Task, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_override(
+    task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any
+) -> Any:
     """Run a `fit` or its like that a subclass has overridden, and that may take no callbacks."""
-    watch, places = Watch.of(model), [f"{NAMES[task]} stopped at step {{}}."]
-    epochs, reset_metrics = itertools.count(kwargs.get("initial_epoch", 0) + 1), model.reset_metrics
+    guard, locations = ModelGuard.of(model), [_location(task)]
+    epochs = itertools.count(kwargs.get("initial_epoch", 0) + 1)
 
-    def begin_epoch() -> None:
+    def begin_epoch(_: KerasModel, reset_metrics: Callable[[], None]) -> None:
         # Keras resets the metrics before each epoch, and before the validation that follows it.
-        if watch.place == places[-1]:
-            watch.look()
-            places.append(f"fit stopped at step {{}} of epoch {next(epochs)}.")
-            watch.begin(places[-1])
+        has_callback = state.location != locations[-1]
+        if not has_callback:
+            guard.raise_if_failed(state)
+            if guard.running(Task.TEST) is None:
+                locations.append(f"fit stopped at step {{}} of epoch {next(epochs)}.")
+                guard.restart(state, locations[-1])
         reset_metrics()
 
-    hook = {"reset_metrics": begin_epoch} if task is Task.TRAIN else {}
-    with _looping(model, task), patch_attributes(model, **hook):
-        watch.begin(places[0], predicting=task is Task.PREDICT)
+    with (
+        builtin_callbacks.adapted(model, kwargs.get("callbacks")),
+        _looping(model, task) as state,
+        wrap_method([model] if task is Task.TRAIN else [], begin_epoch, "reset_metrics"),
+    ):
         result = method(*args, **kwargs)
-        watch.look()
+        guard.raise_if_failed(state)
         return result
 
 
 @contextlib.contextmanager
-def _looping(model: Any, task: Task) -> Iterator[None]:
+def _looping(model: KerasModel, task: Task) -> Iterator[GuardState]:
     handled = sys.exception()
 
-    def finalise(optimizer: Any, method: Callable[[Any], None], weights: Any) -> None:
-        """On JAX, `fit` puts the weights' moving average in their place even after an error."""
-        if sys.exception() is handled or not isinstance(sys.exception(), Exception):
-            own = getattr(model, "_safe_finalise", lambda *_: method(weights))
-            own(optimizer, method, weights)
+    def finalize(_: KerasOptimizer, method: Method, weights: Any) -> None:
+        # On JAX, `fit` would put the weights' moving average in their place even after an error.
+        if sys.exception() is handled:
+            with interrupts.deferred():
+                minimizing.finalize_averages(model, method, weights)
 
     name, optimizer = "finalize_variable_values", getattr(model, "optimizer", None)
     averaging = [optimizer] if task is Task.TRAIN and hasattr(optimizer, name) else []
-    with _named_errors(model), Watch.of(model).loop(task), wrap_method(averaging, finalise, name):
-        yield
+    with (
+        _named_errors(model),
+        ModelGuard.of(model).call(task, _location(task)) as state,
+        wrap_method(averaging, finalize, name),
+    ):
+        yield state
 
 
-def _with_lookout(model: Any, callbacks: Any) -> Any:
-    """It comes first, so that no other callback acts on an epoch that has failed."""
+def _with_guard_callback(model: KerasModel, callbacks: Any) -> Any:
+    """Put the guard's callback first, so that no other acts on an epoch that has failed."""
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         given = tree.flatten(callbacks or [])
-        lookouts = [x for x in given if isinstance(x, Lookout)]
-        lookout = max(lookouts or [Lookout()], key=lambda x: x.max_skips)
-        return [lookout, *(x for x in given if not isinstance(x, Lookout))]
-    if not any(isinstance(callback, Lookout) for callback in callbacks.callbacks):
-        callbacks.callbacks.insert(0, Lookout())
+        guards = [x for x in given if isinstance(x, GuardCallback)]
+        first = max(guards or [GuardCallback()], key=lambda x: x.max_skips)
+        return [first, *(x for x in given if not isinstance(x, GuardCallback))]
+    if not any(isinstance(callback, GuardCallback) for callback in callbacks.callbacks):
+        callbacks.callbacks.insert(0, GuardCallback())
         callbacks.callbacks[0].set_model(model)
     return callbacks
 

@@ -1,17 +1,15 @@
-"""Finds, in a rehearsal, the places from which padding may reach a result without its mask.
+"""Finds, in a dry run, the places from which padding may reach a result without its mask.
 
-These are only suspects. Whether it does is for `padding.py` to try, on the real batches.
+Whether it really does is for `mask_gradients.py` to test, on the real batches.
 """
 
-import contextlib
 import dataclasses
 import inspect
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
+from collections.abc import Hashable
 from typing import Any
 
 from safelayers.frameworks import (
+    KerasLayer,
     Tensor,
     get_mask,
     introspection,
@@ -19,35 +17,30 @@ from safelayers.frameworks import (
     keras,
     native,
     ops,
-    setting,
     tree,
-    wrap_method,
 )
 from safelayers.frameworks.history.node import Node, Op
+from safelayers.frameworks.tensors import attached_logits
+from safelayers.guarding.layer_calls import CallKey, LayerCall
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, head_of
 from safelayers.reading.masked_normalization import normalises_steps
 
-# One call of a layer in a step: the layer's id, and how many of its calls came before.
-Turn = tuple[int, int]
-
 _RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
 # These take a mask only to hand it on.
-_MESSENGERS = keras.layers.TimeDistributed, keras.layers.Lambda
+_PASS_MASK_ON = keras.layers.TimeDistributed, keras.layers.Lambda
 _COUNT = "count"  # stands on a route for an operation to which steps of zeros make a difference
 _MOVE_STEPS = {_COUNT, Op.OPAQUE, Op.POOL, Op.RESHAPE, Op.TRANSPOSE, Op.JOIN, Op.SLICE, Op.LINEAR}
 
-trail: ContextVar["MaskTrail | None"] = ContextVar("trail", default=None)
-
 
 @dataclasses.dataclass(eq=False)
-class Suspect:
+class LostMask:
     """A layer's output, whose padded steps go on with no mask."""
 
-    layer: Any
-    turn: Turn
-    mask_turn: Turn  # the call whose output has the mask
-    loser: str
-    squashed: bool  # a softmax or sigmoid, which a loss would go round for its logits
+    layer: KerasLayer
+    call_key: CallKey
+    mask_call_key: CallKey  # the call whose output has the mask
+    lost_at: str
+    is_probability: bool  # a softmax or sigmoid, which a loss would go round for its logits
     backwards: bool = False
     users: list[str] = dataclasses.field(default_factory=list)
     # Whether a user counts steps, as a mean does. Elsewhere, padding of 0 is as good as none.
@@ -58,14 +51,14 @@ class Suspect:
         self.counted |= counts
 
 
-# The suspects that a tensor comes from, and whether its steps still line up with their masks.
-_Origins = dict[Suspect, bool]
+# The candidates that a tensor comes from, and whether its steps still line up with their masks.
+_Origins = dict[LostMask, bool]
 
 
 @dataclasses.dataclass
 class _Call:
-    layer: Any
-    turn: Turn
+    layer: KerasLayer
+    call_key: CallKey
     inputs: list[tuple[Tensor, bool]]  # and whether each had a mask
     outputs: list[Tensor]
     origins: _Origins = dataclasses.field(default_factory=dict)
@@ -77,14 +70,14 @@ def floats(x: Any) -> list[Tensor]:
     ]
 
 
-def may_make_mask(layer: Any) -> bool:
+def may_make_mask(layer: KerasLayer) -> bool:
     if not introspection.is_built_in(layer):
         return True
     makers = keras.layers.Masking, keras.layers.Lambda
     return isinstance(layer, makers) or getattr(layer, "mask_zero", False)
 
 
-class Masks:
+class MaskCache:
     """The masks that tensors have had. Keras's attention takes them off its inputs."""
 
     def __init__(self) -> None:
@@ -98,31 +91,39 @@ class Masks:
         return self._seen[id(x)][1] if id(x) in self._seen else get_mask(x)
 
 
-class MaskTrail:
+class MaskAnalysis:
     def __init__(self) -> None:
-        self._masks = Masks()
+        self._masks = MaskCache()
         self._calls: list[_Call] = []
-        self._counts: Counter[int] = Counter()
         self._makers: dict[Hashable, tuple[_Call, Tensor]] = {}
-        self._suspects: dict[Hashable, Suspect] = {}
+        self._candidates: dict[Hashable, LostMask] = {}
         self.outputs: list[Tensor] = []
         self.scored: list[Tensor] = []
 
-    @contextlib.contextmanager
-    def following(self, model: Any) -> Iterator[None]:
-        with setting(trail, self), wrap_method(introspection.user_layers(model), _around):
-            yield
-
-    def observe(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        turn = id(layer), self._counts[id(layer)]
-        self._counts[id(layer)] += 1
-        self._masks.note([args, kwargs])
-        inputs = [(x, get_mask(x) is not None) for x in floats([args, kwargs])]
-        outputs = call(*args, **kwargs)
-        self._calls.append(_Call(layer, turn, inputs, floats(outputs)))
+    def on_call(self, call: LayerCall) -> Any:
+        self._masks.note([call.args, call.kwargs])
+        inputs = [(x, get_mask(x) is not None) for x in floats([call.args, call.kwargs])]
+        outputs = call.run()
+        self._calls.append(_Call(call.layer, call.key, inputs, floats(outputs)))
         return outputs
 
-    def suspects(self) -> list[Suspect]:
+    def gap(self) -> str | None:
+        """Say where padding went out of sight, if it did. Call this after `lost_masks`.
+
+        A tensor that is computed eagerly on TensorFlow or JAX has no history, so nothing shows what
+        a bare operation makes of it.
+        """
+        seen = [*(x for call in self._calls for x, _ in call.inputs), *self.outputs, *self.scored]
+        used = set(map(id, seen))
+        for call in self._calls:
+            for y in call.outputs[:1]:
+                has_padding = call.origins or self._masks.of(y) is not None
+                if has_padding and id(y) not in used and native.node_of(y) is None:
+                    layer = _describe(call.layer)
+                    return f"its code needs real values, which hides what follows {layer}"
+        return None
+
+    def lost_masks(self) -> list[LostMask]:
         """Ask once the pass is over, since Keras attaches a mask only after the call."""
         if all(self._masks.of(y) is None for call in self._calls for y in call.outputs):
             return []
@@ -140,17 +141,20 @@ class MaskTrail:
         for y in self.outputs:
             self._sources(y, False)
         for y in self.scored:
-            for suspect, lined_up in self._sources(y, self._masks.of(y) is not None)[1].items():
-                suspect.used_by("the loss", lined_up or len(y.shape) >= 3)
-        return [suspect for suspect in self._suspects.values() if suspect.users]
+            for candidate, lined_up in self._sources(y, self._masks.of(y) is not None)[1].items():
+                candidate.used_by("the loss", lined_up or len(y.shape) >= 3)
+        return [candidate for candidate in self._candidates.values() if candidate.users]
 
-    def _suspect(self, at: _Call, mask_turn: Turn, loser: str) -> Suspect:
-        key = at.turn, loser
-        if key not in self._suspects:
-            squashed = head_of(at.outputs[0]).kind in SOFTMAX_OR_SIGMOID
-            backwards = at.turn != mask_turn and _runs_backwards(at.layer)
-            self._suspects[key] = Suspect(at.layer, at.turn, mask_turn, loser, squashed, backwards)
-        return self._suspects[key]
+    def _candidate(self, at: _Call, mask_call_key: CallKey, lost_at: str) -> LostMask:
+        key = at.call_key, lost_at
+        if key not in self._candidates:
+            is_probability = head_of(at.outputs[0]).kind in SOFTMAX_OR_SIGMOID
+            is_probability |= attached_logits(at.outputs[0]) is not None
+            backwards = at.call_key != mask_call_key and _runs_backwards(at.layer)
+            self._candidates[key] = LostMask(
+                at.layer, at.call_key, mask_call_key, lost_at, is_probability, backwards
+            )
+        return self._candidates[key]
 
     def _pass_through(self, call: _Call) -> None:
         layer, name = call.layer, _describe(call.layer)
@@ -169,24 +173,28 @@ class MaskTrail:
         spans = normalises_steps(layer, call.outputs)
         counts |= spans
         if spans or (drops and not takes_mask):
-            origins |= {self._suspect(maker, maker.turn, name): True for maker in masked}
-        if spans or takes_mask or not layer.supports_masking or isinstance(layer, _MESSENGERS):
-            for suspect in origins:
-                suspect.used_by(name, counts)
+            origins |= {self._candidate(maker, maker.call_key, name): True for maker in masked}
+        if spans or takes_mask or not layer.supports_masking or isinstance(layer, _PASS_MASK_ON):
+            for candidate in origins:
+                candidate.used_by(name, counts)
             in_place = isinstance(layer, _RECURRENT) and not _runs_backwards(layer)
             origins = {s: lined_up and (window or in_place) for s, lined_up in origins.items()}
         if not drops or not any(_has_steps(y, call) for y in call.outputs):
             return
         # A window or an RNN makes new values in the padding, where its input may have had zeros.
-        for suspect, lined_up in origins.items():
-            renewed = lined_up and window and not suspect.backwards
-            heir = self._suspect(call, suspect.mask_turn, suspect.loser) if renewed else suspect
-            call.origins[heir] = lined_up
+        for candidate, lined_up in origins.items():
+            renewed = lined_up and window and not candidate.backwards
+            successor = (
+                self._candidate(call, candidate.mask_call_key, candidate.lost_at)
+                if renewed
+                else candidate
+            )
+            call.origins[successor] = lined_up
         if masked and isinstance(layer, _RECURRENT):
-            call.origins[self._suspect(call, masked[0].turn, name)] = True
+            call.origins[self._candidate(call, masked[0].call_key, name)] = True
 
     def _sources(self, x: Tensor, has_mask: bool) -> tuple[list[_Call], _Origins]:
-        """The calls whose masked output `x` is, but for a cast; and the suspects behind it."""
+        """The calls whose masked output `x` is, but for a cast; and the candidates behind it."""
         masked: list[_Call] = []
         origins: _Origins = {}
         for call, y, route in self._nearest_outputs(x):
@@ -197,13 +205,13 @@ class MaskTrail:
                 continue
             else:
                 after = f"an operation after {_describe(call.layer)}"
-                found = {self._suspect(call, call.turn, after): True}
+                found = {self._candidate(call, call.call_key, after): True}
             moved = bool(route & _MOVE_STEPS)
-            for suspect, lined_up in found.items():
+            for candidate, lined_up in found.items():
                 if moved:
-                    suspect.used_by("an operation over the steps", _COUNT in route)
+                    candidate.used_by("an operation over the steps", _COUNT in route)
                 squeezed = route & _MOVE_STEPS == {Op.RESHAPE} and x.shape[1:2] == y.shape[1:2]
-                origins[suspect] = lined_up and (not moved or squeezed)
+                origins[candidate] = lined_up and (not moved or squeezed)
         return masked, origins
 
     def _nearest_outputs(self, x: Tensor) -> list[tuple[_Call, Tensor, frozenset[Any]]]:
@@ -225,11 +233,6 @@ class MaskTrail:
         return found
 
 
-def _around(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    current = trail.get()
-    return call(*args, **kwargs) if current is None else current.observe(layer, call, args, kwargs)
-
-
 def _counts_steps(node: Node) -> bool:
     if node.op is Op.SOFTMAX:
         return len(node.shape) > 1 and 1 in [axis % len(node.shape) for axis in node.axes]
@@ -243,7 +246,7 @@ def _counts_steps(node: Node) -> bool:
     return len(source.shape) > 2 and source.shape[:2] != node.shape[:2]
 
 
-def _describe(layer: Any) -> str:
+def _describe(layer: KerasLayer) -> str:
     return f"layer '{layer.name}' ({type(layer).__name__})"
 
 
@@ -251,18 +254,18 @@ def _has_steps(y: Tensor, call: _Call) -> bool:
     return len(y.shape) >= 3 or any((*y.shape, 1) == tuple(x.shape) for x, _ in call.inputs)
 
 
-def _takes_a_mask(layer: Any) -> bool:
+def _takes_a_mask(layer: KerasLayer) -> bool:
     """Whether this is a ready-made layer that keeps padding out of its results, given a mask."""
     names = inspect.signature(type(layer).call).parameters.keys()
     takes = bool(names & {"mask", "attention_mask"})
-    return takes and introspection.is_library_layer(layer) and not isinstance(layer, _MESSENGERS)
+    return takes and introspection.is_library_layer(layer) and not isinstance(layer, _PASS_MASK_ON)
 
 
-def _runs_backwards(layer: Any) -> bool:
+def _runs_backwards(layer: KerasLayer) -> bool:
     return isinstance(layer, _RECURRENT) and getattr(layer, "forward_layer", layer).go_backwards
 
 
-def _is_window(layer: Any) -> bool:
+def _is_window(layer: KerasLayer) -> bool:
     """Whether this is a convolution or pooling that leaves each step where it is."""
     size = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
     if size is None or not introspection.is_built_in(layer) or isinstance(layer, _RECURRENT):

@@ -1,35 +1,40 @@
 """A Model whose training step cannot be put together wrongly."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasMetric,
+    Tensor,
     internals,
     introspection,
     is_symbolic,
     keras,
-    native,
+    ops,
     register,
-    setting,
     tree,
 )
 from safelayers.frameworks.base_classes import refuse_other_generation
-from safelayers.guarding import dry_runs, embedding_ids, faults
-from safelayers.guarding.step import Step, statistics
-from safelayers.models import batch_checks, build_configs, mask_analysis, training_flag
-from safelayers.models.compile_checks import Compiled
-from safelayers.models.ctc_outputs import CertainBlanks
-from safelayers.models.minimizing import Minimizing
-from safelayers.models.objective import Plan
-from safelayers.reading import outputs
-from safelayers.reading.head_inference import Kind
+from safelayers.guarding import context, dry_runs
+from safelayers.guarding.optimizer_dict import OptimizerDict
+from safelayers.models import (
+    analysis,
+    batch_checks,
+    build_configs,
+    ctc_outputs,
+    minimizing,
+    objective,
+    steps,
+)
+from safelayers.models.guarded import GuardedClass
+from safelayers.models.loss_terms import check_signature
+from safelayers.models.mask_analysis import floats
+from safelayers.models.model_spec import ModelSpec
 
 
 @register
-class SafeModel(CertainBlanks, Minimizing):
+class SafeModel(GuardedClass, steps.Steps):
     """A `keras.Model` to subclass, or to call as `SafeModel(inputs, outputs)`.
 
     With nothing overridden it trains as a correct `keras.Model` does. Its layers get the phase's
@@ -46,170 +51,151 @@ class SafeModel(CertainBlanks, Minimizing):
     ['accuracy', 'loss']
     """
 
+    # Our own names begin with `_safe`, which leaves a subclass free to use any other.
+    _safe_is_analyzed = analysis.is_analyzed
+    _safe_analyze = analysis.analyze
+    _safe_may_minimize = minimizing.may_minimize
+
     def __init__(self, *args: Any, check_masks: bool = True, **kwargs: Any) -> None:
         if len(args) + ("inputs" in kwargs) + ("outputs" in kwargs) >= 2:
             refuse_other_generation(self, *tree.flatten([args, kwargs.get("inputs")]))
             internals.become_functional(self)
         super().__init__(*args, **kwargs)
+        check_signature(self.compute_step)
         self.check_masks = check_masks
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_symbolic, tree.flatten([args, kwargs]))):
             return super().__call__(*args, **kwargs)
-        with self._safe_forward_pass(kwargs.get("training")):
+        with steps.forward_pass(self, kwargs.get("training")):
             return super().__call__(*args, **kwargs)
 
-    @contextlib.contextmanager
-    def _safe_forward_pass(self, training: Any, weights: Any = None) -> Iterator[None]:
-        """Surrounds a call of the whole model. `weights` stand in for the trainable ones."""
-        flag, step = (
-            training if isinstance(training, bool) else None,
-            training_flag.hand_written_step(self),
-        )
-        outermost = internals.current_flag() is None
-        with contextlib.ExitStack() as scopes:
-            if outermost and step is not None:
-                if flag and step.training:
-                    training_flag.own_flag_passed(step)
-                flag = training_flag.lent_flag(step) if flag is None else flag
-                if flag and self._safe_runs_our("compute_step"):
-                    scopes.enter_context(self._safe_trying_padding(True, weights))
-            elif outermost and faults.running.get() is None and native.current_trace() is not None:
-                scopes.enter_context(
-                    embedding_ids.checked(introspection.layers_in(self))
-                )  # as for an export
-            with training_flag.phase(flag, self):
-                yield
+    # What is trained
+
+    def compute_step(self, x: Any, y: Any, sample_weight: Any, training: bool) -> tuple[Any, Any]:
+        """The loss and the predictions of one batch, for `fit` and `evaluate` alike.
+
+        The loss is a scalar, a `(B,)` vector, to which the sample weights are applied, or a dict
+        of either, which is summed and logged by name. Regularisers and `add_loss` are added to it
+        once, and in here `compute_loss` leaves them out. If the step reads `self.losses`, or calls
+        a `compute_loss` of your own, they are its to add. The predictions go to the metrics.
+        """
+        y_pred = self(x)
+        is_keras_step = not introspection.overrides(self, "compute_step")
+        with self._safe_penalties_as_in_keras() if is_keras_step else contextlib.nullcontext():
+            loss = internals.compute_loss(self, x, y, y_pred, sample_weight, training=training)
+        if is_keras_step and len(getattr(loss, "shape", ())):
+            # Keras logs the mean of a loss that is not reduced, but trains on its sum.
+            loss = ops.sum(loss) + ops.stop_gradient(ops.mean(loss) - ops.sum(loss))
+        return loss, y_pred
+
+    def minimize(self, loss: Callable[[], Tensor], weights: Any, optimizer: Any = None) -> Tensor:
+        """Inside `compute_step`: update `weights` at once to lower `loss()`, and return its value.
+
+        The update also counts the regularisers of these weights, and the `add_loss` terms made
+        inside `loss`. A step that calls this gets no other update. `evaluate` only computes.
+
+        Args:
+            loss: A function with no arguments. It gives a scalar, or a value for each sample.
+            weights: A layer, or a list of layers or variables.
+            optimizer: A key of the dict that `compile` was given, if it was given one.
+        """
+        return minimizing.minimize(self, loss, weights, optimizer)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if context.compute_step_of(self) is None:
+            return super().compute_loss(x, y, y_pred, sample_weight)
+        is_stock = not introspection.overrides(self, "compute_loss")
+        if is_stock and not dry_runs.in_dry_run() and not super().losses:
+            objective.require_loss_and_labels(self, y)
+        loss = super().compute_loss(x, y, y_pred, sample_weight)
+        if (scored := context.current().scored_tensors) is not None:
+            rows = internals.compiled_losses(self, y, y_pred, sample_weight)
+            scored += floats([output for _, _, output, _ in rows])
+        return loss
+
+    @property
+    def losses(self) -> list[Tensor]:
+        if call := context.compute_step_of(self):
+            if call.hides_penalties:
+                return [ops.zeros(())]  # Keras would refuse to add up an empty list.
+            call.adds_own_penalties |= not internals.inside_layer()  # A layer can only log them.
+            if dry_runs.in_dry_run():  # A dry run may collect none.
+                return super().losses or [ops.zeros(())]
+        return super().losses
+
+    def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
+        """As in Keras, but `optimizer` may be a dict of optimizers for `minimize`."""
+        if isinstance(optimizer, Mapping) and "class_name" not in optimizer:
+            optimizer = minimizing.optimizer_dict(optimizer)
+        super().compile(optimizer, *args, **kwargs)
+        if isinstance(optimizer, OptimizerDict) and self.optimizer is not optimizer:
+            # Keras has given the whole dict one loss scale, but each optimizer needs its own.
+            self.optimizer: Any = minimizing.with_loss_scales(optimizer)
+
+    # The loops
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        batch_checks.check_source(self._safe_declared_inputs(), kwargs.get("validation_data"))
-        if getattr(self, "loss", None) and self._safe_runs_our(
-            "compute_step", "compute_loss", "train_step"
-        ):
+        batch_checks.check_source(batch_checks.declared_inputs(self), kwargs.get("validation_data"))
+        has_own_loss = introspection.overrides(self, "compute_step", "compute_loss", "train_step")
+        if getattr(self, "loss", None) and not has_own_loss:
             batch_checks.refuse_mixing(self)
-        with self._safe_explained(x, y):
+        with batch_checks.explained(self, x, y):
             return super().fit(x, y, *args, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with self._safe_explained(x, y):
+        with batch_checks.explained(self, x, y):
             return super().evaluate(x, y, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        with batch_checks.predicting(self._safe_declared_inputs(), x):
+        with batch_checks.predicting(batch_checks.declared_inputs(self), x):
             return super().predict(x, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def _safe_explained(self, x: Any, y: Any) -> Iterator[None]:
-        batch_checks.check_source(self._safe_declared_inputs(), x)
-        try:
-            yield
-        except (ValueError, RuntimeError, TypeError, IndexError) as error:
-            ours = isinstance(error, SafeLayersError)
-            if explanation := batch_checks.explain(error, x) or (
-                not ours and batch_checks.explain_labels(y)
-            ):
-                raise explanation from error
-            raise
+    # The logs
 
-    def _safe_declared_inputs(self) -> Any:
-        """The model's inputs, if a batch's `x` is known to go to them as it is."""
-        return (
-            getattr(self, "inputs", None)
-            if self._safe_runs_our("compute_step", "train_step")
-            else None
-        )
+    def _safe_term_trackers(self) -> list[KerasMetric]:
+        return list(ModelSpec.of(self).term_trackers.values())
 
-    def _safe_is_prepared(self) -> bool:
-        return [plan.failed for plan in self._safe_compiled().plans.values()] == [False, False]
+    def reset_metrics(self) -> None:
+        super().reset_metrics()
+        for tracker in self._safe_term_trackers():
+            tracker.reset_state()
 
-    def _safe_prepare(self, first_batch: Callable[[], Any]) -> None:
-        if not self._safe_is_prepared():
-            data = first_batch()
-            self._safe_prepare_step(data, False, retry=True)
-            # A fault of training alone is for `fit` to raise, not for `evaluate`.
-            with contextlib.suppress(SafeLayersError):
-                self._safe_prepare_step(data, True, retry=True)
-        # After a first step that failed, it is too early for the optimizer.
-        has_weights = self.built or all(layer.built for layer in introspection.sublayers(self))
-        if has_weights:
-            self._safe_build_optimizers()
+    def get_metrics_result(self) -> dict[str, Any]:
+        return objective.with_terms(self, super().get_metrics_result())
 
-    def _safe_prepare_step(self, data: Any, training: bool, retry: bool = False) -> Plan:
-        """Rehearse one phase's step, once: it builds layers, metrics and the terms' trackers."""
-        plans = self._safe_compiled().plans
-        if training in plans and not (retry and plans[training].failed):
-            return plans[training]
-        plan, was_built = Plan(), all(layer.built for layer in introspection.layers_in(self))
+    # Saving
 
-        def step(data: Any) -> None:
-            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-            plan.heads.clear()
-            trail = mask_analysis.MaskTrail()
-            with setting(outputs.script, plan.heads), Compiled.of(self).watching(training):
-                try:
-                    with trail.following(self), self._safe_own_parts_seen():
-                        _, y_pred = self._safe_total_loss(x, y, sample_weight, training)
-                    trail.outputs = mask_analysis.floats(y_pred)
-                finally:  # a hand-written step needs them, though ours may not suit the model
-                    plan.suspects = trail.suspects()
-                self.compute_metrics(x, y, y_pred, sample_weight)
-            plan.assigned = internals.assigned(self)
-            own = statistics(list(filter(introspection.is_built_in, introspection.layers_in(self))))
-            others = {id(v): v for v in plan.assigned if "float" in str(v.dtype)}
-            plan.overwritten = [others[key] for key in others.keys() - map(id, own)]
+    def get_compile_config(self) -> Any:
+        config, minimized = super().get_compile_config(), ModelSpec.of(self).minimized
+        places = {id(v): place for place, v in enumerate(self.variables)}
+        rows = [[key, [places[id(w)] for w in weights]] for key, weights in minimized.items()]
+        return {**config, "minimized": rows} if rows else config
 
-        try:
-            batch_checks.check_batch(self._safe_declared_inputs(), data)
-            with warnings.catch_warnings():
-                # Layers that `call` does not use, as a teacher, are built later in this step.
-                warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
-                dry_runs.dry_run(step, data)
-            # Building called some layers once more, and ran on stand-ins for the new weights.
-            unread = any(head.kind is Kind.UNKNOWN for head in plan.heads)
-            if not was_built and (plan.suspects or unread or self._safe_may_minimize()):
-                dry_runs.dry_run(step, data)
-        except Exception as error:
-            if isinstance(error, SafeLayersError) and self._safe_runs_our("train_step"):
-                raise
-            # Eager code may need real values, and a hand-written step may not suit ours at all.
-            # If the failure is real, the step itself will meet it.
-            plan = Plan(suspects=plan.suspects, failed=True)
-        if not plan.failed and type(self).build is keras.Model.build:
-            self.built = True  # also if the step calls only the layers
-        plans[training] = plan
-        return plan
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if type(self).compile is not SafeModel.compile:
+            super().compile_from_config(config)  # Keras warns that it cannot compile such a model.
+            return
+        arguments = {key: value for key, value in config.items() if key != "minimized"}
+        self.compile(**keras.saving.deserialize_keras_object(arguments))
+        if self.built:
+            variables = self.variables
+            for key, places in config.get("minimized", []):
+                ModelSpec.of(self).minimized[key] = [variables[place] for place in places]
+            minimizing.build_optimizers(self)
 
-    def _safe_needs_rehearsal(self) -> bool:
-        """TensorFlow's `fit` makes none. One builds the statistics, finds lost masks, and shows
-        what a `compute_step` updates."""
-        unbuilt = not all(layer.built for layer in introspection.layers_in(self))
-        masks = self.check_masks and any(
-            map(mask_analysis.may_make_mask, introspection.user_layers(self))
-        )
-        return native.steps == "graph" and (unbuilt or masks or self._safe_may_minimize())
+    def save_assets(self, folder: str) -> None:
+        ctc_outputs.save_settings(self, folder)
 
-    @contextlib.contextmanager
-    def _safe_step_scope(self, step: Step) -> Iterator[None]:
-        """Surrounds every step of training or testing, a hand-written one too."""
-        plan, heads = None, []
-        if step.trace is None:
-            plan = self._safe_prepare_step(step.data, step.training)
-            heads = plan.heads
-        elif self._safe_needs_rehearsal():
-            self._safe_prepare_step(step.data, step.training, retry=True)
-        if step.trace is not None:
-            batch_checks.check_batch(self._safe_declared_inputs(), step.data)
-        with contextlib.ExitStack() as scopes:
-            scopes.enter_context(self._safe_own_parts_seen())
-            step.may_change += self._safe_assigned(step.training)
-            if step.training and plan is not None and plan.overwritten:
-                scopes.enter_context(native.writable(plan.overwritten))
-            scopes.enter_context(Compiled.of(self).watching(step.training))
-            if not step.by_hand:
-                scopes.enter_context(setting(outputs.script, iter(heads)))
-            if any(head.loose for head in heads):
-                scopes.enter_context(outputs.carry_logits())
-            yield
+    def load_assets(self, folder: str | None) -> None:
+        ctc_outputs.load_settings(self, folder)
 
     def get_build_config(self) -> dict[str, Any] | None:
         config, shapes = super().get_build_config(), build_configs.layer_shapes(self)
@@ -224,7 +210,7 @@ class SafeModel(CertainBlanks, Minimizing):
             super().build_from_config(own)
         if shapes:
             build_configs.build_layers(self, shapes)
-            self.built = True
+            self.built: bool = True
 
     @internals.keeps_automatic_config
     def get_config(self) -> dict[str, Any]:

@@ -1,90 +1,120 @@
-"""A SafeModel's steps of training and testing, in the form that each framework's trainer calls."""
+"""A SafeModel's steps of training and testing, in the form that each backend's trainer calls."""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, get_mask, internals, keras, native, ops, set_mask, tree
-from safelayers.models.guarded import Guarded
+from safelayers.frameworks import (
+    KerasModel,
+    Tensor,
+    Tensors,
+    get_mask,
+    internals,
+    introspection,
+    keras,
+    native,
+    ops,
+    set_mask,
+    tree,
+)
+from safelayers.frameworks.trainer import Trainer
+from safelayers.guarding import context, embedding_ids
+from safelayers.models import ctc_outputs, mask_gradients, objective, training_flag
+from safelayers.models.model_spec import ModelSpec
 
-# From what the loss is differentiated by in a test step, to the loss and whatever came with it.
+# This takes the tensor that a test step is differentiated by, and gives the loss and other results.
 Forward = Callable[[Tensor | None], tuple[Tensor, Any]]
 
 
-class Steps(Guarded):
-    _safe_total_loss: Callable[..., tuple[Tensor, Any]]
-    _safe_forward_pass: Callable[..., contextlib.AbstractContextManager[None]]
-    _safe_suspects: Callable[[bool], list[Any]]
-    _safe_minimizes: Callable[[], bool]
-    _safe_assigned: Callable[[bool], list[Any]]
-
-    def _safe_train(self, data: Any) -> Any:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        objective = functools.partial(self._safe_total_loss, x, y, sample_weight, True)
-        if self._safe_minimizes():
-            with native.without_gradients():
-                _, y_pred = objective()
-        else:
-            y_pred = native.descend(self, lambda: _masks_on_values(*objective()))
-        return self.compute_metrics(x, y, y_pred, sample_weight)
-
-    def _safe_test(self, data: Any) -> Any:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        forward = functools.partial(self._safe_total_loss, x, y, sample_weight, False)
-        return self.compute_metrics(x, y, self._safe_tested(forward)[1], sample_weight)
-
-    def _safe_tested(self, forward: Forward) -> tuple[Tensor, Any]:
-        """A test step has a backward pass only to try padding that has lost its mask."""
-        return _with_backward_pass(forward) if self._safe_suspects(False) else forward(None)
+@contextlib.contextmanager
+def forward_pass(
+    model: KerasModel, training: Any, weights: Tensors | None = None
+) -> Iterator[None]:
+    """Surround a call of the whole model. On JAX, `weights` are the trainable values."""
+    flag = training if isinstance(training, bool) else None
+    is_outermost, step = internals.current_flag() is None, training_flag.hand_written_step(model)
+    is_export = context.current().step is None and native.current_trace() is not None
+    with contextlib.ExitStack() as scopes:
+        if is_outermost and step is not None:
+            if flag and step.training:
+                training_flag.note_own_flag(step)
+            flag = training_flag.default_flag(step) if flag is None else flag
+            if flag and not introspection.overrides(model, "compute_step"):
+                scopes.enter_context(mask_gradients.checking(model, True, weights))
+        elif is_outermost and is_export:
+            scopes.enter_context(embedding_ids.checked(introspection.layers_in(model)))
+        with training_flag.phase(flag, model):
+            yield
 
 
-class _OnVariables(Steps):
+def _train(model: KerasModel, data: Any) -> Any:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    total_loss = functools.partial(objective.total_loss, model, x, y, sample_weight, True)
+    spec = ModelSpec.of(model)
+
+    def loss_to_descend() -> tuple[Tensor | None, Any]:
+        loss, y_pred = _masks_on_values(*total_loss())
+        # A branch that the dry run did not take may have called `minimize` for the first time.
+        return None if spec.minimized else loss, y_pred
+
+    if spec.minimized:
+        with native.without_gradients():
+            _, y_pred = total_loss()
+    else:
+        y_pred = native.descend(model, loss_to_descend)
+    return model.compute_metrics(x, y, y_pred, sample_weight)
+
+
+def _test(model: KerasModel, data: Any) -> Any:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    forward = functools.partial(objective.total_loss, model, x, y, sample_weight, False)
+    return model.compute_metrics(x, y, _tested(model, forward)[1], sample_weight)
+
+
+def _tested(model: KerasModel, forward: Forward) -> tuple[Tensor, Any]:
+    """Run a test step's forward pass, and a backward pass only if it has lost masks to test."""
+    has_lost_masks = mask_gradients.lost_masks(model, False)
+    return _with_backward_pass(forward) if has_lost_masks else forward(None)
+
+
+class _StepsOnVariables(Trainer):
+    """The steps on TensorFlow and torch, which write to the variables."""
+
     def train_step(self, data: Any) -> Any:
-        return self._safe_train(data)
+        return _train(self, data)
 
     def test_step(self, data: Any) -> Any:
-        return self._safe_test(data)
+        return _test(self, data)
+
+    def predict_step(self, data: Any) -> Any:
+        return ctc_outputs.with_blank_padding(self, super().predict_step(data))
 
 
-class _OnValues(Steps):
-    """Keras's own steps on JAX serve, unless ours changes weights that they take for constants."""
+class _StepsOnValues(Trainer):
+    """The steps on JAX. Keras's own serve, unless ours assigns weights that they hold constant."""
 
     def train_step(self, state: Any, data: Any) -> Any:
-        if not self._safe_minimizes() and not self._safe_assigns_weights(True):
+        if not ModelSpec.of(self).minimized and not _assigns_weights(self, True):
             return super().train_step(state, data)
-        return self._safe_on_variables(self._safe_train, state, data)
+        return _on_variables(self, _train, state, data)
 
     def test_step(self, state: Any, data: Any) -> Any:
-        if not self._safe_assigns_weights(False) or self._safe_suspects(False):
+        if not _assigns_weights(self, False) or mask_gradients.lost_masks(self, False):
             return super().test_step(state, data)
-        return self._safe_on_variables(self._safe_test, state, data)
+        return _on_variables(self, _test, state, data)
 
-    def _safe_assigns_weights(self, training: bool) -> bool:
-        return not {*map(id, self._safe_assigned(training))}.isdisjoint(
-            map(id, self.trainable_variables)
-        )
-
-    def _safe_on_variables(self, step: Callable[[Any], Any], state: Any, data: Any) -> Any:
-        slots = [self.optimizer.variables] if len(state) == 4 else []
-        groups = (
-            self.trainable_variables,
-            self.non_trainable_variables,
-            *slots,
-            self.metrics_variables,
-        )
-        mapping = zip(itertools.chain(*groups), itertools.chain(*state), strict=True)
-        with keras.StatelessScope(list(mapping), collect_losses=True) as scope:
-            logs = step(data)
-        return logs, tuple([scope.get_current_value(v) for v in group] for group in groups)
+    def predict_step(self, state: Any, data: Any) -> Any:
+        outputs, state = super().predict_step(state, data)
+        return ctc_outputs.with_blank_padding(self, outputs), state
 
     def stateless_call(
         self, trainable_variables: Any, *args: Any, training: Any = None, **kwargs: Any
     ) -> Any:
-        """Keras goes straight to `call` here, past the place where the flag is settled."""
-        with self._safe_forward_pass(training, trainable_variables):
+        """Keras goes straight to `call` here, past `__call__`, where the flag is settled."""
+        with forward_pass(self, training, trainable_variables):
             if internals.takes_flag(self):
                 kwargs["training"] = internals.current_flag()
             return super().stateless_call(trainable_variables, *args, **kwargs)
@@ -102,8 +132,8 @@ class _OnValues(Steps):
     ) -> Any:
         groups = [self.non_trainable_variables, self.metrics_variables, self.trainable_variables]
         values = [*non_trainable_variables, *metrics_variables, *trainable_variables]
-        scaled = training and self.optimizer is not None
-        if scaled:
+        is_scaled = training and self.optimizer is not None
+        if is_scaled:
             groups.append(self.optimizer.variables)
             values += optimizer_variables
         mapping = list(zip((v for group in groups for v in group), values, strict=True))
@@ -111,16 +141,36 @@ class _OnValues(Steps):
         def forward(anchor: Tensor | None) -> tuple[Tensor, Any]:
             with keras.StatelessScope(mapping, collect_losses=True) as scope:
                 loss, y_pred = _masks_on_values(
-                    *self._safe_total_loss(x, y, sample_weight, training, anchor, tracked=False)
+                    *objective.total_loss(
+                        self, x, y, sample_weight, training, anchor, tracked=False
+                    )
                 )
-                objective = self.optimizer.scale_loss(loss) if scaled else loss
+                scaled = self.optimizer.scale_loss(loss) if is_scaled else loss
             updates = ([scope.get_current_value(v) for v in group] for group in groups[:2])
-            return objective, (loss, y_pred, *updates)
+            return scaled, (loss, y_pred, *updates)
 
-        return forward(None) if training else self._safe_tested(forward)
+        return forward(None) if training else _tested(self, forward)
 
 
-Stepper: Any = _OnValues if native.steps == "function" else _OnVariables
+Steps: Any = _StepsOnValues if native.has_stateless_steps else _StepsOnVariables
+
+
+def _assigns_weights(model: KerasModel, training: bool) -> bool:
+    assigned = set(map(id, objective.assigned_variables(model, training)))
+    return not assigned.isdisjoint(map(id, model.trainable_variables))
+
+
+def _on_variables(
+    model: KerasModel, step: Callable[[KerasModel, Any], Any], state: Any, data: Any
+) -> Any:
+    """Run a step that writes to variables as a pure function of their values."""
+    slots = [model.optimizer.variables] if len(state) == 4 else []
+    weights = model.trainable_variables, model.non_trainable_variables
+    groups = *weights, *slots, model.metrics_variables
+    mapping = zip(itertools.chain(*groups), itertools.chain(*state), strict=True)
+    with keras.StatelessScope(list(mapping), collect_losses=True) as scope:
+        logs = step(model, data)
+    return logs, tuple([scope.get_current_value(v) for v in group] for group in groups)
 
 
 def _masks_on_values(loss: Tensor, y_pred: Any) -> tuple[Tensor, Any]:
@@ -141,7 +191,7 @@ def _with_backward_pass(forward: Forward) -> tuple[Tensor, Any]:
     try:
         (loss,), rest, pull = native.vjp(listed, [ops.zeros((), "float32")])
     except ValueError as error:
-        if isinstance(error, SafeLayersError) or native.steps != "function":
+        if isinstance(error, SafeLayersError) or not native.has_stateless_steps:
             raise
         return forward(None)  # JAX finds out at once, as of a callback to the host
     try:

@@ -2,30 +2,25 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasModel,
     internals,
     introspection,
     keras,
     native,
-    patch_attributes,
-    setting,
     wrap_method,
 )
-from safelayers.guarding import dry_runs, faults
-from safelayers.guarding.guard_state import Watch
-from safelayers.guarding.step import StartAgain, Step
+from safelayers.guarding import context, dry_runs, snapshots
+from safelayers.guarding.step import Step
+from safelayers.models.model_spec import ModelSpec
 
 Scope = contextlib.AbstractContextManager[Any]
 _SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
-
-# Called with each layer, just before that layer runs.
-_observer: ContextVar[Callable[[Any], None] | None] = ContextVar("observer", default=None)
 
 
 def _entering(layer: Any, flag: Any) -> None:
@@ -34,8 +29,8 @@ def _entering(layer: Any, flag: Any) -> None:
             f"Layer '{layer.name}' was called with training={flag!r:.80}, but the flag is True, "
             "False or None. Pass one of those, by keyword, or leave it out."
         )
-    if observer := _observer.get():
-        observer(layer)
+    if before_layer := context.current().before_layer:
+        before_layer(layer)
 
 
 def phase(training: bool | None = None, layer: Any = None) -> Scope:
@@ -44,7 +39,7 @@ def phase(training: bool | None = None, layer: Any = None) -> Scope:
     With `layer`, the scope holds one call of that layer and nothing else.
     """
     flag = bool(internals.current_flag()) if training is None else training
-    return internals.phase(flag, _entering, _observer.get() is not None, layer)
+    return internals.phase(flag, _entering, context.current().before_layer is not None, layer)
 
 
 @contextlib.contextmanager
@@ -52,7 +47,7 @@ def frozen_statistics() -> Iterator[list[Any]]:
     """BatchNorm uses its moving statistics, and `add_loss` stays as it is. Lists the layers run."""
     called: list[Any] = []
     seen: set[int] = set()
-    outer = _observer.get()
+    outer = context.current().before_layer
     with contextlib.ExitStack() as undo:
 
         def observe(layer: Any) -> None:
@@ -69,37 +64,66 @@ def frozen_statistics() -> Iterator[list[Any]]:
                     if isinstance(child, keras.layers.BatchNormalization):
                         undo.enter_context(internals.frozen(child))
 
-        with setting(_observer, observe), phase():
+        with context.updated(before_layer=observe), phase():
             yield called
 
 
-def hand_written_step(model: Any) -> Step | None:
-    """The model's step, while code of the user's own `train_step` or `test_step` is running."""
-    step = faults.running.get()
-    lends = step is not None and step.model is model and step.lends_flag
-    return step if lends and not (step.predicting or dry_runs.in_dry_run()) else None
+def hand_written_step(model: KerasModel) -> Step | None:
+    """Return the model's step, while the user's own `train_step` or `test_step` is running."""
+    current = context.current()
+    step = current.step
+    if step is None or step.model is not model or not step.is_hand_written or step.predicting:
+        return None
+    is_other_dry_run = dry_runs.in_dry_run() and not current.finding_flag
+    return None if current.in_loss_or_metric or is_other_dry_run else step
 
 
-def own_flag_passed(step: Step) -> None:
-    """A step that passes `training=True` itself means inference by no flag, as in Keras."""
-    Watch.of(step.model).passes_own_flag = True
-    if step.has_lent_flag:
-        step.has_lent_flag = False
-        raise StartAgain
+def note_own_flag(step: Step) -> None:
+    """Note that a hand-written `train_step` passes `training=True`, or calls `super().train_step`.
+
+    In such a step a call with no flag means inference, as it does in Keras.
+    """
+    spec = ModelSpec.of(step.model)
+    if spec.passes_own_flag is False and any(map(introspection.may_use_training_flag, step.layers)):
+        raise SafeLayersError(
+            "This train_step runs the model with training=True, but its first step called self(x) "
+            "with no flag and never passed one, so that call was taken for training. Say what each "
+            "call means: self(x, training=True) or self(x, training=False)."
+        )
+    spec.passes_own_flag = True
 
 
-def lent_flag(step: Step) -> bool:
-    """The flag for a call of the model that has none."""
-    lends = step.training and not Watch.of(step.model).passes_own_flag
-    step.has_lent_flag |= lends
-    return lends
+def default_flag(step: Step) -> bool:
+    """Return the flag for a call of the model that a hand-written step makes without one."""
+    if not step.training or context.current().finding_flag:
+        return False
+    spec = ModelSpec.of(step.model)
+    if spec.passes_own_flag is None:
+        if any(map(introspection.may_use_training_flag, step.layers)):
+            _look_ahead(step)
+        spec.passes_own_flag = bool(spec.passes_own_flag)
+    return not spec.passes_own_flag
+
+
+def _look_ahead(step: Step) -> None:
+    """Make a dry run of the step, to see whether it goes on to pass `training=True` itself.
+
+    If the dry run fails before that shows, `note_own_flag` raises in the step itself.
+    """
+
+    def run(*args: Any) -> None:
+        dry_runs.failure_of(lambda: native.with_autograph(step.method)(*args))
+
+    with context.updated(finding_flag=True), snapshots.attributes_kept(step.model):
+        if step.log.trace is None or native.has_stateless_steps:
+            dry_runs.dry_run_on_values(run, step.model, *step.args)
+        else:
+            dry_runs.dry_run(run, *step.args)
 
 
 def as_in_keras(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Run a loss or a metric. A network that it calls, a perceptual one say, gets no flag."""
-    step = faults.running.get()
-    unlent = contextlib.nullcontext() if step is None else patch_attributes(step, lends_flag=False)
-    with internals.outside_phase(), unlent:
+    """Run a loss or a metric. A network that it calls, such as a perceptual one, gets no flag."""
+    with internals.outside_phase(), context.updated(in_loss_or_metric=True):
         return native.with_autograph(method)(*args, **kwargs)
 
 

@@ -24,7 +24,7 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def checked(model: Any, layers: list[Any]) -> contextlib.AbstractContextManager[None]:
-    return wrap_method(layers, functools.partial(_check_range, model))
+    return wrap_method(layers, functools.partial(_check_range, model), "call")
 
 
 def _shrinks(layer: Any) -> bool:

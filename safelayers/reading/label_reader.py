@@ -2,17 +2,16 @@
 
 import dataclasses
 import numbers
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, native, ops, to_float
-from safelayers.guarding import faults
+from safelayers.guarding import context, faults
 from safelayers.reading import broadcasting, builtin_specs, labels
 from safelayers.reading.head_inference import Head
 from safelayers.reading.output_logits import Output, check_from_logits
 from safelayers.reading.output_spec import OutputSpec
-from safelayers.reading.outputs import beside, output_mask, skip_head
+from safelayers.reading.outputs import beside, output_mask
 
 TASKS = ("sparse", "categorical", "multilabel", "binary")
 
@@ -34,38 +33,34 @@ class LabeledLogits(NamedTuple):
         return self.task in ("sparse", "categorical")
 
 
-class _Question(NamedTuple):
+class _Request(NamedTuple):
     settings: dict[str, Any]
     y_true: Any
     y_pred: Any
     sample_weight: Any
-    excuse: Any
+    step_weights: Any
     order_only: bool
 
 
-def _leave(question: _Question, reading: LabeledLogits) -> None:
+def _share(request: _Request, reading: LabeledLogits) -> None:
     """Keep a reading for the rest of a guarded step's metrics."""
-    if faults.can_report(reading.logits):
+    if (step := context.current().step) is not None and faults.can_report(reading.logits):
         bare = LabeledLogits(*map(native.primal, reading))  # they run outside JAX's gradient
-        faults.running.get().readings.append((question, bare))
+        step.shared.setdefault("readings", []).append((request, bare))
 
 
-def _left(question: _Question) -> LabeledLogits | None:
-    step = faults.running.get()
-    for earlier, reading in () if step is None else step.readings:
-        tensors = zip(earlier[1:5], question[1:5], strict=True)
+def _shared(request: _Request) -> LabeledLogits | None:
+    step = context.current().step
+    for earlier, reading in () if step is None else step.shared.get("readings", ()):
+        tensors = zip(earlier[1:5], request[1:5], strict=True)
         same = all(native.primal(a) is native.primal(b) for a, b in tensors)
         if (
             same
-            and earlier.settings == question.settings
-            and earlier.order_only <= question.order_only
+            and earlier.settings == request.settings
+            and earlier.order_only <= request.order_only
         ):
             return reading
     return None
-
-
-# The outputs that our losses have read in a guarded step, from inside the user's own too.
-read_by: ContextVar[list[tuple["LabelReader", Tensor]] | None] = ContextVar("read_by", default=None)
 
 
 def reader_of(loss: Any, y_pred: Tensor) -> "LabelReader | None":
@@ -73,7 +68,8 @@ def reader_of(loss: Any, y_pred: Tensor) -> "LabelReader | None":
     if isinstance(own := getattr(loss, "reader", None), LabelReader):
         return own
     bare = native.primal(y_pred)
-    return next((x for x, output in read_by.get() or () if native.primal(output) is bare), None)
+    earlier = context.current().label_readers or ()
+    return next((x for x, output in earlier if native.primal(output) is bare), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +107,9 @@ class LabelReader:
     def read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> LabeledLogits:
         """For a loss: check the labels and the head, and line them up."""
         reading = self._read(y_true, y_pred, sample_weight)
-        if (earlier := read_by.get()) is not None:
+        if (earlier := context.current().label_readers) is not None:
             earlier.append((self, y_pred))
-        _leave(_Question(self.config(), y_true, y_pred, sample_weight, None, False), reading)
+        _share(_Request(self.config(), y_true, y_pred, sample_weight, None, False), reading)
         return reading
 
     def read_for_metric(
@@ -124,21 +120,19 @@ class LabelReader:
         With `order_only` the logits need only rank the classes rightly. A position with an
         invalid label counts as padding if the step's own sample weight for it is 0.
         """
-        loss, excuse = beside(y_pred)
+        loss, step_weights = beside(y_pred)
         if (other := reader_of(loss, y_pred)) is None:
             said = builtin_specs.loss_spec(loss, Head(), (), ())
             other = LabelReader(said.name, None, None, said.ignore_class, said.axis)
         reader = self.completed_by(other)
-        excuse = None if excuse is sample_weight else excuse
-        question = _Question(reader.config(), y_true, y_pred, sample_weight, excuse, order_only)
-        if (reading := _left(question)) is None:
+        step_weights = None if step_weights is sample_weight else step_weights
+        request = _Request(reader.config(), y_true, y_pred, sample_weight, step_weights, order_only)
+        if (reading := _shared(request)) is None:
             # The loss has then found any bad label before the update, where that costs least.
-            weighted = _left(question._replace(sample_weight=excuse, excuse=None))
+            weighted = _shared(request._replace(sample_weight=step_weights, step_weights=None))
             known = None if weighted is None or sample_weight is not None else weighted.fault
-            reading = reader._read(y_true, y_pred, sample_weight, excuse, order_only, known)
-            _leave(question, reading)
-        else:
-            skip_head()
+            reading = reader._read(y_true, y_pred, sample_weight, step_weights, order_only, known)
+            _share(request, reading)
         return reading._replace(logits=ops.stop_gradient(reading.logits))
 
     def _read(
@@ -146,7 +140,7 @@ class LabelReader:
         y_true: Any,
         y_pred: Any,
         sample_weight: Any,
-        excuse: Any = None,
+        step_weights: Any = None,
         order_only: bool = False,
         label_fault: Tensor | None = None,
     ) -> LabeledLogits:
@@ -174,9 +168,9 @@ class LabelReader:
         if (left_out := self._left_out(task, y, classes)) is not False:
             real = real & ~left_out
         invalid = self._invalid(task, y, classes)
-        if excuse is not None and broadcasting.can_spread(excuse, like):
+        if step_weights is not None and broadcasting.can_spread(step_weights, like):
             real = real & ~(
-                ops.equal(broadcasting.spread(excuse, like, "sample_weight"), 0) & invalid
+                ops.equal(broadcasting.spread(step_weights, like, "sample_weight"), 0) & invalid
             )
         weights = broadcasting.sample_weights(sample_weight, like, self.owner)
         scored = real if weights is None else real & ops.not_equal(weights, 0)

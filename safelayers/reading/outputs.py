@@ -6,13 +6,14 @@ A tensor that was computed eagerly has no history, so the step is rehearsed once
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from safelayers.frameworks import (
+    KerasModel,
     Tensor,
     dtype_of,
     get_mask,
@@ -21,46 +22,63 @@ from safelayers.frameworks import (
     is_concrete,
     native,
     ops,
-    setting,
     stack,
     to_float,
     to_numpy,
     tree,
 )
 from safelayers.frameworks.tensors import attached_logits
-from safelayers.guarding import dry_runs, faults
+from safelayers.guarding import context, dry_runs
+from safelayers.guarding.context import ForwardPass
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind, head_of
 
-# The heads that a custom step reads, in order: a list while it is rehearsed, then an iterator.
-script: ContextVar[list[Head] | Iterator[Head] | None] = ContextVar("script", default=None)
-# Passes of a model that a loss may be about to score: the model, its input, outputs and flag.
-_passes: ContextVar[list[tuple[Any, Any, Any, bool]]] = ContextVar("passes")
-_rehearsed: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
-# The torch models that have been given hooks to carry their logits.
-carrying: weakref.WeakSet[Any] = weakref.WeakSet()
+# For a model's compile token, the heads of its outputs in training and in inference.
+_model_heads: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
+# These torch models have been given hooks to carry their logits.
+carrying: weakref.WeakSet[KerasModel] = weakref.WeakSet()
+
+
+class HeadsByOutput:
+    """The head of each tensor that a step's losses and metrics score, as a dry run has shown it.
+
+    A tensor is known by its rank, and by how many other tensors of that rank were scored before it.
+    So it does not matter how many parts read one tensor.
+    """
+
+    def __init__(self, heads: dict[tuple[int, int], Head], recording: bool = False) -> None:
+        self._heads, self._recording = heads, recording
+        self._seen: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def __call__(self, y_pred: Tensor) -> Head | None:
+        rank, output = len(y_pred.shape), native.primal(y_pred)
+        earlier = self._seen[rank]
+        index = next((i for i, x in enumerate(earlier) if x is output), len(earlier))
+        earlier[index : index + 1] = [output]
+        if self._recording:
+            self._heads.setdefault((rank, index), _for_eager_steps(head_of(y_pred), y_pred))
+        return self._heads.get((rank, index))
+
+
+def with_known_heads(
+    known_head: Callable[[Tensor], Head | None],
+) -> contextlib.AbstractContextManager[object]:
+    """Inside the block, ask this function for the head of a tensor that has no history."""
+    return context.updated(known_head=known_head)
 
 
 def output_head(y_pred: Tensor) -> Head:
-    """The head that made `y_pred`, by whichever route knows."""
-    head = head_of(y_pred)
-    lines = script.get()
-    if isinstance(lines, list):
-        lines.append(_for_eager_steps(head, y_pred))
-        return head
-    scripted = None if lines is None else next(lines, None)
+    """Return the head that made `y_pred`, from its history or else from a dry run."""
+    head, known_head = head_of(y_pred), context.current().known_head
+    known = None if known_head is None else known_head(y_pred)
+    if head.kind is Kind.UNKNOWN and known is not None:
+        head = known
     if dry_runs.in_dry_run():
         _have_logits_carried()
     elif head.kind is Kind.UNKNOWN and is_concrete(y_pred):
-        head = scripted or _head_of_model(y_pred) or _head_by_attached_logits(y_pred)
+        head = _head_of_model(y_pred) or _head_by_attached_logits(y_pred)
     if head.kind in SOFTMAX_OR_SIGMOID and is_concrete(y_pred):
         return dataclasses.replace(head, logits=lambda: attached_logits(y_pred))
     return head
-
-
-def skip_head() -> None:
-    """For a part that shares another's reading: in the rehearsal it read a head of its own."""
-    if isinstance(lines := script.get(), Iterator):
-        next(lines, None)
 
 
 def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
@@ -79,19 +97,18 @@ def _index_in(outputs: Any, y_pred: Tensor) -> int | None:
 
 
 def made_by(
-    model: Any, x: Any, y_pred: Any, training: bool
-) -> contextlib.AbstractContextManager[Any]:
-    """State, for a loss that is about to run, that `y_pred` is `model(x, training)`."""
-    return setting(_passes, [(model, x, y_pred, training)])
+    model: KerasModel, x: Any, y_pred: Any, training: bool
+) -> contextlib.AbstractContextManager[object]:
+    """Tell a loss that is about to run that `y_pred` is `model(x, training)`."""
+    passes = ForwardPass(model, x, y_pred, training), *context.current().forward_passes
+    return context.updated(forward_passes=passes)
 
 
 def _head_of_model(y_pred: Tensor) -> Head | None:
-    step, names = faults.running.get(), stack.stock_step()
-    passes = [*_passes.get([]), *(step.passes if step else [])]
+    passes, names = list(context.current().forward_passes), stack.stock_step()
     if "x" in names:
-        passes.append(
-            (names["self"], names["x"], names["y_pred"], names["function"] == "train_step")
-        )
+        training = names["function"] == "train_step"
+        passes.append(ForwardPass(names["self"], names["x"], names["y_pred"], training))
     for model, x, outputs, training in passes:
         if (index := _index_in(outputs, y_pred)) is not None:
             heads = model_heads(model, x, training)[index : index + 1]
@@ -99,16 +116,23 @@ def _head_of_model(y_pred: Tensor) -> Head | None:
     return None
 
 
-def model_heads(model: Any, x: Any, training: bool) -> list[Head]:
+def model_heads(model: KerasModel, x: Any, training: bool) -> list[Head]:
+    """Return the head of each of a model's outputs, or nothing if it needs real values to run.
+
+    In that case the values of the output decide, or the loss asks for `from_logits`.
+    """
+
     def read(x: Any) -> list[Head]:
-        outputs = internals.call_as_keras_does(model, x, training)
+        outputs: list[Any] = []
+        dry_runs.failure_of(
+            lambda: outputs.append(internals.call_as_keras_does(model, x, training))
+        )
         return [_for_eager_steps(head_of(y), y) for y in tree.flatten(outputs)]
 
-    phases = _rehearsed.setdefault(internals.compile_token(model), {})
+    phases = _model_heads.setdefault(internals.compile_token(model), {})
     if training not in phases:
-        phases[training] = []
-        # A model that runs eagerly may need real values.
-        with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
+        phases[training] = []  # A loss inside the model may ask again while it runs.
+        with contextlib.ExitStack() as undo:
             for layer in introspection.layers_in(model):
                 undo.enter_context(internals.losses_kept(layer))
             phases[training] = dry_runs.dry_run(read, x)
@@ -142,7 +166,7 @@ def carry_logits() -> contextlib.AbstractContextManager[Any]:
 def _have_logits_carried() -> None:
     """While Keras builds a stock model on torch, have it carry its logits if it needs to."""
     mode: Any = native.carrying_logits()
-    names = {} if mode is None or script.get() is not None else stack.building()
+    names = {} if mode is None or context.current().known_head is not None else stack.building()
     if "x" not in names or (model := names["self"]) in carrying:
         return
     if any(head.loose for head in model_heads(model, names["x"], False)):
@@ -151,10 +175,37 @@ def _have_logits_carried() -> None:
         model.register_forward_hook(lambda *_: mode.__exit__(None, None, None), always_call=True)
 
 
+@contextlib.contextmanager
+def as_in_the_step(y_pred: Tensor) -> Iterator[None]:
+    """While Keras builds a stock model, let a metric read its output as it will in the step.
+
+    Keras builds the metrics before the losses, and on placeholders that have no history. Neither
+    the head nor the output's loss would be known, though they may decide the task.
+    """
+    names = stack.building() if context.current().known_head is None else {}
+    if "x" not in names or (index := _index_in(stack.scoring().get("y_pred"), y_pred)) is None:
+        yield
+        return
+    model, losses = names["self"], internals.loss_container(names["self"])
+    if (
+        losses is not None
+        and not losses.built
+        and not introspection.overrides(model, "compute_loss")
+    ):
+        losses.build(names["y"], names["y_pred"])
+    heads = model_heads(model, names["x"], False)
+    with with_known_heads(lambda _: heads[index] if heads else None):
+        yield
+
+
 def output_mask(y_pred: Any) -> Tensor | None:
     """The mask of `y_pred`. Stock `fit` on JAX loses it on the way to the metrics."""
     mask = get_mask(y_pred)
-    if mask is not None or native.steps != "function" or script.get() is not None:
+    if (
+        mask is not None
+        or not native.has_stateless_steps
+        or context.current().known_head is not None
+    ):
         return mask
     names = stack.stock_step() if stack.scoring() else {}
     index = _index_in(names.get("y_pred"), y_pred)

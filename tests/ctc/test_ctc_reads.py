@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from safelayers import CharacterErrorRate, CTCLoss, SafeLayersError, SafeModel, WordErrorRate
-from safelayers.guarding import faults
+from safelayers.guarding import context
 from tests.ctc_reference import batch_alpha_beta, random_batch
 from tests.support import close, keras
 
@@ -23,7 +23,7 @@ def reads_in_steps():
     reads = []
 
     def note(name, waits):
-        if waits and faults.running.get() is not None:
+        if waits and context.current().step is not None:
             # Keras 3.10 itself reads the learning rate and the logs.
             files = " ".join(frame.filename for frame in traceback.extract_stack(limit=6))
             reads.extend([] if "torch_sgd" in files or "python_utils" in files else [name])
@@ -76,8 +76,6 @@ def test_the_count_sees_a_read():
     import torch
 
     x = torch.ones(2)
-    token = faults.running.set(faults.Ledger(patient=True))
-    with reads_in_steps() as reads:
+    with context.updated(step=object()), reads_in_steps() as reads:
         x.tolist(), x.numpy(), bool(x[0]), x[x > 0]
-    faults.running.reset(token)
     assert reads == ["tolist", "numpy", "_local_scalar_dense", "index"]

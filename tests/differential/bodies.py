@@ -7,7 +7,7 @@ from collections.abc import Callable
 from safelayers import KeepMask, SafeReshape
 from tests.differential import pieces
 from tests.differential.pieces import Block, layers
-from tests.support import keras
+from tests.support import CONFIGURATION, keras
 
 STEPS, TOKENS, L2 = 6, 7, 0.05
 ANY = ("vector", "steps", "image")
@@ -48,6 +48,7 @@ class Part:
     keeps_mask: Callable = lambda: False
     penalises: bool = False
     loops: bool = False  # which is slow to compile
+    stateful: bool = False  # which needs a guard on JAX, and batches of one size
     odds: float = 1
 
 
@@ -63,6 +64,12 @@ def _forward(*kinds):
 
     keeps = _recurrent_layers_keep_masks
     return Part(make, ("steps",), on_padding="causal", keeps_mask=keeps, loops=True, odds=0.6)
+
+
+def _stateful(kit):
+    """Each batch goes on from the last one. On JAX stock Keras drops that state, unless tracked."""
+    rnn = kit.recurrent(layers.SimpleRNN, return_sequences=True, stateful=True)
+    return [pieces.WithTrackedStates(rnn, tracks=CONFIGURATION == "jax" and not kit.ours)]
 
 
 def _attention(causal):
@@ -155,6 +162,7 @@ PARTS = {
     "gru": _forward(layers.GRU),
     "simple_rnn": _forward(layers.SimpleRNN),
     "two_lstms": _forward(layers.LSTM, layers.LSTM),
+    "stateful_rnn": Part(_stateful, ("steps",), loops=True, stateful=True, odds=1.5),
     "attention": _attention(causal=False),
     "causal_attention": _attention(causal=True),
     "kept_conv": _keep_mask(lambda kit: _conv1d(kit, "same")),

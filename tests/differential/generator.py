@@ -52,7 +52,10 @@ def generate(seed):
     if dice.chance("has objective", 0.35):
         objective = dice.pick("objective", _odds(OBJECTIVES, suits_model))
     penalised = bool(objective) and OBJECTIVES[objective].needs_penalty
-    body, kind, mask = _body(dice, SOURCES[source].kind, padding, penalised)
+    # The float64 reference of a penalty would run the body once more, and so move its state on.
+    may_have_state = safety != "parts_only" and not objective
+    body, kind, mask = _body(dice, SOURCES[source].kind, padding, penalised, may_have_state)
+    has_state = any(PARTS[name].stateful for name in body)
     if CONFIGURATION == "jax" and policy == "mixed_float16" and {*body} & _ATTENTIONS:
         policy = "mixed_bfloat16"  # JAX has no attention in float16 on a CPU
     several = not objective and style != "sequential" and dice.chance("several outputs", 0.2)
@@ -94,8 +97,8 @@ def generate(seed):
         steps_per_execution=dice.pick("steps", [1] if one_step else STEPS_PER_EXECUTION),
         loop=loop,
         # Each size of batch is compiled apart, so not every program has a short one.
-        training_rows=dice.pick("training rows", {12: 5, 11: 2, 10: 1, 9: 1}),
-        test_rows=dice.pick("test rows", {8: 7, 7: 1}),
+        training_rows=12 if has_state else dice.pick("training rows", {12: 5, 11: 2, 10: 1, 9: 1}),
+        test_rows=8 if has_state else dice.pick("test rows", {8: 7, 7: 1}),
     )
 
 
@@ -105,7 +108,7 @@ def _leaves_no_history(overrides, mode):
     return "test_step" in methods if CONFIGURATION == "torch" else bool(methods) and mode == "eager"
 
 
-def _body(dice, kind, padding, penalised):
+def _body(dice, kind, padding, penalised, may_have_state):
     """The parts, the kind of what they give, and its mask: None, "kept" or "lost"."""
     names, mask = [], "kept" if padding else None
 
@@ -119,6 +122,10 @@ def _body(dice, kind, padding, penalised):
 
     for index in range(dice.pick("depth", {1: 3, 2: 4, 3: 2})):
         odds = _odds(PARTS, is_harmless)
+        if not may_have_state or "activity_penalty" in names:
+            odds.pop("stateful_rnn", None)
+        if "stateful_rnn" in names:
+            odds.pop("activity_penalty", None)
         if CONFIGURATION != "torch":
             odds |= {name: odds[name] / 2 for name in odds if PARTS[name].loops}
         if penalised and index == 0:

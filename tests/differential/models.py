@@ -6,6 +6,7 @@ from tests.differential.bodies import PARTS, SOURCES
 from tests.differential.objectives import OBJECTIVES
 from tests.differential.overrides import OVERRIDES
 from tests.differential.pieces import KERAS_2
+from tests.differential.program import BATCH
 from tests.differential.tasks import TASKS
 from tests.support import keras, ops
 
@@ -22,7 +23,8 @@ def packed(program, values):
 
 def model_input(program):
     source = SOURCES[program.source]
-    return keras.Input(source.shape, dtype=source.dtype)
+    has_state = any(PARTS[name].stateful for name in program.body)
+    return keras.Input(source.shape, BATCH if has_state else None, dtype=source.dtype)
 
 
 def chain(stack, x, unfold=False, **flag):
@@ -50,7 +52,12 @@ class Network:
         return [layer for stack in (self.body, *self.heads) for layer in stack]
 
     def weights(self):
-        return [weight for layer in self.layers for weight in layer.weights]
+        return [
+            weight
+            for layer in self.layers
+            for weight in layer.weights
+            if weight.name != "rnn_state"
+        ]
 
     def __call__(self, x, unfold=False, **flag):
         x = chain(self.body, x, unfold, **flag)

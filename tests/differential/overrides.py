@@ -1,5 +1,6 @@
 """Mixins for the other methods that Keras lets a subclass override. Both sides get the same."""
 
+import contextlib
 import dataclasses
 
 from tests.differential.pieces import KERAS_2
@@ -185,6 +186,23 @@ class TaughtStep(OwnTrainStep):
     taught = True
 
 
+class OptimizerInContainer(OwnTrainStep):
+    """The step trains the weights with a second optimizer too, which lies in a dict of lists."""
+
+    def compile(self, *args, **kwargs):
+        super().compile(*args, **kwargs)
+        self.context.others = {"decay": [keras.optimizers.SGD(0.01, momentum=0.5)]}
+
+    def train_step(self, data):
+        logs, weights = super().train_step(data), self.trainable_weights
+        with torch.no_grad() if CONFIGURATION == "torch" else contextlib.nullcontext():
+            gradients = [ops.cast(weight * 1, weight.dtype) for weight in weights]
+            self.context.others["decay"][0].apply_gradients(
+                list(zip(gradients, weights, strict=True))
+            )
+        return logs
+
+
 @dataclasses.dataclass(frozen=True)
 class Override:
     method: str  # a program has one override of each
@@ -201,6 +219,10 @@ OVERRIDES = {
     "reverses_batch": Override("train_step", ReversesBatch),
     "own_train_step": Override("train_step", OwnTrainStep, replaces_step=True, odds=1.5),
     "taught_step": Override("train_step", TaughtStep, True, reads_output=True, odds=1.5),
+    # A step on JAX has no place for the state of a second optimizer.
+    "optimizer_in_container": Override(
+        "train_step", OptimizerInContainer, True, odds=CONFIGURATION != "jax"
+    ),
     "adds_test_log": Override("test_step", AddsTestLog),
     "own_test_step": Override("test_step", OwnTestStep, True, odds=CONFIGURATION != "jax"),
     "wraps_predictions": Override("predict_step", WrapsPredictions),

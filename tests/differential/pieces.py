@@ -67,6 +67,22 @@ class Kit:
         return kind(0.25, seed=next(self.seeds), **options)
 
 
+class WithTrackedStates(layers.Layer):
+    """A stateful RNN. If it `tracks`, the states are this layer's weights, which JAX carries."""
+
+    def __init__(self, rnn, tracks):
+        super().__init__()
+        self.rnn, self.tracks = rnn, tracks
+
+    def build(self, shape):
+        self.rnn.build(shape)
+        if self.tracks:
+            self.carried = list(self.rnn.states)
+
+    def call(self, x):
+        return self.rnn(x)
+
+
 class Apply(layers.Layer):
     """A function of each position."""
 

@@ -242,13 +242,13 @@ def test_a_softmax_head_keeps_its_logits_in_the_search():
 
 def test_only_few_large_batches_are_held(monkeypatch):
     monkeypatch.setattr(batch_buffer, "_MOST_VALUES", 20)
-    held, add = [], batch_buffer.Recent.add
+    held, add = [], batch_buffer.BatchBuffer.add
 
     def counted(self, *args):
         add(self, *args)
         held.append(len(self._executions))
 
-    monkeypatch.setattr(batch_buffer.Recent, "add", counted)
+    monkeypatch.setattr(batch_buffer.BatchBuffer, "add", counted)
     model = nested(ops.log, jit_compile=XLA)
     assert "from 0 to 3" in fit(model, *data([0, 3], rows=160, at=82))
     assert max(held, default=0) <= 3

@@ -115,3 +115,21 @@ def test_callbacks_know_which_way_is_better(outputs, tmp_path):
         [stoppers[0].best, keeper.best, stoppers[1].best], [max(scores)] * 2 + [min(perplexities)]
     )
     model.load_weights(str(tmp_path / "m.weights.h5"))
+
+
+@pytest.mark.parametrize("units", [2, 3])
+@pytest.mark.parametrize("told_by", ["head", "loss"])
+def test_several_labels_a_sample_in_a_stock_model_with_two_outputs(told_by, units):
+    x = np.random.default_rng(0).normal(size=(24, 4)).astype("float32")
+    y = (np.random.default_rng(1).random((24, units)) < 0.5).astype("float32")
+    inputs = keras.Input((4,))
+    tags = keras.layers.Dense(units, "sigmoid" if told_by == "head" else None, name="tags")(inputs)
+    model = keras.Model(inputs, [keras.layers.Dense(1, name="amount")(inputs), tags])
+    loss = sl.AutoCrossentropy("multilabel" if told_by == "loss" else None)
+    metrics = [[], [sl.AutoPrecision("macro"), sl.AutoAUC(average="macro")]]
+    model.compile("sgd", ["mse", loss], metrics=metrics, jit_compile=XLA)
+    logs = model.evaluate(x, [x[:, :1], y], verbose=0, return_dict=True)
+    scores = model.predict(x, verbose=0)[1]
+    said = scores > (0.5 if told_by == "head" else 0)
+    close(logs["tags_precision"], sk.precision_score(y, said, average="macro"))
+    close(logs["tags_auc"], sk.roc_auc_score(y, scores), 1e-3)

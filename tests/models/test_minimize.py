@@ -289,9 +289,8 @@ def test_a_callback_reads_and_sets_the_rates():
     model.fit(np.ones((2, 1)), batch_size=1, verbose=0, callbacks=[Halve()])
     a = 0.9 - 0.05 * 0.82
     close(np.ravel(model.get_weights()), [a, 0.82 - 0.2 * a])
-    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.5)
     with pytest.raises(ValueError, match=r"optimizer\['a'\]"):
-        model.fit(ONE, verbose=0, callbacks=[schedule])
+        model.optimizer.learning_rate = 0.5
 
 
 def too_early(self, a, b, x):

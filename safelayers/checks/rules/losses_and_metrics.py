@@ -18,7 +18,7 @@ from safelayers.checks.rules.output_activation import (
 )
 from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.frameworks import KerasLoss, KerasMetric, Metric, introspection
-from safelayers.models.compile_checks import given_as_string
+from safelayers.models.model_spec import given_as_string
 from safelayers.reading import builtin_specs
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
 from safelayers.reading.static_checks import StaticCheck

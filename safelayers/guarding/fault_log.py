@@ -1,0 +1,61 @@
+"""The checks that one step has made, and the fault that each of them stands for."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from safelayers.frameworks import Tensor, native, to_numpy
+
+MAX_EVIDENCE = 6
+
+# This turns the evidence of a check, as Python floats, into the message of its fault.
+Describe = Callable[..., str]
+# The part of a step in which a number was not finite. Only such faults may be skipped.
+Stage = Literal["loss", "gradient", "update"]
+
+
+class Fault(NamedTuple):
+    message: str
+    stage: Stage | None = None
+
+
+class Unexplained(str):
+    """A message that says what is not finite, but not why. `nan_trace.py` searches for that."""
+
+
+@dataclasses.dataclass
+class Check:
+    """One test of a batch. `found` is a scalar that is true if the test has failed."""
+
+    found: Tensor
+    describe: Describe
+    evidence: Callable[[], Sequence[Tensor]]
+    stage: Stage | None = None
+
+    def fault(self) -> Fault:
+        return Fault(self.describe(*(float(to_numpy(x)) for x in self.evidence())), self.stage)
+
+
+@dataclasses.dataclass(eq=False)
+class FaultLog:
+    """The checks of one step, in the order in which they ran."""
+
+    # A deferred step runs eagerly to its end, without waiting for the device at each check.
+    deferred: bool = False
+    trace: object = dataclasses.field(default_factory=native.current_trace)
+    checks: list[Check] = dataclasses.field(default_factory=list)
+    # The fault that was raised at once is kept here, since Keras adds to an error's message.
+    raised: Fault | None = None
+
+    def first_fault(self, may_skip: bool = False) -> tuple[int, Fault] | None:
+        """Read a deferred step's checks, and return the index and the fault of the first."""
+        stopping = ((n, x) for n, x in enumerate(self.checks) if not (may_skip and x.stage))
+        return next(((n, x.fault()) for n, x in stopping if to_numpy(x.found)), None)
+
+
+def either(*flags: Tensor) -> Tensor:
+    """Return whether any flag is true. A plain `False` adds no operation to the graph."""
+    possible = [flag for flag in flags if flag is not False]
+    return functools.reduce(operator.or_, possible) if possible else False
