@@ -163,7 +163,7 @@ def in_a_new_process(function, *arguments):
 def seconds_to_first_epoch(source, folder):
     epoch(pipeline(np.arange(4), 2, True, lambda n: -n))()  # TensorFlow's own first use
     start = time.perf_counter()
-    epoch(pipeline(source, BATCH, True, decoder(224), cache=folder))()
+    epoch(pipeline(source, BATCH, True, decoder(224), cache=folder, cache_key="v1"))()
     return time.perf_counter() - start
 
 

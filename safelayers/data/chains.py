@@ -15,8 +15,8 @@ _MAPS = ("Map", "ParallelMap")
 _PLAIN = ("WithOurErrors", "AssertCardinality", "Prefetch", "Shuffle")
 
 
-def _holds_tensors(step: Any) -> bool:
-    """And not datasets, as after `window`."""
+def holds_tensors(step: Any) -> bool:
+    """Return whether the elements are tensors. After `window`, they are datasets."""
     kinds = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
     return all(isinstance(spec, kinds) for spec in tf.nest.flatten(step.element_spec))
 
@@ -41,7 +41,7 @@ class Step:
 def peeled(dataset: Any) -> tuple[Any, list[Step]]:
     """An earlier dataset, and the steps that make this one's elements of it, in any order."""
     steps = []
-    while len(sources := inputs(dataset)) == 1 and _holds_tensors(sources[0]):
+    while len(sources := inputs(dataset)) == 1 and holds_tensors(sources[0]):
         name = kind(dataset)
         if name in _MAPS:
             calls = int(argument(dataset)) if name == "ParallelMap" else None
@@ -117,7 +117,7 @@ def is_batched(dataset: Any) -> bool:
     Batches of one size that are cut from a stream of single values are windows, as of a text.
     """
     specs = tf.nest.flatten(dataset.element_spec)
-    if not _holds_tensors(dataset) or any(spec.shape.rank == 0 for spec in specs):
+    if not holds_tensors(dataset) or any(spec.shape.rank == 0 for spec in specs):
         return False
     name = kind(dataset)
     if name == "GroupByWindow":

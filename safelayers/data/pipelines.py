@@ -36,6 +36,7 @@ def pipeline(
     cache: bool | str | os.PathLike[str] = False,
     seed: int | None = None,
     *,
+    cache_key: str | None = None,
     pad: Any = None,
     classes: int | None = None,
     shuffle_buffer: int | None = None,
@@ -54,10 +55,13 @@ def pipeline(
             on the batches, and mix the labels too.
         buckets: pad to at most so many sets of widths, so that XLA compiles at most twice as often;
             outside training, to one. The widths are measured now, in one pass over the samples.
-        cache: keep what `load` gives: True for memory, or a folder, which is filled now. A later
-            run reuses it only if the source, its files and `load` are unchanged. Shuffling and
-            augmentation come after it.
+        cache: keep what `load` gives: True for memory, or a folder, which is filled now. Shuffling
+            and augmentation come after it.
         seed: repeats the shuffle and the augmentation.
+        cache_key: your name for what `load` and any `py_map` function do, such as "v1". Change it
+            when they change. A later run reuses the folder if the key, the source's values, and
+            the sizes and times of the files that they name are the same. With no key, the folder
+            is filled anew.
         pad: the value to pad with, or such values in the structure of a sample. The parts of a
             lone dict need it, since nothing tells which of them are labels.
         classes: for mixing, the width of the one-hot rows that class ids become. By default it is
@@ -72,6 +76,7 @@ def pipeline(
     """
     counts = {"buckets": buckets, "classes": classes, "shuffle_buffer": shuffle_buffer}
     _check_arguments(batch_size, training, load, augment, cache, seed, counts)
+    _check_cache_key(cache_key, cache)
     source = sources.source_of(source)
     if pad is None and _gives_batches(source, load):
         raise SafeLayersError(
@@ -83,7 +88,7 @@ def pipeline(
     augment, mixers = mixing.set_apart(augment) if training else (None, [])
     shuffler = Shuffler(seed, shuffle_buffer) if training else None
     recipe = _Recipe(batch_size, shuffler, load, augment, mixers, classes, buckets, padding, seed)
-    return recipe.build(source, cache)
+    return recipe.build(source, cache, cache_key)
 
 
 def _gives_batches(source: Source, load: Callable[..., Any] | None) -> bool:
@@ -114,17 +119,27 @@ class _Recipe:
         """How many samples a map works ahead. Autotuning stops at the cores, and runs dry."""
         return max(min(self.batch_size, 64), sources.CORES)
 
-    def build(self, source: Source, cache: Any = False) -> Any:
+    def build(
+        self,
+        source: Source,
+        cache: bool | str | os.PathLike[str] = False,
+        cache_key: str | None = None,
+    ) -> tf.data.Dataset:
         if source.count == tf.data.INFINITE_CARDINALITY and (cache or self.buckets):
             raise SafeLayersError(
                 "`cache` and `buckets` need one whole pass, but the source repeats without end. "
                 "Call .repeat() on the pipeline instead."
             )
-        in_folder = isinstance(cache, str | os.PathLike) and cache
         with seeded_by_argument(self.seed):
-            if in_folder:
-                samples = self._loaded(source, None)
-                stored = caching.cached(source, self.load, samples, os.fspath(cache))
+            if isinstance(cache, str | os.PathLike) and cache:
+                stored = caching.cached(
+                    source,
+                    lambda source: self._loaded(source, None),
+                    os.fspath(cache),
+                    cache_key,
+                    has_load=self.load is not None,
+                    ordered=self.shuffler is None or self.seed is not None,
+                )
                 return dataclasses.replace(self, load=None).build(stored)
             batches = self._batches(source, bool(cache))
             batches = one_hot.checked(batches, self.padding.one_hot)
@@ -247,6 +262,21 @@ class _Recipe:
         trial = self._finished(trial, source)
         once, twice = batching.measure(trial), batching.measure(trial)
         return all(np.array_equal(once[path], twice[path]) for path in once)
+
+
+def _check_cache_key(cache_key: object, cache: object) -> None:
+    if cache_key is None:
+        return
+    if not isinstance(cache_key, str) or not cache_key:
+        raise SafeLayersError(
+            f"pipeline got cache_key={cache_key!r}. Pass a name for what `load` does, such as "
+            'cache_key="v1", and change it whenever `load` changes.'
+        )
+    if not isinstance(cache, str | os.PathLike) or not cache:
+        raise SafeLayersError(
+            f"pipeline got cache_key={cache_key!r} with cache={cache!r}, but only a folder can be "
+            'reused by a later run. Pass one, as in cache="cache", or leave out cache_key.'
+        )
 
 
 def _check_arguments(

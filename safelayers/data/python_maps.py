@@ -62,10 +62,6 @@ class _Mapper:
         self.specs: dict[Path, Any] = {}
         self._plain: dict[Path, tuple[np.dtype[Any], tuple[int | None, ...]]] = {}
 
-    def __getstate__(self) -> Any:
-        """All that decides the results, for a cache to compare."""
-        return self._fn, self._many, repr(self._spec), repr(self.specs)
-
     def learn(self, elements: Any, shapes: Any) -> None:
         with dataset_assertions.our_errors():
             for row, element in elements:
@@ -230,4 +226,4 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
         return cut_rows(result, dict(zip(mapper.specs, shapes, strict=True))) if many else result
 
     example = structures.mapped(lambda _, x: x[:1] if many else x, mapper.example)
-    return sources.MappedDataset(sources.Mapped(source, mapper, call, example, many))
+    return sources.MappedDataset(sources.Mapped(source, call, example, many))

@@ -2,17 +2,21 @@
 
 import array
 import math
+import tempfile
 import threading
 import weakref
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 import tensorflow as tf
 
+from safelayers.data.columns import EMPTY
 from safelayers.data.elements import each
 from safelayers.errors import SafeLayersError
+from safelayers.inputs import dataset_assertions
+
+_CHUNK = 16  # This many samples go to Python at a time.
 
 
 class Layout:
@@ -37,7 +41,7 @@ class Layout:
         return each(samples, encode).batch(chunk)
 
     def shaped(self, chunk: Sequence[Any]) -> tuple[Any, ...]:
-        """Arrays that `Records.read` gave, as tensors of known shape."""
+        """Arrays that `SampleFile.read` gave, as tensors of known shape."""
         parts = zip(chunk, self.stored, strict=True)
         return tuple(tf.ensure_shape(x, [None, *spec.shape]) for x, spec in parts)
 
@@ -50,21 +54,15 @@ class Layout:
         return tf.nest.pack_sequence_as(self._spec, parts, expand_composites=True)
 
 
-def _pieces(chunk: Sequence[np.ndarray], row: int) -> list[Any]:
+def row_bytes(chunk: Sequence[np.ndarray], row: int) -> list[bytes | np.ndarray]:
+    """Return the bytes of each part of one sample in an encoded chunk."""
     return [
         x[row] if x.dtype == object else np.ascontiguousarray(x[row : row + 1]).ravel().view("B")
         for x in chunk
     ]
 
 
-def checksum(chunk: Sequence[np.ndarray], row: int) -> int:
-    value = 0
-    for piece in _pieces(chunk, row):
-        value = zlib.crc32(piece, value)
-    return value
-
-
-class Records:
+class SampleFile:
     """An open file of samples. `offsets` are where each part of each sample starts, and the end.
 
     While it is open, it does not matter whether the file is replaced or deleted.
@@ -76,13 +74,32 @@ class Records:
         self._reading = threading.Lock()
         weakref.finalize(self, file.close)
 
+    @classmethod
+    def temporary(cls, layout: Layout, folder: str | None = None) -> "SampleFile":
+        """Create a file with no name, whose space is freed when it is closed."""
+        return cls(tempfile.TemporaryFile(dir=folder), layout)
+
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // len(self.layout.stored)
 
     def write(self, chunk: Sequence[np.ndarray]) -> None:
         for row in range(len(chunk[0])):
-            for piece in _pieces(chunk, row):
+            for piece in row_bytes(chunk, row):
                 self.offsets.append(self.offsets[-1] + self.file.write(piece))
+
+    def write_dataset(self, samples: tf.data.Dataset) -> Iterator[Sequence[np.ndarray]]:
+        """Write all the samples, and yield each encoded chunk once it is written."""
+        with dataset_assertions.our_errors():
+            for chunk in self.layout.encoded(samples, _CHUNK).prefetch(1).as_numpy_iterator():
+                self.write(chunk)
+                yield chunk
+        if not len(self):
+            raise SafeLayersError(EMPTY)
+
+    def fill(self, samples: tf.data.Dataset) -> None:
+        """Write all the samples."""
+        for _ in self.write_dataset(samples):
+            pass
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         specs, file = self.layout.stored, self.file

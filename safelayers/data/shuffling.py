@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import shutil
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import tensorflow as tf
 
 from safelayers.data import chains
 from safelayers.data.elements import each, first, size_of
-from safelayers.data.sample_files import Layout, Records
+from safelayers.data.sample_files import Layout, SampleFile
 from safelayers.errors import SafeLayersError
+from safelayers.frameworks import datasets
 from safelayers.inputs import dataset_assertions
 from safelayers.inputs.dataset_inspection import OUR_OWN, python_functions
 
@@ -22,7 +24,6 @@ _LEAST_SAMPLES = 128  # and so many may wait, whatever their size
 _ENOUGH_RUNS = 128  # a buffer that holds so many runs, taken at random, mixes them well
 _SPOOL_BYTES, _SPOOL_SAMPLES = 16 * 2**30, 10**7
 _SPOOL_SAMPLES_FROM_PYTHON = 10**6  # it is slower, and a generator may well have no end
-_OPEN_PASSES = 3
 _OR_BUFFER = "If it already comes in a random order, say so: pipeline(..., shuffle_buffer=1000)."
 
 
@@ -72,7 +73,7 @@ class Shuffler:
             return keys.shuffle(self.buffer, self.seed)
         if chains.is_endless(keys):
             return self._endless(keys)
-        return self.whole(keys) if fits(keys) else _Spool().shuffled(keys, self.seed)
+        return self.whole(keys) if fits(keys) else _DiskShuffle().shuffled(keys, self.seed)
 
     def runs(self, keys: Any) -> Any:
         """Likewise, if the samples of each row come together, and the rows in a random order."""
@@ -102,38 +103,48 @@ def _at_most(count: int, dataset: Any) -> bool:
         return not list(dataset.skip(count).take(1))
 
 
-class _Spool:
-    """Each pass goes into a temporary file, and comes back out in a random order.
+@dataclasses.dataclass
+class _Pass:
+    """The temporary file of one iterator, and the number of bytes to which it may grow."""
 
-    It is written anew each time, since a stream need not give the same samples twice.
+    samples: SampleFile
+    max_bytes: int
+
+
+class _DiskShuffle:
+    """Writes each pass over a stream to a temporary file, and reads it back in a random order.
+
+    Every iterator has a file of its own, since a stream need not give the same samples twice. The
+    file is closed when the pass ends or TensorFlow destroys the iterator, and at no other time.
     """
 
     def __init__(self) -> None:
-        self._passes: dict[int, tuple[Records, int]] = {}
-        self._tickets = itertools.count()
+        self._passes: dict[int, _Pass] = {}
+        self._pass_ids = itertools.count()
 
-    def shuffled(self, keys: Any, seed: int | None) -> Any:
+    def shuffled(self, keys: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
         layout = self._layout = Layout(keys.element_spec)
         size = chunk_size(first(keys))
-        self._most = _SPOOL_SAMPLES_FROM_PYTHON if python_functions(keys) else _SPOOL_SAMPLES
+        self._max_samples = _SPOOL_SAMPLES_FROM_PYTHON if python_functions(keys) else _SPOOL_SAMPLES
 
-        def call(function: Any, inputs: Any, dtypes: Any) -> Any:
-            message, *outputs = tf.numpy_function(
-                function, inputs, [tf.string, *dtypes], name=OUR_OWN
+        def call(function: Callable[..., Any], inputs: list[tf.Tensor], dtypes: Any) -> Any:
+            return tf.numpy_function(function, inputs, dtypes, name=OUR_OWN)
+
+        def begin(pass_seed: tf.Tensor) -> tf.data.Dataset:
+            pass_ids = datasets.repeat_while_open(
+                lambda: tf.reshape(call(self._open, [], tf.int64), ()),
+                lambda pass_id: call(self._close, [pass_id], tf.int64),
             )
+            return pass_ids.map(lambda pass_id: (pass_id, pass_seed))
+
+        def write(state: tuple[tf.Tensor, ...], chunk: tuple[tf.Tensor, ...]) -> Any:
+            message, order = call(self._write, [*state, *chunk], [tf.string, tf.int64])
             dataset_assertions.require_empty(message)
-            return outputs
+            return state[0], tf.reshape(order, [-1])
 
-        def begin(number: Any) -> Any:
-            ticket = tf.reshape(call(self._begin, [], [tf.int64])[0], ())
-            return tf.data.Dataset.from_tensors((ticket, number)).repeat()
-
-        def write(state: Any, chunk: Any) -> Any:
-            return state[0], tf.reshape(call(self._write, [*state, *chunk], [tf.int64])[0], [-1])
-
-        def serve(ticket: Any, order: Any) -> Any:
-            def read(rows: Any) -> Any:
-                return layout.shaped(call(self._read, [ticket, rows, order[-1]], layout.dtypes))
+        def serve(pass_id: tf.Tensor, order: tf.Tensor) -> tf.data.Dataset:
+            def read(rows: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                return layout.shaped(call(self._read, [pass_id, rows, order[-1]], layout.dtypes))
 
             return tf.data.Dataset.from_tensor_slices(order).batch(size).map(read)
 
@@ -143,45 +154,43 @@ class _Spool:
         orders = tf.data.Dataset.zip(passes.flat_map(begin), chunks.prefetch(2)).map(write)
         return each(orders.flat_map(serve).prefetch(2).unbatch(), layout.decoded)
 
-    def _begin(self) -> list[Any]:
-        ticket = next(self._tickets)
-        self._passes.pop(ticket - _OPEN_PASSES, None)  # one that was given up half way
-        room = min(shutil.disk_usage(tempfile.gettempdir()).free // 2, _SPOOL_BYTES)
-        self._passes[ticket] = Records(tempfile.TemporaryFile(), self._layout), room  # noqa: SIM115
-        return ["", np.int64(ticket)]
+    def _open(self) -> np.int64:
+        pass_id = next(self._pass_ids)
+        max_bytes = min(shutil.disk_usage(tempfile.gettempdir()).free // 2, _SPOOL_BYTES)
+        self._passes[pass_id] = _Pass(SampleFile.temporary(self._layout), max_bytes)
+        return np.int64(pass_id)
 
-    def _write(self, ticket: Any, number: Any, *chunk: np.ndarray) -> list[Any]:
-        """No rows, until an empty chunk ends the pass. Then all of them, shuffled."""
-        nothing = np.zeros(0, "int64")
-        if int(ticket) not in self._passes:
-            return [_TOO_MANY, nothing]
-        records, room = self._passes[int(ticket)]
-        if not len(chunk[0]):
-            return ["", np.random.default_rng(int(number) % 2**63).permutation(len(records))]
-        records.write(chunk)
-        if records.offsets[-1] <= room and len(records) <= self._most:
-            return ["", nothing]
-        del self._passes[int(ticket)]
+    def _close(self, pass_id: np.int64) -> np.int64:
+        if (closed := self._passes.pop(int(pass_id), None)) is not None:
+            closed.samples.file.close()
+        return pass_id
+
+    def _write(
+        self, pass_id: np.int64, seed: np.int64, *chunk: np.ndarray
+    ) -> tuple[str, np.ndarray]:
+        """Store a chunk, and return an error message or "", and the row numbers to read.
+
+        There are no rows until an empty chunk ends the pass. Then all come, in a random order.
+        """
+        current, no_rows = self._passes[int(pass_id)], np.zeros(0, "int64")
+        samples = current.samples
+        if not samples.file.closed:
+            if not len(chunk[0]):
+                return "", np.random.default_rng(int(seed) % 2**63).permutation(len(samples))
+            samples.write(chunk)
+            if samples.offsets[-1] <= current.max_bytes and len(samples) <= self._max_samples:
+                return "", no_rows
+            samples.file.close()
         message = (
             f"pipeline cannot shuffle this source: it can only be read from its start, and after "
-            f"{len(records)} samples it has outgrown a temporary file ({room / 2**30:.3g} GB, or "
-            f"{self._most} samples). Pass its file names with `load`, or cache=folder. "
+            f"{len(samples)} samples it has outgrown a temporary file "
+            f"({current.max_bytes / 2**30:.3g} GB, or {self._max_samples} samples). Pass its file "
+            "names with `load`, or cache=folder. "
         )
-        return [message + _OR_BUFFER, nothing]
+        return message + _OR_BUFFER, no_rows
 
-    def _read(self, ticket: Any, rows: np.ndarray, last: Any) -> list[Any]:
-        if int(ticket) not in self._passes:
-            return [
-                _TOO_MANY,
-                *(np.zeros(0, dtype.as_numpy_dtype) for dtype in self._layout.dtypes),
-            ]
-        chunk = self._passes[int(ticket)][0].read(rows)
-        if rows[-1] == last:
-            del self._passes[int(ticket)]
-        return ["", *chunk]
-
-
-_TOO_MANY = (
-    f"This pipeline is shuffled through a temporary file, and serves at most {_OPEN_PASSES} "
-    "iterators at a time. Make one pipeline for each, or pass cache=folder."
-)
+    def _read(self, pass_id: np.int64, rows: np.ndarray, last_row: np.int64) -> list[np.ndarray]:
+        chunk = self._passes[int(pass_id)].samples.read(rows)
+        if rows[-1] == last_row:
+            self._close(pass_id)
+        return chunk

@@ -1,5 +1,6 @@
 """Arrays and datasets behind one face: light keys to shuffle, and each key's sample."""
 
+import copy
 import functools
 import itertools
 import os
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from safelayers.data import chains, columns, shuffling, storage
 from safelayers.data.elements import each, first, size_of, whole
-from safelayers.data.sample_files import Records
+from safelayers.data.sample_files import SampleFile
 from safelayers.data.shuffling import Shuffler
 from safelayers.inputs import structures
 from safelayers.inputs.dataset_assertions import WithOurErrors
@@ -27,14 +28,6 @@ class Source:
     is_batched = False  # whether what it takes for samples are batches
 
     def keys(self, shuffler: Shuffler | None = None) -> Any:
-        raise NotImplementedError
-
-    def first_key(self) -> Any:
-        """A dataset of that key alone, with no work done ahead for others."""
-        return self.keys().take(1)
-
-    def ingredients(self) -> list[Any]:
-        """What the samples are made of: digests, datasets and functions, the data first."""
         raise NotImplementedError
 
     def row(self, key: Any) -> Any:
@@ -57,11 +50,11 @@ class Arrays(Source):
     def __init__(self, source: Any) -> None:
         self.source, self.count = columns.counted(source)
         with tf.device("CPU"):
-            self._columns = columns.each_column(storage.stored, self.source)
+            self.columns = columns.each_column(storage.stored, self.source)
         self.sample_buffer = self.count
         self.uneven = {
             path: column.shapes
-            for path, column in structures.leaves(self._columns)
+            for path, column in structures.leaves(self.columns)
             if isinstance(column, storage.Uneven)
         }
 
@@ -69,15 +62,11 @@ class Arrays(Source):
         rows = tf.data.Dataset.range(self.count)
         return rows if shuffler is None else shuffler.whole(rows)
 
-    def ingredients(self) -> list[Any]:
-        found = [(path, column.digest()) for path, column in structures.leaves(self._columns)]
-        return [repr(found).encode()]
-
     def row(self, key: Any) -> Any:
         return key
 
     def sample(self, key: Any) -> Any:
-        return structures.mapped(lambda _, column: column[key], self._columns)
+        return structures.mapped(lambda _, column: column[key], self.columns)
 
     def samples(self, shuffler: Shuffler | None, chunk: int, calls: int) -> Any:
         if self.uneven:
@@ -97,9 +86,6 @@ class Elements(Source):
         self.count = tf.data.INFINITE_CARDINALITY if endless else int(dataset.cardinality())
         self.sample_buffer = shuffling.buffer_size(first(dataset))
         self.is_batched = chains.is_batched(dataset)
-
-    def ingredients(self) -> list[Any]:
-        return [self._dataset]
 
     def keys(self, shuffler: Shuffler | None = None) -> Any:
         keys, steps = self._shuffled(shuffler)
@@ -153,70 +139,66 @@ def _replayed(dataset: Any, step: chains.Step, numbered: bool = True) -> Any:
 class Stored(Source):
     """Samples in a file. Its keys are read a chunk at a time."""
 
-    def __init__(self, records: Records) -> None:
-        self._records, self.count = records, len(records)
+    def __init__(self, file: SampleFile) -> None:
+        self._file, self.count = file, len(file)
         example = first(self._samples(self._chunks(None, 1)))
         self.sample_buffer = shuffling.buffer_size(example)
         self._chunk = shuffling.chunk_size(example)
 
     def _chunks(self, shuffler: Shuffler | None, size: int) -> Any:
-        records, rows = self._records, tf.data.Dataset.range(self.count)
+        file, rows = self._file, tf.data.Dataset.range(self.count)
 
         def read(rows: Any) -> Any:
-            layout = records.layout
-            return layout.shaped(
-                tf.numpy_function(records.read, [rows], layout.dtypes, name=OUR_OWN)
-            )
+            layout = file.layout
+            return layout.shaped(tf.numpy_function(file.read, [rows], layout.dtypes, name=OUR_OWN))
 
         return (rows if shuffler is None else shuffler.whole(rows)).batch(size).map(read)
 
     def _samples(self, chunks: Any) -> Any:
-        return each(chunks.unbatch(), self._records.layout.decoded)
+        return each(chunks.unbatch(), self._file.layout.decoded)
 
     def keys(self, shuffler: Shuffler | None = None) -> Any:
         return self._samples(self._chunks(shuffler, self._chunk).prefetch(2)).enumerate()
 
     def batches(self, shuffler: Shuffler | None, size: int) -> Any:
-        layout = self._records.layout
+        layout = self._file.layout
         return each(self._chunks(shuffler, size), layout.decoded) if layout.is_dense else None
 
 
 class Mapped(Source):
     """What `py_map` makes of a source. It shuffles that source, and so before it loads.
 
-    `call(row, sample)` runs `function`. It gives a sample like `example`, or with `many` a dataset.
+    `call(row, sample)` runs the user's function. It gives a sample like `example`, or with `many`
+    a dataset of them.
     """
 
     def __init__(
         self,
         inner: Source,
-        function: Any,
         call: Callable[[Any, Any], Any],
         example: Any,
         many: bool,
     ) -> None:
-        self._inner, self._function, self._call, self._many = inner, function, call, many
+        self.inner, self._call, self._many = inner, call, many
         self.count = tf.data.UNKNOWN_CARDINALITY if many and inner.count > 0 else inner.count
         self.sample_buffer = shuffling.buffer_size(example)
         has_axes = all(x.ndim for _, x in structures.leaves(example))
         self.is_batched = inner.is_batched and has_axes and not many
 
-    def ingredients(self) -> list[Any]:
-        return [*self._inner.ingredients(), self._function]
+    def with_inner(self, inner: Source) -> "Mapped":
+        """Return the same map over another source, whose samples have the same spec."""
+        mapped = copy.copy(self)
+        mapped.inner = inner
+        return mapped
 
     def _result(self, key: Any) -> Any:
-        return self._call(self._inner.row(key), self._inner.sample(key))
-
-    def first_key(self) -> Any:
-        if self._many:
-            return super().first_key()
-        return each(self._inner.first_key(), lambda key: (self._inner.row(key), self._result(key)))
+        return self._call(self.inner.row(key), self.inner.sample(key))
 
     def keys(self, shuffler: Shuffler | None = None) -> Any:
         def spread(row: Any, samples: Any) -> Any:
             return tf.data.Dataset.zip(tf.data.Dataset.from_tensors(row).repeat(), samples)
 
-        inner = self._inner
+        inner = self.inner
         keys = each(
             inner.keys(shuffler), lambda key: (inner.row(key), self._result(key)), 2 * CORES
         )
@@ -228,7 +210,7 @@ class Mapped(Source):
     def samples(self, shuffler: Shuffler | None, chunk: int, calls: int) -> Any:
         if self._many:
             return super().samples(shuffler, chunk, calls)
-        return each(self._inner.keys(shuffler), self._result, 2 * CORES)
+        return each(self.inner.keys(shuffler), self._result, 2 * CORES)
 
 
 class MappedDataset(WithOurErrors):

@@ -47,13 +47,13 @@ def _digest(values: Any) -> bytes:
 
 class Dense:
     def __init__(self, values: Any) -> None:
-        self._values = tf.constant(values)
+        self.values = tf.constant(values)
 
     def digest(self) -> bytes:
-        return _digest(self._values)
+        return _digest(self.values)
 
     def __getitem__(self, rows: Any) -> Any:
-        return tf.gather(self._values, rows)
+        return tf.gather(self.values, rows)
 
 
 class Uneven:
@@ -62,18 +62,18 @@ class Uneven:
     def __init__(self, rows: list[np.ndarray]) -> None:
         self.shapes = np.array([row.shape for row in rows])
         sizes = self.shapes.prod(axis=1)
-        self._values = tf.constant(np.concatenate([row.ravel() for row in rows if row.size]))
+        self.values = tf.constant(np.concatenate([row.ravel() for row in rows if row.size]))
         self._starts = tf.constant((sizes.cumsum() - sizes)[:, None])
         self._sizes = tf.constant(sizes[:, None])
         self._shapes = tf.constant(self.shapes)
         self._known = [int(n[0]) if (n == n[0]).all() else None for n in self.shapes.T]
 
     def digest(self) -> bytes:
-        return _digest(self._values) + _digest(self._shapes)
+        return _digest(self.values) + _digest(self._shapes)
 
     def __getitem__(self, row: Any) -> Any:
         start, size, shape = (tf.gather(x, row) for x in (self._starts, self._sizes, self._shapes))
-        values = tf.reshape(tf.slice(self._values, start, size), shape)
+        values = tf.reshape(tf.slice(self.values, start, size), shape)
         values.set_shape(self._known)
         return values
 

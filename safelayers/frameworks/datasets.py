@@ -1,17 +1,14 @@
 """What we need of `tf.data` and it does not offer in public. Importing this imports TensorFlow."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core.function_wrappers import FunctionScope
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.data.ops import dataset_ops, iterator_ops
+from tensorflow.python.data.ops import dataset_ops, from_generator_op, iterator_ops
 from tensorflow.python.data.util import structure
-from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.ops.script_ops import EagerFunc, _py_funcs
+from tensorflow.python.framework import op_callbacks
 
 from safelayers.frameworks.config import exempt_from_autograph
 
@@ -59,13 +56,6 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.convert(recursive=True, user_requested=False)(function)
 
 
-def is_autographs(x: Any) -> bool:
-    """Whether `x` is scaffolding that autograph puts in the closure of a converted function."""
-    return isinstance(x, FunctionScope) or (
-        inspect.ismodule(x) and vars(x).get("FunctionScope") is FunctionScope
-    )
-
-
 @contextlib.contextmanager
 def replacing_operations(replace: Callable[[Any], Any]) -> Iterator[None]:
     """Have `replace(operation)` give other outputs, or None, for each one of the current graph."""
@@ -81,30 +71,14 @@ def replacing_operations(replace: Callable[[Any], Any]) -> Iterator[None]:
         op_callbacks.remove_op_callback(callback)
 
 
-def is_stateless(operation: str) -> bool:
-    """A serialized graph does not say which of its operations have state."""
-    known = op_def_registry.get(operation)
-    return known is not None and not known.is_stateful
+def repeat_while_open(
+    acquire: Callable[[], tf.Tensor], release: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.data.Dataset:
+    """Return a dataset that repeats the int64 scalar which `acquire` gives each of its iterators.
 
-
-def token_for(function: Callable[..., Any]) -> bytes:
-    """What a PyFunc in a serialized graph calls this function by. It is held only weakly."""
-    return _py_funcs.insert(function).encode()
-
-
-def users_function(token: str) -> Any:
-    """The user's own function or generator behind a Python operation."""
-    function = _py_funcs._funcs[token]
-    function = function._func if isinstance(function, EagerFunc) else function
-    function = _held_by_tensorflow(function, "func", function)
-    state = _held_by_tensorflow(function, "generator_state", getattr(function, "__self__", None))
-    return state._generator if isinstance(state, tf.data.Dataset._GeneratorState) else function
-
-
-def _held_by_tensorflow(function: Any, name: str, default: Any) -> Any:
-    """What one of TensorFlow's own wrappers has in its closure under this name."""
-    if inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(
-        "tensorflow."
-    ):
-        return inspect.getclosurevars(function).nonlocals.get(name, default)
-    return default
+    TensorFlow calls `release` on that scalar when it destroys the iterator, finished or not.
+    `from_generator` does the same in public, but its Python calls would pass for the user's.
+    """
+    return from_generator_op._GeneratorDataset(
+        tf.constant(0), lambda _: acquire(), tf.identity, release, tf.TensorSpec((), tf.int64)
+    )

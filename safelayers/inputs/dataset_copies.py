@@ -8,7 +8,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.inputs.dataset_assertions import WithOurErrors
 
 
-def graph_of(dataset: Any) -> Any:
+def _graph_of(dataset: Any) -> Any:
     """The dataset's graph, with the values of its variables. Beyond 2 GB it comes back empty."""
     serialized = tf.raw_ops.DatasetToGraphV2(
         input_dataset=tf.data.experimental.to_variant(dataset),
@@ -17,12 +17,12 @@ def graph_of(dataset: Any) -> Any:
     return tf.compat.v1.GraphDef.FromString(serialized.numpy())
 
 
-def from_graph(graph: Any, original: Any, *functions: Any) -> Any:
-    """The dataset of an edited graph. TensorFlow holds Python functions only weakly."""
+def _from_graph(graph: tf.compat.v1.GraphDef, original: tf.data.Dataset) -> tf.data.Dataset:
+    """Build the dataset that a graph describes."""
     with tf.device("CPU"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     copy = tf.data.experimental.from_variant(variant, original.element_spec)
-    copy.kept_alive = original, functions
+    copy.kept_alive = original  # TensorFlow holds the graph's Python functions only weakly.
     return WithOurErrors(copy)
 
 
@@ -38,7 +38,7 @@ def detached(dataset: Any, whole: bool = False) -> Any:
     """
     if has_miniature(dataset) and not whole:
         dataset = dataset.miniature()
-    graph = graph_of(dataset)
+    graph = _graph_of(dataset)
     if not graph.node:
         raise SafeLayersError(
             "ImageSummary cannot copy this dataset, which holds over 2 GB of arrays, and reading "
@@ -57,4 +57,4 @@ def detached(dataset: Any, whole: bool = False) -> Any:
             del node.input[1:]
             node.ClearField("attr")
             node.attr["T"].type = tf.variant.as_datatype_enum
-    return from_graph(graph, dataset)
+    return _from_graph(graph, dataset)

@@ -1,5 +1,7 @@
 """Sorted sources far larger than the buffer, which is cut down to 128 samples here."""
 
+import tempfile
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,38 @@ def test_each_epoch_is_mixed_whole_and_anew(kind, cache):
     assert_mixed(first)
     assert_mixed(second)
     assert first[0].tolist() != second[0].tolist()
+
+
+@pytest.fixture
+def temporary_files(monkeypatch):
+    files, create = [], tempfile.TemporaryFile
+
+    def recorded(*args, **kwargs):
+        files.append(create(*args, **kwargs))
+        return files[-1]
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", recorded)
+    return files
+
+
+@pytest.mark.parametrize("source", [generated, lines])
+def test_abandoned_iterators_leave_a_running_epoch_alone_and_keep_no_file(source, temporary_files):
+    dataset = pipeline(source(), 4, True)
+    epoch = iter(dataset)
+    seen = [next(epoch)]
+    for _ in range(6):
+        next(iter(dataset))
+        assert sum(not file.closed for file in temporary_files) <= 1
+    assert sorted(np.concatenate([*seen, *epoch])) == list(IDS)
+    assert len(temporary_files) >= 7
+    assert all(file.closed for file in temporary_files)
+
+
+def test_many_iterators_at_once_each_give_a_whole_epoch():
+    dataset = pipeline(lines(), 10, True)
+    steps = list(zip(*(iter(dataset) for _ in range(6)), strict=True))
+    for epoch in zip(*steps, strict=True):
+        assert sorted(np.concatenate(epoch)) == list(IDS)
 
 
 def test_a_seed_repeats_the_order_of_a_stream():

@@ -1,7 +1,6 @@
 """Each private name of `tf.data` that we stand on. A release that moves one fails here."""
 
 import contextlib
-import inspect
 
 import pytest
 
@@ -85,36 +84,25 @@ def test_the_python_function_behind_an_operation():
 
     for wrap in tf.numpy_function, tf.py_function:
         step = rows.map(lambda x, wrap=wrap: wrap(own, [x], tf.int64))
-        assert list(map(datasets.users_function, tokens(step))) == [own]
-    assert steps.python_functions()[datasets.token_for(own).decode()] is own
-    before = set(steps.python_functions())
-    step = Dataset.from_generator(own, output_signature=rows.element_spec)
-    assert own in map(datasets.users_function, set(steps.python_functions()) - before)
-
-
-def test_which_operations_have_state():
-    found = map(datasets.is_stateless, ["AddV2", "RandomUniform", "NoSuchThing"])
-    assert list(found) == [True, False, False]
+        assert [token in steps.python_functions() for token in tokens(step)] == [True]
 
 
 def sign(x):
-    def closure():
-        return abs(x)
-
-    return 1 if x > 0 else -1, closure
+    return 1 if x > 0 else -1
 
 
-def test_autograph_converts_a_function_and_leaves_scaffolding_in_its_closures():
-    held = {}
+def test_autograph_converts_a_function():
+    convert = tf.autograph.experimental.do_not_convert(lambda x: datasets.converted(sign)(x))
+    assert list(rows.take(2).map(convert)) == [-1, 1]
 
-    def run(x):
-        found, closure = datasets.converted(sign)(x)
-        held.update(inspect.getclosurevars(closure).nonlocals)
-        return found
 
-    assert list(rows.take(2).map(run)) == [-1, 1]
-    assert {name for name, x in held.items() if not datasets.is_autographs(x)} == {"x"}
-    assert len(held) > 1
+def test_an_iterator_releases_what_it_acquired_when_it_is_destroyed():
+    released = tf.Variable(0, dtype="int64")
+    repeated = datasets.repeat_while_open(lambda: tf.constant(7, "int64"), released.assign_add)
+    iterator = iter(repeated)
+    assert [next(iterator), next(iterator), released.numpy()] == [7, 7, 0]
+    del iterator
+    assert released.numpy() == 7
 
 
 def test_an_operation_is_replaced():
