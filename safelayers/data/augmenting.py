@@ -14,13 +14,13 @@ from safelayers.data.chains import variables_of_map
 from safelayers.data.draws import fresh_draws
 from safelayers.data.loading import traced
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, setting
-from safelayers.images import image_layers, pixel_range
+from safelayers.frameworks import keras
+from safelayers.images import image_layers, pipeline_samples
 from safelayers.images.targets import as_keys
 from safelayers.inputs import stream_state, structures
 from safelayers.layers.augment import Augment, flattened
 
-_SURVEYED = 1024  # samples among which to look for one that is not dark
+_BRIGHTNESS_SAMPLES = 1024  # The search for a bright image looks at this many samples.
 
 
 def _as_function(augment: Any) -> Any:
@@ -77,7 +77,7 @@ class Augmenter:
 
     def __init__(self, augment: Any, seed: int | None) -> None:
         self.function = _as_function(augment)
-        self._survey = pixel_range.Survey()
+        self._brightness = pipeline_samples.DatasetBrightness()
         self.numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
 
     def augment(self, sample: Any, number: Any) -> Any:
@@ -89,8 +89,9 @@ class Augmenter:
         seeds = (pair + tf.constant([0, call]) for call in itertools.count(1))
         with (
             fresh_draws(pair),
-            setting(image_layers.sample_seeds, seeds),
-            setting(pixel_range.survey, self._survey),
+            pipeline_samples.attached_to_graph(
+                pipeline_samples.PipelineSample(seeds, self._brightness)
+            ),
             _no_draws_in_python(function),
         ):
             return traced(function, "augment", sample, **options)
@@ -99,7 +100,7 @@ class Augmenter:
         """`others` gives the same samples once more, should an Augment ask about their range."""
         seeded = tf.data.Dataset.zip(samples, self.numbers)
         parallel = seeded.map(self.augment, calls)
-        if self._survey.matters and others is not None and self._are_dark(others()):
+        if self._brightness.is_needed and others is not None and self._are_dark(others()):
             parallel = seeded.map(self.augment, calls)
         # Twin layers, one for the image and one for its mask, agree only one sample at a time.
         return seeded.map(self.augment) if _maps_twin_generators(parallel) else parallel
@@ -107,11 +108,13 @@ class Augmenter:
     @property
     def reads_ranges(self) -> bool:
         """Whether an Augment that was traced needs to know the dataset's range."""
-        return self._survey.matters
+        return self._brightness.is_needed
 
     def _are_dark(self, samples: Any) -> bool:
         """Whether no image is bright as it reaches the Augment. A bright one ends the search."""
-        self._survey.is_dark = None
-        trial = tf.data.Dataset.zip(samples, tf.data.Dataset.range(_SURVEYED)).map(self.augment)
-        self._survey.is_dark = not list(trial.ignore_errors().take(1))
-        return self._survey.is_dark
+        self._brightness.is_dark = None
+        trial = tf.data.Dataset.zip(samples, tf.data.Dataset.range(_BRIGHTNESS_SAMPLES)).map(
+            self.augment
+        )
+        self._brightness.is_dark = not list(trial.ignore_errors().take(1))
+        return self._brightness.is_dark

@@ -85,19 +85,19 @@ def _no_mixing(function: Any, role: str) -> Iterator[None]:
 
 def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any) -> Any:
     """Call a user's function as `Dataset.map` would. A list that it returns becomes a tuple."""
-    try:
-        with _no_mixing(function, role), _built_outside(function):
-            result = datasets.converted(function)(*structures.arguments(sample), **options)
-    except SafeLayersError:
-        raise
-    except Exception as error:
-        given = structures.mapped(lambda _, x: f"{x.dtype.name} {x.shape}", sample)
-        raise SafeLayersError(
-            f"`{role}` failed on a symbolic sample: {dataset_assertions.cause(error)}\n"
-            "Like a function for "
-            f"Dataset.map, it gets tensors, here {given}, with a tuple unpacked. For NumPy, PIL "
-            "or OpenCV code, use safelayers.data.py_map."
-        ) from error
+    converted, arguments = datasets.converted(function), structures.arguments(sample)
+    with _no_mixing(function, role), _built_outside(function):
+        try:
+            result = converted(*arguments, **options)
+        except SafeLayersError:
+            raise
+        except Exception as error:  # The user's function may raise anything.
+            given = structures.mapped(lambda _, x: f"{x.dtype.name} {x.shape}", sample)
+            raise SafeLayersError(
+                f"`{role}` failed on a symbolic sample: {dataset_assertions.cause(error)}\n"
+                f"Like a function for Dataset.map, it gets tensors, here {given}, with a tuple "
+                "unpacked. For NumPy, PIL or OpenCV code, use safelayers.data.py_map."
+            ) from error
     if result is None:
         raise SafeLayersError(f"`{role}` returned None. It must return the sample.")
     return tuple(result) if isinstance(result, list) else result

@@ -1,6 +1,6 @@
 """Plain Python functions as maps over a dataset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -130,18 +130,26 @@ class _Mapper:
 
     def _result(self, row: Any, flat: Any) -> Any:
         values = map(for_python, flat)
+        if self._takes_flat:
+            arguments = tuple(values)
+        else:
+            arguments = structures.arguments(structures.mapped(lambda *_: next(values), self._spec))
         try:
-            if self._takes_flat:
-                result = self._fn(*values)
-            else:
-                sample = structures.mapped(lambda *_: next(values), self._spec)
-                result = self._fn(*structures.arguments(sample))
-            if self._is_as_expected(result):
-                return _Checked(result if type(result) is tuple else [result])
+            result = self._fn(*arguments)
+            if self._many and isinstance(result, Iterator):
+                result = list(result)  # A generator runs the user's code only now.
+        except Exception as error:  # The user's function may raise anything.
+            raise self._failure(row, flat, error) from error
+        if self._is_as_expected(result):
+            return _Checked(result if type(result) is tuple else [result])
+        try:
             return stacked(result) if self._many else as_arrays(result)
-        except Exception as error:
-            problem = f"{type(error).__name__}: {error}. Mend the function or that sample."
-            raise self._error(row, flat, problem) from error
+        except (TypeError, ValueError) as error:  # The result cannot be made into arrays.
+            raise self._failure(row, flat, error) from error
+
+    def _failure(self, row: Any, flat: Any, error: Exception) -> SafeLayersError:
+        problem = f"{type(error).__name__}: {error}. Mend the function or that sample."
+        return self._error(row, flat, problem)
 
     def _conformed(self, row: Any, flat: Any, result: Any) -> list[np.ndarray]:
         arrays = dict(structures.leaves(result))

@@ -1,6 +1,5 @@
 """Values on their way into a Python function, and its results on their way back."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -69,8 +68,8 @@ def row_shapes(rows: np.ndarray) -> np.ndarray:
 
 
 def stacked(rows: Any) -> Any:
-    """With `many`, a list or a generator gives its rows one by one."""
-    if not isinstance(rows, list | Iterator):
+    """Convert the result of a function with `many=True`, in which a list holds single rows."""
+    if not isinstance(rows, list):
         return as_arrays(rows)
     rows = [as_arrays(row) for row in rows]
     return tf.nest.map_structure(_stack, *rows) if rows else None

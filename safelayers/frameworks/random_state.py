@@ -27,11 +27,6 @@ def next_seed(stream: Any) -> Tensor:
     return stream._random_generator.make_seed_for_stateless_op() if LEGACY else stream.next()
 
 
-def tensorflows(stream: Any) -> Any:
-    """The `tf.random.Generator` behind a stream of tf_keras's, else None."""
-    return stream._random_generator._generator if LEGACY else None
-
-
 def as_seed(pair: Tensor) -> Tensor:
     """Two integers, in the dtype that the framework's random functions take."""
     return ops.cast(pair, "uint32") if FRAMEWORK == "jax" and ops.is_tensor(pair) else pair

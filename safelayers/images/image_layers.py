@@ -4,13 +4,11 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import keras as keras3
 
 from safelayers.frameworks import (
-    Layer,
     Tensor,
     internals,
     keras,
@@ -19,12 +17,11 @@ from safelayers.frameworks import (
     preprocessing,
     random_state,
 )
+from safelayers.frameworks.counters import LayerWithCounters
 from safelayers.frameworks.introspection import layers_in
 from safelayers.frameworks.preprocessing import comes_from, in_tf_data
+from safelayers.images import pipeline_samples
 from safelayers.images.randomness import all_overridden, overridden, seeded
-
-# Seeds of the sample for which `pipeline` is tracing `augment`, one for each call of an Augment.
-sample_seeds: ContextVar[Iterator[Tensor] | None] = ContextVar("sample_seeds", default=None)
 
 _GEOMETRIC = (
     "CenterCrop Cropping2D RandomCrop RandomElasticTransform RandomFlip RandomHeight "
@@ -149,7 +146,7 @@ class Operations:
     def __getattr__(self, name: str) -> Any:
         if name in ("image", "random"):
             return getattr(self._backend, name)
-        in_core = name in ("cast", "shape", "slice", "unstack")
+        in_core = name in ("cast", "shape", "slice", "stop_gradient", "unstack")
         return getattr(self._backend.core if in_core else self._backend.numpy, name)
 
 
@@ -204,7 +201,7 @@ def geometry_only(layer: Any) -> contextlib.AbstractContextManager[None]:
     return all_overridden((part, changes(part)) for part in layers_in(layer))
 
 
-class AugmentBase(Layer):
+class AugmentBase(LayerWithCounters):
     """A layer with a stream of seeds, in a model and in `tf.data`. It never casts its inputs."""
 
     autograph_info__ = None  # spares it autograph in a map, also where TensorFlow is no backend
@@ -223,8 +220,8 @@ class AugmentBase(Layer):
         if not in_tf_data(images):
             return random_state.next_seed(self._seeds)
         tf = sys.modules["tensorflow"]
-        if (seeds := sample_seeds.get()) is not None:
-            return next(seeds)
+        if (sample := pipeline_samples.sample_of(images)) is not None:
+            return next(sample.seeds)
         if "_parallel_seeds" not in vars(self):
             with tf.init_scope():  # unlike Keras's generator, it is safe in a parallel map
                 generator = tf.random.Generator.from_seed(self._first_seed)

@@ -1,33 +1,70 @@
-"""Keeping the images, Augment's `value_range` and that of each colour layer in agreement."""
+"""The test of whether images are in a colour layer's `value_range`, and its use in `Augment`."""
 
-import dataclasses
+import math
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of, preprocessing
+from safelayers.frameworks import KerasLayer, Tensor, dtype_of, preprocessing
+from safelayers.frameworks.counters import Counters
 from safelayers.guarding import faults
-from safelayers.images import image_layers, tallies
+from safelayers.images import image_layers, pipeline_samples
 
 Range = tuple[float, float]
-_ENOUGH_FRAMES = 4  # so many dark ones at the start of a stream show that it has another range
+MIN_DARK_IMAGES = 4  # Fewer images than this may all be dark by chance.
+# These layers use their range only to clip, so they treat 0..1 images rightly under (0, 255).
+_SCALE_INVARIANT = (
+    "RandomColorDegeneration RandomContrast RandomElasticTransform RandomGaussianBlur RandomHue "
+    "RandomSaturation RandomSharpness"
+)
 
 
-@dataclasses.dataclass
-class Survey:
-    """What `pipeline` knows of the dataset for which it traces an `Augment`.
+class RangeComparison(NamedTuple):
+    """Scalar tensors that tell how a batch of images lies in a range."""
 
-    With `is_dark` at None it is finding out: then every dark frame fails, and a bright one passes.
+    least: Tensor
+    most: Tensor
+    # Some pixel is far outside the range. One such image proves the range wrong.
+    outside: Tensor
+    # The images look rescaled or standardised, as a few may by chance. None where they cannot.
+    too_dark: Tensor | None
+
+
+def needs_full_scale(layer: KerasLayer) -> bool:
+    """Return whether the layer spoils 0..1 images if its range is 0..255, as by adding to them."""
+    if image_layers.is_a(layer, "RandomColorJitter"):
+        return bool(layer.brightness_factor)
+    if image_layers.is_a(layer, "RandomErasing"):
+        return layer.fill_value is None  # It then fills with noise that spans the range.
+    has_range = image_layers.value_range_of(layer) is not None
+    return has_range and not image_layers.is_a(layer, _SCALE_INVARIANT)
+
+
+def _is_wide(value_range: Range) -> bool:
+    """Return whether 0..1 or standardised images would pass for dark ones in this range."""
+    return value_range[1] > 100
+
+
+def compare(xp: Any, images: Tensor, value_range: Range, refuse_unit: bool) -> RangeComparison:
+    """Compare images with a range, using the operations `xp`.
+
+    `refuse_unit` says whether images in 0..1 count as too dark, as standardised ones always do.
     """
-
-    is_dark: bool | None = False
-    matters: bool = False  # set by a check that would ask
-
-
-survey: ContextVar[Survey | None] = ContextVar("survey", default=None)
+    low, high = value_range
+    values = xp.cast(xp.stop_gradient(images), "float32")
+    least, most = xp.min(values, initial=math.inf), xp.max(values, initial=-math.inf)
+    margin = (high - low) / 4  # Bicubic resizing overshoots, and so does a little noise.
+    outside = (least < low - margin) | (most > high + margin)
+    if not _is_wide(value_range) or "float" not in dtype_of(images):
+        return RangeComparison(least, most, outside, None)
+    too_dark = (least < -0.25) & (most < 16)
+    if low < 0:  # Images that are really dark lie near `low`, and standardised ones near 0.
+        too_dark &= least > -16
+    if refuse_unit:
+        too_dark |= (most > 0) & (most <= 1.25) & (least > -16)
+    return RangeComparison(least, most, outside, too_dark)
 
 
 def _text(value_range: Range) -> str:
@@ -35,7 +72,9 @@ def _text(value_range: Range) -> str:
 
 
 class PixelRange:
-    def __init__(self, layers: list[Any], stated: Range | None) -> None:
+    """The range that an `Augment` and all its colour layers agree on."""
+
+    def __init__(self, layers: list[KerasLayer], stated: Range | None) -> None:
         self._stated = stated is not None
         self._range, self._owner = stated, "Augment"
         for layer in layers:
@@ -50,40 +89,34 @@ class PixelRange:
                 )
         if self._range is None and any(map(image_layers.clips_to_bytes, layers)):
             self._range, self._owner = (0, 255), "RandomContrast"
+        # Only the user can say that images in 0..1 are merely dark, by stating the range.
+        self._refuse_unit = not self._stated and any(map(needs_full_scale, layers))
+        # These count the dark images and the bright batches that have been seen.
+        self.counters = Counters(2) if self._range and _is_wide(self._range) else None
 
-    @property
-    def fears_darkness(self) -> bool:
-        """Whether images in 0..1, or standardised ones, would pass for dark ones in this range."""
-        return self._range is not None and self._range[1] > 100
+    def check(self, xp: image_layers.Operations, images: Tensor, is_all: bool) -> Tensor | None:
+        """Report images that cannot be in the range, and return the flag for `restore`, if any.
 
-    def check(self, xp: Any, images: Tensor, tally: Any, is_all: bool) -> Tensor | None:
-        """Report images that cannot be in the range. Gives the flag for `restore`, if any.
-
-        One frame can prove a range too narrow. Only a dataset can show it too wide: `is_all` if
-        this batch stands for one, and otherwise `tally` counts the frames until one is bright.
+        One image can prove a range too narrow, but only a dataset can show it too wide. `is_all`
+        says that this batch stands for the whole dataset.
         """
         if self._range is None or (dtype_of(images) == "uint8" and self._range == (0, 255)):
             return None
-        low, high = self._range
-        values = xp.cast(images, "float32")
-        least, most = xp.min(values), xp.max(values)
-        margin = (high - low) / 4  # for the overshoot of bicubic resizing, or a little noise
-        bad = (least < low - margin) | (most > high + margin)
-        if self.fears_darkness and "float" in dtype_of(images):
-            dark = (least < 0) & (most < 16)
-            if not self._stated:  # only the user can say that such images are merely dark
-                dark |= (most > 0) & (most <= 1.25)
-            black = (least == 0) & (most == 0)  # which it is in any range
-            if (known := survey.get()) is None:
-                frames = _ENOUGH_FRAMES if is_all else xp.shape(images)[0]
-                amount = xp.cast(dark, "int32") * frames
-                count = tallies.add(tally, amount + xp.cast(~dark & ~black, "int32") * tallies.FULL)
-                bad |= dark & (count >= _ENOUGH_FRAMES) & (count < tallies.FULL)
+        least, most, bad, dark = compare(xp, images, self._range, self._refuse_unit)
+        if dark is not None and self.counters is not None:
+            black = (least >= 0) & (most <= 0)  # A black image fits every range.
+            if (sample := pipeline_samples.sample_of(images)) is None:
+                size = MIN_DARK_IMAGES if is_all else xp.shape(images)[0]
+                amounts = xp.stack(
+                    [xp.cast(dark, "int32") * size, xp.cast(~dark & ~black, "int32")]
+                )
+                totals = self.counters.add(xp.cast(amounts, "float32"))
+                bad |= dark & (totals[0] >= MIN_DARK_IMAGES) & (totals[1] < 1)
             else:
-                known.matters = True
-                if known.is_dark is None:
+                sample.brightness.is_needed = True
+                if sample.brightness.is_dark is None:
                     bad = dark | black
-                elif known.is_dark:
+                elif sample.brightness.is_dark:
                     bad |= dark
         words = (
             f"{self._owner} has value_range={_text(self._range)}, but the images run from ",
@@ -102,7 +135,9 @@ class PixelRange:
 
         return faults.report(bad, describe, lambda: [least, most], assertion=False)
 
-    def around(self, layer: Any, run: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    def run_layer(
+        self, layer: KerasLayer, run: Callable[[Tensor], Tensor], images: Tensor
+    ) -> Tensor:
         """Run a layer, in 0..255 if it knows no other range."""
         if self._range is None or not image_layers.clips_to_bytes(layer):
             return run(images)
@@ -110,8 +145,10 @@ class PixelRange:
         scale = 255 / (high - low)
         return run((images - low) * scale) / scale + low
 
-    def restore(self, xp: Any, images: Tensor, dtype: str, fault: Tensor | None) -> Tensor:
-        """The augmented images in their first dtype, and in the stated range."""
+    def restore(
+        self, xp: image_layers.Operations, images: Tensor, dtype: str, fault: Tensor | None
+    ) -> Tensor:
+        """Return the augmented images in their first dtype, and in the stated range."""
         if self._stated and self._range is not None:
             images = xp.clip(images, *self._range)
         if dtype == "bool":

@@ -11,6 +11,7 @@ import numpy as np
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import introspection, keras, to_tensor
 from safelayers.guarding import snapshots
+from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.images import pictures, randomness, samples
 from safelayers.images.image_layers import AugmentBase, is_random_image_layer
 from safelayers.inputs import structures
@@ -19,7 +20,7 @@ from safelayers.inputs.structures import Path
 Arrays = dict[Path, np.ndarray]
 
 
-class _Done(BaseException):
+class _StopForwardPass(BaseException):
     """Ends a forward pass after its last augmentation. Keras rewrites a plain Exception."""
 
 
@@ -144,7 +145,7 @@ def _model_inputs(model: Any, batch: Any, images: np.ndarray) -> Any:
     return structures.mapped(lambda _, x: x if x.dtype.kind in "OSU" else to_tensor(x), batch)
 
 
-def _likeness(a: np.ndarray, b: np.ndarray) -> float:
+def _similarity(a: np.ndarray, b: np.ndarray) -> float:
     """Highest where `b` is `a`, rescaled or not; then where it has as many channels."""
     if a.size != b.size:
         return float(a.shape[3:] == b.shape[3:]) - 2
@@ -159,28 +160,24 @@ def _run_model(model: Any, layers: list[Any], batch: Any, before: Arrays, seed: 
     """
     after, waiting = dict(before), {id(layer) for layer in layers}
 
-    def watched(layer: Any) -> Callable[..., Any]:
-        call = layer.call
+    def on_call(call: LayerCall) -> Any:
+        inputs = call.args[0] if call.args else next(iter(call.kwargs.values()))
+        given = {path: samples.as_array(x) for path, x in structures.leaves(inputs)}
+        outputs = call.run()
+        for path, output in structures.leaves(outputs):
+            if path in given and len(output.shape) > 2:
+                source = max(after, key=lambda key: _similarity(after[key], given[path]))
+                after[source] = samples.as_array(output)
+        waiting.discard(id(call.layer))
+        if not waiting:
+            raise _StopForwardPass
+        return outputs
 
-        def watch(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            given = {path: samples.as_array(x) for path, x in structures.leaves(inputs)}
-            outputs = call(inputs, *args, **kwargs)
-            for path, output in structures.leaves(outputs):
-                if path in given and len(output.shape) > 2:
-                    source = max(after, key=lambda key: _likeness(after[key], given[path]))
-                    after[source] = samples.as_array(output)
-            waiting.discard(id(layer))
-            if not waiting:
-                raise _Done
-            return outputs
-
-        return watch
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(randomness.variables_kept(model))
-        stack.enter_context(randomness.seeded(model, randomness.fold(seed, 0)))
-        for layer in layers:
-            stack.enter_context(randomness.overridden(layer, call=watched(layer)))
-        with contextlib.suppress(_Done):
-            model(_model_inputs(model, batch, next(iter(before.values()))), training=True)
+    with (
+        randomness.variables_kept(model),  # This begins a dry run, so it must come first.
+        randomness.seeded(model, randomness.fold(seed, 0)),
+        record_calls(layers, on_call, instance_calls=True),
+        contextlib.suppress(_StopForwardPass),
+    ):
+        model(_model_inputs(model, batch, next(iter(before.values()))), training=True)
     return after

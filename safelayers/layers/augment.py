@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,17 @@ from safelayers.frameworks import (
     is_symbolic,
     keras,
     preprocessing,
-    random_state,
     register,
-    setting,
     to_tensor,
 )
-from safelayers.images import box_layers, geometry, image_layers, randomness, targets
+from safelayers.images import (
+    box_layers,
+    geometry,
+    image_layers,
+    pipeline_samples,
+    randomness,
+    targets,
+)
 from safelayers.images.boxes import Boxes, agreed_format, dense
 from safelayers.images.formats import CHANNELS, checked_range
 from safelayers.images.image_layers import is_a
@@ -27,8 +31,6 @@ from safelayers.images.targets import Key, as_keys
 from safelayers.inputs import structures
 
 _RESIZING = "CenterCrop Cropping2D RandomCrop Resizing ZeroPadding2D"
-# Whether an Augment was called by itself, so that its batch may be all the data that there is.
-_by_hand: ContextVar[bool] = ContextVar("by_hand", default=False)
 
 
 @dataclasses.dataclass
@@ -114,7 +116,7 @@ class Augment(image_layers.AugmentBase):
             self.bounding_box_format is not None,
         )
         self._range = PixelRange(steps, self.value_range)
-        self._dark_frames = random_state.new(0) if self._range.fears_darkness else None
+        self.counters = self._range.counters
         formats = [step.data_format for step in steps if hasattr(step, "data_format")]
         self._channels_first = "channels_first" in formats
         self.supports_jit = all(map(image_layers.compiles, steps))
@@ -158,8 +160,9 @@ class Augment(image_layers.AugmentBase):
             kwargs["training"] = training
         # Keras's own `__call__` knows only the tensors of its backend.
         run = self.call if in_tf_data and training is not None else super().__call__
-        with setting(_by_hand, not in_model and not in_tf_data):
-            outputs = run(parts, **kwargs)
+        if not in_model and not in_tf_data:  # Such a batch may be all the data that there is.
+            kwargs["standalone"] = True
+        outputs = run(parts, **kwargs)
         new = {(*paths[path[0]], *path[1:]): x for path, x in structures.leaves(dict(outputs))}
         return structures.replaced(inputs, new)
 
@@ -167,7 +170,12 @@ class Augment(image_layers.AugmentBase):
         self.built = True
 
     def call(
-        self, inputs: Any, training: Any = None, seed: Tensor = None, batched: bool = True
+        self,
+        inputs: Any,
+        training: Any = None,
+        seed: Tensor = None,
+        batched: bool = True,
+        standalone: bool = False,
     ) -> Any:
         if not training:
             return dict(inputs)
@@ -181,7 +189,7 @@ class Augment(image_layers.AugmentBase):
         for layer in layers:
             _check_layer(layer, bool(masks), self._box_key in inputs)
         fills = {key: self._fill(key) for key in masks}
-        fault = self._range.check(xp, images, self._dark_frames, batched and _by_hand.get())
+        fault = self._range.check(xp, images, batched and standalone)
         images = xp.cast(images, "float32")
         moves = any(map(image_layers.moves_pixels, layers))
         origins = frame.coordinates(images, layers) if masks and moves else None
@@ -191,7 +199,7 @@ class Augment(image_layers.AugmentBase):
         for index, layer in enumerate(layers):
             draw, before = randomness.fold(seed, index), images
             with image_layers.one_draw(layer):
-                images = self._range.around(layer, partial(frame.run, layer, draw), images)
+                images = self._range.run_layer(layer, partial(frame.run, layer, draw), images)
                 if origins is not None and image_layers.moves_pixels(layer):
                     with image_layers.geometry_only(layer):
                         origins = frame.run(layer, draw, origins)
@@ -271,7 +279,8 @@ class Augment(image_layers.AugmentBase):
         if len(shape) in (2, 4):
             return len(shape) == 4
         if len(shape) == 3:
-            one_sample = image_layers.sample_seeds.get() is not None or 2 in map(len, mask_shapes)
+            in_pipeline = pipeline_samples.sample_of(parts[0]) is not None
+            one_sample = in_pipeline or 2 in map(len, mask_shapes)
             if one_sample or (shape[0 if self._channels_first else 2] or 1) <= max(CHANNELS):
                 return False
             if in_model or shape[0] is None or shape in mask_shapes:

@@ -1,63 +1,50 @@
-"""Keras's colour layers inside a model, on images that are not in their `value_range`."""
+"""The check that Keras's colour layers in a model get images in their `value_range`."""
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from safelayers.frameworks import dtype_of, introspection, is_dense, keras, ops, wrap_method
+from safelayers.frameworks import KerasLayer, KerasModel, introspection, is_dense, keras, ops
 from safelayers.guarding import dry_runs, faults
-from safelayers.images import image_layers
-
-# These add, subtract or fill in a part of the range. To the others, too wide a range is no harm.
-_ABSOLUTE = {
-    *("AugMix", "AutoContrast", "Equalization", "RandAugment", "RandomBrightness"),
-    *("RandomInvert", "RandomPosterization", "Solarization"),
-}
-_ENOUGH_FRAMES = 4  # fewer may all be dark by chance
+from safelayers.guarding.layer_calls import LayerCall, record_calls
+from safelayers.images import image_layers, pixel_range
 
 
-def layers_of(model: Any) -> list[Any]:
-    """Those in an `Augment` are its affair."""
+def layers_of(model: KerasModel) -> list[KerasLayer]:
+    """Return the model's colour layers, except those in an `Augment`, which checks its own."""
     stock = filter(introspection.is_built_in, introspection.user_layers(model))
     return [layer for layer in stock if image_layers.value_range_of(layer)]
 
 
-def checked(model: Any, layers: list[Any]) -> contextlib.AbstractContextManager[None]:
-    return wrap_method(layers, functools.partial(_check_range, model), "call")
+def checked(model: KerasModel, layers: list[KerasLayer]) -> contextlib.AbstractContextManager[None]:
+    """Check the images that these layers get in training, inside the block."""
+    return record_calls(layers, functools.partial(_check_call, model), instance_calls=True)
 
 
-def _shrinks(layer: Any) -> bool:
+def _scales_down(layer: KerasLayer) -> bool:
     if isinstance(layer, keras.layers.Rescaling):
         return isinstance(layer.scale, float) and layer.scale < 0.01
     return isinstance(layer, keras.layers.Normalization)
 
 
-def _follows_shrinking(model: Any, layer: Any) -> bool:
+def _follows_scaling_down(model: KerasModel, layer: KerasLayer) -> bool:
     layers = introspection.user_layers(model)
-    return any(map(_shrinks, layers[: list(map(id, layers)).index(id(layer))]))
+    return any(map(_scales_down, layers[: list(map(id, layers)).index(id(layer))]))
 
 
-def _check_range(
-    model: Any, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    images = args[0] if args else None
+def _check_call(model: KerasModel, call: LayerCall) -> Any:
+    layer, images = call.layer, call.args[0] if call.args else None
     images = images.get("images") if isinstance(images, dict) else images
-    if not is_dense(images) or kwargs.get("training") is False or dry_runs.in_dry_run():
-        return call(*args, **kwargs)
+    if not is_dense(images) or call.kwargs.get("training") is False or dry_runs.in_dry_run():
+        return call.run()
     kind, name = type(layer).__name__, layer.name
     low, high = image_layers.value_range_of(layer)  # type: ignore[misc]
-    values = ops.cast(ops.stop_gradient(images), "float32")
-    least, most = ops.min(values, initial=high), ops.max(values, initial=low)
-    margin = (high - low) / 4  # for the overshoot of bicubic resizing, or a little noise
-    bad = (least < low - margin) | (most > high + margin)
-    if high > 100 and "float" in dtype_of(images):
-        dark = (least < -0.25) & (most < 16)
-        if kind in _ABSOLUTE or getattr(layer, "brightness_factor", None):
-            dark |= (most > 0) & (most <= 1.25)
-        if not _follows_shrinking(model, layer):
-            dark &= ops.greater_equal(ops.shape(values)[0], _ENOUGH_FRAMES)
-        bad |= dark
+    found = pixel_range.compare(ops, images, (low, high), pixel_range.needs_full_scale(layer))
+    bad = found.outside
+    if found.too_dark is not None:
+        # Keras's layer has no state in which to count dark images, so one batch must decide.
+        enough = ops.greater_equal(ops.shape(images)[0], pixel_range.MIN_DARK_IMAGES)
+        bad |= found.too_dark if _follows_scaling_down(model, layer) else found.too_dark & enough
 
     def describe(least: float, most: float) -> str:
         fitting = (0, 255) if most > 16 else (0, 1) if least >= 0 else (-1, 1)
@@ -67,5 +54,5 @@ def _check_range(
             f"{kind}(..., value_range={fitting}), or put it before the rescaling."
         )
 
-    faults.report(bad, describe, lambda *ends: ends, least, most, assertion=False)
-    return call(*args, **kwargs)
+    faults.report(bad, describe, lambda *ends: ends, found.least, found.most, assertion=False)
+    return call.run()

@@ -28,7 +28,6 @@ def test_a_stream_gives_new_seeds():
     first, second = (to_numpy(random_state.next_seed(stream)).tolist() for _ in range(2))
     assert len(first) == 2
     assert first != second
-    assert hasattr(random_state.tensorflows(stream), "skip") == (CONFIGURATION == "tf_keras")
 
 
 def test_a_layer_draws_from_the_seeds_that_it_is_lent():

@@ -242,6 +242,87 @@ def test_the_range_is_that_of_the_dataset_and_not_of_a_dark_frame(run):
         run(Augment([layers.RandomBrightness(0.1)]), frames(1))
 
 
+def refuses(layer, images, in_augment):
+    inputs = keras.Input(images.shape[1:])
+    pixels = (Augment([layer]) if in_augment else layer)(inputs)
+    model = SafeModel(inputs, layers.Dense(1)(layers.Flatten()(pixels)))
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    try:
+        model.fit(images, np.zeros(len(images)), verbose=0)
+    except SafeLayersError as error:
+        return "value_range" in str(error)
+    return False
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"factor": 0.5}) for name in ("RandomBrightness", "RandomContrast", "RandomHue")),
+        *((name, {"factor": 0.9}) for name in ("RandomSaturation", "RandomSharpness")),
+        *((name, {"factor": 0.9}) for name in ("RandomColorDegeneration", "RandomGaussianBlur")),
+        ("RandomErasing", {}),
+        ("RandomErasing", {"fill_value": 0.0}),
+        ("RandomColorJitter", {"contrast_factor": 0.3}),
+        ("RandomColorJitter", {"brightness_factor": 0.3}),
+    ],
+)
+def test_unit_images_are_refused_just_where_the_wrong_range_changes_the_result(name, options):
+    def make(high):
+        return getattr(layers, name)(**options, value_range=(0, high), seed=1)
+
+    images = np.random.default_rng(0).uniform(0.3, 0.7, (8, 8, 8, 3)).astype("float32")
+    wrong, right = (to_numpy(make(high)(images.copy(), training=True)) for high in (255, 1))
+    differs = not np.allclose(wrong, right, atol=1e-3)
+    assert [refuses(make(255), images, in_augment) for in_augment in (False, True)] == [differs] * 2
+
+
+@spread
+@pytest.mark.parametrize("in_augment", [False, True])
+def test_dark_images_with_overshoot_or_in_a_signed_range_are_accepted(in_augment):
+    for value_range, ends in ((0, 255), (-0.1, 10)), ((-128, 127), (-128, -60)):
+        images = np.linspace(*ends, 32, dtype="float32").reshape(8, 2, 2, 1)
+        assert not refuses(layers.RandomBrightness(0.1, value_range), images, in_augment)
+
+
+def test_the_count_of_dark_images_is_no_weight_and_no_file_holds_it(tmp_path):
+    def make():
+        augment = Augment([layers.RandomBrightness(0.1)])
+        model = keras.Sequential([keras.Input((2, 2, 1)), augment, layers.Dense(1)])
+        return model, augment
+
+    model, augment = make()
+    augment(frames(255))
+    assert len(model.weights) == 2
+    model.save_weights(tmp_path / "a.weights.h5")
+    if CONFIGURATION == "tf_keras":  # A SavedModel traces training too, and needs its variables.
+        model.save(tmp_path / "saved", save_format="tf")
+        assert len(keras.models.load_model(tmp_path / "saved").weights) == 2
+    model, augment = make()
+    model.load_weights(tmp_path / "a.weights.h5")
+    with pytest.raises(SafeLayersError, match="value_range"):
+        augment(frames(1))
+
+
+@spread
+@pytest.mark.needs_tensorflow
+def test_an_augment_in_a_branch_of_a_function_follows_the_pipeline_s_seed():
+    import tensorflow as tf
+
+    from safelayers.data import pipeline
+
+    def run(seed):
+        flip = Augment([layers.RandomFlip()])
+
+        def augment(x):
+            return tf.cond(tf.reduce_sum(x) > 0, lambda: flip(x + 1), lambda: x)
+
+        images = np.arange(128, dtype="float32").reshape(32, 2, 2, 1)
+        return next(iter(pipeline(images, 32, True, augment=augment, seed=seed))).numpy().tolist()
+
+    assert run(0) == run(0)
+
+
 def test_dark_images_in_a_stated_range_are_accepted():
     augment = Augment([layers.RandomBrightness((0.2, 0.2))], value_range=(0, 255))
     np.testing.assert_allclose(to_numpy(augment(np.full((2, 2, 1), 0.5))), 51.5, rtol=1e-6)
