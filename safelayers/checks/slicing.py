@@ -8,6 +8,7 @@ import numpy as np
 from safelayers.checks.clock import countdown
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras, to_numpy, tree
+from safelayers.inputs import columns
 
 _SCAN_SECONDS = 1.5
 _SCAN_VALUES, _CHUNK_VALUES = 2**28, 2**22
@@ -45,19 +46,11 @@ def rows(structure: Any, index: Any) -> Any:
 
 
 def _take(x: Any, index: Any) -> Any:
-    if isinstance(x, np.ndarray):
-        return _as_fit_would(np.array(x[index]))
-    index = np.arange(*index.indices(x.shape[0])) if isinstance(index, slice) else np.asarray(index)
-    if hasattr(x, "nrows"):
-        return type(x).from_row_lengths(*_ragged_rows(x, index))
-    wanted, order = np.unique(index, return_inverse=True)  # as a file-backed array needs them
-    part = x[wanted].toarray() if hasattr(x, "toarray") else np.asarray(x[wanted])
-    return _as_fit_would(part[order])
-
-
-def _ragged_rows(x: Any, index: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    picked = [x[int(i)].numpy() for i in index]
-    return np.concatenate(picked), [len(row) for row in picked]
+    """Copy some rows into a NumPy array, unless `x` is a ragged tensor, which stays one."""
+    part = columns.take_rows(x, index)
+    if hasattr(part, "nrows"):
+        return part
+    return _as_fit_would(part.toarray() if hasattr(part, "toarray") else np.array(part))
 
 
 def _as_fit_would(x: np.ndarray) -> np.ndarray:
@@ -73,8 +66,7 @@ def _arrays(data: Any) -> Any:
         return {key: _arrays(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         if all(
-            isinstance(part, dict | tuple | None) or len(getattr(part, "shape", ()))
-            for part in data
+            isinstance(part, dict | tuple | None) or columns.shape_of(part) for part in data
         ) and not _is_rows(data):
             return (list if isinstance(data, list) else tuple)(map(_arrays, data))
         return np.asarray(data)

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.data.columns import EMPTY
 from safelayers.errors import SafeLayersError
+from safelayers.inputs.columns import EMPTY
 from safelayers.inputs.dataset_assertions import our_errors
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data import batching, caching, columns, mixing, one_hot, sources
+from safelayers.data import batching, caching, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
 from safelayers.data.chains import variables_of_map
 from safelayers.data.draws import seeded_by_argument
@@ -20,6 +20,7 @@ from safelayers.data.shuffling import Shuffler
 from safelayers.data.sources import Arrays, Mapped, Source
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras
+from safelayers.inputs import columns
 from safelayers.inputs.dataset_assertions import WithOurErrors
 from safelayers.inputs.stream_state import reachable
 from safelayers.inputs.structures import is_count

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data import columns, sources, storage
+from safelayers.data import sources, storage
 from safelayers.data.elements import each
 from safelayers.data.python_values import (
     Padded,
@@ -17,7 +17,7 @@ from safelayers.data.python_values import (
     stacked,
 )
 from safelayers.errors import SafeLayersError
-from safelayers.inputs import dataset_assertions, structures
+from safelayers.inputs import columns, dataset_assertions, structures
 from safelayers.inputs.structures import Path
 from safelayers.reading.broadcasting import fits
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data import columns, storage
-from safelayers.inputs import structures
+from safelayers.data import storage
+from safelayers.inputs import columns, structures
 from safelayers.inputs.structures import Path
 
 

@@ -11,10 +11,10 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data.columns import EMPTY
 from safelayers.data.elements import each
 from safelayers.errors import SafeLayersError
 from safelayers.inputs import dataset_assertions
+from safelayers.inputs.columns import EMPTY
 
 _CHUNK = 16  # This many samples go to Python at a time.
 
@@ -54,12 +54,9 @@ class Layout:
         return tf.nest.pack_sequence_as(self._spec, parts, expand_composites=True)
 
 
-def row_bytes(chunk: Sequence[np.ndarray], row: int) -> list[bytes | np.ndarray]:
+def row_bytes(chunk: Sequence[np.ndarray], row: int) -> list[bytes | memoryview]:
     """Return the bytes of each part of one sample in an encoded chunk."""
-    return [
-        x[row] if x.dtype == object else np.ascontiguousarray(x[row : row + 1]).ravel().view("B")
-        for x in chunk
-    ]
+    return [x[row] if x.dtype == object else x[row : row + 1].ravel().view("B").data for x in chunk]
 
 
 class SampleFile:

@@ -83,11 +83,11 @@ def hash_source(
     return _with_files(stored, values, _short_texts(stored) if has_text else ())
 
 
-def _hash(pieces: Iterable[bytes | np.ndarray]) -> bytes:
+def _hash(pieces: Iterable[bytes | memoryview]) -> bytes:
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(b"%d:" % len(piece))
-        digest.update(piece.data if isinstance(piece, np.ndarray) else piece)
+        digest.update(piece)
     return digest.digest()
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.data import chains, columns, shuffling, storage
+from safelayers.data import chains, shuffling, storage
 from safelayers.data.elements import each, first, size_of, whole
 from safelayers.data.sample_files import SampleFile
 from safelayers.data.shuffling import Shuffler
-from safelayers.inputs import structures
+from safelayers.inputs import columns, structures
 from safelayers.inputs.dataset_assertions import WithOurErrors
 from safelayers.inputs.dataset_inspection import OUR_OWN
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data import chains, columns, strata
+from safelayers.data import chains, strata
 from safelayers.errors import SafeLayersError
-from safelayers.inputs import dataset_assertions
+from safelayers.inputs import columns, dataset_assertions
 
 
 def split(

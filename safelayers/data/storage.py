@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import to_numpy
-from safelayers.inputs import structures
+from safelayers.inputs import columns, structures
 from safelayers.inputs.structures import Path
 
 _TEXT = str | bytes | os.PathLike
@@ -88,20 +88,15 @@ def _are_records(rows: Any) -> bool:
 
 
 def _from_records(path: Path, rows: list[Any]) -> Any:
-    def keys(row: Any) -> list[Any]:
-        if isinstance(row, Mapping):
-            return list(row)
-        return list(range(len(row))) if isinstance(row, tuple) else []
-
-    fields = keys(rows[0])
+    fields = columns.field_names(rows[0])
     for index, row in enumerate(rows):
-        if set(keys(row)) != set(fields):
+        if set(columns.field_names(row)) != set(fields):
             raise SafeLayersError(
-                f"Sample {index} of {structures.named('source', path)} has the fields {keys(row)}, "
-                f"but sample 0 has {fields}. Give every sample the same fields."
+                f"Sample {index} of {structures.named('source', path)} has the fields "
+                f"{columns.field_names(row)}, but sample 0 has {fields}. Give every sample the "
+                "same fields."
             )
-    parts = [stored((*path, key), [row[key] for row in rows]) for key in fields]
-    return structures.rebuilt(rows[0], parts)
+    return columns.from_records(rows, lambda key, values: stored((*path, key), values))
 
 
 def _row(path: Path, index: int, row: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from safelayers.frameworks import keras, to_numpy
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.images.formats import CHANNELS, is_image_batch
 from safelayers.images.pictures import channels_last
-from safelayers.inputs import stream_state, structures
+from safelayers.inputs import columns, stream_state, structures
 from safelayers.inputs.structures import Path
 
 _MASK_WORDS = ("mask", "label", "seg")
@@ -34,24 +34,23 @@ def _head(data: Any, count: int) -> Any:
     if isinstance(data, Mapping | tuple | list):
         parts = data.values() if isinstance(data, Mapping) else data
         return structures.rebuilt(data, [_head(part, count) for part in parts])
-    if data is None or not len(getattr(data, "shape", ())):
+    if data is None or not columns.shape_of(data):
         return data
-    return as_array(data[:count])
+    return as_array(columns.take_rows(data, slice(count)))
 
 
 def _collated(rows: list[Any]) -> Any:
     """A batch of samples, which may be tuples or dicts."""
     if rows and isinstance(rows[0], Mapping | tuple):
-        keys = rows[0] if isinstance(rows[0], Mapping) else range(len(rows[0]))
-        return structures.rebuilt(rows[0], [_collated([row[key] for row in rows]) for key in keys])
+        return columns.from_records(rows, lambda _, values: _collated(values))
     return as_array(_stacked(rows))
 
 
 def _lists_inputs(data: list[Any]) -> bool:
     """Whether a list holds a model's several inputs, rather than single images."""
-    shapes = [tuple(getattr(part, "shape", ())) for part in data]
-    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+    if columns.common_row_count(data) is None:
         return False
+    shapes = [columns.shape_of(part) for part in data]
     single = all(len(s) < 3 or (len(s) == 3 and {s[0], s[2]} & set(CHANNELS)) for s in shapes)
     return not single or len({len(shape) for shape in shapes}) > 1
 

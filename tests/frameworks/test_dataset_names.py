@@ -92,8 +92,8 @@ def sign(x):
 
 
 def test_autograph_converts_a_function():
-    convert = tf.autograph.experimental.do_not_convert(lambda x: datasets.converted(sign)(x))
-    assert list(rows.take(2).map(convert)) == [-1, 1]
+    run = tf.function(datasets.converted(sign), autograph=False)
+    assert [run(tf.constant(x)) for x in (0, 1)] == [-1, 1]
 
 
 def test_an_iterator_releases_what_it_acquired_when_it_is_destroyed():

@@ -1,13 +1,14 @@
-"""Data in memory as users hold it, read as columns with one row for each sample.
+"""The one reader of data in memory as users hold it: columns, with one row for each sample.
 
 Tuples and dicts are structure. Anything else is a column: an array, a list, a pandas object.
+`pipeline`, `split`, `check` and `ImageSummary` all take their rows through this module.
 """
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from safelayers.errors import SafeLayersError
 from safelayers.inputs import structures
@@ -15,6 +16,49 @@ from safelayers.inputs.structures import Path
 
 EMPTY = "The source is empty. Check the file pattern, filter or split that made it."
 _MOST_INPUTS = 4  # where a few samples and a few of a model's inputs would look alike
+
+
+def shape_of(x: object) -> tuple[int, ...]:
+    """Return the shape of an array, tensor or frame, and `()` for anything else."""
+    return tuple(getattr(x, "shape", ()))
+
+
+def common_row_count(parts: Sequence[object]) -> int | None:
+    """Return the number of rows of these arrays, or None unless all are arrays with as many."""
+    counts = {shape_of(part)[:1] for part in parts}
+    return counts.pop()[0] if len(counts) == 1 and () not in counts else None
+
+
+def take_rows(column: Any, rows: np.ndarray | slice) -> Any:
+    """Return these rows of one column, counted by position, in the column's own kind of type."""
+    if isinstance(column, np.ndarray):
+        return column[rows]
+    if hasattr(column, "iloc"):  # pandas
+        return column.iloc[rows]
+    if isinstance(rows, slice):
+        rows = np.arange(*rows.indices(_row_count(column) or 0))
+    if isinstance(column, list | range):
+        return [column[row] for row in rows]
+    if (tf := sys.modules.get("tensorflow")) is not None and tf.is_tensor(column):
+        return tf.gather(column, rows)
+    if hasattr(column, "tocsr"):  # SciPy
+        return column.tocsr()[rows]
+    distinct, order = np.unique(rows, return_inverse=True)  # h5py reads only ascending rows.
+    return column[distinct][order]
+
+
+def from_records(records: Sequence[Any], convert: Callable[[Any, list[Any]], Any]) -> Any:
+    """Turn a list of tuples or dicts into one tuple or dict, of `convert(key, values)`."""
+    keys = field_names(records[0])
+    parts = [convert(key, [record[key] for record in records]) for key in keys]
+    return structures.rebuilt(records[0], parts)
+
+
+def field_names(record: object) -> list[Any]:
+    """Return the keys of a dict or the positions in a tuple. Anything else has no fields."""
+    if isinstance(record, Mapping):
+        return list(record)
+    return list(range(len(record))) if isinstance(record, tuple) else []
 
 
 def each_column(function: Callable[[Path, Any], Any], source: Any, path: Path = ()) -> Any:
@@ -29,7 +73,7 @@ def each_column(function: Callable[[Path, Any], Any], source: Any, path: Path = 
 
 
 def _length(path: Path, column: Any) -> int:
-    if (rows := _rows(column)) is not None:
+    if (rows := _row_count(column)) is not None:
         return rows
     raise SafeLayersError(
         f"{structures.named('source', path)} is a {type(column).__name__}, but it must have one "
@@ -44,10 +88,10 @@ def _lengths(source: Any) -> dict[Path, int]:
     return lengths
 
 
-def _rows(x: Any) -> int | None:
+def _row_count(x: Any) -> int | None:
     if isinstance(x, list | tuple | range):
         return len(x)
-    return int(x.shape[0]) if len(getattr(x, "shape", ())) else None
+    return int(x.shape[0]) if shape_of(x) else None
 
 
 def _unzipped(source: Any) -> Any:
@@ -56,9 +100,9 @@ def _unzipped(source: Any) -> Any:
         return source
     parts = list(source.values() if isinstance(source, Mapping) else source)
     tuples = [part for part in parts if type(part) is tuple and part]
-    if not tuples or len(set(map(_rows, parts))) > 1:
+    if not tuples or len(set(map(_row_count, parts))) > 1:
         return source
-    rows = {_rows(value) for part in tuples for value in part}
+    rows = {_row_count(value) for part in tuples for value in part}
     if len(tuples) < len(parts):
         are_inputs = rows == {len(tuples[0])}
     else:
@@ -72,8 +116,7 @@ def lists_columns(source: Any) -> bool:
     """Whether this may be `[x, y]` rather than a list of samples."""
     if not isinstance(source, list) or not 2 <= len(source) <= _MOST_INPUTS:
         return False
-    rows = {tuple(getattr(part, "shape", ()))[:1] for part in source}
-    return len(rows) == 1 and rows.pop() > (len(source),)
+    return (common_row_count(source) or 0) > len(source)
 
 
 def counted(source: Any) -> tuple[Any, int]:
@@ -84,10 +127,8 @@ def counted(source: Any) -> tuple[Any, int]:
     lengths = _lengths(source)
     for path, length in lengths.items():
         column, others = structures.at(source, path), set(lengths.values()) - {length}
-        if isinstance(column, list) and column and len(others) == 1:
-            rows = {tuple(getattr(part, "shape", ()))[:1] for part in column}
-            if rows == {tuple(others)}:
-                return counted(structures.replaced(source, {path: tuple(column)}))
+        if others and isinstance(column, list) and others == {common_row_count(column)}:
+            return counted(structures.replaced(source, {path: tuple(column)}))
     if len(set(lengths.values())) > 1:
         sizes = ", ".join(f"{structures.named('source', p)} has {n}" for p, n in lengths.items())
         raise SafeLayersError(
@@ -101,14 +142,4 @@ def counted(source: Any) -> tuple[Any, int]:
 
 def select(source: Any, rows: np.ndarray) -> Any:
     """Those rows of every column, each column keeping its type."""
-
-    def pick(_: Path, column: Any) -> Any:
-        if isinstance(column, list | range):
-            return [column[row] for row in rows]
-        if tf.is_tensor(column):
-            return tf.gather(column, rows)
-        if hasattr(column, "tocsr"):
-            return column.tocsr()[rows]
-        return getattr(column, "iloc", column)[rows]
-
-    return each_column(pick, source)
+    return each_column(lambda _, column: take_rows(column, rows), source)
