@@ -11,7 +11,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Callback
 from safelayers.frameworks.introspection import layers_in
 from safelayers.images.formats import checked_range
-from safelayers.images.pictures import Exposure
+from safelayers.images.pictures import DisplayRange
 from safelayers.images.preview import Preview
 from safelayers.inputs.structures import is_count
 from safelayers.layers.image_tap import ImageTap
@@ -74,8 +74,8 @@ class ImageSummary(Callback):
         if data is not None:
             self._preview = Preview(data, augment, self.max_images, self.value_range)
         self._interval = None if every == "epoch" else int(every)
-        self._exposures: dict[str, Exposure] = collections.defaultdict(
-            lambda: Exposure(self.value_range)
+        self._display_ranges: dict[str, DisplayRange] = collections.defaultdict(
+            lambda: DisplayRange(self.value_range)
         )
         self._file: Any = None
         self._taps: list[ImageTap] = []
@@ -84,14 +84,15 @@ class ImageSummary(Callback):
         self._last_step = 0
         # A new optimizer counts from 0 again, so steps are filed this much later than it says.
         self._offset: int | None = None
-        self._ended: tuple[weakref.ref[Any], int] | None = None  # the last model, and its step
-        self._surveyed = False
+        # These are the last model that was trained, and its step.
+        self._ended: tuple[weakref.ref[Any], int] | None = None
+        self._found_taps = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._close()
         self._earlier = self._batches = 0
         self._due = 1
-        self._surveyed = False
+        self._found_taps = False
         self._find_taps(final=self.model.built)
         for tap in self._taps:
             tap.wipe()
@@ -105,7 +106,7 @@ class ImageSummary(Callback):
             self._last_step = self._step()
 
     def _start(self, epoch: int) -> int:
-        """The step at which the run stands, if it began before this `fit`."""
+        """Return the step at which the run stands, if it began before this `fit`."""
         from safelayers.images.event_file import step_after
 
         if epoch and (step := step_after(self.log_dir, epoch)) is not None:
@@ -118,11 +119,11 @@ class ImageSummary(Callback):
         # A hook at the end of a batch would make Keras wait for every step's logs.
         self._batches = self._earlier + batch
         if self._batches >= self._due:
-            self._look()
+            self._write_if_due()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._batches += 1
-        self._look()
+        self._write_if_due()
         if self._interval is None:
             self._write(self._step())
         self._ended = weakref.ref(self.model), self._step()
@@ -136,16 +137,16 @@ class ImageSummary(Callback):
         return self._own_step() + (self._offset or 0)
 
     def _own_step(self) -> int:
-        """The optimizer's step, or a count of batches if `train_step` does not use it."""
+        """Return the optimizer's step, or a count of batches if `train_step` does not use it."""
         optimizer = getattr(self.model, "optimizer", None)
         accumulates = getattr(optimizer, "gradient_accumulation_steps", None)
-        iterations = getattr(optimizer, "iterations", 0) + 0  # reads a mirrored variable
+        iterations = getattr(optimizer, "iterations", 0) + 0  # Adding 0 reads a mirrored variable.
         return int(iterations) or (0 if accumulates else self._batches)
 
-    def _look(self) -> None:
+    def _write_if_due(self) -> None:
         """Write if a multiple of `every` has passed. Only here does the host wait for a step."""
-        if not self._surveyed:
-            self._surveyed = True
+        if not self._found_taps:
+            self._found_taps = True
             self._find_taps(final=True)
         if self._interval is None:
             self._due = 2**62
@@ -156,7 +157,10 @@ class ImageSummary(Callback):
         self._due = self._batches + self._interval - step % self._interval
 
     def _find_taps(self, final: bool) -> None:
-        """A model that is not built yet may still make its taps."""
+        """Find the model's taps.
+
+        Unless this is `final`, the model may be unbuilt and make them later.
+        """
         model = self.model
         self._taps = [layer for layer in layers_in(model) if isinstance(layer, ImageTap)]
         if final and not self._taps and self._preview is None:
@@ -169,16 +173,16 @@ class ImageSummary(Callback):
             model.make_train_function(force=True)
 
     def _write(self, step: int) -> None:
-        model = self.model  # on JAX, this brings the running state to the taps
+        model = self.model  # On JAX, this brings the running state to the taps.
         self._last_step = step
         pictures: dict[str, np.ndarray] = {}
         for tap in self._taps:
             if (images := tap.images_at(self._own_step())) is not None:
-                tag = _unused(tap.name, pictures)
-                pictures[tag] = self._exposures[tag].picture(images[: self.max_images])
+                tag = _unique_tag(tap.name, pictures)
+                pictures[tag] = self._display_ranges[tag].picture(images[: self.max_images])
         if self._preview is not None:
             for tag, batch in self._preview.pictures(model, step).items():
-                pictures[_unused(tag, pictures)] = batch
+                pictures[_unique_tag(tag, pictures)] = batch
         self._open()
         self._file.write(pictures, step)
 
@@ -195,7 +199,7 @@ class ImageSummary(Callback):
             self._file = None
 
 
-def _unused(tag: str, taken: dict[str, Any]) -> str:
-    """Taps in different sub-models may share a name."""
+def _unique_tag(tag: str, taken: dict[str, Any]) -> str:
+    """Return `tag`, with a number if it is taken. Taps in different sub-models may share a name."""
     names = (f"{tag}_{number}" if number else tag for number in range(len(taken) + 1))
     return next(name for name in names if name not in taken)

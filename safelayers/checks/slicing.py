@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
     @property
     def is_aligned(self) -> bool:
-        """Whether every array has as many rows, which the edges and nodes of a graph do not."""
+        """This is true if all arrays have as many rows, unlike a graph's edges and nodes."""
         return len({shape[0] for shape in self.shapes}) == 1
 
     def rows(self, index: Any) -> "Batch":
@@ -61,7 +61,7 @@ def _as_fit_would(x: np.ndarray) -> np.ndarray:
 
 
 def _arrays(data: Any) -> Any:
-    """`data` with every leaf an array, or something that is indexed as one."""
+    """Return `data` with every leaf an array, or something that is indexed as one."""
     if isinstance(data, dict):
         return {key: _arrays(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -72,11 +72,11 @@ def _arrays(data: Any) -> Any:
         return np.asarray(data)
     if hasattr(data, "tocsr"):
         return data.tocsr()
-    if hasattr(data, "dense_shape"):  # a tf.SparseTensor
+    if hasattr(data, "dense_shape"):  # The data is a tf.SparseTensor.
         dense = np.zeros(data.dense_shape, data.dtype.as_numpy_dtype)
         dense[tuple(data.indices.numpy().T)] = data.values.numpy()
         return dense
-    if hasattr(data, "to_numpy"):  # pandas, whose Series Keras makes a column
+    if hasattr(data, "to_numpy"):  # Keras makes a column of a pandas Series.
         return data.to_numpy().reshape(len(data), -1)
     if data is None or hasattr(data, "nrows") or isinstance(getattr(data, "dtype", 0), np.dtype):
         return data
@@ -86,12 +86,12 @@ def _arrays(data: Any) -> Any:
 
 
 def _is_rows(data: Any) -> bool:
-    """Whether a list holds rows of plain numbers, written as tuples."""
+    """Return whether a list holds rows of plain numbers, written as tuples."""
     return any(isinstance(part, tuple) and part and np.isscalar(part[0]) for part in data[:1])
 
 
 def joined(batches: list[Batch]) -> Batch:
-    """Those that have the first one's widths, as one."""
+    """Concatenate the batches whose arrays have the same widths as those of the first."""
     first = batches[0]
     if not all(isinstance(x, np.ndarray) for x in leaves(first)):
         return first
@@ -106,7 +106,7 @@ def joined(batches: list[Batch]) -> Batch:
 
 
 def as_table(parts: list[np.ndarray], dtype: str) -> np.ndarray:
-    """All values of each row, side by side."""
+    """Return all values of each row, side by side."""
     return np.column_stack([x.reshape(len(x), -1) for x in parts]).astype(dtype, copy=False)
 
 
@@ -115,7 +115,7 @@ def arrays(data: Batch) -> Batch:
 
 
 def are_alike(a: Batch, b: Batch) -> bool:
-    """Whether inputs and labels come as the same arrays, but for a last axis of size 1."""
+    """Return whether inputs and labels come as the same arrays, but for a last axis of size 1."""
 
     def kind(x: Any) -> tuple[int, bool]:
         is_column = len(x.shape) > 1 and x.shape[-1] == 1
@@ -131,7 +131,7 @@ def are_alike(a: Batch, b: Batch) -> bool:
 
 
 def split(data: Batch, fraction: float) -> tuple[Batch, Batch]:
-    """As `validation_split` does, with no copy. If a side would be empty, both are `data`."""
+    """Split as `validation_split` does, with no copy. If a side would be empty, both are `data`."""
     whole = arrays(data)
     check_rows(whole)
     kept = math.floor(whole.size * (1 - fraction))
@@ -166,7 +166,7 @@ def rows_a_chunk(structure: Any) -> int:
 
 
 def bad_rows(batch: Batch) -> np.ndarray:
-    """Rows with NaN or inf. Huge arrays are scanned in evenly spread chunks."""
+    """Return rows with NaN or inf. Huge arrays are scanned in evenly spread chunks."""
     found = [np.zeros(0, int)]
     for x in leaves(batch):
         if getattr(x.dtype, "kind", None) not in ("f", "O") or hasattr(x, "tocsr"):
@@ -186,5 +186,5 @@ def bad_rows(batch: Batch) -> np.ndarray:
 
 
 def sampled(structure: Any) -> Any:
-    """All rows, or as many as are cheap to look at, evenly spread."""
+    """Return all rows, or as many as are cheap to look at, evenly spread."""
     return rows(structure, slice(0, None, math.ceil(count_values(structure) / _POOL_VALUES) or 1))

@@ -24,7 +24,7 @@ _BRIGHTNESS_SAMPLES = 1024  # The search for a bright image looks at this many s
 
 
 def _as_function(augment: Any) -> Any:
-    """Keras's image layers go into an Augment, which seeds them and runs on every backend."""
+    """Put Keras's image layers into an Augment, which seeds them and runs on every backend."""
     if isinstance(augment, keras.layers.Layer):
         if not all(map(image_layers.is_stock_image_layer, flattened(augment))):
             return augment
@@ -34,15 +34,18 @@ def _as_function(augment: Any) -> Any:
 
 
 def label_keys(augment: Any) -> list[str]:
-    """The keys under which `augment` takes masks and boxes."""
+    """Return the keys under which `augment` takes masks and boxes."""
     items = augment if isinstance(augment, list | tuple) else [augment]
     named = [[*x.masks, *as_keys(x.boxes)] for x in items if isinstance(x, Augment)]
     return [key for keys in named for key in keys]
 
 
 @contextlib.contextmanager
-def _no_draws_in_python(function: Any) -> Iterator[None]:
-    """The function runs only once, while it is traced, so such a draw would never change."""
+def _refuse_python_randomness(function: Any) -> Iterator[None]:
+    """Raise if the function draws from NumPy or `random`.
+
+    It is traced once, so that draw is frozen.
+    """
     used = stream_state.reachable(function)
     own = [
         x
@@ -65,8 +68,8 @@ def _no_draws_in_python(function: Any) -> Iterator[None]:
         )
 
 
-def _maps_twin_generators(dataset: Any) -> bool:
-    """Whether a map's function draws from two generators in one state, meant to stay in step."""
+def _maps_twin_generators(dataset: tf.data.Dataset) -> bool:
+    """Return whether a map draws from two generators that are meant to stay in step."""
     variables = variables_of_map(dataset)
     states = [tuple(v.numpy()) for v in variables if v.dtype.is_integer and v.shape.rank == 1]
     return len(set(states)) < len(states)
@@ -80,7 +83,7 @@ class Augmenter:
         self._brightness = pipeline_samples.DatasetBrightness()
         self.numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
 
-    def augment(self, sample: Any, number: Any) -> Any:
+    def augment(self, sample: Any, number: tf.Tensor) -> Any:
         function, pair, options = self.function, tf.bitcast(number, tf.int32), {}
         if isinstance(function, keras.layers.Layer):
             options["training"] = True
@@ -92,12 +95,17 @@ class Augmenter:
             pipeline_samples.attached_to_graph(
                 pipeline_samples.PipelineSample(seeds, self._brightness)
             ),
-            _no_draws_in_python(function),
+            _refuse_python_randomness(function),
         ):
             return traced(function, "augment", sample, **options)
 
-    def over(self, samples: Any, calls: int, others: Callable[[], Any] | None = None) -> Any:
-        """`others` gives the same samples once more, should an Augment ask about their range."""
+    def over(
+        self, samples: tf.data.Dataset, calls: int, others: Callable[[], Any] | None = None
+    ) -> tf.data.Dataset:
+        """Augment the samples.
+
+        `others` gives them once more, in case an Augment needs their range.
+        """
         seeded = tf.data.Dataset.zip(samples, self.numbers)
         parallel = seeded.map(self.augment, calls)
         if self._brightness.is_needed and others is not None and self._are_dark(others()):
@@ -107,11 +115,14 @@ class Augmenter:
 
     @property
     def reads_ranges(self) -> bool:
-        """Whether an Augment that was traced needs to know the dataset's range."""
+        """Return whether an Augment that was traced needs to know the dataset's range."""
         return self._brightness.is_needed
 
-    def _are_dark(self, samples: Any) -> bool:
-        """Whether no image is bright as it reaches the Augment. A bright one ends the search."""
+    def _are_dark(self, samples: tf.data.Dataset) -> bool:
+        """Return whether no image is bright as it reaches the Augment.
+
+        A bright one ends the search.
+        """
         self._brightness.is_dark = None
         trial = tf.data.Dataset.zip(samples, tf.data.Dataset.range(_BRIGHTNESS_SAMPLES)).map(
             self.augment

@@ -10,7 +10,7 @@ import tensorflow as tf
 from safelayers.data.cache_files import CacheFolder
 from safelayers.data.sample_files import Layout, SampleFile
 from safelayers.data.source_hashes import Unhashable, hash_source
-from safelayers.data.sources import Source, Stored
+from safelayers.data.sources import FileSource, Source
 
 _log = logging.getLogger("safelayers")
 
@@ -23,7 +23,7 @@ def cached(
     *,
     has_load: bool,
     ordered: bool,
-) -> Stored:
+) -> FileSource:
     """Return `samples_of(source)` as a source that reads them from a file in the folder `path`.
 
     A file of an earlier run is reused if the key, the samples' spec, the source's values and the
@@ -42,16 +42,16 @@ def cached(
         recipe = hashlib.sha256(repr((key, samples.element_spec)).encode()).digest()
         name = folder.name(hashed.values, recipe)
         if (reused := folder.read(name, layout, hashed.files)) is not None:
-            return Stored(reused)
+            return FileSource(reused)
         with folder.draft(name) as file:
             filled = SampleFile(file, layout)
             filled.fill(samples)
             folder.publish(name, filled, hashed.files)
-        return Stored(filled)
+        return FileSource(filled)
 
 
-def _for_one_pipeline(samples: tf.data.Dataset, folder: CacheFolder) -> Stored:
+def _for_one_pipeline(samples: tf.data.Dataset, folder: CacheFolder) -> FileSource:
     """Store the samples in a file with no name, which therefore cannot outlast the process."""
     file = SampleFile.temporary(Layout(samples.element_spec), folder.path)
     file.fill(samples)
-    return Stored(file)
+    return FileSource(file)

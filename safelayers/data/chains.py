@@ -15,31 +15,31 @@ _MAPS = ("Map", "ParallelMap")
 _PLAIN = ("WithOurErrors", "AssertCardinality", "Prefetch", "Shuffle")
 
 
-def holds_tensors(step: Any) -> bool:
+def holds_tensors(step: tf.data.Dataset) -> bool:
     """Return whether the elements are tensors. After `window`, they are datasets."""
     kinds = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
     return all(isinstance(spec, kinds) for spec in tf.nest.flatten(step.element_spec))
 
 
-def _regroups(step: Any) -> bool:
-    """Whether an element after this step need not be what it was before."""
+def _regroups(step: tf.data.Dataset) -> bool:
+    """Return whether an element after this step need not be what it was before."""
     words = ("Unbatch", "FlatMap", "Interleave", "Window")
     return "Directed" not in kind(step) and any(word in kind(step) for word in words)
 
 
 @dataclasses.dataclass
 class Step:
-    """A step that does not depend on the order of its elements. It has one of these parts."""
+    """A dataset step that does not depend on the order of elements. One kind of field is set."""
 
     map: Callable[[Any], Any] | None = None
-    calls: int | None = None  # of that map, at a time
+    calls: int | None = None  # This many calls of `map` run in parallel.
     keep: Callable[[Any], Any] | None = None
     repeats: int | None = None
     options: Any = None
 
 
-def peeled(dataset: Any) -> tuple[Any, list[Step]]:
-    """An earlier dataset, and the steps that make this one's elements of it, in any order."""
+def split_off_steps(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, list[Step]]:
+    """Return an earlier dataset, and the order-independent steps that lead from it to this one."""
     steps = []
     while len(sources := inputs(dataset)) == 1 and holds_tensors(sources[0]):
         name = kind(dataset)
@@ -58,27 +58,27 @@ def peeled(dataset: Any) -> tuple[Any, list[Step]]:
     return dataset, steps[::-1]
 
 
-def sliced_tensors(dataset: Any) -> Any:
-    """The dense tensors of a dataset that comes straight from `from_tensor_slices`, else None."""
+def sliced_tensors(dataset: tf.data.Dataset) -> Any:
+    """Return the dense tensors of a plain `from_tensor_slices` dataset, else None."""
     dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
     if not dense or kind(dataset) != "TensorSlice":
         return None
     return tf.nest.pack_sequence_as(dataset.element_spec, argument(dataset))
 
 
-def variables_of_map(dataset: Any) -> list[Any]:
+def variables_of_map(dataset: tf.data.Dataset) -> list[Any]:
     return [variable for function in functions(dataset) for variable in function.variables]
 
 
-def is_in_memory(dataset: Any) -> bool:
-    """Whether its elements are numbers of a range, or lie in a cache that a shuffle can share."""
+def is_in_memory(dataset: tf.data.Dataset) -> bool:
+    """Return whether the dataset is a range, or a cache in memory that a shuffle can share."""
     if kind(dataset) == "Cache":
         return not argument(dataset).numpy() and not is_endless(dataset)
     return kind(dataset) == "Range" and int(dataset.cardinality()) <= _LONGEST_RANGE
 
 
-def is_endless(dataset: Any) -> bool:
-    """Whether it is known to have no end. TensorFlow forgets that at a filter or a flat_map."""
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    """Return whether the dataset is known to have no end, which TensorFlow forgets at a filter."""
     count, sources = int(dataset.cardinality()), data_inputs(dataset)
     if count != tf.data.UNKNOWN_CARDINALITY or not sources or "Take" in kind(dataset):
         return count == tf.data.INFINITE_CARDINALITY
@@ -90,8 +90,8 @@ def is_endless(dataset: Any) -> bool:
     return (all if stops_early else any)(map(is_endless, sources))
 
 
-def finite_parts(dataset: Any) -> Iterator[Any]:
-    """What an endless dataset goes through again and again; None where its size cannot be told."""
+def finite_parts(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset | None]:
+    """Yield the finite datasets that an endless one repeats, and None for one of unknown size."""
     if not is_endless(dataset):
         yield dataset
     elif _regroups(dataset):
@@ -101,7 +101,7 @@ def finite_parts(dataset: Any) -> Iterator[Any]:
             yield from finite_parts(part)
 
 
-def is_shuffled_whole(dataset: Any) -> bool:
+def is_shuffled_whole(dataset: tf.data.Dataset) -> bool:
     while kind(dataset) in (*_MAPS, *_PLAIN, "Filter", "Options"):
         if kind(dataset) == "Shuffle":
             size, count = int(argument(dataset)), int(dataset.cardinality())
@@ -111,8 +111,8 @@ def is_shuffled_whole(dataset: Any) -> bool:
     return False
 
 
-def is_batched(dataset: Any) -> bool:
-    """Whether the elements come from a batching step, and still have its axis.
+def is_batched(dataset: tf.data.Dataset) -> bool:
+    """Return whether the elements come from a batching step, and still have its axis.
 
     Batches of one size that are cut from a stream of single values are windows, as of a text.
     """

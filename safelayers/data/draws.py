@@ -18,7 +18,7 @@ _STATELESS = {
 
 
 def seeded_by_argument(seed: int | None) -> contextlib.AbstractContextManager[None]:
-    """TensorFlow mixes its global seed into a dataset's own. With one given, it is hidden."""
+    """Hide TensorFlow's global seed if `seed` is given, since it would be mixed into that seed."""
     return contextlib.nullcontext() if seed is None else random_state.tensorflow_seed(None)
 
 

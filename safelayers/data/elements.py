@@ -10,8 +10,10 @@ from safelayers.inputs.columns import EMPTY
 from safelayers.inputs.dataset_assertions import our_errors
 
 
-def whole(dataset: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:
-    """`function` of one element, in the form that this dataset's methods call. `(x,)` stays so."""
+def on_whole_element(
+    dataset: tf.data.Dataset, function: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """Adapt a function of one whole element to the dataset's methods, which unpack a tuple."""
     unpacked = type(dataset.element_spec) is tuple
 
     def packed(*parts: Any) -> Any:
@@ -20,19 +22,21 @@ def whole(dataset: Any, function: Callable[[Any], Any]) -> Callable[..., Any]:
     return packed
 
 
-def each(dataset: Any, function: Callable[[Any], Any], calls: int | None = None) -> Any:
-    return dataset.map(whole(dataset, function), calls)
+def map_elements(
+    dataset: tf.data.Dataset, function: Callable[[Any], Any], calls: int | None = None
+) -> tf.data.Dataset:
+    return dataset.map(on_whole_element(dataset, function), calls)
 
 
-def first(dataset: Any) -> Any:
+def first(dataset: tf.data.Dataset) -> Any:
     with our_errors():
         for element in dataset.take(1):
             return element
     raise SafeLayersError(EMPTY)
 
 
-def size_of(element: Any) -> Any:
-    """The bytes that an element takes up in a buffer, as a tensor."""
+def size_of(element: Any) -> tf.Tensor:
+    """Return the bytes that an element takes up in a buffer, as a tensor."""
     total = tf.constant(0, tf.int64)
     for x in tf.nest.flatten(element, expand_composites=True):
         x = tf.convert_to_tensor(x)

@@ -13,28 +13,28 @@ from typing import Any
 import tensorflow as tf
 
 from safelayers.data.draws import fresh_draws
-from safelayers.data.elements import each, whole
+from safelayers.data.elements import map_elements, on_whole_element
 from safelayers.data.sources import Source
 from safelayers.data.storage import describe
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import datasets
+from safelayers.frameworks import KerasLayer, datasets
 from safelayers.frameworks.introspection import layers_in
 from safelayers.images import image_layers, randomness
 from safelayers.inputs import dataset_assertions, stream_state, structures
-from safelayers.inputs.dataset_inspection import OUR_OWN
+from safelayers.inputs.dataset_inspection import INTERNAL_OP_NAME
 
 _WINDOW = 1024
-_FLAKY = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
+_FLAKY_MESSAGE = "`load` or `augment` failed on a sample, but not when tried again. Make it retry."
 
 
-def _layers_of(function: Any) -> list[Any]:
+def _layers_of(function: Any) -> list[KerasLayer]:
     found = filter(image_layers.is_layer, stream_state.reachable(function))
     return list({id(part): part for x in found for part in layers_in(x)}.values())
 
 
 @contextlib.contextmanager
-def _built_outside(function: Any) -> Iterator[None]:
-    """The function is traced more than once, so no layer may keep tensors of the first trace."""
+def _build_outside_graph(function: Any) -> Iterator[None]:
+    """Build the function's layers outside its graph, since it is traced more than once."""
 
     def lifted(build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)
@@ -52,41 +52,43 @@ def _built_outside(function: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _no_mixing(function: Any, role: str) -> Iterator[None]:
-    """Keras's mixing layers pass over a single image in silence."""
+def _refuse_unbatched_mixing(function: Any, role: str) -> Iterator[None]:
+    """Raise if the function calls MixUp or CutMix on one image, which Keras would leave unmixed."""
     names = stream_state.names_in(function.__code__) if inspect.isfunction(function) else ()
-    idle = [name for name in names if name in ("CutMix", "MixUp")]  # made on the spot
+    # The function may create such a layer itself.
+    unbatched_mixers = [name for name in names if name in ("CutMix", "MixUp")]
 
-    def watched(layer: Any) -> Callable[..., Any]:
+    def wrapped(layer: KerasLayer) -> Callable[..., Any]:
         draw = layer.get_random_transformation
 
-        def watch(data: Any, *args: Any, **kwargs: Any) -> Any:
+        def record_draw(data: Any, *args: Any, **kwargs: Any) -> Any:
             shape = (data["images"] if isinstance(data, dict) else data).shape
             if len(shape) < 4 or shape[0] == 1:
-                idle.append(type(layer).__name__)
+                unbatched_mixers.append(type(layer).__name__)
             return draw(data, *args, **kwargs)
 
-        return watch
+        return record_draw
 
     with contextlib.ExitStack() as stack:
         for layer in filter(image_layers.mixes, _layers_of(function)):
             stack.enter_context(
-                randomness.overridden(layer, get_random_transformation=watched(layer))
+                randomness.overridden(layer, get_random_transformation=wrapped(layer))
             )
         try:
             yield
         finally:
-            if idle:
+            if unbatched_mixers:
+                name = unbatched_mixers[0]
                 raise SafeLayersError(
-                    f"`{role}` calls {idle[0]} on one sample, where it has nothing to mix. List it "
-                    f"beside the function, to run on batches: augment=[function, {idle[0]}()]."
+                    f"`{role}` calls {name} on one sample, where it has nothing to mix. List it "
+                    f"beside the function, to run on batches: augment=[function, {name}()]."
                 )
 
 
 def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any) -> Any:
     """Call a user's function as `Dataset.map` would. A list that it returns becomes a tuple."""
     converted, arguments = datasets.converted(function), structures.arguments(sample)
-    with _no_mixing(function, role), _built_outside(function):
+    with _refuse_unbatched_mixing(function, role), _build_outside_graph(function):
         try:
             result = converted(*arguments, **options)
         except SafeLayersError:
@@ -108,7 +110,9 @@ def loaded_sample(load: Callable[..., Any], sample: Any) -> Any:
         return traced(load, "load", sample)
 
 
-def _until_a_failure(keys: Any, load_key: Callable[[Any], Any], calls: int) -> Any:
+def _until_a_failure(
+    keys: tf.data.Dataset, load_key: Callable[[Any], Any], calls: int
+) -> tf.data.Dataset:
     return (
         keys.enumerate()
         .map(lambda place, key: (place, load_key(key)), calls)
@@ -119,19 +123,21 @@ def _until_a_failure(keys: Any, load_key: Callable[[Any], Any], calls: int) -> A
     )
 
 
-def _without_failures(keys: Any, load_key: Callable[[Any], Any], calls: int) -> Any:
-    return each(keys, load_key, calls).ignore_errors()
+def _without_failures(
+    keys: tf.data.Dataset, load_key: Callable[[Any], Any], calls: int
+) -> tf.data.Dataset:
+    return map_elements(keys, load_key, calls).ignore_errors()
 
 
 def loaded(
     source: Source,
-    keys: Any,
+    keys: tf.data.Dataset,
     load: Callable[..., Any],
     shuffled: bool,
     calls: int,
     augmenter: Any = None,
-) -> Any:
-    """`load` of each key's sample, in order, with so many `calls` under way.
+) -> tf.data.Dataset:
+    """Map `load` over the keys' samples, in order, with `calls` of them running in parallel.
 
     Among `shuffled` samples a failure may wait for the end of its window, which is cheaper. An
     `augmenter` runs in the same call, which spares each sample a change of thread.
@@ -162,19 +168,24 @@ def loaded(
                 return f"`{role}` failed on {sample}: {cause} Mend it, or leave it out."
         return ""
 
-    def complaint(*key: Any) -> Any:
-        return tf.reshape(tf.py_function(explain, tf.nest.flatten(key), tf.string, OUR_OWN), ())
+    def failure_message(*key: Any) -> tf.Tensor:
+        return tf.reshape(
+            tf.py_function(explain, tf.nest.flatten(key), tf.string, INTERNAL_OP_NAME), ()
+        )
 
     def raises(message: Any) -> bool:
         dataset_assertions.require_empty(message)
         return False
 
-    def load_window(parts: Any) -> Any:
+    def load_window(parts: Any) -> tf.data.Dataset:
         window = tf.data.Dataset.zip(parts)
         good = (_without_failures if shuffled else _until_a_failure)(window, load_key, calls)
-        complaints = window.map(complaint).concatenate(tf.data.Dataset.from_tensors(_FLAKY))
-        error = complaints.filter(raises).flat_map(lambda _: good)  # `good` only lends its type
+        failure_messages = window.map(failure_message).concatenate(
+            tf.data.Dataset.from_tensors(_FLAKY_MESSAGE)
+        )
+        # The filter raises, so `good` only gives `error` its element spec.
+        error = failure_messages.filter(raises).flat_map(lambda _: good)
         return good.concatenate(error).take(window.cardinality())
 
     windows = keys.window(min(_WINDOW, source.sample_buffer))
-    return windows.flat_map(whole(windows, load_window))
+    return windows.flat_map(on_whole_element(windows, load_window))

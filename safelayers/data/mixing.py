@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data.elements import each
+from safelayers.data.elements import map_elements
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras
+from safelayers.frameworks import KerasLayer, keras
 from safelayers.images import image_layers, randomness
 from safelayers.inputs import dataset_assertions, structures
 from safelayers.inputs.structures import Path
 from safelayers.layers.augment import flattened
 
-_MOST_CLASSES = 10**6
+_MAX_CLASSES = 10**6
 
 
-def set_apart(augment: Any) -> tuple[Any, list[Any]]:
-    """What `augment` does to each sample, and its layers that mix samples."""
+def split_off_mixers(augment: Any) -> tuple[Any, list[Any]]:
+    """Return what `augment` does to each sample, and its layers that mix samples."""
     is_list = isinstance(augment, list | tuple)
     if not is_list and not (isinstance(augment, keras.layers.Layer) or image_layers.mixes(augment)):
         return augment, []
@@ -32,14 +32,14 @@ def set_apart(augment: Any) -> tuple[Any, list[Any]]:
         return augment, []
     rest = [step for step in steps if not image_layers.mixes(step)]
     if len(rest) == 1 and not image_layers.is_stock_image_layer(rest[0]):
-        return rest[0], mixers  # an Augment or a function
+        return rest[0], mixers  # The one remaining step is an Augment or a function.
     return rest or None, mixers
 
 
 class Mixer:
     """Mixes batches of `(images, labels)`, with or without weights, or of Keras's dict."""
 
-    def __init__(self, layers: list[Any], spec: Any) -> None:
+    def __init__(self, layers: list[KerasLayer], spec: Any) -> None:
         self._mixers, self._kind = layers, type(layers[0]).__name__
         if any(type(layer).__name__ == "Mosaic" for layer in layers):
             raise SafeLayersError(
@@ -78,8 +78,11 @@ class Mixer:
             )
         self._single = self._labels.shape[1:].num_elements() == 1
 
-    def classes_in(self, samples: Any) -> int:
-        """The width of the labels when they are mixed. `samples` is None if they have no end."""
+    def classes_in(self, samples: tf.data.Dataset | None) -> int:
+        """Return the width of the labels when they are mixed.
+
+        `samples` is None if they have no end.
+        """
         if not self._single or self._labels.dtype == tf.bool:
             return self._labels.shape[1:].num_elements()
         ask = (
@@ -90,10 +93,12 @@ class Mixer:
             raise SafeLayersError(
                 f"{self._kind} cannot count the labels of an endless source. {ask}"
             )
-        labels = each(samples, lambda sample: tf.reshape(structures.at(sample, self._paths[1]), ()))
+        labels = map_elements(
+            samples, lambda sample: tf.reshape(structures.at(sample, self._paths[1]), ())
+        )
         with dataset_assertions.our_errors():
             found = np.concatenate(list(labels.batch(4096).as_numpy_iterator()))
-        if self._labels.dtype.is_integer and found.max() < _MOST_CLASSES:
+        if self._labels.dtype.is_integer and found.max() < _MAX_CLASSES:
             return max(int(found.max()) + 1, 2)
         if found.max() > 1 and found.min() >= 0 and (found % 1 == 0).all():
             raise SafeLayersError(
@@ -102,18 +107,18 @@ class Mixer:
             )
         return 1
 
-    def over(self, batches: Any, classes: int, seed: int | None) -> Any:
+    def over(self, batches: tf.data.Dataset, classes: int, seed: int | None) -> tf.data.Dataset:
         if not self._single and classes != self._labels.shape[1]:
             raise SafeLayersError(
                 f"pipeline got classes={classes}, but the labels are rows of "
                 f"{self._labels.shape[1]}. Leave `classes` out."
             )
 
-        def mix(batch: Any, number: Any) -> Any:
+        def mix(batch: Any, number: tf.Tensor) -> Any:
             images, labels, *weights = parts = [structures.at(batch, p) for p in self._paths]
             images, labels = tf.cast(images, tf.float32), self._as_rows(labels, classes)
             weights = [tf.cast(weight, tf.float32) for weight in weights]
-            if weights:  # a weighted loss is linear in weight times label
+            if weights:  # A weighted loss is linear in weight times label.
                 labels = tf.concat([labels, tf.ones_like(labels[:, :1])], 1) * weights[0][:, None]
             for index, layer in enumerate(self._mixers):
                 draw = randomness.fold(tf.bitcast(number, tf.int32), index)
@@ -134,13 +139,13 @@ class Mixer:
         numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
         return tf.data.Dataset.zip(batches, numbers).map(mix, tf.data.AUTOTUNE)
 
-    def _as_rows(self, labels: Any, classes: int) -> Any:
+    def _as_rows(self, labels: Any, classes: int) -> tf.Tensor:
         values = tf.cast(labels, tf.float32)
         if not self._single or classes == 1:
             return tf.reshape(values, (-1, classes))
         ids = tf.reshape(values, [-1])
         bad = (ids < 0) | (ids >= classes) | (ids != tf.floor(ids))
-        cure = f", but it mixes class ids from 0 to {classes - 1}. Mend the label, or `classes`."
-        message = [f"{self._kind} got the label ", ids[tf.argmax(bad)], cure]
+        advice = f", but it mixes class ids from 0 to {classes - 1}. Mend the label, or `classes`."
+        message = [f"{self._kind} got the label ", ids[tf.argmax(bad)], advice]
         dataset_assertions.require(~tf.reduce_any(bad), message)
         return tf.one_hot(tf.cast(ids, tf.int32), classes)

@@ -8,27 +8,27 @@ from typing import Any
 
 import tensorflow as tf
 
-from safelayers.data.elements import each
+from safelayers.data.elements import map_elements
 from safelayers.data.padding import Padding
 from safelayers.inputs import dataset_assertions, structures
 from safelayers.inputs.structures import Path
 
-_SURVEYED = 1024  # a stream need not end, so later samples are checked as they are batched
+_SURVEYED = 1024  # A stream need not end, so later samples are checked as they are batched.
 
 
-def _are_distributions(rows: Any) -> Any:
+def _are_distributions(rows: Any) -> tf.Tensor:
     rows = tf.cast(rows, tf.float32)
     adds_up = tf.abs(tf.reduce_sum(rows, -1) - 1) < 1e-2
     return adds_up & tf.reduce_all(rows >= 0, -1) & (tf.shape(rows)[-1] > 1)
 
 
-def _holds(samples: Any, path: Path) -> bool:
-    def verdicts(sample: Any) -> Any:
+def _holds(samples: tf.data.Dataset, path: Path) -> bool:
+    def check_rows(sample: Any) -> tf.Tensor:
         return _are_distributions(structures.at(sample, path))
 
     any_rows = False
     with dataset_assertions.our_errors():
-        for rows in each(samples.take(_SURVEYED), verdicts).as_numpy_iterator():
+        for rows in map_elements(samples.take(_SURVEYED), check_rows).as_numpy_iterator():
             if not rows.all():
                 return False
             any_rows |= bool(rows.size)
@@ -36,7 +36,7 @@ def _holds(samples: Any, path: Path) -> bool:
 
 
 def found(spec: Any, padding: Padding, samples: Callable[[], Any]) -> list[Path]:
-    """The parts of `y` that hold only such rows, of those that would be padded with -1."""
+    """Return the paths of the labels that hold only one-hot rows and would be padded with -1."""
     if not isinstance(spec, tuple):
         return []
     return [
@@ -50,8 +50,8 @@ def found(spec: Any, padding: Padding, samples: Callable[[], Any]) -> list[Path]
     ]
 
 
-def checked(batches: Any, paths: list[Path]) -> Any:
-    """Zeros would be a label if these parts turn out to hold anything else."""
+def checked(batches: tf.data.Dataset, paths: list[Path]) -> tf.data.Dataset:
+    """Make the batches raise if a row at `paths` is not one-hot, as zeros would be a label."""
 
     def check(batch: Any) -> Any:
         for path in paths:
@@ -65,4 +65,4 @@ def checked(batches: Any, paths: list[Path]) -> Any:
             dataset_assertions.require(tf.reduce_all(fit), [message])
         return batch
 
-    return each(batches, check) if paths else batches
+    return map_elements(batches, check) if paths else batches

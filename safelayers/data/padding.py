@@ -13,14 +13,17 @@ from safelayers.inputs.structures import Path
 
 
 class Padding:
-    """`stated` is the user's `pad`. `labels` are the keys that an `Augment` names as labels."""
+    """The padding values of a pipeline.
+
+    `stated` is the user's `pad`, and `labels` are the keys that an `Augment` names as labels.
+    """
 
     def __init__(self, stated: Any, labels: Collection[str] = ()) -> None:
         self.stated, self._labels = stated, labels
-        self.one_hot: list[Path] = []  # labels that were found to be sequences of such rows
+        self.one_hot: list[Path] = []  # These labels were found to be sequences of one-hot rows.
 
     def check(self, spec: Any) -> None:
-        """`pad` must have the structure of these samples, as far down as it goes."""
+        """Raise unless `pad` has the structure of these samples, as far down as it goes."""
         paths = [path for path, _ in structures.leaves(spec)]
         for path, value in structures.leaves(self.stated):
             if value is None:
@@ -45,7 +48,7 @@ class Padding:
         return stated
 
     def value(self, path: Path, sample: Any) -> Any:
-        """The value for this part of a sample or of its spec, or None if it cannot be known."""
+        """Return the padding for this part of a sample or spec, or None if it is not known."""
         is_text, stated = structures.at(sample, path).dtype == tf.string, self.stated_for(path)
         if stated is not None and isinstance(stated, str | bytes) == is_text:
             return stated
@@ -58,13 +61,16 @@ class Padding:
             return -1
         return 0 if len(list(structures.leaves(sample))) == 1 else None
 
-    def constant(self, path: Path, sample: Any) -> Any:
-        """As a tensor of the part's dtype. Where it is not known, it must never be used."""
+    def constant(self, path: Path, sample: Any) -> tf.Tensor:
+        """Return the padding as a tensor of the part's dtype.
+
+        An unknown value becomes an unused 0.
+        """
         value, dtype = self.value(path, sample), structures.at(sample, path).dtype
         return tf.constant(np.array(0 if value is None else value, dtype.as_numpy_dtype), dtype)
 
-    def dtype(self, path: Path, sample: Any) -> Any:
-        """The part's own dtype, or a wider one if that cannot hold the padding."""
+    def dtype(self, path: Path, sample: Any) -> tf.DType:
+        """Return the part's own dtype, or a wider one if that cannot hold the padding."""
         value, dtype = self.value(path, sample), structures.at(sample, path).dtype
         if value is None or not (dtype.is_integer or dtype.is_bool):
             return dtype
@@ -78,8 +84,8 @@ class Padding:
         return tf.int32 if dtype.size < 4 and abs(value) < 2**31 else tf.int64
 
 
-def question(path: Path, sample: Any) -> str:
-    """What to say of a part that needs padding, and may or may not hold labels."""
+def ambiguous_padding_message(path: Path, sample: Any) -> str:
+    """Return what to say of a part that needs padding, and may or may not hold labels."""
     example = {path[0]: -1} if isinstance(sample, Mapping) else (0, -1, *[0] * (len(sample) - 2))
     return (
         f"The samples differ in length at {structures.named('sample', path)}, and pipeline cannot "

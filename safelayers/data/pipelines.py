@@ -13,11 +13,11 @@ from safelayers.data import batching, caching, mixing, one_hot, sources
 from safelayers.data.augmenting import Augmenter, label_keys
 from safelayers.data.chains import variables_of_map
 from safelayers.data.draws import seeded_by_argument
-from safelayers.data.elements import each
+from safelayers.data.elements import map_elements
 from safelayers.data.loading import loaded, loaded_sample
 from safelayers.data.padding import Padding
 from safelayers.data.shuffling import Shuffler
-from safelayers.data.sources import Arrays, Mapped, Source
+from safelayers.data.sources import ArraySource, PyMapSource, Source
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import keras
 from safelayers.inputs import columns
@@ -41,7 +41,7 @@ def pipeline(
     pad: Any = None,
     classes: int | None = None,
     shuffle_buffer: int | None = None,
-) -> Any:
+) -> tf.data.Dataset:
     """A `tf.data.Dataset` of batches: slice, shuffle, load, augment each sample, batch, prefetch.
 
     Args:
@@ -86,27 +86,32 @@ def pipeline(
             "one sequence, say how to pad it, as in pad=(0, -1)."
         )
     padding = Padding(pad, label_keys(augment))
-    augment, mixers = mixing.set_apart(augment) if training else (None, [])
+    augment, mixers = mixing.split_off_mixers(augment) if training else (None, [])
     shuffler = Shuffler(seed, shuffle_buffer) if training else None
-    recipe = _Recipe(batch_size, shuffler, load, augment, mixers, classes, buckets, padding, seed)
+    recipe = _PipelineBuilder(
+        batch_size, shuffler, load, augment, mixers, classes, buckets, padding, seed
+    )
     return recipe.build(source, cache, cache_key)
 
 
 def _gives_batches(source: Source, load: Callable[..., Any] | None) -> bool:
-    """A `load` that leaves a part with no axis has made one sample of each, as of a window."""
+    """Return whether the elements are still batches after `load`.
+
+    One with a scalar part is a sample.
+    """
     if not source.is_batched or load is None:
         return source.is_batched
     try:
-        samples = each(source.keys(), lambda key: loaded_sample(load, source.sample(key)))
+        samples = map_elements(source.keys(), lambda key: loaded_sample(load, source.sample(key)))
     except SafeLayersError:
         return True
     return all(part.shape.rank != 0 for part in tf.nest.flatten(samples.element_spec))
 
 
 @dataclasses.dataclass
-class _Recipe:
+class _PipelineBuilder:
     batch_size: int
-    shuffler: Shuffler | None  # only in training
+    shuffler: Shuffler | None  # This is None outside training.
     load: Callable[..., Any] | None
     augment: Any
     mixers: list[Any]
@@ -117,7 +122,10 @@ class _Recipe:
 
     @property
     def _calls(self) -> int:
-        """How many samples a map works ahead. Autotuning stops at the cores, and runs dry."""
+        """This many samples are mapped in parallel.
+
+        Autotuning stops at the number of cores, and stalls.
+        """
         return max(min(self.batch_size, 64), sources.CORES)
 
     def build(
@@ -150,20 +158,21 @@ class _Recipe:
                 batches = mixer.over(batches, self.classes, self._other_seed(2))
         if batches.cardinality() == tf.data.UNKNOWN_CARDINALITY != source.count:
             steps = source.count if source.count < 0 else -(-source.count // self.batch_size)
-            batches = batches.apply(tf.data.experimental.assert_cardinality(steps))  # for `fit`
+            # `fit` reads the number of steps from the cardinality.
+            batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
         batches, training = batches.prefetch(tf.data.AUTOTUNE), self.shuffler is not None
-        if not isinstance(source, Arrays):
+        if not isinstance(source, ArraySource):
             return WithOurErrors(batches, shuffles=training)
         stride = max(source.count // 256, 1) if training else 1
         few = columns.select(source.source, np.arange(0, source.count, stride)[:256])
-        return WithOurErrors(batches, lambda: self.build(Arrays(few)), shuffles=training)
+        return WithOurErrors(batches, lambda: self.build(ArraySource(few)), shuffles=training)
 
-    def _batches(self, source: Source, in_memory: bool) -> Any:
+    def _batches(self, source: Source, in_memory: bool) -> tf.data.Dataset:
         if self.load is None and self.augment is None:
             if (batches := source.batches(self.shuffler, self.batch_size)) is not None:
                 self.padding.check(batches.element_spec)
                 return batches
-            if isinstance(source, Arrays):
+            if isinstance(source, ArraySource):
                 spec = self._loaded(source, None).element_spec
                 self.padding.check(spec)
                 batching.check_shapes(source.uneven, spec, self.padding, self.buckets is not None)
@@ -171,10 +180,10 @@ class _Recipe:
         if rows := one_hot.found(
             samples.element_spec,
             self.padding,
-            lambda: self._finished(self._loaded(source, None), source),
+            lambda: self._augmented(self._loaded(source, None), source),
         ):
             self.padding.one_hot += rows
-            samples = self._samples(source, in_memory)  # in dtypes that need not hold -1
+            samples = self._samples(source, in_memory)  # Their dtypes no longer need to hold -1.
         shapes = batching.measure(samples) if self.buckets else {}
         batching.check_shapes(shapes, samples.element_spec, self.padding, any_axis=True)
         shapes = {
@@ -184,31 +193,33 @@ class _Recipe:
         }
         if not self.buckets or not shapes:
             return batching.padded(samples, self.batch_size, self.padding)
-        headroom = 1 if self._lengths_are_steady(source) else 1.25
-        if self.shuffler is None:  # one width, so that `predict` can join the batches' results
+        headroom = 1 if self._lengths_are_deterministic(source) else 1.25
+        if self.shuffler is None:  # One width lets `predict` join the batches' results.
             buckets = batching.Buckets(samples, shapes, self.padding, 1, headroom)
             return buckets.in_order(samples, self.batch_size)
         buckets = batching.Buckets(samples, shapes, self.padding, self.buckets, headroom)
         return buckets.grouped(samples, self.batch_size, self._calls)
 
-    def _samples(self, source: Source, in_memory: bool) -> Any:
-        """An epoch's samples, ready to batch. Keys are lighter to shuffle, but a cache would freeze
-        their order."""
+    def _samples(self, source: Source, in_memory: bool) -> tf.data.Dataset:
+        """Return an epoch's samples, ready to batch.
+
+        Keys are lighter to shuffle, but a cache would freeze their order.
+        """
         if in_memory:
             samples = self._loaded(source, None).cache()
-            return self._finished(
+            return self._augmented(
                 self.shuffler.whole(samples) if self.shuffler else samples, source
             )
         if self._can_fuse(samples := self._loaded(source, None)):
             samples = self._loaded(source, self.shuffler, self._augmenter())
             return batching.paddable(samples, self.padding)
-        return self._finished(
+        return self._augmented(
             self._loaded(source, self.shuffler) if self.shuffler else samples, source
         )
 
     def _loaded(
         self, source: Source, shuffler: Shuffler | None, augmenter: Augmenter | None = None
-    ) -> Any:
+    ) -> tf.data.Dataset:
         if self.load is None:
             return source.samples(shuffler, self.batch_size, self._calls)
         keys = source.keys(shuffler)
@@ -220,47 +231,47 @@ class _Recipe:
     def _augmenter(self) -> Augmenter:
         return Augmenter(self.augment, self._other_seed(1))
 
-    def _can_fuse(self, samples: Any) -> bool:
-        """Whether `augment` is a light function, with no state, of what `load` gives as it is."""
+    def _can_fuse(self, samples: tf.data.Dataset) -> bool:
+        """Return whether `augment` is a stateless function that can run in one map with `load`."""
         if self.load is None or not inspect.isfunction(self.augment):
             return False
         has_layers = any(isinstance(x, keras.layers.Layer) for x in reachable(self.augment))
-        if has_layers or batching.ranked(samples, self.padding) is not samples:
+        if has_layers or batching.with_known_rank(samples, self.padding) is not samples:
             return False
         augmenter = self._augmenter()
         return not variables_of_map(augmenter.over(samples, 1)) and not augmenter.reads_ranges
 
-    def _finished(self, samples: Any, source: Source) -> Any:
-        def survey() -> Any:
+    def _augmented(self, samples: tf.data.Dataset, source: Source) -> tf.data.Dataset:
+        def fresh_samples() -> tf.data.Dataset:
             # Not `samples` themselves: a pass over them would use up an epoch's order.
             few = self._loaded(source, Shuffler(0, buffer=1))
-            return batching.ranked(few, self.padding)
+            return batching.with_known_rank(few, self.padding)
 
         if self.augment is not None:
-            samples = batching.ranked(samples, self.padding)
-            samples = self._augmenter().over(samples, self._calls, survey)
+            samples = batching.with_known_rank(samples, self.padding)
+            samples = self._augmenter().over(samples, self._calls, fresh_samples)
         return batching.paddable(samples, self.padding)
 
-    def _unmixed(self, source: Source) -> Any:
-        """The samples in order, with the labels that they will have when they are mixed."""
+    def _unmixed(self, source: Source) -> tf.data.Dataset | None:
+        """Return the samples in order, with the labels that they will have when they are mixed."""
         if source.count == tf.data.INFINITE_CARDINALITY:
             return None
         samples = self._loaded(source, None)
-        if isinstance(self.augment, list | Augment | None):  # which leave the labels alone
-            return batching.ranked(samples, self.padding)
-        return self._finished(samples, source)
+        if isinstance(self.augment, list | Augment | None):  # These leave the labels alone.
+            return batching.with_known_rank(samples, self.padding)
+        return self._augmented(samples, source)
 
-    def _lengths_are_steady(self, source: Source) -> bool:
-        """Whether the user's functions give the first samples the same shapes twice."""
-        if self.load is None and self.augment is None and not isinstance(source, Mapped):
+    def _lengths_are_deterministic(self, source: Source) -> bool:
+        """Return whether the user's functions give the first samples the same shapes twice."""
+        if self.load is None and self.augment is None and not isinstance(source, PyMapSource):
             return True
         keys = source.keys().take(64)
-        keys = keys if isinstance(source, Mapped) else keys.cache()  # a dataset may reshuffle
+        keys = keys if isinstance(source, PyMapSource) else keys.cache()  # A dataset may reshuffle.
         if self.load is None:
-            trial = each(keys, source.sample)
+            trial = map_elements(keys, source.sample)
         else:
             trial = loaded(source, keys, self.load, False, self._calls)
-        trial = self._finished(trial, source)
+        trial = self._augmented(trial, source)
         once, twice = batching.measure(trial), batching.measure(trial)
         return all(np.array_equal(once[path], twice[path]) for path in once)
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data import sources, storage
-from safelayers.data.elements import each
+from safelayers.data.elements import map_elements
 from safelayers.data.python_values import (
     Padded,
     as_arrays,
@@ -22,7 +22,7 @@ from safelayers.inputs.structures import Path
 from safelayers.reading.broadcasting import fits
 
 _ARRAYS = (np.ndarray, np.generic)
-_MOST_TRIES = 256  # samples to look through for a result with no empty part
+_MAX_TRIES = 256  # This many samples are searched for a result with no empty part.
 
 
 def _flat(element: Any) -> list[Any]:
@@ -42,8 +42,8 @@ def _nothing(spec: Any) -> np.ndarray:
     return np.zeros([0] + [n or 0 for n in spec.shape[1:]], spec.dtype.as_numpy_dtype)
 
 
-def _is_telling(result: Any) -> bool:
-    """An empty list tells neither its dtype nor its rank."""
+def _shows_dtypes(result: Any) -> bool:
+    """Return whether a result shows each part's dtype and rank, which `[]` does not."""
     return result is not None and all(x.shape[:1] != (0,) for _, x in structures.leaves(result))
 
 
@@ -62,14 +62,14 @@ class _Mapper:
         self.specs: dict[Path, Any] = {}
         self._plain: dict[Path, tuple[np.dtype[Any], tuple[int | None, ...]]] = {}
 
-    def learn(self, elements: Any, shapes: Any) -> None:
+    def infer_specs(self, elements: Any, shapes: Any) -> None:
         with dataset_assertions.our_errors():
             for row, element in elements:
                 flat = [part.numpy() for part in _flat(element)]
                 self.example = self._result(row, flat)
-                if _is_telling(self.example) or (not self._many and row >= _MOST_TRIES):
+                if _shows_dtypes(self.example) or (not self._many and row >= _MAX_TRIES):
                     break
-        if self._many and not _is_telling(self.example):
+        if self._many and not _shows_dtypes(self.example):
             raise SafeLayersError(columns.EMPTY)
         for path, array in structures.leaves(self.example):
             dtype = tf.string if array.dtype == object else tf.as_dtype(array.dtype)
@@ -88,7 +88,10 @@ class _Mapper:
             self._flat_results = list(self._plain.values())
 
     def __call__(self, row: Any, *flat: Any) -> list[Any]:
-        """An error's message or "", then the arrays. An exception would arrive mangled."""
+        """Return an error message or "", and then the arrays.
+
+        TensorFlow would mangle an exception.
+        """
         message, arrays = "", None
         try:
             if (result := self._result(row, flat)) is not None:
@@ -101,7 +104,10 @@ class _Mapper:
         return [message, *arrays, *map(row_shapes, arrays if self._many else ())]
 
     def _is_as_expected(self, result: Any) -> bool:
-        """The usual case, kept short: this holds the interpreter's lock on every sample."""
+        """Return whether a result needs no conversion.
+
+        This holds the GIL on every sample, so it is short.
+        """
         parts, expected = structures.arguments(result), self._flat_results
         if (
             expected is None
@@ -171,7 +177,7 @@ class _Mapper:
                 conformed.append(array)
                 continue
             name = structures.named("result", path)
-            if array.shape == (0,) and spec.shape.rank:  # `[]` tells neither dtype nor rank
+            if array.shape == (0,) and spec.shape.rank:  # `[]` tells neither dtype nor rank.
                 array = _nothing(spec)
             if not spec.shape.is_compatible_with(array.shape):
                 problem = (
@@ -193,13 +199,15 @@ class _Mapper:
 
 
 def _holds(dtype: np.dtype[Any], array: np.ndarray) -> bool:
-    """Whether a cast keeps the values and their meaning: uint8 and float images differ in scale."""
+    """Return whether a cast keeps the values' meaning. Uint8 and float images differ in scale."""
     if dtype.kind == "f":
         return array.dtype.kind in "fi"
     return dtype.kind == array.dtype.kind == "i" and np.array_equal(array.astype(dtype), array)
 
 
-def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool = False) -> Any:
+def py_map(
+    dataset: tf.data.Dataset, fn: Callable[..., Any], shapes: Any = None, many: bool = False
+) -> tf.data.Dataset:
     """Map a NumPy, PIL or OpenCV function over a dataset, keeping its results' dtypes and ranks.
 
     `fn` runs in several threads, and once now, on the first sample. Results stay in order.
@@ -218,9 +226,9 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
     TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
     """
     source, many = sources.source_of(dataset), bool(many)
-    numbered = each(source.keys(), lambda key: (source.row(key), source.sample(key)))
+    numbered = map_elements(source.keys(), lambda key: (source.row(key), source.sample(key)))
     mapper = _Mapper(fn, numbered.element_spec[1], many)
-    mapper.learn(numbered, shapes)
+    mapper.infer_specs(numbered, shapes)
 
     def call(row: Any, element: Any) -> Any:
         specs = list(mapper.specs.values())
@@ -234,4 +242,4 @@ def py_map(dataset: Any, fn: Callable[..., Any], shapes: Any = None, many: bool 
         return cut_rows(result, dict(zip(mapper.specs, shapes, strict=True))) if many else result
 
     example = structures.mapped(lambda _, x: x[:1] if many else x, mapper.example)
-    return sources.MappedDataset(sources.Mapped(source, call, example, many))
+    return sources.PyMapDataset(sources.PyMapSource(source, call, example, many))

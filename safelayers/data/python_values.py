@@ -18,7 +18,7 @@ class Text(str):
 
 
 def for_python(value: Any) -> Any:
-    """Text as `str`, which OpenCV needs, and arrays that a function may write to."""
+    """Convert bytes to `str` for OpenCV, and copy arrays so that a function may write to them."""
     if not isinstance(value, bytes):
         value = np.array(value)[()]
     if not isinstance(value, bytes):
@@ -30,7 +30,7 @@ def for_python(value: Any) -> Any:
 
 
 def as_arrays(result: Any) -> Any:
-    """Tuples and dicts are structure, and so is a list of unlike things. Other lists are arrays."""
+    """Convert a result to arrays. Tuples, dicts and lists of mixed ranks are kept as structure."""
     if isinstance(result, list) and len({np.ndim(part) for part in result}) > 1:
         result = tuple(result)
 
@@ -52,7 +52,7 @@ class Padded(np.ndarray):
 def _stack(*rows: np.ndarray) -> np.ndarray:
     if len({row.shape for row in rows}) == 1:
         return np.stack(rows)
-    filled = [row for row in rows if row.size] or list(rows)  # `[]` has neither dtype nor rank
+    filled = [row for row in rows if row.size] or list(rows)  # `[]` has neither dtype nor rank.
     shapes = np.array([row.shape if row.size else (0, *filled[0].shape[1:]) for row in rows])
     padded = np.full((len(rows), *shapes.max(axis=0)), filled[0].flat[:1], np.result_type(*filled))
     for target, row in zip(padded, rows, strict=True):
@@ -75,8 +75,8 @@ def stacked(rows: Any) -> Any:
     return tf.nest.map_structure(_stack, *rows) if rows else None
 
 
-def cut_rows(stack: Any, shapes: dict[Path, Any]) -> Any:
-    """A dataset of a stack's rows, each cut back to its own shape."""
+def cut_rows(stack: Any, shapes: dict[Path, Any]) -> tf.data.Dataset:
+    """Return a dataset of a stack's rows, each cut back to its own shape."""
 
     def cut(row: Any, sizes: tuple[Any, ...]) -> Any:
         size = dict(zip(shapes, sizes, strict=True))

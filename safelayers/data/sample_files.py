@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from safelayers.data.elements import each
+from safelayers.data.elements import map_elements
 from safelayers.errors import SafeLayersError
 from safelayers.inputs import dataset_assertions
 from safelayers.inputs.columns import EMPTY
@@ -20,7 +20,10 @@ _CHUNK = 16  # This many samples go to Python at a time.
 
 
 class Layout:
-    """How samples of one spec become arrays. Text, and parts of no fixed shape, become bytes."""
+    """The way in which samples are stored as arrays.
+
+    Text and parts of no fixed shape become bytes.
+    """
 
     def __init__(self, spec: Any) -> None:
         self._spec = spec
@@ -33,20 +36,20 @@ class Layout:
         self.dtypes = [part.dtype for part in self.stored]
         self.is_dense = all(self.fixed) and len(self._parts) == len(tf.nest.flatten(spec))
 
-    def encoded(self, samples: Any, chunk: int) -> Any:
+    def encoded(self, samples: tf.data.Dataset, chunk: int) -> tf.data.Dataset:
         def encode(sample: Any) -> tuple[Any, ...]:
             parts = zip(tf.nest.flatten(sample, expand_composites=True), self.fixed, strict=True)
             return tuple(x if fixed else tf.io.serialize_tensor(x) for x, fixed in parts)
 
-        return each(samples, encode).batch(chunk)
+        return map_elements(samples, encode).batch(chunk)
 
     def shaped(self, chunk: Sequence[Any]) -> tuple[Any, ...]:
-        """Arrays that `SampleFile.read` gave, as tensors of known shape."""
+        """Return arrays that `SampleFile.read` gave, as tensors of known shape."""
         parts = zip(chunk, self.stored, strict=True)
         return tuple(tf.ensure_shape(x, [None, *spec.shape]) for x, spec in parts)
 
     def decoded(self, stored: Sequence[Any]) -> Any:
-        """One sample; or a whole batch, if the layout `is_dense`."""
+        """Return one sample; or a whole batch, if the layout `is_dense`."""
         parts = [
             x if fixed else tf.ensure_shape(tf.io.parse_tensor(x, spec.dtype), spec.shape)
             for x, spec, fixed in zip(stored, self._parts, self.fixed, strict=True)
@@ -121,7 +124,7 @@ class SampleFile:
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An empty array that TensorFlow can take over without a copy."""
+    """Return an empty array that TensorFlow can take over without a copy."""
     if np.dtype(dtype).hasobject:
         return np.empty(shape, object)
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -11,34 +11,37 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data import chains
-from safelayers.data.elements import each, first, size_of
+from safelayers.data.elements import first, map_elements, size_of
 from safelayers.data.sample_files import Layout, SampleFile
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import datasets
 from safelayers.inputs import dataset_assertions
-from safelayers.inputs.dataset_inspection import OUR_OWN, python_functions
+from safelayers.inputs.dataset_inspection import INTERNAL_OP_NAME, python_functions
 
 # What the samples that wait in a shuffle may take up, unless they are in memory anyway.
 _BUFFER_BYTES = 128 * 2**20
-_LEAST_SAMPLES = 128  # and so many may wait, whatever their size
-_ENOUGH_RUNS = 128  # a buffer that holds so many runs, taken at random, mixes them well
-_SPOOL_BYTES, _SPOOL_SAMPLES = 16 * 2**30, 10**7
-_SPOOL_SAMPLES_FROM_PYTHON = 10**6  # it is slower, and a generator may well have no end
+_MIN_BUFFER_SAMPLES = 128  # This many samples may wait, whatever their size.
+_ENOUGH_RUNS = 128  # A buffer that holds so many runs, taken at random, mixes them well.
+_MAX_DISK_BYTES, _MAX_DISK_SAMPLES = 16 * 2**30, 10**7
+_MAX_DISK_SAMPLES_FROM_PYTHON = 10**6  # Python is slower, and a generator may well have no end.
 _OR_BUFFER = "If it already comes in a random order, say so: pipeline(..., shuffle_buffer=1000)."
 
 
 def buffer_size(element: Any) -> int:
-    """How many such elements to keep waiting."""
-    return max(_BUFFER_BYTES // int(size_of(element)), _LEAST_SAMPLES)
+    """Return how many such elements to keep waiting."""
+    return max(_BUFFER_BYTES // int(size_of(element)), _MIN_BUFFER_SAMPLES)
 
 
 def chunk_size(element: Any) -> int:
-    """How many such elements to hand to Python at a time."""
+    """Return how many such elements to hand to Python at a time."""
     return min(max(2**22 // int(size_of(element)), 1), 256)
 
 
-def fits(dataset: Any) -> bool:
-    """Whether a buffer can hold all of it. To find out may take as long as to fill the buffer."""
+def fits(dataset: tf.data.Dataset) -> bool:
+    """Return whether a shuffle buffer can hold the dataset.
+
+    This may read as much as fills the buffer.
+    """
     count, specs = int(dataset.cardinality()), tf.nest.flatten(dataset.element_spec)
     if count == tf.data.INFINITE_CARDINALITY:
         return False
@@ -51,9 +54,9 @@ def fits(dataset: Any) -> bool:
         return count <= buffer_size(first(dataset))
     count = size = 0
     with dataset_assertions.our_errors():
-        for sizes in each(dataset, size_of).batch(_LEAST_SAMPLES).as_numpy_iterator():
+        for sizes in map_elements(dataset, size_of).batch(_MIN_BUFFER_SAMPLES).as_numpy_iterator():
             count, size = count + len(sizes), size + sizes.sum()
-            if size > _BUFFER_BYTES and count > _LEAST_SAMPLES:
+            if size > _BUFFER_BYTES and count > _MIN_BUFFER_SAMPLES:
                 return False
     return True
 
@@ -61,13 +64,13 @@ def fits(dataset: Any) -> bool:
 @dataclasses.dataclass
 class Shuffler:
     seed: int | None
-    buffer: int | None  # the user's word that so many samples are enough to mix a stream
+    buffer: int | None  # The user says that this many samples are enough to mix a stream.
 
-    def whole(self, dataset: Any) -> Any:
+    def whole(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         count = int(dataset.cardinality())
         return dataset.shuffle(count if count > 0 else tf.data.UNKNOWN_CARDINALITY, self.seed)
 
-    def stream(self, keys: Any) -> Any:
+    def stream(self, keys: tf.data.Dataset) -> tf.data.Dataset:
         """Shuffle `(row, sample)` pairs that can only be read from the start."""
         if self.buffer is not None:
             return keys.shuffle(self.buffer, self.seed)
@@ -75,8 +78,8 @@ class Shuffler:
             return self._endless(keys)
         return self.whole(keys) if fits(keys) else _DiskShuffle().shuffled(keys, self.seed)
 
-    def runs(self, keys: Any) -> Any:
-        """Likewise, if the samples of each row come together, and the rows in a random order."""
+    def runs(self, keys: tf.data.Dataset) -> tf.data.Dataset:
+        """Shuffle a stream whose rows come in a random order, each with a run of samples."""
         if self.buffer is None:
             size = buffer_size(first(keys))
             with dataset_assertions.our_errors():
@@ -86,7 +89,7 @@ class Shuffler:
                 return keys.shuffle(size, self.seed)
         return self.stream(keys)
 
-    def _endless(self, keys: Any) -> Any:
+    def _endless(self, keys: tf.data.Dataset) -> tf.data.Dataset:
         size = buffer_size(first(keys))
         for part in chains.finite_parts(keys):
             if part is None or not (chains.is_shuffled_whole(part) or _at_most(size, part)):
@@ -98,7 +101,7 @@ class Shuffler:
         return keys.shuffle(size, self.seed)
 
 
-def _at_most(count: int, dataset: Any) -> bool:
+def _at_most(count: int, dataset: tf.data.Dataset) -> bool:
     with dataset_assertions.our_errors():
         return not list(dataset.skip(count).take(1))
 
@@ -125,10 +128,12 @@ class _DiskShuffle:
     def shuffled(self, keys: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
         layout = self._layout = Layout(keys.element_spec)
         size = chunk_size(first(keys))
-        self._max_samples = _SPOOL_SAMPLES_FROM_PYTHON if python_functions(keys) else _SPOOL_SAMPLES
+        self._max_samples = (
+            _MAX_DISK_SAMPLES_FROM_PYTHON if python_functions(keys) else _MAX_DISK_SAMPLES
+        )
 
         def call(function: Callable[..., Any], inputs: list[tf.Tensor], dtypes: Any) -> Any:
-            return tf.numpy_function(function, inputs, dtypes, name=OUR_OWN)
+            return tf.numpy_function(function, inputs, dtypes, name=INTERNAL_OP_NAME)
 
         def begin(pass_seed: tf.Tensor) -> tf.data.Dataset:
             pass_ids = datasets.repeat_while_open(
@@ -152,11 +157,11 @@ class _DiskShuffle:
         end = tuple(tf.zeros([0, *spec.shape], spec.dtype) for spec in layout.stored)
         chunks = layout.encoded(keys, size).concatenate(tf.data.Dataset.from_tensors(end))
         orders = tf.data.Dataset.zip(passes.flat_map(begin), chunks.prefetch(2)).map(write)
-        return each(orders.flat_map(serve).prefetch(2).unbatch(), layout.decoded)
+        return map_elements(orders.flat_map(serve).prefetch(2).unbatch(), layout.decoded)
 
     def _open(self) -> np.int64:
         pass_id = next(self._pass_ids)
-        max_bytes = min(shutil.disk_usage(tempfile.gettempdir()).free // 2, _SPOOL_BYTES)
+        max_bytes = min(shutil.disk_usage(tempfile.gettempdir()).free // 2, _MAX_DISK_BYTES)
         self._passes[pass_id] = _Pass(SampleFile.temporary(self._layout), max_bytes)
         return np.int64(pass_id)
 

@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from safelayers.data import chains
-from safelayers.data.elements import each
+from safelayers.data.elements import map_elements
 from safelayers.data.sample_files import Layout, SampleFile, row_bytes
-from safelayers.data.sources import Arrays, Mapped, Source, Stored
+from safelayers.data.sources import ArraySource, FileSource, PyMapSource, Source
 from safelayers.inputs import structures
 
 _LONGEST_PATH = 4096
@@ -49,7 +49,7 @@ def hash_source(
         has_load: Whether a function will get the source's values, and may open them as files.
         ordered: Whether a dataset with the same values in another order counts as another one.
     """
-    if isinstance(source, Arrays):
+    if isinstance(source, ArraySource):
         columns = list(structures.leaves(source.columns))
         values = _hash([repr([(path, column.digest()) for path, column in columns]).encode()])
         texts = [column.values for _, column in columns if column.values.dtype == tf.string]
@@ -59,7 +59,7 @@ def hash_source(
     has_text = any(getattr(part, "dtype", None) == tf.string for part in parts)
     # The cache key stands for the function of a `py_map`, so that need not run. The exception is
     # a function whose results may be the names of files that a later function opens.
-    if isinstance(source, Mapped) and not (has_load and has_text):
+    if isinstance(source, PyMapSource) and not (has_load and has_text):
         inner = hash_source(source.inner, True, ordered, folder, cleanup)
         return inner._replace(source=source.with_inner(inner.source))
     if not has_load:
@@ -79,7 +79,7 @@ def hash_source(
     ]
     header = repr((samples.element_spec, ordered)).encode()
     values = _hash([header, *(rows if ordered else sorted(rows))])
-    stored = Stored(copy)
+    stored = FileSource(copy)
     return _with_files(stored, values, _short_texts(stored) if has_text else ())
 
 
@@ -99,7 +99,7 @@ def _short_texts(source: Source) -> Iterator[bytes]:
         texts = tf.concat([tf.reshape(x, [-1]) for x in parts if x.dtype == tf.string], 0)
         return tf.boolean_mask(texts, tf.strings.length(texts) <= _LONGEST_PATH)
 
-    for chunk in each(source.keys(), texts_of).unbatch().batch(1024).as_numpy_iterator():
+    for chunk in map_elements(source.keys(), texts_of).unbatch().batch(1024).as_numpy_iterator():
         yield from chunk
 
 

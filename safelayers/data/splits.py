@@ -77,12 +77,12 @@ def _part_size(count: int, fraction: float) -> int:
 
 
 def _split_dataset(
-    dataset: Any, fraction: float, seed: int, stratify: Any, groups: Any
-) -> tuple[Any, Any]:
+    dataset: tf.data.Dataset, fraction: float, seed: int, stratify: Any, groups: Any
+) -> tuple[tf.data.Dataset, tf.data.Dataset]:
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise SafeLayersError("split got a dataset without end. Split before calling .repeat().")
 
-    def digest(*element: Any) -> Any:
+    def digest(*element: Any) -> tf.Tensor:
         parts = map(tf.io.serialize_tensor, tf.nest.flatten(element, expand_composites=True))
         return tf.strings.to_hash_bucket_strong(tf.strings.join(list(parts)), 2**62, [seed, 1])
 
@@ -106,7 +106,7 @@ def _split_dataset(
                 "from one pass to the next. Split first, and shuffle afterwards."
             )
         if groups is None and len(np.unique(found)) < len(found):
-            groups = found  # equal elements stay together
+            groups = found  # Equal elements stay together.
         held = _held_out(len(found), fraction, seed, stratify, groups)
         return _at_rows(dataset, ~held), _at_rows(dataset, held)
     values, counts = np.unique(found, return_counts=True)
@@ -114,7 +114,7 @@ def _split_dataset(
     sizes = counts.cumsum()[:-1]
     cut = np.abs(sizes - len(found) * fraction).argmin()
 
-    def side(inside: bool, size: int) -> Any:
+    def side(inside: bool, size: int) -> tf.data.Dataset:
         kept = dataset.filter(lambda *element: (digest(*element) <= values[cut]) == inside)
         return dataset_assertions.WithOurErrors(
             kept.apply(tf.data.experimental.assert_cardinality(size))
@@ -123,7 +123,7 @@ def _split_dataset(
     return side(False, len(found) - sizes[cut]), side(True, sizes[cut])
 
 
-def _at_rows(dataset: Any, flags: np.ndarray) -> Any:
+def _at_rows(dataset: tf.data.Dataset, flags: np.ndarray) -> tf.data.Dataset:
     if (tensors := chains.sliced_tensors(dataset)) is not None:
         return tf.data.Dataset.from_tensor_slices(columns.select(tensors, np.flatnonzero(flags)))
     flagged = tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices(flags), dataset)

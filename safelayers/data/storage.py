@@ -17,7 +17,10 @@ _TEXT = str | bytes | os.PathLike
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Python's numbers become 32 bits wide, as in TensorFlow. Arrays keep their dtype."""
+    """Convert to NumPy.
+
+    Python's numbers become 32 bits wide, as in TensorFlow; arrays keep their dtype.
+    """
     if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biuf":
         return np.asarray(value)
     if isinstance(value, os.PathLike):
@@ -45,18 +48,18 @@ def _digest(values: Any) -> bytes:
     return digest.digest()
 
 
-class Dense:
+class DenseColumn:
     def __init__(self, values: Any) -> None:
         self.values = tf.constant(values)
 
     def digest(self) -> bytes:
         return _digest(self.values)
 
-    def __getitem__(self, rows: Any) -> Any:
+    def __getitem__(self, rows: Any) -> tf.Tensor:
         return tf.gather(self.values, rows)
 
 
-class Uneven:
+class RaggedColumn:
     """Rows of one rank and differing shapes, stored end to end."""
 
     def __init__(self, rows: list[np.ndarray]) -> None:
@@ -71,7 +74,7 @@ class Uneven:
     def digest(self) -> bytes:
         return _digest(self.values) + _digest(self._shapes)
 
-    def __getitem__(self, row: Any) -> Any:
+    def __getitem__(self, row: Any) -> tf.Tensor:
         start, size, shape = (tf.gather(x, row) for x in (self._starts, self._sizes, self._shapes))
         values = tf.reshape(tf.slice(self.values, start, size), shape)
         values.set_shape(self._known)
@@ -79,10 +82,13 @@ class Uneven:
 
 
 def _are_records(rows: Any) -> bool:
-    """Whether rows hold several fields. Numbers are a vector, but for pairs like `(1.5, 0)`."""
+    """Return whether rows hold several fields.
+
+    Numbers are a vector, but for pairs like `(1.5, 0)`.
+    """
     row = rows[0]
     if isinstance(row, tuple) and all(isinstance(x, int | float) for x in row):
-        kinds = {tuple(map(type, each)) if isinstance(each, tuple) else () for each in rows}
+        kinds = {tuple(map(type, other)) if isinstance(other, tuple) else () for other in rows}
         return len(kinds) == 1 and len(row) <= 3 and len(set(kinds.pop())) > 1
     return isinstance(row, Mapping | tuple)
 
@@ -104,7 +110,7 @@ def _row(path: Path, index: int, row: Any) -> np.ndarray:
         array = as_array(row)
         if array.dtype != object or all(isinstance(x, str | bytes) for x in array.flat):
             return array
-        if array.ndim:  # a table with columns of several dtypes
+        if array.ndim:  # The row is a table with columns of several dtypes.
             return array.astype("float32")
     except (TypeError, ValueError):
         pass
@@ -115,9 +121,12 @@ def _row(path: Path, index: int, row: Any) -> np.ndarray:
 
 
 def stored(path: Path, column: Any) -> Any:
-    """A column ready for a dataset's functions to index, or for records, a structure of such."""
+    """Convert a column so that a dataset's functions can index it.
+
+    Records give a structure of columns.
+    """
     if isinstance(column, tf.Tensor):
-        return Dense(column)
+        return DenseColumn(column)
     if isinstance(column, tf.RaggedTensor):
         column = list(column.numpy())
     if hasattr(column, "columns") and any(isinstance(x, _TEXT) for x in column.iloc[0]):
@@ -134,17 +143,17 @@ def stored(path: Path, column: Any) -> Any:
     if not isinstance(column, list | range):
         column = as_array(column)
         if column.dtype != object:
-            return Dense(column)
+            return DenseColumn(column)
     if _are_records(column):
         return _from_records(path, list(column))
     if all(type(row) in (int, float) for row in column):
-        return Dense(as_array(list(column)))
+        return DenseColumn(as_array(list(column)))
     if all(isinstance(row, _TEXT) for row in column):
-        return Dense(np.array([os.fspath(row) for row in column], object))
+        return DenseColumn(np.array([os.fspath(row) for row in column], object))
     rows = [_row(path, index, row) for index, row in enumerate(column)]
     model = next((index for index, row in enumerate(rows) if row.size), 0)
     for index, row in enumerate(rows):
-        if row.shape == (0,):  # `[]` tells neither its dtype nor its rank
+        if row.shape == (0,):  # `[]` tells neither its dtype nor its rank.
             rows[index] = np.empty((0, *rows[model].shape[1:]), rows[model].dtype)
         elif (row.ndim, row.dtype == object) != (rows[model].ndim, rows[model].dtype == object):
             raise SafeLayersError(
@@ -153,11 +162,11 @@ def stored(path: Path, column: Any) -> Any:
                 "or none may be text. Mend the odd one."
             )
     even = len({row.shape for row in rows}) == 1
-    return Dense(np.stack(rows)) if even else Uneven(rows)
+    return DenseColumn(np.stack(rows)) if even else RaggedColumn(rows)
 
 
 def describe(value: Any) -> str:
-    """A sample in a few words: names and numbers as they are, arrays by shape."""
+    """Describe a sample for a message: text and numbers by value, and arrays by shape."""
     parts = []
     for _, leaf in structures.leaves(value):
         array = np.asarray(leaf)

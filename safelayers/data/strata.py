@@ -7,14 +7,14 @@ import numpy as np
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import to_numpy
 
-_ROUNDS, _CANDIDATES = 200, 128  # of the search for groups to exchange
+_ROUNDS, _CANDIDATES = 200, 128  # These bound the search for groups to exchange.
 
 
 def numbered(name: str, values: Any, count: int) -> np.ndarray:
-    """Numbers from 0 for one value a sample, or one row: a one-hot label is a class too."""
+    """Number the distinct values from 0. A sample's value may be a row, such as a one-hot label."""
     try:
         array = to_numpy(values) if hasattr(values, "shape") else np.asarray(values)
-    except ValueError:  # rows of unequal length
+    except ValueError:  # The rows are of unequal length.
         array = np.empty(())
     if array.shape[:1] != (count,):
         raise SafeLayersError(
@@ -52,10 +52,13 @@ def check_classes(classes: np.ndarray, size: int) -> None:
 
 
 def stratified(classes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """A flag for `size` rows. Each class has its share, and the largest remainders round up."""
+    """Return a flag for `size` rows.
+
+    Each class has its share, and the largest remainders round up.
+    """
     counts = np.bincount(classes)
     quotas, remainders = np.divmod(counts * size, len(classes))
-    remainders[quotas + 1 == counts] = -1  # a class's last sample stays for training
+    remainders[quotas + 1 == counts] = -1  # A class's last sample stays for training.
     quotas[np.lexsort((rng.random(len(counts)), -remainders))[: size - quotas.sum()]] += 1
     order = np.lexsort((rng.random(len(classes)), classes))
     places = np.arange(len(classes)) - np.repeat(counts.cumsum() - counts, counts)
@@ -65,7 +68,7 @@ def stratified(classes: np.ndarray, size: int, rng: np.random.Generator) -> np.n
 
 
 class _Groups:
-    """How many samples of each class each group has, without a table of all pairs."""
+    """A sparse table of how many samples of each class each group has."""
 
     def __init__(self, groups: np.ndarray, classes: np.ndarray) -> None:
         width = classes.max() + 1
@@ -78,7 +81,7 @@ class _Groups:
         return self._classes[part], self._counts[part]
 
     def table(self, groups: np.ndarray, width: int) -> np.ndarray:
-        """A row for each of these groups, and a last one for none."""
+        """Return a row for each of these groups, and a last one for none."""
         table = np.zeros((len(groups) + 1, width))
         for row, group in zip(table, groups, strict=False):
             classes, counts = self[group]
@@ -89,7 +92,7 @@ class _Groups:
 def grouped(
     groups: np.ndarray, classes: np.ndarray, fraction: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """A flag for the rows of whole groups, which hold about `fraction` of each class.
+    """Return a flag for the rows of whole groups, which hold about `fraction` of each class.
 
     Groups are taken in a random order while they help, and then exchanged while that helps.
     """
@@ -115,6 +118,6 @@ def grouped(
             lacking += given[i] - taken[j]
         elif count <= _CANDIDATES:
             break
-    if held.all() or not held.any():  # no group is small enough, so the smallest must do
+    if held.all() or not held.any():  # No group is small enough, so the smallest must do.
         held[np.lexsort((rng.random(count), np.bincount(groups)))[0]] ^= True
     return held[groups]

@@ -1,6 +1,11 @@
 """The steps behind a `tf.data.Dataset`, which shows none in public. This imports no TensorFlow."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Dataset: TypeAlias = "tf.data.Dataset"
 
 _ARGUMENTS = {
     "Cache": "_filename",
@@ -16,32 +21,32 @@ def is_dataset(x: Any) -> bool:
     return any(cls.__name__ == "DatasetV2" for cls in type(x).__mro__)
 
 
-def kind(step: Any) -> str:
-    """Such as "Map", "ParallelMap" or "TensorSlice"."""
+def kind(step: Dataset) -> str:
+    """Return the name of a step's class, such as "Map", "ParallelMap" or "TensorSlice"."""
     return type(step).__name__.lstrip("_").removesuffix("Dataset")
 
 
-def inputs(step: Any) -> list[Any]:
+def inputs(step: Dataset) -> list[Dataset]:
     return step._inputs()
 
 
-def data_inputs(step: Any) -> list[Any]:
-    """Without the stream that only chooses among the others."""
+def data_inputs(step: Dataset) -> list[Dataset]:
+    """Return a step's input datasets, except one that only chooses among the others."""
     return step._data_inputs if kind(step) == "DirectedInterleave" else step._inputs()
 
 
-def argument(step: Any) -> Any:
-    """What a step of one of the kinds above was given."""
+def argument(step: Dataset) -> Any:
+    """Return what a step of one of the kinds above was given."""
     return getattr(step, _ARGUMENTS[kind(step)])
 
 
-def functions(step: Any) -> list[Any]:
-    """The concrete functions that a step has traced."""
+def functions(step: Dataset) -> list[Any]:
+    """Return the concrete functions that a step has traced."""
     return [wrapper.function for wrapper in step._functions()]
 
 
 def python_functions() -> Any:
-    """What the Python operations of all graphs call, by their tokens."""
+    """Return the Python functions that the operations of all graphs call, by their tokens."""
     from tensorflow.python.ops.script_ops import _py_funcs
 
     return _py_funcs._funcs

@@ -12,16 +12,16 @@ from tensorflow.python.framework import op_callbacks
 
 from safelayers.frameworks.config import exempt_from_autograph
 
-exempt_from_autograph()  # tf.data runs it, whatever the Keras backend is
+exempt_from_autograph()  # tf.data runs autograph, whatever the Keras backend is.
 
 
-class Surrounded(dataset_ops.UnaryUnchangedStructureDataset):
-    """The same dataset, of which Python gets each element inside the scope that `around` makes.
+class DatasetWithContext(dataset_ops.UnaryUnchangedStructureDataset):
+    """A dataset whose Python iterator reads each element inside the context that `around` makes.
 
     A generator would not do, as Keras hands the iterator to a graph.
     """
 
-    def __init__(self, dataset: Any, around: Callable[[], Any]) -> None:
+    def __init__(self, dataset: tf.data.Dataset, around: Callable[[], Any]) -> None:
         self._input_dataset, self._around = dataset, around
         super().__init__(dataset, dataset._variant_tensor)
 
@@ -40,8 +40,11 @@ class _Iterator(iterator_ops.OwnedIterator):
             return super()._next_internal()
 
 
-def as_traced(step: Any) -> Callable[[Any], Any]:
-    """The graph of a map or a filter. To trace it again would see later values of its closure."""
+def as_traced(step: tf.data.Dataset) -> Callable[[Any], Any]:
+    """Return the traced function of a map or a filter.
+
+    A new trace would see its closure's later values.
+    """
     (wrapper,), spec = step._functions(), step._inputs()[0].element_spec
 
     def call(element: Any) -> Any:
@@ -52,7 +55,7 @@ def as_traced(step: Any) -> Callable[[Any], Any]:
 
 
 def converted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's function with autograph applied, as `Dataset.map` would apply it."""
+    """Return a user's function with autograph applied, as `Dataset.map` would apply it."""
     return autograph.convert(recursive=True, user_requested=False)(function)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from safelayers.frameworks import stack
 from safelayers.frameworks.active import ops
-from safelayers.frameworks.config import FRAMEWORK, Tensor
+from safelayers.frameworks.config import FRAMEWORK, KerasVariable, Tensor
 from safelayers.frameworks.tensors import is_concrete, to_numpy
 
 if FRAMEWORK == "tensorflow":
@@ -22,7 +22,7 @@ elif FRAMEWORK == "jax":
 
 
 class _TensorFlowStore:
-    variables: tuple[Any, ...] = ()
+    variables: tuple[KerasVariable, ...] = ()
 
     def __init__(self) -> None:
         self._strategy = tf.distribute.get_strategy()
@@ -33,7 +33,7 @@ class _TensorFlowStore:
             self._buffer = tf.Variable(
                 lambda: tf.zeros(size),
                 trainable=False,
-                synchronization=tf.VariableSynchronization.ON_READ,  # one for each replica
+                synchronization=tf.VariableSynchronization.ON_READ,  # Each replica has its own.
                 aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
             )
 
@@ -51,7 +51,7 @@ class _TensorFlowStore:
 
 
 class _TorchStore:
-    variables: tuple[Any, ...] = ()
+    variables: tuple[KerasVariable, ...] = ()
 
     def allocate(self, size: int) -> None:
         self._held: list[Tensor] = []
@@ -64,8 +64,8 @@ class _TorchStore:
         return [to_numpy(values) for values in held]
 
 
-class _Outbox(keras3.Variable):
-    """Sets aside what the trainer hands back, and keeps zeros in its place."""
+class _OutputVariable(keras3.Variable):
+    """A variable that moves each value from the JAX trainer to `held`, and itself stays zero."""
 
     held: Tensor | None = None
     _zeros: Tensor | None = None
@@ -87,7 +87,7 @@ class _Outbox(keras3.Variable):
 
 class _JaxStore:
     def allocate(self, size: int) -> None:
-        self._buffer = _Outbox(
+        self._buffer = _OutputVariable(
             "zeros", (size,), "float32", trainable=False, autocast=False, name="empty"
         )
         self.variables = (self._buffer,)

@@ -10,12 +10,12 @@ import keras as keras3
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
 from safelayers.frameworks.active import ops
-from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, keras
+from safelayers.frameworks.config import FRAMEWORK, LEGACY, KerasLayer, Tensor, keras
 from safelayers.frameworks.patching import patch_attributes
 
 
 def new(seed: int) -> Any:
-    """A stream of seeds. As a layer's attribute it is state that no weights file holds."""
+    """Return a stream of seeds. As a layer's attribute it is state that no weights file holds."""
     if not LEGACY:
         return keras3.random.SeedGenerator(seed)
     holder = keras.__internal__.layers.BaseRandomLayer(seed, True)
@@ -28,20 +28,22 @@ def next_seed(stream: Any) -> Tensor:
 
 
 def as_seed(pair: Tensor) -> Tensor:
-    """Two integers, in the dtype that the framework's random functions take."""
+    """Return two integers, in the dtype that the framework's random functions take."""
     return ops.cast(pair, "uint32") if FRAMEWORK == "jax" and ops.is_tensor(pair) else pair
 
 
-def has_own(layer: Any) -> bool:
-    """Whether one of Keras's image layers draws."""
+def has_own(layer: KerasLayer) -> bool:
+    """Return whether one of Keras's image layers has a random generator."""
     return hasattr(layer, "generator") or hasattr(layer, "_random_generator")
 
 
-def drawing_from(layer: Any, seeds: Callable[..., Tensor]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Objects, and the attributes with which they make this one layer draw from `seeds()`."""
+def drawing_from(
+    layer: KerasLayer, seeds: Callable[..., Tensor]
+) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield objects, and the attributes with which they make this layer draw from `seeds()`."""
     for generator in getattr(layer, "_seed_generators", ()):
         yield generator, {"next": seeds}
-    if hasattr(layer, "generator"):  # in tf.data the layer would make a second one
+    if hasattr(layer, "generator"):  # In tf.data the layer would make a second one.
         yield layer, {"_get_seed_generator": lambda _=None: layer.generator}
     if hasattr(layer, "_random_generator"):
         stateless = {"_built": True, "_rng_type": "stateless", "make_seed_for_stateless_op": seeds}
@@ -49,14 +51,20 @@ def drawing_from(layer: Any, seeds: Callable[..., Tensor]) -> Iterator[tuple[Any
 
 
 def shared_states() -> list[Any]:
-    """That of the generator for draws with no seed, if there is one. JAX cannot trace it."""
+    """Return the state of the generator for unseeded draws, if any.
+
+    JAX cannot trace it, and gets none.
+    """
     shared = get_global_attribute("global_seed_generator")
     return [] if shared is None or FRAMEWORK == "jax" else [shared.state]
 
 
 @contextlib.contextmanager
 def keras_globals() -> Iterator[list[Any]]:
-    """Keras's global generators and counters of names. Those that it makes inside are dropped."""
+    """Yield Keras's global generators and name counters.
+
+    Any that Keras creates inside are dropped.
+    """
     found = [keras.src.backend._SEED_GENERATOR, keras.src.backend.OBSERVED_NAMES] if LEGACY else []
     with contextlib.ExitStack() as stack:
         for name in "global_seed_generator", "object_name_uids":
@@ -71,12 +79,15 @@ def _eager_context() -> Any:
 
 
 def operation_seeds() -> random.Random | None:
-    """What seeds TensorFlow's eager operations, once there is a global seed."""
+    """Return what seeds TensorFlow's eager operations, once there is a global seed."""
     return getattr(_eager_context(), "_rng", None)
 
 
 def tensorflow_seed(seed: int | None) -> contextlib.AbstractContextManager[None]:
-    """Another global seed. `tf.random.set_seed` would also restart every seeded kernel."""
+    """Set TensorFlow's global seed inside the block.
+
+    `tf.random.set_seed` would restart seeded kernels.
+    """
     if (context := _eager_context()) is None:
         return contextlib.nullcontext()
     return patch_attributes(context, _seed=seed, _rng=random.Random(seed))

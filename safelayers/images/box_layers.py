@@ -6,14 +6,14 @@ from typing import Any
 import keras as keras3
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor
+from safelayers.frameworks import KerasLayer, Tensor
 from safelayers.images import image_layers, randomness
 from safelayers.images.image_layers import is_a
 
 _SHIFTING = "Cropping2D ZeroPadding2D"
 
 
-def check_layer(layer: Any) -> None:
+def check_layer(layer: KerasLayer) -> None:
     """Raise for a layer that moves pixels, and cannot say where a box goes."""
     name = type(layer).__name__
     if is_a(layer, "RandomElasticTransform"):
@@ -29,7 +29,10 @@ def check_layer(layer: Any) -> None:
 
 
 def converted(boxes: Tensor, source: str, target: str, size: Sequence[Any]) -> Tensor:
-    """Fractions of the `size` are scaled here: Keras 3.12 swaps the sides for one such format."""
+    """Convert boxes between formats.
+
+    Relative ones are scaled here, as Keras 3.12 swaps the sides of one.
+    """
     xp = image_layers.Operations(boxes)
 
     def unit(name: str) -> Any:
@@ -44,8 +47,8 @@ def converted(boxes: Tensor, source: str, target: str, size: Sequence[Any]) -> T
     return boxes / unit(target)
 
 
-def moved(layer: Any, seed: Tensor, images: Tensor, corners: Tensor) -> Tensor:
-    """Where pixel `corners`, `(B, N, 4)`, are after `layer` has run on `images` with this seed."""
+def moved(layer: KerasLayer, seed: Tensor, images: Tensor, corners: Tensor) -> Tensor:
+    """Return the pixel `corners`, `(B, N, 4)`, after `layer` has run with this seed."""
     xp = image_layers.Operations(images)
     if is_a(layer, _SHIFTING):
         sign, sides = (-1, layer.cropping) if is_a(layer, "Cropping2D") else (1, layer.padding)
@@ -59,8 +62,8 @@ def moved(layer: Any, seed: Tensor, images: Tensor, corners: Tensor) -> Tensor:
         return _by_draw(xp, layer, draw, corners)
 
 
-def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
-    """Keras's own arithmetic, but for two layers whose boxes miss their images."""
+def _by_draw(xp: image_layers.Operations, layer: KerasLayer, draw: Any, corners: Tensor) -> Tensor:
+    """Move boxes with Keras's code, except for two layers whose boxes would miss their images."""
     if is_a(layer, "RandomShear"):
         return _sheared(xp, draw["shear_factor"], corners)
     if is_a(layer, "RandAugment"):
@@ -69,7 +72,7 @@ def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
                 after = _by_draw(xp, part, inner, corners)
                 corners = after if chosen is True else xp.where(chosen, after, corners)
         return corners
-    if is_a(layer, "RandomZoom"):  # it takes sizes that vary for floats
+    if is_a(layer, "RandomZoom"):  # Keras's code treats sizes that vary as floats.
         draw = {**draw, "input_shape": [xp.cast(n, "float32") for n in draw["input_shape"]]}
     boxes = {"boxes": corners, "labels": xp.zeros_like(corners[..., 0])}
     with (
@@ -82,7 +85,7 @@ def _by_draw(xp: Any, layer: Any, draw: Any, corners: Tensor) -> Tensor:
 
 
 def _operations(draw: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Those of a RandAugment, in order: a layer's name, its draw, and whether it is applied."""
+    """Yield each operation of a RandAugment: a layer's name, its draw, and whether it applies."""
     if "transforms" not in draw:  # Keras 3.10 has chosen them in Python
         yield from ((name, inner, True) for name, inner in draw.items())
         return
@@ -91,8 +94,11 @@ def _operations(draw: Any) -> Iterator[tuple[str, Any, Any]]:
             yield name, inner, draw["layer_idxes"][turn] == index
 
 
-def _sheared(xp: Any, factors: Tensor, corners: Tensor) -> Tensor:
-    """The pixel at (x, y) comes from (x + a y, b x + y), counted between the pixels' centres."""
+def _sheared(xp: image_layers.Operations, factors: Tensor, corners: Tensor) -> Tensor:
+    """Shear boxes.
+
+    The pixel at (x, y) comes from (x + a y, b x + y), measured between pixel centres.
+    """
     a, b = factors[:, :1, None], factors[:, 1:, None]
     x, y = (
         xp.stack([corners[..., i] for i in at], axis=2) - 0.5 for at in ([0, 0, 2, 2], [1, 3] * 2)
@@ -101,8 +107,13 @@ def _sheared(xp: Any, factors: Tensor, corners: Tensor) -> Tensor:
     return xp.stack([xp.min(x, 2), xp.min(y, 2), xp.max(x, 2), xp.max(y, 2)], axis=2)
 
 
-def _flipped(xp: Any, layer: Any, images: Tensor, corners: Tensor) -> Tensor:
-    """Exact, where Keras's own goes through fractions of the frame. It serves tf_keras too."""
+def _flipped(
+    xp: image_layers.Operations, layer: KerasLayer, images: Tensor, corners: Tensor
+) -> Tensor:
+    """Flip boxes exactly, also on tf_keras.
+
+    Keras's own code rounds through fractions of the frame.
+    """
     shape = xp.shape(images)
     sides = shape[2:] if getattr(layer, "data_format", None) == "channels_first" else shape[1:3]
     height, width = (xp.cast(n, "float32") for n in sides)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of
+from safelayers.frameworks import KerasLayer, Tensor, dtype_of
 from safelayers.images import box_layers, image_layers
 from safelayers.images.geometry import Frame
 from safelayers.inputs.ragged import fill_rows
@@ -18,8 +18,8 @@ FORMATS = (
 PAD = -1
 
 
-def agreed_format(layers: Sequence[Any], stated: str | None) -> str | None:
-    """The one format that `Augment` and its layers state, if any does."""
+def agreed_format(layers: Sequence[KerasLayer], stated: str | None) -> str | None:
+    """Return the one format that `Augment` and its layers state, if any does."""
     given = [stated, *(getattr(layer, "bounding_box_format", None) for layer in layers)]
     formats = sorted({str(name).lower() for name in given if name is not None})
     if len(formats) > 1 or not set(formats) <= set(FORMATS):
@@ -31,7 +31,7 @@ def agreed_format(layers: Sequence[Any], stated: str | None) -> str | None:
 
 
 def dense(part: Any) -> Any:
-    """Boxes or their labels, with rows of unequal length padded."""
+    """Return boxes or their labels, with rows of unequal length padded."""
     if isinstance(part, Mapping):
         return {k: dense(v) if k in ("boxes", "labels") else v for k, v in part.items()}
     if not isinstance(part, list | tuple):
@@ -48,7 +48,10 @@ def dense(part: Any) -> Any:
 
 
 class Boxes:
-    """`given` is an array of boxes, or Keras's dict of "boxes" and "labels"."""
+    """The boxes of one call of an `Augment`.
+
+    `given` is an array, or Keras's dict of "boxes" and "labels".
+    """
 
     def __init__(self, given: Any, name: str, frame: Frame, images: Tensor) -> None:
         self._given, self._format_name, self._frame = given, name, frame
@@ -67,8 +70,8 @@ class Boxes:
         self._is_padding = xp.all(boxes == PAD, axis=2) | xp.all(boxes == 0, axis=2)
         self._is_lost = xp.zeros_like(self._is_padding)
 
-    def follow(self, layer: Any, seed: Tensor, before: Tensor, after: Tensor) -> None:
-        """Move as `layer` moved the images."""
+    def follow(self, layer: KerasLayer, seed: Tensor, before: Tensor, after: Tensor) -> None:
+        """Move the boxes as `layer` moved the images."""
         xp, frame, corners = self._xp, self._frame, self._corners
         height, width = frame.size(after)
         limits = xp.stack([xp.cast(n, "float32") for n in (width, height, width, height)])
@@ -85,7 +88,10 @@ class Boxes:
         self._corners = clipped
 
     def result(self, images: Tensor) -> Any:
-        """In the form in which they came. A box that has left the frame becomes padding."""
+        """Return the boxes in the form in which they came.
+
+        One that has left the frame becomes padding.
+        """
         xp, frame, old = self._xp, self._frame, self._boxes
         dtype, lost = dtype_of(old), self._is_lost & ~self._is_padding
         boxes = box_layers.converted(self._corners, "xyxy", self._format_name, frame.size(images))

@@ -12,7 +12,7 @@ from tensorboard.plugins.image import metadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 _EPOCH_END = "safelayers: end of epoch "
-_LONGEST_MARK = 100  # bytes
+_LONGEST_MARK = 100  # An event that marks an epoch has at most this many bytes.
 
 
 def _png(picture: np.ndarray) -> bytes:
@@ -53,18 +53,22 @@ class EventFile:
 
 
 def _short_events(path: Path) -> Iterator[event_pb2.Event]:
-    """A record is its length, a checksum, an event and a checksum. Pictures are not read."""
+    """Read the short events and skip the pictures.
+
+    A record is a length, a checksum, an event and a checksum.
+    """
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:
             size = int.from_bytes(header[:8], "little")
             if size > _LONGEST_MARK:
                 file.seek(size + 4, io.SEEK_CUR)
-            elif len(record := file.read(size + 4)) == size + 4:  # a killed run leaves less
+            elif len(record := file.read(size + 4)) == size + 4:
+                # A killed run leaves a shorter record.
                 yield event_pb2.Event.FromString(record[:size])
 
 
 def step_after(log_dir: str, epochs: int) -> int | None:
-    """The step at which so many epochs last ended in this folder, if they did."""
+    """Return the step at which so many epochs last ended in this folder, if they did."""
     events = (
         event
         for path in Path(log_dir).glob("events.out.tfevents.*")

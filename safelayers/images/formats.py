@@ -12,19 +12,22 @@ CHANNELS = (1, 3, 4)
 
 
 def channel_axis(shape: Sequence[int | None]) -> int | None:
-    """Where a rank-4 batch has 1, 3 or 4 channels: 1, 3 or nowhere. Keras's format breaks ties."""
+    """Return where a rank-4 batch has 1, 3 or 4 channels: 1, 3 or nowhere.
+
+    Keras's format breaks ties.
+    """
     order = (1, 3) if keras.backend.image_data_format() == "channels_first" else (3, 1)
     known = [axis for axis in order if shape[axis] in CHANNELS]
     return next(iter(known + [axis for axis in order[:1] if shape[axis] is None]), None)
 
 
 def is_image_batch(shape: Sequence[int | None]) -> bool:
-    """Whether this is a shape of grey, RGB or RGBA images."""
+    """Return whether this is a shape of grey, RGB or RGBA images."""
     return len(shape) == 3 or (len(shape) == 4 and channel_axis(shape) is not None)
 
 
 def checked_range(value_range: Any, owner: str) -> tuple[float, float] | None:
-    """A `value_range` argument as a pair of floats."""
+    """Return a `value_range` argument as a pair of floats."""
     if value_range is None:
         return None
     bounds = np.asarray(value_range)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of, preprocessing
+from safelayers.frameworks import KerasLayer, Tensor, dtype_of, preprocessing
 from safelayers.images import image_layers, randomness
 
 
@@ -46,12 +46,12 @@ class Frame:
         return self.from_batch(self._native(mask), original)
 
     def size(self, images: Tensor) -> tuple[Any, Any]:
-        """The height and width of a batch."""
+        """Return the height and width of a batch."""
         shape = self.xp.shape(images)
         return (shape[2], shape[3]) if self.channels_first else (shape[1], shape[2])
 
-    def coordinates(self, images: Tensor, layers: list[Any]) -> Tensor:
-        """Each pixel's place, from 1 up: 0 is for what comes from outside the frame.
+    def coordinates(self, images: Tensor, layers: list[KerasLayer]) -> Tensor:
+        """Return each pixel's place, from 1 up: 0 is for what comes from outside the frame.
 
         That is its row and its column; or just its number, which is quicker to move, if float32
         holds it and no layer blends pixels as it enlarges them.
@@ -67,7 +67,10 @@ class Frame:
         return self._native(xp.stack(grid, axis=3))
 
     def look_up(self, mask: Tensor, origins: Tensor) -> Tensor:
-        """The mask at those coordinates. What is outside the frame gets an arbitrary pixel."""
+        """Return the mask at those coordinates.
+
+        What is outside the frame gets an arbitrary pixel.
+        """
         xp = self.xp
         origins = xp.cast(xp.maximum(self._last(origins) - 0.5, 0.0), "int32")
         if origins.shape[3] == 1:
@@ -75,13 +78,13 @@ class Frame:
         return self._gather(mask, *xp.unstack(origins, 2, axis=3))
 
     def filled(self, moved: Tensor, origins: Tensor, label: float) -> Tensor:
-        """`moved` with `label` for what is outside the frame."""
+        """Return `moved` with `label` for what is outside the frame."""
         xp, dtype = self.xp, dtype_of(moved)
         outside = xp.full((), _checked_fill(label, dtype), "int32" if "int" in dtype else "float32")
         return xp.where(self._last(origins)[..., :1] > 0.5, moved, xp.cast(outside, dtype))
 
-    def run(self, layer: Any, seed: Tensor, images: Tensor) -> Tensor:
-        """`layer` in training, with draws that depend on `seed` alone."""
+    def run(self, layer: KerasLayer, seed: Tensor, images: Tensor) -> Tensor:
+        """Run `layer` in training, with draws that depend on `seed` alone."""
         if image_layers.is_a(layer, "CenterCrop RandomCrop"):
             return self._native(self._crop(images, layer, seed))
         if preprocessing.in_tf_data(images) and image_layers.is_a(
@@ -96,15 +99,17 @@ class Frame:
         with randomness.seeded(layer, seed), image_layers.in_float32(layer):
             return image_layers.run(layer, images)
 
-    def _reframed(self, images: Tensor, layer: Any) -> Tensor:
-        """These two of Keras's layers cannot switch to `tf.data`'s tensors."""
+    def _reframed(self, images: Tensor, layer: KerasLayer) -> Tensor:
+        """Crop or pad as Cropping2D or ZeroPadding2D would. They cannot run in `tf.data`."""
         if image_layers.is_a(layer, "ZeroPadding2D"):
             return self.xp.pad(images, [(0, 0), *layer.padding, (0, 0)])
         rows, columns = (slice(start, -end or None) for start, end in layer.cropping)
         return images[:, rows, columns]
 
-    def window(self, layer: Any, seed: Tensor, images: Tensor) -> tuple[Tensor, tuple[Any, Any]]:
-        """A crop's top left corners, `(B, 2)`, and the height and width of its window."""
+    def window(
+        self, layer: KerasLayer, seed: Tensor, images: Tensor
+    ) -> tuple[Tensor, tuple[Any, Any]]:
+        """Return a crop's top left corners, `(B, 2)`, and the height and width of its window."""
         xp, batch = self.xp, self.xp.shape(images)[0]
         (height, width), wanted = self.size(images), (layer.height, layer.width)
         least, most = (min, max) if isinstance(height * width, int) else (xp.minimum, xp.maximum)
@@ -117,9 +122,12 @@ class Frame:
         draws = xp.random.uniform((batch, 2), dtype="float32", seed=image_layers.FixedSeed(seed))
         return xp.cast(xp.minimum(draws * (room + 1), room), "int32"), (rows, columns)
 
-    def _crop(self, images: Tensor, layer: Any, seed: Tensor) -> Tensor:
-        """Keras's RandomCrop takes one window for the whole batch, and cannot be compiled. Its
-        CenterCrop does not enlarge a small image whose size is known only at run time."""
+    def _crop(self, images: Tensor, layer: KerasLayer, seed: Tensor) -> Tensor:
+        """Crop the images.
+
+        Keras's RandomCrop takes one window for the whole batch, and cannot be compiled. Its
+        CenterCrop does not enlarge a small image whose size is known only at run time.
+        """
         corners, (rows, columns) = self.window(layer, seed, images)
         xp, images, wanted = self.xp, self._last(images), (layer.height, layer.width)
         channels = xp.shape(images)[3]
@@ -142,7 +150,10 @@ class Frame:
         return xp.gather(xp.reshape(images, (-1, channels)), rows * width + columns)
 
     def _checked_size(self, mask: Tensor, images: Tensor, key: str) -> Tensor:
-        """In `tf.data`, sizes may be known only when a sample arrives."""
+        """Check a mask's size against its image's.
+
+        In `tf.data`, sizes may be known only at run time.
+        """
         if not preprocessing.in_tf_data(mask):
             return mask
         from safelayers.inputs.dataset_assertions import require

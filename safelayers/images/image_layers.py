@@ -9,6 +9,7 @@ from typing import Any
 import keras as keras3
 
 from safelayers.frameworks import (
+    KerasLayer,
     Tensor,
     internals,
     keras,
@@ -30,41 +31,44 @@ _GEOMETRIC = (
 )
 
 
-def is_a(layer: Any, names: str) -> bool:
-    """Whether `layer` is one of these of Keras's layers, which not every generation has."""
+def is_a(layer: KerasLayer, names: str) -> bool:
+    """Return whether `layer` is one of these of Keras's layers, which not every generation has."""
     return isinstance(layer, tuple(getattr(keras.layers, name, ()) for name in names.split()))
 
 
-def moves_pixels(layer: Any) -> bool:
+def moves_pixels(layer: KerasLayer) -> bool:
     return is_a(layer, f"{_GEOMETRIC} RandAugment")
 
 
-def reaches_outside(layer: Any) -> bool:
-    """Whether some pixels of the layer's result may come from no pixel of its input."""
+def reaches_outside(layer: KerasLayer) -> bool:
+    """Return whether some pixels of the layer's result may come from no pixel of its input."""
     if is_a(layer, "Resizing"):
         return getattr(layer, "pad_to_aspect_ratio", False)
     constant = getattr(layer, "fill_mode", None) == "constant"
     return constant or is_a(layer, "RandomPerspective ZeroPadding2D")
 
 
-def changes_colours_only(layer: Any) -> bool:
+def changes_colours_only(layer: KerasLayer) -> bool:
     known = comes_from(layer, "preprocessing.image_preprocessing", "regularization")
     return known and not moves_pixels(layer) and not is_a(layer, "AugMix")
 
 
 def is_layer(x: Any) -> bool:
-    """Of either generation: Keras 3's image layers also serve a `tf_keras` program's pipeline."""
+    """Return whether `x` is a layer of either Keras.
+
+    Those of Keras 3 also serve a `tf_keras` pipeline.
+    """
     return isinstance(x, keras.layers.Layer | keras3.layers.Layer)
 
 
-def mixes(layer: Any) -> bool:
-    """Whether the layer makes each result of several samples."""
+def mixes(layer: KerasLayer) -> bool:
+    """Return whether the layer makes each result of several samples."""
     names = ("CutMix", "MixUp", "Mosaic")
     return isinstance(layer, tuple(getattr(keras3.layers, name, ()) for name in names))
 
 
-def mixed(layer: Any, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A batch after a MixUp or CutMix; each image's partner; and its own share, `(B, 1)`."""
+def mixed(layer: KerasLayer, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Run a MixUp or CutMix. Return the images, each one's partner, and its own share, `(B, 1)`."""
     xp, grey = Operations(images), len(images.shape) == 3
     axis = 1 if layer.data_format == "channels_first" else 3
     images = xp.expand_dims(images, axis) if grey else images
@@ -78,8 +82,8 @@ def mixed(layer: Any, images: Tensor, seed: Tensor) -> tuple[Tensor, Tensor, Ten
     return xp.squeeze(images, axis) if grey else images, draw["permutation_order"], shares
 
 
-def flips(layer: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether a RandomFlip turns each image's rows and its columns, seen on a 2 x 2 picture."""
+def flips(layer: KerasLayer, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return whether a RandomFlip reverses each image's rows, and whether its columns."""
     xp = Operations(images)
     batch = xp.shape(images)[0]
     shape = (1, 2, 2) if getattr(layer, "data_format", None) == "channels_first" else (2, 2, 1)
@@ -88,8 +92,11 @@ def flips(layer: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     return corner > 1, corner % 2 > 0
 
 
-def run(layer: Any, images: Tensor) -> Tensor:
-    """`layer` in training. Keras flips every image and then chooses, which one sample is spared."""
+def run(layer: KerasLayer, images: Tensor) -> Tensor:
+    """Run `layer` in training.
+
+    A single image is flipped directly, as Keras flips first and then chooses.
+    """
     if type(layer) is not keras.layers.RandomFlip or images.shape[0] != 1 or not in_tf_data(images):
         return layer(images, training=True)
     tf = sys.modules["tensorflow"]
@@ -98,28 +105,28 @@ def run(layer: Any, images: Tensor) -> Tensor:
     return tf.ensure_shape(tf.reverse(images, axes), images.shape)
 
 
-def is_stock_image_layer(layer: Any) -> bool:
+def is_stock_image_layer(layer: KerasLayer) -> bool:
     return comes_from(layer, "preprocessing.image_preprocessing")
 
 
-def is_random_image_layer(layer: Any) -> bool:
-    named = type(layer).__name__.startswith("Random")  # as users' own layers tend to be
+def is_random_image_layer(layer: KerasLayer) -> bool:
+    named = type(layer).__name__.startswith("Random")  # Users tend to name their own layers so.
     return named or (random_state.has_own(layer) and is_stock_image_layer(layer))
 
 
-def value_range_of(layer: Any) -> tuple[float, float] | None:
+def value_range_of(layer: KerasLayer) -> tuple[float, float] | None:
     found = preprocessing.stated_range(layer)
     return None if found is None else (found[0], found[1])
 
 
-def clips_to_bytes(layer: Any) -> bool:
-    """Whether the layer clips to 0..255, with no argument to say otherwise."""
+def clips_to_bytes(layer: KerasLayer) -> bool:
+    """Return whether the layer clips to 0..255, with no argument to say otherwise."""
     return is_a(layer, "RandomContrast") and value_range_of(layer) is None
 
 
-def compiles(layer: Any) -> bool:
-    """Whether XLA can run the layer."""
-    if is_a(layer, "RandomElasticTransform"):  # the size of its kernel is drawn at random
+def compiles(layer: KerasLayer) -> bool:
+    """Return whether XLA can run the layer."""
+    if is_a(layer, "RandomElasticTransform"):  # The size of its kernel is drawn at random.
         return False
     if is_a(layer, "RandomCrop") or (preprocessing.WARPS_COMPILE and moves_pixels(layer)):
         return True
@@ -127,7 +134,7 @@ def compiles(layer: Any) -> bool:
 
 
 def in_a_model() -> bool:
-    """Whether a layer's `call` is running, or a step that gives its layers their flag."""
+    """Return whether a layer's `call` is running, or a step that gives its layers their flag."""
     return internals.inside_layer() or internals.current_flag() is not None
 
 
@@ -138,7 +145,10 @@ class Operations:
         self._backend = preprocessing.backend_for(x)
 
     def gather(self, rows: Tensor, index: Tensor) -> Tensor:
-        """`take` along the first axis, of indices in range, which TensorFlow's would wrap first."""
+        """Take rows whose indices are in range.
+
+        TensorFlow's `take` would first wrap negative ones.
+        """
         if self._backend.name == "tensorflow":
             return sys.modules["tensorflow"].gather(rows, index)
         return self.take(rows, index, axis=0)
@@ -150,28 +160,31 @@ class Operations:
         return getattr(self._backend.core if in_core else self._backend.numpy, name)
 
 
-def on_backend_of(layer: Any, x: Tensor) -> contextlib.AbstractContextManager[None]:
-    """For calling a layer's methods: only its `__call__` switches to `tf.data`'s tensors."""
+def on_backend_of(layer: KerasLayer, x: Tensor) -> contextlib.AbstractContextManager[None]:
+    """Make a layer's methods use the framework of `x`, as Keras does only in `__call__`."""
     return all_overridden(
         (part, {"backend": preprocessing.backend_for(x)}) for part in layers_in(layer)
     )
 
 
-def in_float32(layer: Any) -> contextlib.AbstractContextManager[None]:
-    """Half precision holds neither a pixel's coordinates nor an exact angle."""
+def in_float32(layer: KerasLayer) -> contextlib.AbstractContextManager[None]:
+    """Make a layer compute in float32.
+
+    Half precision holds neither a coordinate nor an exact angle.
+    """
     attributes = preprocessing.float32_attributes()
     return all_overridden((part, attributes) for part in layers_in(layer))
 
 
 def _copied(draw: Any) -> Any:
-    """On torch, Keras 3.10 rearranges an affine transform in place."""
+    """Copy a layer's draw, because Keras 3.10 rearranges an affine transform in place on torch."""
     if isinstance(draw, dict):
         return {name: _copied(part) for name, part in draw.items()}
     return native.snapshot(draw) if ops.is_tensor(draw) else draw
 
 
 @contextlib.contextmanager
-def one_draw(layer: Any) -> Iterator[None]:
+def one_draw(layer: KerasLayer) -> Iterator[None]:
     """Spare a layer's later runs on one seed the work of making the same draw again."""
     draw: Any = getattr(layer, "get_random_transformation", None)
     draws: list[Any] = []
@@ -188,7 +201,7 @@ def one_draw(layer: Any) -> Iterator[None]:
         yield
 
 
-def geometry_only(layer: Any) -> contextlib.AbstractContextManager[None]:
+def geometry_only(layer: KerasLayer) -> contextlib.AbstractContextManager[None]:
     """Make a layer move whole pixels, fill with 0 and change no value."""
     plain = {"antialias": False, "fill_value": 0.0, "value_range": (0.0, 2.0**24)}
     settings = plain | preprocessing.NEAREST
@@ -204,7 +217,7 @@ def geometry_only(layer: Any) -> contextlib.AbstractContextManager[None]:
 class AugmentBase(LayerWithCounters):
     """A layer with a stream of seeds, in a model and in `tf.data`. It never casts its inputs."""
 
-    autograph_info__ = None  # spares it autograph in a map, also where TensorFlow is no backend
+    autograph_info__ = None  # This keeps autograph off the layer in a map, on every backend.
 
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -223,7 +236,7 @@ class AugmentBase(LayerWithCounters):
         if (sample := pipeline_samples.sample_of(images)) is not None:
             return next(sample.seeds)
         if "_parallel_seeds" not in vars(self):
-            with tf.init_scope():  # unlike Keras's generator, it is safe in a parallel map
+            with tf.init_scope():  # Unlike Keras's generator, this is safe in a parallel map.
                 generator = tf.random.Generator.from_seed(self._first_seed)
             self._parallel_seeds = lambda: generator.uniform((2,), 0, 10**9, tf.int32)
         return self._parallel_seeds()

@@ -17,7 +17,7 @@ def channels_last(images: np.ndarray) -> np.ndarray:
     return np.moveaxis(images, 1, 3) if channel_axis(images.shape) == 1 else images
 
 
-class Exposure:
+class DisplayRange:
     """Works out the range of one series of images, from all that it has seen of them.
 
     One batch can mislead: a bright one in -1..1 has no negative value.
@@ -28,7 +28,7 @@ class Exposure:
         self._low, self._high = np.inf, -np.inf
 
     def usual_range(self, images: np.ndarray) -> Range | None:
-        """The stated range, or a customary one that fits with some overshoot, or None."""
+        """Return the stated range, or a customary one that fits with some overshoot, or None."""
         if self._stated is not None or images.dtype == np.uint8:
             return self._stated or (0, 255)
         low, high = extremes(images)
@@ -50,7 +50,7 @@ def extremes(*batches: np.ndarray) -> Range:
 
 
 def to_picture(images: np.ndarray, value_range: Range) -> np.ndarray:
-    """Grey, RGB or RGBA bytes. A NaN is black."""
+    """Convert images to grey, RGB or RGBA bytes. A NaN becomes black."""
     low, high = value_range
     scaled = (images.astype("float32") - low) * (255 / ((high - low) or 1))
     return np.nan_to_num(scaled).clip(0, 255).round().astype("uint8")

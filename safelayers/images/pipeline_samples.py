@@ -16,7 +16,7 @@ _COLLECTION = "safelayers_pipeline_sample"
 
 @dataclasses.dataclass
 class DatasetBrightness:
-    """Whether all images of a pipeline are too dark for the range of its colour layers."""
+    """A record of whether all images of a pipeline are too dark for its colour layers' range."""
 
     # While this is None the pipeline is finding out: a dark image fails, and a bright one passes.
     is_dark: bool | None = False

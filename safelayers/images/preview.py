@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import introspection, keras, to_tensor
+from safelayers.frameworks import KerasLayer, KerasModel, introspection, keras, to_tensor
 from safelayers.guarding import snapshots
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.images import pictures, randomness, samples
@@ -34,16 +34,16 @@ class Preview:
             raise SafeLayersError(
                 f"ImageSummary got augment={augment!r}. Pass a layer, a list of them or a function."
             )
-        self._exposures: dict[Any, pictures.Exposure] = collections.defaultdict(
-            lambda: pictures.Exposure(value_range)
+        self._display_ranges: dict[Any, pictures.DisplayRange] = collections.defaultdict(
+            lambda: pictures.DisplayRange(value_range)
         )
         # Bad arguments should show now, not after an epoch.
         with snapshots.global_generators_kept():
             self._read = samples.reader(data, count)
         self.pictures(None, 0)
 
-    def pictures(self, model: Any, step: int) -> dict[str, np.ndarray]:
-        """The pictures by tag. The draws are a function of `step`."""
+    def pictures(self, model: KerasModel, step: int) -> dict[str, np.ndarray]:
+        """Return the pictures by tag. The draws are a function of `step`."""
         layers = self._augment or ([] if model is None else _augmentations(model))
         mask_keys = [
             key for layer in layers if isinstance(layer, AugmentBase) for key in layer.masks
@@ -60,7 +60,7 @@ class Preview:
             elif layers:
                 after = _run_model(model, layers, batch, before, seed)
         sides = [before] if after is None else [before, after]
-        shown = {path: self._exposed(path, [side[path] for side in sides]) for path in images}
+        shown = {path: self._to_pictures(path, [side[path] for side in sides]) for path in images}
         for path, image in masks.items():
             shown[path] = [_with_mask(p, s[path]) for p, s in zip(shown[image], sides, strict=True)]
         return {
@@ -70,10 +70,13 @@ class Preview:
             for path, halves in shown.items()
         }
 
-    def _exposed(self, path: Path, sides: list[np.ndarray]) -> list[np.ndarray]:
-        """Both sides share one range, so that a change of brightness shows, unless rescaled."""
+    def _to_pictures(self, path: Path, sides: list[np.ndarray]) -> list[np.ndarray]:
+        """Convert both sides to pictures.
+
+        Unless one is rescaled they share a range, so brightness shows.
+        """
         sides = [pictures.channels_last(side) for side in sides]
-        ranges = [self._exposures[path, i].usual_range(side) for i, side in enumerate(sides)]
+        ranges = [self._display_ranges[path, i].usual_range(side) for i, side in enumerate(sides)]
         if ranges[0] is None and ranges[-1] != (0, 255):
             ranges = [pictures.extremes(*sides)] * len(sides)
         return [
@@ -88,7 +91,7 @@ def _with_mask(images: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def _call_function(function: Callable[..., Any], batch: Any, seed: Any) -> Any:
-    """As `Dataset.map` would call it, or on the inputs alone if it takes no targets."""
+    """Call a function as `Dataset.map` would, or on the inputs alone if it takes no targets."""
     given = structures.arguments(batch)
     options = (
         {"seed": np.array(samples.as_array(seed))} if structures.takes_seed(function, 1) else {}
@@ -100,8 +103,8 @@ def _call_function(function: Callable[..., Any], batch: Any, seed: Any) -> Any:
     return function(*given, **options)
 
 
-def _run_layers(layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arrays:
-    """The images and masks after `layers`. A stock layer gets the first images alone."""
+def _run_layers(layers: list[KerasLayer], batch: Any, before: Arrays, seed: Any) -> Arrays:
+    """Return the images and masks after `layers`. A stock layer gets the first images alone."""
     first = next(iter(before))
     for index, layer in enumerate(layers):
         draw = randomness.fold(seed, index)
@@ -125,8 +128,8 @@ def _run_layers(layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arr
     return {path: samples.as_array(after[path]) for path in before}
 
 
-def _augmentations(model: Any) -> list[Any]:
-    """The model's outermost augmentation layers."""
+def _augmentations(model: KerasModel) -> list[KerasLayer]:
+    """Return the model's outermost augmentation layers."""
     found = [
         layer
         for layer in introspection.sublayers(model)
@@ -136,7 +139,7 @@ def _augmentations(model: Any) -> list[Any]:
     return [layer for layer in found if id(layer) not in inner]
 
 
-def _model_inputs(model: Any, batch: Any, images: np.ndarray) -> Any:
+def _model_inputs(model: KerasModel, batch: Any, images: np.ndarray) -> Any:
     wanted = len(getattr(model, "inputs", None) or ())
     if isinstance(batch, tuple) and len(list(structures.leaves(batch))) != wanted:
         batch = batch[0]
@@ -146,15 +149,17 @@ def _model_inputs(model: Any, batch: Any, images: np.ndarray) -> Any:
 
 
 def _similarity(a: np.ndarray, b: np.ndarray) -> float:
-    """Highest where `b` is `a`, rescaled or not; then where it has as many channels."""
+    """Score two batches: highest if `b` is `a`, even rescaled, and next if their channels agree."""
     if a.size != b.size:
         return float(a.shape[3:] == b.shape[3:]) - 2
     a, b = (x.ravel() - x.mean(dtype="float64") for x in (a, b))
     return abs(a @ b) / (np.linalg.norm(a) * np.linalg.norm(b) or 1)
 
 
-def _run_model(model: Any, layers: list[Any], batch: Any, before: Arrays, seed: Any) -> Arrays:
-    """The images and masks as they leave the last augmentation in a training pass of the model.
+def _run_model(
+    model: KerasModel, layers: list[KerasLayer], batch: Any, before: Arrays, seed: Any
+) -> Arrays:
+    """Return the images and masks as they leave the model's last augmentation in training.
 
     Running the model itself gives each layer its own input, in the right order and scale.
     """

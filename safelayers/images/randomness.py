@@ -9,7 +9,7 @@ from typing import Any
 
 import keras as keras3
 
-from safelayers.frameworks import Tensor, keras, patch_attributes, random_state
+from safelayers.frameworks import KerasLayer, Tensor, keras, patch_attributes, random_state
 from safelayers.frameworks.introspection import layers_in
 from safelayers.guarding import dry_runs, snapshots
 
@@ -19,7 +19,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def overridden(target: Any, **attributes: Any) -> Iterator[None]:
-    """`patch_attributes`, for one thread at a time."""
+    """Patch attributes inside the block, which only one thread may be in at a time."""
     with _lock, patch_attributes(target, **attributes):
         yield
 
@@ -33,12 +33,15 @@ def all_overridden(changes: Iterable[tuple[Any, dict[str, Any]]]) -> Iterator[No
 
 
 def fold(seed: Tensor, index: int) -> Tensor:
-    """Another seed of shape `(2,)` for each index. The stride is long as torch sums the pair."""
+    """Derive a seed of shape `(2,)` for each index.
+
+    The stride is long because torch sums the pair.
+    """
     return random_state.as_seed(seed) + index * 1_000_003
 
 
 @contextlib.contextmanager
-def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
+def seeded(layer: KerasLayer, seed: Tensor) -> Iterator[None]:
     """Make a layer's draws a function of `seed` alone. Its own generators do not advance."""
     draws = itertools.count()
 
@@ -48,7 +51,7 @@ def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
     parts, torch = layers_in(layer), sys.modules.get("torch")
     with contextlib.ExitStack() as stack:
         elastic = any(isinstance(part, keras3.layers.RandomElasticTransform) for part in parts)
-        if elastic and torch and torch.is_tensor(seed):  # there it ignores its seed
+        if elastic and torch and torch.is_tensor(seed):  # On torch, that layer ignores its seed.
             stack.enter_context(torch.random.fork_rng())
             torch.manual_seed(int(seed.sum()))
         for part in parts:
@@ -57,8 +60,8 @@ def seeded(layer: Any, seed: Tensor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def variables_kept(layer: Any) -> Iterator[None]:
-    """Run `layer` for show: its statistics, seeds and taps stay as they are."""
+def variables_kept(layer: KerasLayer) -> Iterator[None]:
+    """Keep the statistics, seeds and taps of `layer` unchanged while it runs in the block."""
     weights = layer.non_trainable_weights if isinstance(layer, keras.layers.Layer) else []
     with dry_runs.as_dry_run(), snapshots.stateless(weights):
         yield

@@ -17,7 +17,7 @@ from safelayers.inputs.structures import Path
 
 _MASK_WORDS = ("mask", "label", "seg")
 _KEPT_BATCHES = 8
-_SMALLEST_LONE_IMAGE = 16  # below that, (N, H, 3) may well be narrow grey images
+_SMALLEST_LONE_IMAGE = 16  # Below this size, (N, H, 3) may well be narrow grey images.
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -26,8 +26,9 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def _head(data: Any, count: int) -> Any:
-    """The first rows of every array in a batch."""
-    if getattr(data, "dtype", None) == np.dtype(object):  # such as a pandas column of images
+    """Return the first rows of every array in a batch."""
+    # A pandas column of images has this dtype.
+    if getattr(data, "dtype", None) == np.dtype(object):
         data = list(itertools.islice(data, count))
     if isinstance(data, list) and not _lists_inputs(data):
         return _collated(data[:count])
@@ -40,14 +41,14 @@ def _head(data: Any, count: int) -> Any:
 
 
 def _collated(rows: list[Any]) -> Any:
-    """A batch of samples, which may be tuples or dicts."""
+    """Stack samples, which may be tuples or dicts, into a batch."""
     if rows and isinstance(rows[0], Mapping | tuple):
         return columns.from_records(rows, lambda _, values: _collated(values))
     return as_array(_stacked(rows))
 
 
 def _lists_inputs(data: list[Any]) -> bool:
-    """Whether a list holds a model's several inputs, rather than single images."""
+    """Return whether a list holds a model's several inputs, rather than single images."""
     if columns.common_row_count(data) is None:
         return False
     shapes = [columns.shape_of(part) for part in data]
@@ -56,7 +57,7 @@ def _lists_inputs(data: list[Any]) -> bool:
 
 
 def _stacked(rows: list[Any]) -> np.ndarray:
-    """Rows of unequal size are padded, so that they can be shown together."""
+    """Stack rows, and pad those of unequal size so that they can be shown together."""
     arrays = [as_array(row) for row in rows]
     if not arrays or not arrays[0].ndim:
         return np.array(arrays)
@@ -76,7 +77,7 @@ def _from_dataset(data: Any, count: int) -> Generator[Any, None, None]:
 
 
 def _from_loader(data: Any, count: int) -> Generator[Any, None, None]:
-    """A PyDataset and a DataLoader give batches; a torch Dataset gives samples."""
+    """Yield batches from a PyDataset or a DataLoader, or collate the samples of a torch Dataset."""
     if not hasattr(data, "__getitem__"):
         batches = iter(data)
     else:
@@ -98,7 +99,7 @@ def _taken(batches: Iterator[Any], limit: int) -> list[Any]:
 
 
 def reader(data: Any, count: int) -> Callable[[], Any]:
-    """A function that gives a batch of at most `count` samples, and leaves `data` as it was."""
+    """Return a function that reads a batch of up to `count` samples without changing `data`."""
     if isinstance(data, Iterator):
         raise SafeLayersError(
             f"ImageSummary got a {type(data).__name__} as `data`, and would use up batches that "
@@ -126,7 +127,7 @@ def reader(data: Any, count: int) -> Callable[[], Any]:
 
 
 def class_ids(mask: np.ndarray, size: tuple[int, ...]) -> np.ndarray | None:
-    """`(N, H, W)` labels, if `mask` can be read as a mask of images whose `(H, W)` is `size`."""
+    """Return `(N, H, W)` labels if `mask` fits images whose `(H, W)` is `size`, else None."""
     if mask.ndim == 4 and mask.shape[1:3] != size:
         mask = np.moveaxis(mask, 1, 3)
     if mask.ndim not in (3, 4) or mask.shape[1:3] != size:
@@ -144,7 +145,7 @@ def _could_be_labels(values: np.ndarray, size: tuple[int, ...]) -> bool:
 
 
 def find(batch: Any, mask_keys: list[str]) -> tuple[list[Path], dict[Path, Path]]:
-    """The paths of the images in a batch, and those of the masks, each with its image's."""
+    """Return the paths of the images in a batch, and those of the masks, each with its image's."""
     arrays = {
         path: leaf
         for path, leaf in structures.leaves(batch)

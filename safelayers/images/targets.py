@@ -25,7 +25,10 @@ def as_keys(keys: Key | Sequence[Key] | None) -> list[str]:
 
 @dataclasses.dataclass
 class Roles:
-    """The keys that an `Augment` was given. `expects_boxes` if its layers state a box format."""
+    """The keys that an `Augment` was given.
+
+    `expects_boxes` is true if its layers state a box format.
+    """
 
     image: str
     masks: list[str]
@@ -34,7 +37,7 @@ class Roles:
     expects_boxes: bool
 
     def locate(self, inputs: Any) -> dict[str, Path]:
-        """Each part's path under its key, the image's first."""
+        """Return each part's path under its key, the image's first."""
         paths = {key: _only(key, inputs) for key in (*self.masks, *as_keys(self.boxes))}
         free = structures.replaced(inputs, dict.fromkeys([*paths.values(), *self._kept(inputs)]))
         if not self.masks and (found := list(structures.paths_to(MASKS, free))):
@@ -53,7 +56,7 @@ class Roles:
     def _kept(self, inputs: Any) -> list[Path]:
         return [path for key in self.keep for path in structures.paths_to(key, inputs)]
 
-    def refuse_left_behind(
+    def refuse_unnamed_targets(
         self, inputs: Any, paths: dict[str, Path], size: Sequence[Any], batched: bool
     ) -> None:
         """Raise for a part that is laid out as a mask or as boxes, beside images of this `size`."""
@@ -87,7 +90,7 @@ class Roles:
 
 
 def _is_no_row_of_classes(part: Any) -> Any:
-    """Four numbers may be a box, unless they are zeros and ones or add up to 1.
+    """Tell whether four numbers may be a box, rather than a row of class probabilities.
 
     Inside a compiled step there are no values to tell by, and such rows pass.
     """
@@ -110,7 +113,7 @@ def _shape(part: Any) -> tuple[Any, ...]:
 
 
 def _is_to_scale(sides: Sequence[Any], size: Sequence[Any]) -> bool:
-    """Whether a grid may have the image's size, or that size at a stride."""
+    """Return whether a grid may have the image's size, or that size at a stride."""
     if None in (*sides, *size):
         return all(a is None or b is None or a == b for a, b in zip(sides, size, strict=True))
     stride = round(size[0] / max(sides[0], 1))
@@ -131,7 +134,7 @@ def _only(key: str, inputs: Any) -> Path:
 
 
 def _boxes_in(inputs: Any) -> list[Path]:
-    """What is under Keras's key; or else the labels of `(x, y)`, if they are laid out as boxes."""
+    """Return the paths under Keras's key for boxes, or else those of `y` that look like boxes."""
     if found := list(structures.paths_to(BOXES, inputs)):
         return found
     return list(_box_labels(inputs)) if isinstance(inputs, tuple) and len(inputs) > 1 else []

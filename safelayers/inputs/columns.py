@@ -15,7 +15,7 @@ from safelayers.inputs import structures
 from safelayers.inputs.structures import Path
 
 EMPTY = "The source is empty. Check the file pattern, filter or split that made it."
-_MOST_INPUTS = 4  # where a few samples and a few of a model's inputs would look alike
+_MAX_INPUTS = 4  # A longer list is taken for samples, not for a model's inputs.
 
 
 def shape_of(x: object) -> tuple[int, ...]:
@@ -33,7 +33,7 @@ def take_rows(column: Any, rows: np.ndarray | slice) -> Any:
     """Return these rows of one column, counted by position, in the column's own kind of type."""
     if isinstance(column, np.ndarray):
         return column[rows]
-    if hasattr(column, "iloc"):  # pandas
+    if hasattr(column, "iloc"):  # The column is from pandas.
         return column.iloc[rows]
     if isinstance(rows, slice):
         rows = np.arange(*rows.indices(_row_count(column) or 0))
@@ -41,7 +41,7 @@ def take_rows(column: Any, rows: np.ndarray | slice) -> Any:
         return [column[row] for row in rows]
     if (tf := sys.modules.get("tensorflow")) is not None and tf.is_tensor(column):
         return tf.gather(column, rows)
-    if hasattr(column, "tocsr"):  # SciPy
+    if hasattr(column, "tocsr"):  # The column is one of SciPy's sparse matrices.
         return column.tocsr()[rows]
     distinct, order = np.unique(rows, return_inverse=True)  # h5py reads only ascending rows.
     return column[distinct][order]
@@ -62,7 +62,7 @@ def field_names(record: object) -> list[Any]:
 
 
 def each_column(function: Callable[[Path, Any], Any], source: Any, path: Path = ()) -> Any:
-    """`source` with `function(path, column)` for each column."""
+    """Return `source` with `function(path, column)` for each column."""
     if isinstance(source, Mapping):
         parts = [each_column(function, part, (*path, key)) for key, part in source.items()]
     elif isinstance(source, tuple):
@@ -95,7 +95,7 @@ def _row_count(x: Any) -> int | None:
 
 
 def _unzipped(source: Any) -> Any:
-    """`zip(*pairs)` gives tuples with an entry for each sample, not for each input."""
+    """Turn the tuples from `zip(*pairs)` into lists, since they have an entry for each sample."""
     if not isinstance(source, Mapping | tuple):
         return source
     parts = list(source.values() if isinstance(source, Mapping) else source)
@@ -106,21 +106,21 @@ def _unzipped(source: Any) -> Any:
     if len(tuples) < len(parts):
         are_inputs = rows == {len(tuples[0])}
     else:
-        are_inputs = len(rows) == 1 and None not in rows and len(tuples[0]) <= _MOST_INPUTS
+        are_inputs = len(rows) == 1 and None not in rows and len(tuples[0]) <= _MAX_INPUTS
     if are_inputs:
         return source
     return structures.rebuilt(source, [list(p) if type(p) is tuple else p for p in parts])
 
 
 def lists_columns(source: Any) -> bool:
-    """Whether this may be `[x, y]` rather than a list of samples."""
-    if not isinstance(source, list) or not 2 <= len(source) <= _MOST_INPUTS:
+    """Return whether this may be `[x, y]` rather than a list of samples."""
+    if not isinstance(source, list) or not 2 <= len(source) <= _MAX_INPUTS:
         return False
     return (common_row_count(source) or 0) > len(source)
 
 
 def counted(source: Any) -> tuple[Any, int]:
-    """The source and its number of samples. A list of a model's inputs becomes a tuple."""
+    """Return the source and its number of samples. A list of a model's inputs becomes a tuple."""
     if lists_columns(source) and len({len(part.shape) for part in source}) > 1:
         source = tuple(source)
     source = _unzipped(source)
@@ -141,5 +141,5 @@ def counted(source: Any) -> tuple[Any, int]:
 
 
 def select(source: Any, rows: np.ndarray) -> Any:
-    """Those rows of every column, each column keeping its type."""
+    """Return these rows of every column. Each column keeps its type."""
     return each_column(lambda _, column: take_rows(column, rows), source)

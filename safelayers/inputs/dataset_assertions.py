@@ -30,7 +30,7 @@ def require_empty(message: Tensor) -> None:
 
 
 def cause(error: Exception) -> str:
-    """What an exception says, without TensorFlow's node names and tracebacks."""
+    """Return what an exception says, without TensorFlow's node names and tracebacks."""
     text = str(getattr(error, "message", error))
     if ours := dataset_message(text):
         return ours
@@ -53,7 +53,7 @@ def our_errors() -> Iterator[None]:
         raise
 
 
-class WithOurErrors(datasets.Surrounded):
+class WithOurErrors(datasets.DatasetWithContext):
     """The same dataset. Iterating over it in Python raises a SafeLayersError for a `require`.
 
     `miniature` makes a dataset like it from a few of its samples, which is cheap to copy.
@@ -61,7 +61,10 @@ class WithOurErrors(datasets.Surrounded):
     """
 
     def __init__(
-        self, dataset: Any, miniature: Callable[[], Any] | None = None, shuffles: bool = False
+        self,
+        dataset: tf.data.Dataset,
+        miniature: Callable[[], Any] | None = None,
+        shuffles: bool = False,
     ) -> None:
         self.miniature, self.shuffles = miniature, shuffles
         super().__init__(dataset, our_errors)

@@ -8,8 +8,11 @@ from safelayers.errors import SafeLayersError
 from safelayers.inputs.dataset_assertions import WithOurErrors
 
 
-def _graph_of(dataset: Any) -> Any:
-    """The dataset's graph, with the values of its variables. Beyond 2 GB it comes back empty."""
+def _graph_of(dataset: tf.data.Dataset) -> Any:
+    """Return the dataset's graph, with the values of its variables.
+
+    Beyond 2 GB it comes back empty.
+    """
     serialized = tf.raw_ops.DatasetToGraphV2(
         input_dataset=tf.data.experimental.to_variant(dataset),
         external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
@@ -26,15 +29,15 @@ def _from_graph(graph: tf.compat.v1.GraphDef, original: tf.data.Dataset) -> tf.d
     return WithOurErrors(copy)
 
 
-def has_miniature(dataset: Any) -> bool:
+def has_miniature(dataset: tf.data.Dataset) -> bool:
     return isinstance(dataset, WithOurErrors) and dataset.miniature is not None
 
 
-def detached(dataset: Any, whole: bool = False) -> Any:
-    """A copy with random state of its own: reading it changes no epoch of the original.
+def detached(dataset: tf.data.Dataset, whole: bool = False) -> tf.data.Dataset:
+    """Return a copy with random state of its own: reading it changes no epoch of the original.
 
-    Going through a graph copies every variable, but would share the shuffles' generators.
-    Of a pipeline over arrays only a miniature is copied, unless it must be `whole`.
+    Going through a graph copies every variable, but would share the shuffles' generators. Of a
+    pipeline over arrays only a miniature is copied, unless it must be `whole`.
     """
     if has_miniature(dataset) and not whole:
         dataset = dataset.miniature()
@@ -53,7 +56,7 @@ def detached(dataset: Any, whole: bool = False) -> Any:
             node.op = "DummySeedGenerator"
             node.ClearField("attr")
         elif node.op.startswith("CacheDataset") and any(constants[node.input[1]].string_val):
-            node.op = "Identity"  # a cache in a file allows only one reader while it fills
+            node.op = "Identity"  # A cache in a file allows only one reader while it fills.
             del node.input[1:]
             node.ClearField("attr")
             node.attr["T"].type = tf.variant.as_datatype_enum

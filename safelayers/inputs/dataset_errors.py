@@ -6,7 +6,7 @@ DATASET_MARK = "SafeLayersError: "
 
 
 def dataset_message(text: str) -> str | None:
-    """Our message in the text of an error from `tf.data`, which quotes it with C's escapes."""
+    """Extract our message from an error of `tf.data`, which quotes it with C's escapes."""
     found = re.search(rf"assertion failed: \[{DATASET_MARK}(.*)\]", text)
     if found is None:
         return None

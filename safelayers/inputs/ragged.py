@@ -10,16 +10,20 @@ from safelayers.frameworks import Tensor, native, ops, to_numpy
 
 
 def _is(x: Any, module: str, name: str) -> bool:
-    """`isinstance` without an import: nothing is of a class that was never loaded."""
+    """Test `isinstance` without an import, since no object is of a class that was never loaded."""
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 def fill_rows(x: Any, pad: int) -> Any:
-    """A ragged or sparse `x` with `pad` where it holds nothing. Anything else is left as it is."""
+    """Return a ragged or sparse `x` with `pad` where it holds nothing.
+
+    Anything else is left as it is.
+    """
     if _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "SparseTensor"):
         import tensorflow as tf
 
-        x = tf.cast(x, "int64") if x.dtype.is_integer or x.dtype.is_bool else x  # to hold -1
+        # The dtype must hold -1.
+        x = tf.cast(x, "int64") if x.dtype.is_integer or x.dtype.is_bool else x
         if isinstance(x, tf.RaggedTensor):
             return x.to_tensor(tf.cast(pad, x.dtype))
         return tf.sparse.to_dense(tf.sparse.reorder(x), tf.cast(pad, x.dtype))
@@ -40,20 +44,20 @@ def fill_rows(x: Any, pad: int) -> Any:
 
 
 def has_gaps(x: Any) -> bool:
-    """Whether this is a ragged or sparse tensor, or the spec of one."""
+    """Return whether this is a ragged or sparse tensor, or the spec of one."""
     names = ("RaggedTensor", "RaggedTensorSpec", "SparseTensor", "SparseTensorSpec")
     in_scipy = _is(x, "scipy.sparse", "spmatrix") or _is(x, "scipy.sparse", "sparray")
     return in_scipy or any(_is(x, "tensorflow", name) for name in names)
 
 
 def loses_its_lengths(x: Any) -> bool:
-    """Whether Keras fills this ragged tensor, or those of this spec, with 0 before the step."""
+    """Return whether Keras pads this ragged tensor, or those of this spec, before the step."""
     ragged = _is(x, "tensorflow", "RaggedTensor") or _is(x, "tensorflow", "RaggedTensorSpec")
     return ragged and not native.is_tensorflow
 
 
 def in_foreign_graph(x: Any) -> bool:
-    """Whether `x` belongs to a TensorFlow graph, such as `tf.data`'s, on another backend."""
+    """Return whether `x` belongs to a TensorFlow graph, such as `tf.data`'s, on another backend."""
     tf = sys.modules.get("tensorflow")
     return not native.is_tensorflow and tf is not None and tf.is_symbolic_tensor(x)
 
@@ -65,7 +69,7 @@ def to_tensorflow(x: Any) -> Tensor:
 
 
 def call_from_graph(function: Callable[..., np.ndarray], *inputs: Any) -> Tensor:
-    """An int32 vector that `function` makes of the values of `inputs`, when the graph runs."""
+    """Add a call of `function`, which makes an int32 vector of `inputs`, to the graph."""
     import tensorflow as tf
 
     return tf.ensure_shape(tf.numpy_function(function, inputs, "int32", stateful=False), [None])

@@ -17,7 +17,10 @@ _MAX_OBJECTS, _MAX_ORDER = 20_000, 2**24
 
 
 def _is_users(function: Any) -> bool:
-    """A library's functions only wrap the user's, so their globals are not looked into."""
+    """Return whether a function is the user's.
+
+    A library's only wrap those, so their globals are skipped.
+    """
     package = function.__globals__.get("__name__", "").partition(".")[0]
     library = package in sys.stdlib_module_names or package in ("keras", "safelayers")
     return not library and "-packages" not in function.__code__.co_filename
@@ -31,7 +34,7 @@ def _held_by(x: Any) -> Iterable[Any]:
         return [*used, *(cell.cell_contents for cell in cells), *(x.__defaults__ or ())]
     if isinstance(x, functools.partial):
         return [x.func, *x.args, *x.keywords.values()]
-    if inspect.isroutine(x):  # a method
+    if inspect.isroutine(x):  # `x` is a method.
         return [getattr(x, "__func__", None), getattr(x, "__self__", None)]
     if isinstance(x, list | tuple | dict):
         return [] if len(x) > 64 else dict.values(x) if isinstance(x, dict) else x
@@ -42,14 +45,14 @@ def _held_by(x: Any) -> Iterable[Any]:
 
 
 def names_in(code: Any) -> Iterator[str]:
-    """The globals and attributes that some code names."""
+    """Yield the globals and attributes that some code names."""
     yield from code.co_names
     for inner in filter(inspect.iscode, code.co_consts):
         yield from names_in(inner)
 
 
 def reachable(*roots: Any) -> list[Any]:
-    """What these functions and objects hold or name, the nearest first."""
+    """Return what these functions and objects hold or name, the nearest first."""
     found, seen = list(roots), set(map(id, roots))
     for x in found:
         if len(found) < _MAX_OBJECTS:
@@ -60,7 +63,7 @@ def reachable(*roots: Any) -> list[Any]:
 
 
 def _keep_order(x: Any) -> snapshots.Undo | None:
-    """For a list or a vector of indices, which may be shuffled in place. A log grows instead."""
+    """Return a function that undoes an in-place shuffle of a list or index vector, or None."""
     indices = type(x) is np.ndarray and x.ndim == 1 and x.dtype.kind in "iuUO" and x.flags.writeable
     if not (indices or type(x) is list) or len(x) > _MAX_ORDER:
         return None
@@ -74,7 +77,7 @@ def _keep_order(x: Any) -> snapshots.Undo | None:
 
 
 def python_code(stream: Any) -> list[Any]:
-    """What runs in Python when a stream is read. Nothing does for most of `tf.data`."""
+    """Return what runs in Python when a stream is read. Nothing does for most of `tf.data`."""
     return dataset_inspection.python_functions(stream) if is_dataset(stream) else [stream]
 
 

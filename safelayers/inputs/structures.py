@@ -15,7 +15,7 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def leaves(structure: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each leaf, with the keys and positions that lead to it."""
+    """Yield each leaf, with the keys and positions that lead to it."""
     if isinstance(structure, Mapping | tuple | list):
         for key, value in _items(structure):
             yield from leaves(value, (*path, key))
@@ -24,16 +24,16 @@ def leaves(structure: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def rebuilt(structure: Any, parts: list[Any]) -> Any:
-    """A new container of the same kind, with `parts` for its values."""
+    """Return a new container of the same kind, with `parts` for its values."""
     if isinstance(structure, Mapping):
         return dict(zip(structure, parts, strict=True))
-    if hasattr(structure, "_make"):  # a named tuple
+    if hasattr(structure, "_make"):  # The structure is a named tuple.
         return type(structure)(*parts)
     return tuple(parts) if isinstance(structure, tuple) else parts
 
 
 def mapped(function: Callable[[Path, Any], Any], structure: Any, path: Path = ()) -> Any:
-    """A copy with `function(path, leaf)` for each leaf."""
+    """Return a copy with `function(path, leaf)` for each leaf."""
     if not isinstance(structure, Mapping | tuple | list):
         return function(path, structure)
     parts = [mapped(function, value, (*path, key)) for key, value in _items(structure)]
@@ -41,7 +41,7 @@ def mapped(function: Callable[[Path, Any], Any], structure: Any, path: Path = ()
 
 
 def replaced(structure: Any, new: Mapping[Path, Any]) -> Any:
-    """A new container with the values at some paths replaced. All else is shared."""
+    """Return a new container with the values at some paths replaced. All else is shared."""
     if () in new or not isinstance(structure, Mapping | tuple | list):
         return new.get((), structure)
     parts = []
@@ -56,7 +56,7 @@ def at(structure: Any, path: Path) -> Any:
 
 
 def named(root: str, path: Path) -> str:
-    """A path as Python would index it: `source[0]['image']`."""
+    """Return a path as Python would index it: `source[0]['image']`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
@@ -65,12 +65,12 @@ def is_count(value: Any) -> bool:
 
 
 def arguments(element: Any) -> tuple[Any, ...]:
-    """An element as `Dataset.map` passes it: a plain tuple is unpacked."""
+    """Return an element as `Dataset.map` passes it: a plain tuple is unpacked."""
     return element if type(element) is tuple else (element,)
 
 
 def takes_seed(function: Callable[..., Any], positional: int) -> bool:
-    """Whether `function` has a `seed` parameter beyond its first `positional` ones."""
+    """Return whether `function` has a `seed` parameter beyond its first `positional` ones."""
     parameters = list(inspect.signature(function).parameters.values())
     return any(
         parameter.name == "seed"
@@ -80,7 +80,7 @@ def takes_seed(function: Callable[..., Any], positional: int) -> bool:
 
 
 def lone_image(element: Any) -> Iterator[Path]:
-    """The image of `x` or `(x, y, ...)`, unless something beside it could be its mask."""
+    """Yield the path of the image in `x` or `(x, y, ...)`, unless a mask may lie beside it."""
     if isinstance(element, Mapping):
         return
     if not isinstance(element, tuple):
@@ -94,7 +94,10 @@ def lone_image(element: Any) -> Iterator[Path]:
 
 
 def paths_to(key: str | None, structure: Any, path: Path = ()) -> Iterator[Path]:
-    """The paths of the entries called `key`, or of all. Only the outermost positions are keys."""
+    """Yield the paths of the entries called `key`, or of all.
+
+    Only the outermost positions are keys.
+    """
     if isinstance(structure, Mapping):
         names = {step: str(step) for step in structure}
     elif isinstance(structure, tuple | list) and (not path or isinstance(structure, tuple)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasLayer,
     Tensor,
     dtype_of,
     is_symbolic,
@@ -35,9 +36,12 @@ _RESIZING = "CenterCrop Cropping2D RandomCrop Resizing ZeroPadding2D"
 
 @dataclasses.dataclass
 class _Untracked:
-    """The layers draw from Augment's seed. Kept from Keras, they add no state to the model."""
+    """A holder that hides layers from Keras.
 
-    layers: list[Any]
+    They draw from Augment's seed, and need add no state.
+    """
+
+    layers: list[KerasLayer]
 
 
 @register
@@ -74,7 +78,7 @@ class Augment(image_layers.AugmentBase):
 
     def __init__(
         self,
-        layers: Sequence[Any],
+        layers: Sequence[KerasLayer],
         image: Key = "image",
         mask: Key | Sequence[Key] | None = None,
         value_range: tuple[float, float] | None = None,
@@ -131,7 +135,7 @@ class Augment(image_layers.AugmentBase):
         return self._roles.boxes or targets.BOXES
 
     def __call__(self, inputs: Any, *others: Any, training: Any = None, **kwargs: Any) -> Any:
-        inputs = (inputs, *others) if others else inputs  # `Dataset.map` unpacks a tuple
+        inputs = (inputs, *others) if others else inputs  # `Dataset.map` unpacks a tuple.
         paths = self._roles.locate(inputs)
         parts = {key: structures.at(inputs, path) for key, path in paths.items()}
         images = parts[str(self.image)]
@@ -143,7 +147,7 @@ class Augment(image_layers.AugmentBase):
         if self._box_key in parts:
             boxes, path = dense(parts[self._box_key]), paths[self._box_key]
             inputs = structures.replaced(inputs, {path: boxes})
-            if isinstance(boxes, Mapping):  # its other entries are none of Keras's business
+            if isinstance(boxes, Mapping):  # Keras must not see the dict's other entries.
                 boxes = {key: boxes[key] for key in ("boxes", "labels") if key in boxes}
             parts[self._box_key] = boxes
         in_tf_data = preprocessing.in_tf_data(images)
@@ -155,7 +159,7 @@ class Augment(image_layers.AugmentBase):
         if not all(map(image_layers.changes_colours_only, self._steps.layers)):
             shape = tuple(grids[0].shape)[kwargs["batched"] :]
             size = shape[-2:] if self._channels_first else shape[:2]
-            self._roles.refuse_left_behind(inputs, paths, size, kwargs["batched"])
+            self._roles.refuse_unnamed_targets(inputs, paths, size, kwargs["batched"])
         if training is not None:
             kwargs["training"] = training
         # Keras's own `__call__` knows only the tensors of its backend.
@@ -216,7 +220,7 @@ class Augment(image_layers.AugmentBase):
         return outputs
 
     def _fill(self, key: str) -> float | None:
-        """This mask's label for pixels from outside the frame, if there can be any."""
+        """Return this mask's label for pixels from outside the frame, if there can be any."""
         layer = next(filter(image_layers.reaches_outside, self._steps.layers), None)
         fill = self.mask_fill.get(key) if isinstance(self.mask_fill, Mapping) else self.mask_fill
         if layer is not None and fill is None:
@@ -269,7 +273,7 @@ class Augment(image_layers.AugmentBase):
         return cls(**{**config, "layers": layers})
 
     def _is_batch(self, parts: list[Tensor], in_model: bool) -> bool:
-        """Whether the image, which comes first, has a batch axis. Rank 3 can be either."""
+        """Return whether the image, which comes first, has a batch axis. Rank 3 can be either."""
         if not all(_has_rank(part) for part in parts):
             raise SafeLayersError(
                 "Augment got a tensor of unknown rank. Load it with safelayers.data.py_map, or "
@@ -301,8 +305,8 @@ def _has_rank(x: Tensor) -> bool:
     return getattr(x.shape, "rank", 0) is not None
 
 
-def flattened(layers: Any) -> list[Any]:
-    """The single layers in lists, Sequentials and Pipelines."""
+def flattened(layers: Any) -> list[KerasLayer]:
+    """Return the single layers in lists, Sequentials and Pipelines."""
     if is_a(layers, "Pipeline") or isinstance(layers, keras.Sequential):
         layers = layers.layers
     if isinstance(layers, Sequence) and not isinstance(layers, str):
@@ -315,7 +319,7 @@ def flattened(layers: Any) -> list[Any]:
     return [layers]
 
 
-def _check_layer(layer: Any, has_mask: bool, has_boxes: bool) -> None:
+def _check_layer(layer: KerasLayer, has_mask: bool, has_boxes: bool) -> None:
     name = type(layer).__name__
     if is_a(layer, "Rescaling Normalization MaxNumBoundingBoxes") or layer.weights:
         raise SafeLayersError(

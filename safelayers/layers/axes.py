@@ -13,7 +13,7 @@ _MAX_AXES_TO_PERMUTE = 7
 
 
 def solve(source: Sequence[int | None], target: Sizes) -> tuple[Sizes, Sizes] | None:
-    """Both shapes with a size for every None and -1, or None if they cannot hold the same."""
+    """Return both shapes with a size for every None and -1, or None if they cannot match."""
     known = math.prod(size for size in source if size is not None)
     wanted = math.prod(size for size in target if size != -1)
     if -1 in target:
@@ -27,12 +27,12 @@ def solve(source: Sequence[int | None], target: Sizes) -> tuple[Sizes, Sizes] | 
 
 
 def borders(sizes: Sizes) -> list[int]:
-    """How many positions the first axis spans, then the first two, and so on."""
+    """Return how many positions the first axis spans, then the first two, and so on."""
     return list(itertools.accumulate(sizes, operator.mul))
 
 
 def merges_and_splits(before: Sizes, after: Sizes) -> bool:
-    """Whether each new axis is a run of whole old axes, or a part of a single one."""
+    """Return whether each new axis is a run of whole old axes, or a part of a single one."""
     old, new = {1, *borders(before)}, {1, *borders(after)}
     return not any(
         any(low < border < high for border in old) and any(low < border < high for border in new)
@@ -41,7 +41,7 @@ def merges_and_splits(before: Sizes, after: Sizes) -> bool:
 
 
 def permutation(before: Sizes, after: Sizes) -> Sizes | None:
-    """The `Permute` pattern that the reshape seems to stand in for, if there is one."""
+    """Return the `Permute` pattern that the reshape seems to stand in for, if there is one."""
     if merges_and_splits(before, after) or len(before) > _MAX_AXES_TO_PERMUTE:
         return None
     orders = [
@@ -61,7 +61,7 @@ def permutation(before: Sizes, after: Sizes) -> Sizes | None:
 
 
 def masked_axes(before: Sizes, after: Sizes, masked: int) -> int | None:
-    """How many of the new axes a mask over `masked` old ones covers; None if it cannot follow."""
+    """Return how many new axes a mask over `masked` old ones covers, or None if it is lost."""
     if before[:masked] == after[:masked]:
         return masked
     positions = math.prod(before[:masked])

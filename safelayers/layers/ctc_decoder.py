@@ -61,7 +61,7 @@ class CTCDecoder(Layer):
         self.blank = class_id(blank, "blank", classes, "CTCDecoder")
         self.from_logits = check_from_logits(from_logits, "CTCDecoder")
         self.return_log_probability = bool(return_log_probability)
-        self.supports_masking = True  # it reads the mask, and `compute_mask` ends it
+        self.supports_masking = True  # The layer reads the mask, and `compute_mask` ends it.
 
     def _words(self, lexicon: Any) -> np.ndarray:
         if not isinstance(lexicon, str | bytes) and hasattr(lexicon, "__iter__"):
@@ -140,6 +140,6 @@ class CTCDecoder(Layer):
 
 
 def _is_text(word: Any) -> bool:
-    """Whether `word` is a string, or a list of symbols."""
+    """Return whether `word` is a string, or a list of symbols."""
     first = word[0] if isinstance(word, list | tuple) and word else word
     return isinstance(first, str | bytes)

@@ -7,6 +7,7 @@ import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasVariable,
     Layer,
     Tensor,
     dtype_of,
@@ -22,7 +23,7 @@ from safelayers.frameworks import (
 from safelayers.guarding import dry_runs
 from safelayers.images.formats import channel_axis, is_image_batch
 
-_HEADER = 4  # the shape of the images, stored before their pixels
+_HEADER = 4  # The images' shape is stored before their pixels, in this many values.
 
 
 @register
@@ -44,23 +45,23 @@ class ImageTap(Layer):
         super().__init__(name=name, **{**kwargs, "autocast": False})
         self.supports_masking = True
         self._count = 8
-        self._room = 0  # values for each image
+        self._values_per_image = 0  # The buffer holds this many values for each image.
         self._store: Any = None
         self._channel_axis: int | None = None
         self._dtype_seen = "float32"
-        self._handed: dict[int, np.ndarray]
-        self.__dict__["_handed"] = {}  # out of sight of Keras's tracking
+        self._images_by_step: dict[int, np.ndarray]
+        self.__dict__["_images_by_step"] = {}  # This keeps the dict from Keras's tracking.
 
     def build(self, input_shape: Any) -> None:
         shape = self._checked(input_shape)
         self._channel_axis = channel_axis(shape) if len(shape) == 4 else None
         channels = 1 if self._channel_axis is None else shape[self._channel_axis] or 4
         if None in shape[1:]:
-            self._room = 256 * 256 * channels
+            self._values_per_image = 256 * 256 * channels
         elif shape[0] is None:
-            self._room = math.prod(shape[1:])
-        else:  # the shape of one batch, and later ones may be larger
-            self._room = max(4 * math.prod(shape[1:]), 64 * 64 * channels)
+            self._values_per_image = math.prod(shape[1:])
+        else:  # This is the shape of one batch, and later ones may be larger.
+            self._values_per_image = max(4 * math.prod(shape[1:]), 64 * 64 * channels)
         self._store = image_buffers.Store()
         self._allocate()
 
@@ -76,7 +77,7 @@ class ImageTap(Layer):
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[KerasVariable]:
         return [] if self._store is None else list(self._store.variables)
 
     def reserve(self, count: int) -> bool:
@@ -89,22 +90,22 @@ class ImageTap(Layer):
         return self._store is not None
 
     def images_at(self, step: int) -> np.ndarray | None:
-        """The latest images, `(N, H, W, C)`, for every callback that asks at this step."""
+        """Return the latest images, `(N, H, W, C)`, for every callback that asks at this step."""
         if (images := self._take()) is not None:
-            self._handed.clear()
-            self._handed[step] = images
-        return self._handed.get(step)
+            self._images_by_step.clear()
+            self._images_by_step[step] = images
+        return self._images_by_step.get(step)
 
     def wipe(self) -> None:
         self._take()
-        self._handed.clear()
+        self._images_by_step.clear()
 
     def _take(self) -> np.ndarray | None:
         batches = []
         for values in [] if self._store is None else self._store.take():
             shape = values[:_HEADER].astype(int)
             if shape.all():
-                self._checked(shape.tolist())  # the channels may have been unknown until now
+                self._checked(shape.tolist())  # The channels may have been unknown until now.
                 batches.append(values[_HEADER : _HEADER + shape.prod()].reshape(shape))
         if not batches:
             return None
@@ -112,7 +113,7 @@ class ImageTap(Layer):
         return images.astype("uint8") if self._dtype_seen == "uint8" else images
 
     def _allocate(self) -> None:
-        self._store.allocate(_HEADER + self._count * self._room)
+        self._store.allocate(_HEADER + self._count * self._values_per_image)
 
     def _checked(self, shape: Any) -> tuple[Any, ...]:
         single = not isinstance(shape, dict) and all(isinstance(n, int | None) for n in shape)
@@ -136,13 +137,13 @@ class ImageTap(Layer):
             images = images[..., None]
         elif self._channel_axis == 1:
             images = ops.transpose(images, (0, 2, 3, 1))
-        images = _thinned(ops.cast(images, "float32"), self._room)
+        images = _subsampled(ops.cast(images, "float32"), self._values_per_image)
         header = ops.stack([ops.cast(size, "float32") for size in ops.shape(images)])
         self._store.put(ops.concatenate([header, ops.reshape(images, (-1,))]))
 
 
 def _is_training(training: Any) -> bool:
-    """Whether this call trains, in code that will not be exported.
+    """Return whether this call trains, in code that will not be exported.
 
     The flag alone does not tell: Keras 3 may not pass it, and a SavedModel traces it as True.
     """
@@ -153,10 +154,10 @@ def _is_training(training: Any) -> bool:
     return native.current_trace() is None and is_concrete(training) and bool(training)
 
 
-def _thinned(images: Tensor, room: int) -> Tensor:
-    """Every n-th row and column, with the least n that leaves at most `room` values an image."""
+def _subsampled(images: Tensor, max_values: int) -> Tensor:
+    """Take every n-th row and column, so that each image has at most `max_values` values."""
     _, height, width, channels = ops.shape(images)
-    pixels = room // channels
+    pixels = max_values // channels
     if isinstance(height * width * pixels, int):
         step, least, most = math.ceil(math.sqrt(height * width / pixels)) or 1, min, max
     else:

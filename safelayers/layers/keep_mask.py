@@ -6,6 +6,7 @@ from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasLayer,
     Tensor,
     get_mask,
     is_symbolic,
@@ -22,19 +23,22 @@ from safelayers.reading import sequences
 from safelayers.reading.masked_normalization import NORMALISERS, normalise
 
 
-def _family(*patterns: str) -> Any:
-    """Keras's layers of these names, in as many dimensions as it has them."""
+def _layer_classes(*patterns: str) -> Any:
+    """Return Keras's layers of these names, in as many dimensions as it has them."""
     names = [pattern.format(rank) for pattern in patterns for rank in (1, 2, 3)]
     return tuple(getattr(keras.layers, name) for name in names if hasattr(keras.layers, name))
 
 
-_MAXIMA = _family("MaxPooling{}D", "GlobalMaxPooling{}D")
+_MAXIMA = _layer_classes("MaxPooling{}D", "GlobalMaxPooling{}D")
 
 
-class _Carrier:
-    """How one kind of layer runs under a `(B, T)` mask. This kind minds the mask by itself."""
+class _MaskAdapter:
+    """The way in which a kind of layer runs under a `(B, T)` mask.
 
-    def __init__(self, layer: Any) -> None:
+    This base passes the mask to the layer.
+    """
+
+    def __init__(self, layer: KerasLayer) -> None:
         self.layer = layer
 
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
@@ -43,25 +47,25 @@ class _Carrier:
         return self.layer(x, **arguments)
 
     def masked_outputs(self) -> int:
-        """How many of the outputs, from the first, are sequences."""
+        """Return how many of the outputs, from the first, are sequences."""
         return 1
 
     def output_mask(self, mask: Tensor) -> Tensor:
         return mask
 
 
-class _Normalising(_Carrier):
+class _Normalising(_MaskAdapter):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
         return normalise(self.layer, sequences.fill(x, mask), mask)
 
 
-class _Softmax(_Carrier):
+class _Softmax(_MaskAdapter):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
         # Keras would line the mask up with the last axes.
         return self.layer(sequences.fill(x, mask), mask=sequences.over(mask, x))
 
 
-class _Recurrent(_Carrier):
+class _Recurrent(_MaskAdapter):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
         # JAX lines a mask up with the last axes of a ConvLSTM's state, unless it has their rank.
         flags = sequences.over(mask, x) if len(x.shape) > 3 else mask
@@ -84,7 +88,7 @@ class _Recurrent(_Carrier):
         return 2 if getattr(self.layer, "merge_mode", "") is None else 1
 
 
-class _Global(_Carrier):
+class _Global(_MaskAdapter):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Tensor:
         count = sequences.count(mask)[:, 0]
         if isinstance(self.layer, _MAXIMA):
@@ -96,22 +100,22 @@ class _Global(_Carrier):
         return 0
 
 
-class _Window(_Carrier):
-    """Convolution and pooling: each row is laid out so that the windows fall as they do alone."""
+class _Window(_MaskAdapter):
+    """Runs convolution or pooling, with each row placed so that padding moves no window."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: KerasLayer) -> None:
         super().__init__(layer)
         size = (layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size)[0]
         self.span = (size - 1) * getattr(layer, "dilation_rate", (1,))[0] + 1
         self.stride = layer.strides[0]
 
     def length(self, steps_in: Any) -> Any:
-        """The length of the output of a sample alone; at most 0 where no window fits."""
+        """Return the length of the output of a sample alone; at most 0 where no window fits."""
         reach = self.span if self.layer.padding == "valid" else 1
         return (steps_in - reach) // self.stride + 1
 
     def layout(self, count: Tensor, width: Any) -> tuple[Any, Any]:
-        """The width to run the layer on, and where in it each sample must start."""
+        """Return the width to run the layer on, and where in it each sample must start."""
         if self.layer.padding != "same" or self.stride == 1:
             return width, 0
         # "same" pads in front by an amount that depends on the length modulo the stride, and
@@ -131,7 +135,7 @@ class _Window(_Carrier):
         real = (slots >= 0) & (slots < count)
         packed = sequences.take(x, sequences.take(sequences.real_first(mask), slots))
         y = self.windows(packed, real, **arguments)
-        if self.keeps_length:  # back onto the steps they came from, where their labels are
+        if self.keeps_length:  # The results go back to their own steps, where their labels are.
             y = sequences.take(y, sequences.ranks(mask))
         return sequences.fill(y, self.output_mask(mask))
 
@@ -172,22 +176,22 @@ class _Transposed(_Window):
 
 
 def _divide(y: Tensor, share: Tensor) -> Tensor:
-    """From an average that counted padding as zeros to one over the real share."""
+    """Turn an average that counted padding as zeros into an average over the real positions."""
     wide = to_float(y)
     return ops.cast(wide / sequences.over(ops.cast(share, wide.dtype), wide), y.dtype)
 
 
-_CARRIERS: tuple[tuple[Any, type[_Carrier]], ...] = (
+_ADAPTERS: tuple[tuple[Any, type[_MaskAdapter]], ...] = (
     ((keras.layers.RNN, keras.layers.Bidirectional), _Recurrent),
-    (_family("GlobalMaxPooling{}D", "GlobalAveragePooling{}D"), _Global),
-    (_family("Conv{}DTranspose"), _Transposed),
-    (_family("Conv{}D", "SeparableConv{}D", "DepthwiseConv{}D", "MaxPooling{}D"), _Window),
-    (_family("AveragePooling{}D"), _Average),
+    (_layer_classes("GlobalMaxPooling{}D", "GlobalAveragePooling{}D"), _Global),
+    (_layer_classes("Conv{}DTranspose"), _Transposed),
+    (_layer_classes("Conv{}D", "SeparableConv{}D", "DepthwiseConv{}D", "MaxPooling{}D"), _Window),
+    (_layer_classes("AveragePooling{}D"), _Average),
 )
 
 
-def _carrier_for(layer: Any) -> _Carrier:
-    for classes, carrier in _CARRIERS:
+def _adapter_for(layer: KerasLayer) -> _MaskAdapter:
+    for classes, carrier in _ADAPTERS:
         if not isinstance(layer, classes):
             continue
         if carrier is not _Recurrent and layer.data_format != "channels_last":
@@ -201,7 +205,7 @@ def _carrier_for(layer: Any) -> _Carrier:
     if isinstance(layer, keras.layers.Softmax):
         return _Softmax(layer)
     if getattr(layer, "supports_masking", False) is True and not isinstance(layer, keras.Model):
-        return _Carrier(layer)
+        return _MaskAdapter(layer)
     raise SafeLayersError(
         f"KeepMask got {layer}, and cannot tell what that does to the steps. It takes one RNN, "
         "Bidirectional, convolution or pooling layer: wrap each by itself, and use SafeReshape "
@@ -223,9 +227,9 @@ class KeepMask(MaskingLayer):
     [2.0, 5.0, 0.0]
     """
 
-    def __init__(self, layer: Any, **kwargs: Any) -> None:
-        super().__init__(autocast=False, **kwargs)  # the wrapped layer casts by its own policy
-        self._carrier = _carrier_for(layer)
+    def __init__(self, layer: KerasLayer, **kwargs: Any) -> None:
+        super().__init__(autocast=False, **kwargs)  # The wrapped layer casts by its own policy.
+        self._adapter = _adapter_for(layer)
         self.layer = layer
 
     def build(self, input_shape: Shape) -> None:
@@ -242,20 +246,20 @@ class KeepMask(MaskingLayer):
         if mask is None:
             return self.layer(inputs, **arguments)
         mask = sequences.step_mask(inputs, mask, "KeepMask")
-        outputs = self._carrier.run(inputs, mask, **arguments)
-        for output in tree.flatten(outputs)[: self._carrier.masked_outputs()]:
-            set_mask(output, self._carrier.output_mask(mask))
+        outputs = self._adapter.run(inputs, mask, **arguments)
+        for output in tree.flatten(outputs)[: self._adapter.masked_outputs()]:
+            set_mask(output, self._adapter.output_mask(mask))
         return outputs
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> Any:
-        count = self._carrier.masked_outputs()
+        count = self._adapter.masked_outputs()
         if mask is None or not count:
             return None
         if is_symbolic(inputs):
             shape = tree.flatten(self.compute_output_spec(inputs))[0].shape
             mask = placeholder(shape[:2], "bool")
         else:
-            mask = self._carrier.output_mask(sequences.step_mask(inputs, mask, "KeepMask"))
+            mask = self._adapter.output_mask(sequences.step_mask(inputs, mask, "KeepMask"))
         return mask if count == 1 else [mask] * count
 
     def compute_output_shape(self, input_shape: Shape) -> Any:

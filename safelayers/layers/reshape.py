@@ -57,5 +57,5 @@ class SafeReshape(MaskingLayer):
         # Judged by the sizes that the model declares, so that no batch is refused by coincidence.
         declared = tuple(None if i in {0, *self._open_axes} else n for i, n in enumerate(shape))
         if axes.solve(shape[1:], self.target_shape) is None:
-            declared = shape  # the error shows the real sizes
+            declared = shape  # The error shows the real sizes.
         return Reshaping(declared, self.target_shape, self.check_axes)

@@ -14,7 +14,7 @@ Shape = tuple[int | None, ...]
 
 
 def read_target(shape: Any) -> tuple[Any, ...]:
-    """A target shape as Python's ints, but for sizes that only the running step will know."""
+    """Convert a target shape to ints, except for sizes that are known only at run time."""
     if ops.is_tensor(shape):
         shape = ops.unstack(shape) if len(shape.shape) else [shape]
     sizes = [shape] if isinstance(shape, int | np.integer) else list(shape)
@@ -53,7 +53,7 @@ class Reshaping:
         return self.shape[0], *(None if asked == -1 and unknown else n for asked, n in pairs)
 
     def mask_rank(self, mask: Tensor) -> int:
-        """The rank of the mask after the reshape."""
+        """Return the rank of the mask after the reshape."""
         masked = len(mask.shape) - 1
         count = masked if self.solved is None else axes.masked_axes(*self.solved, masked)
         if count is None:
@@ -71,14 +71,14 @@ class Reshaping:
         return y
 
     def carry(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The mask of the reshaped `x`. A step that is split gives its flag to each part."""
+        """Return the mask of the reshaped `x`. A step that is split gives its flag to each part."""
         rank, sizes = self.mask_rank(mask), self._sizes(x)
         parts = math.prod(ops.shape(x)[len(mask.shape) :]) // math.prod(sizes[rank:])
         repeated = ops.broadcast_to(ops.expand_dims(mask, -1), (*ops.shape(mask), parts))
         return ops.reshape(repeated, sizes[:rank])
 
     def _sizes(self, x: Tensor) -> tuple[Any, ...]:
-        """The result's shape with no -1, which an empty batch would leave open."""
+        """Return the result's shape with no -1, which an empty batch would leave open."""
         batch, *rest = ops.shape(x)
         free = [isinstance(size, int) and size == -1 for size in self.target]
         pairs = list(zip(self.target, free, strict=True))

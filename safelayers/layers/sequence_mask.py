@@ -55,7 +55,7 @@ class SequenceMask(MaskingLayer):
             x = sequences.fill(x, sequences.over(mask, x) | ops.isfinite(x))
             x = faults.poison(x, sequences.over(bad, x))
         else:
-            x = ops.copy(inputs)  # the caller's tensor keeps its own mask
+            x = ops.copy(inputs)  # The caller's tensor keeps its own mask.
         set_mask(x, mask)
         return x
 

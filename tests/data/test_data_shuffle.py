@@ -138,7 +138,7 @@ def test_what_cannot_be_mixed_is_refused_unless_it_is_said_to_be_mixed(monkeypat
         pipeline(Dataset.range(2).repeat().flat_map(lambda _: Dataset.range(COUNT)), 32, True)
     for part in Dataset.range(50), Dataset.range(COUNT).shuffle(COUNT):
         assert len(next(iter(pipeline(balanced(part), 32, True)))) == 32
-    monkeypatch.setattr("safelayers.data.shuffling._SPOOL_BYTES", 1000)
+    monkeypatch.setattr("safelayers.data.shuffling._MAX_DISK_BYTES", 1000)
     with pytest.raises(SafeLayersError, match=r"cannot shuffle.*cache=folder.*shuffle_buffer"):
         next(iter(pipeline(generated(), 32, True)))
     assert max(next(iter(pipeline(generated(), 32, True, shuffle_buffer=50)))) < 50 + 32

@@ -92,8 +92,7 @@ def sign(x):
 
 
 def test_autograph_converts_a_function():
-    run = tf.function(datasets.converted(sign), autograph=False)
-    assert [run(tf.constant(x)) for x in (0, 1)] == [-1, 1]
+    assert list(rows.take(2).map(lambda x: datasets.converted(sign)(x))) == [-1, 1]
 
 
 def test_an_iterator_releases_what_it_acquired_when_it_is_destroyed():
@@ -123,6 +122,6 @@ def test_each_element_is_read_inside_the_scope():
         entered.append(True)
         yield
 
-    iterator = iter(datasets.Surrounded(rows, around))
+    iterator = iter(datasets.DatasetWithContext(rows, around))
     assert [next(iterator), next(iterator), len(entered)] == [0, 1, 2]
     assert isinstance(iterator, tf.data.Iterator)
