@@ -1,10 +1,9 @@
-"""The callback that turns a fault inside a compiled step into its error."""
+"""The `Guard` callback turns a fault inside a compiled step into its error."""
 
 from numbers import Integral
-from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import stack
+from safelayers.frameworks import KerasModel, stack
 from safelayers.models import fit_arguments
 from safelayers.models.guarded import guard
 from safelayers.models.loops import GuardCallback
@@ -37,11 +36,11 @@ class Guard(GuardCallback):
                 f"Guard got max_skips={max_skips!r}. Pass the number of steps that may be passed "
                 "over, or 0 to stop at the first."
             )
-        self.max_skips = min(int(max_skips), 2**24)  # the record counts in float32
+        self.max_skips = min(int(max_skips), 2**24)  # The fault record counts in float32.
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
         guard(model)
-        # A first `fit` has begun before anything of ours stood round it.
+        # The first `fit` began before the model was guarded, so its arguments are checked here.
         if (names := stack.loop()).get("function") == "fit" and names["self"] is model:
             fit_arguments.check_fit(model, names)

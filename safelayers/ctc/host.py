@@ -1,4 +1,4 @@
-"""Labels and lengths are checked in NumPy where that is free, and else on the device."""
+"""CTC checks its labels and lengths in NumPy where that is free, and else on the device."""
 
 from typing import Any
 
@@ -9,15 +9,16 @@ from safelayers.guarding import context
 
 
 def may_read() -> bool:
-    """False in a guarded step that must not wait for the device. Elsewhere a fault waits anyway."""
+    """Return whether values may be read, which a deferred step forbids since it must not wait."""
     step = context.current().step
     return step is None or not step.log.deferred
 
 
 def on_host(*tensors: Any) -> tuple[Any, list[Any]]:
-    """`numpy` and arrays if all the values are at hand, else `ops` and tensors. None stays None.
+    """Return `numpy` and arrays if all values are at hand, or else `ops` and tensors.
 
-    For checks of small tensors, where an eager framework spends all its time on dispatch.
+    None stays None. This suits checks of small tensors, on which an eager framework would spend
+    all its time on dispatch.
     """
     if all(x is None or isinstance(x, np.ndarray) for x in tensors):
         return np, list(tensors)
@@ -27,5 +28,5 @@ def on_host(*tensors: Any) -> tuple[Any, list[Any]]:
 
 
 def cast(x: Any, dtype: str) -> Any:
-    """A cast that leaves an array on the host."""
+    """Cast an array or a tensor. An array stays on the host."""
     return x.astype(dtype) if isinstance(x, np.ndarray | np.generic) else ops.cast(x, dtype)

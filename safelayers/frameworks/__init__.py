@@ -1,4 +1,4 @@
-"""All that differs by framework, and every use of a private name or of a frame.
+"""This package holds all that differs by framework, and every use of a private name or a frame.
 
 `keras` is the active generation: Keras 3, or `tf_keras` under `TF_USE_LEGACY_KERAS=1`.
 `ops` and `tree` are always Keras 3's; they work on TensorFlow's tensors in both.

@@ -1,4 +1,4 @@
-"""The primitives of the active configuration. No other framework is imported."""
+"""This module loads the primitives of the active framework, and imports no other framework."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""Base classes for our parts: the active generation's, refusing to serve the other one."""
+"""Our base classes extend those of the active Keras, and raise if the other Keras uses them."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ from keras.src.trainers.compile_utils import CompileLoss
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import stack
-from safelayers.frameworks.config import LEGACY, keras, tree
+from safelayers.frameworks.config import LEGACY, KerasModel, KerasVariable, keras, tree
 
 Class = TypeVar("Class", bound=type)
 
@@ -37,7 +37,7 @@ def refuse_other_generation(part: Any, *arguments: Any) -> None:
 
 
 def _let_our_errors_leave_compiled_losses() -> None:
-    """Keras 3.16 catches a loss's ValueError, and raises a plain one with the same text.
+    """Keep our errors' type, since Keras 3.16 replaces a loss's ValueError by a plain one.
 
     Nothing of ours surrounds that call in a model with no guard, and no subclass can take its
     place. So this one method is wrapped for good. It changes nothing for any other error.
@@ -63,7 +63,7 @@ _let_our_errors_leave_compiled_losses()
 
 class _Part:
     def __str__(self) -> str:
-        # The other Keras prints a part as it turns it down, before it would ever call it.
+        # The other Keras prints a part when it rejects it, so this is where we can name the cause.
         refuse_other_generation(self)
         return super().__str__()
 
@@ -76,7 +76,8 @@ class Layer(_Part, keras.layers.Layer):
 
 
 class Loss(_Part, keras.losses.Loss):
-    takes_transcripts = False  # rather than a label for each position
+    # Such a loss takes a sequence of labels for each sample, not a label for each position.
+    takes_transcripts = False
 
     def __init__(self, reduction: str | None, name: str | None) -> None:
         super().__init__(name=name)
@@ -86,13 +87,13 @@ class Loss(_Part, keras.losses.Loss):
 
 class Metric(_Part, keras.metrics.Metric):
     @property
-    def variables(self) -> list[Any]:
-        refuse_other_generation(self)  # the first thing that tf_keras's `compile` asks for
+    def variables(self) -> list[KerasVariable]:
+        refuse_other_generation(self)  # This is the first thing that tf_keras's `compile` asks for.
         return super().variables
 
 
 class HigherIsBetter:
-    """Spares `EarlyStopping` and `ModelCheckpoint` their `mode="max"`."""
+    """This mixin tells `EarlyStopping` and `ModelCheckpoint` to maximise a metric."""
 
     _direction = "up"
 
@@ -104,9 +105,9 @@ class LowerIsBetter:
 class Callback(keras.callbacks.Callback):
     def __init__(self) -> None:
         super().__init__()
-        # Or tf_keras would wait for every step, in order to hand over its logs as numbers.
+        # Without this, tf_keras would wait for every step, to hand over its logs as numbers.
         self._supports_tf_logs = True
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: KerasModel) -> None:
         refuse_other_generation(self, model)
         super().set_model(model)

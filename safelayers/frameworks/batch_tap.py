@@ -1,4 +1,4 @@
-"""The last batch that a TensorFlow graph has fetched for itself, which the host never sees."""
+"""A TensorFlow graph may fetch its own batches. This module keeps the last one for the host."""
 
 from typing import Any
 
@@ -11,18 +11,22 @@ def _components(structure: Any) -> list[Any]:
 
 
 class BatchTap:
-    """Keeps each batch until `record[0]` is above 0. A variable shares its value's memory."""
+    """A tap keeps the latest batch until the fault record shows a fault.
 
-    def __init__(self, iterator: Any, record: Any) -> None:
+    The batch is held in variables, which share its memory and so copy nothing.
+    """
+
+    def __init__(self, iterator: tf.data.Iterator, record: tf.Variable) -> None:
         self.spec, self.record = iterator.element_spec, record
-        # Where the batches are, and made directly, so that no strategy mirrors them.
+        # The variables lie on the batches' device, and are made directly so that no strategy
+        # mirrors them.
         with tf.device(iterator._iterator_resource.device):
             self.slots = [
                 UninitializedVariable(False, shape=tf.TensorShape(None), dtype=x.dtype)
                 for x in _components(self.spec)
             ]
 
-    def on(self, iterator: Any) -> "_Tapped":
+    def on(self, iterator: tf.data.Iterator) -> "_Tapped":
         return _Tapped(self, iterator)
 
     def keep(self, batch: Any) -> None:
@@ -38,9 +42,12 @@ class BatchTap:
 
 
 class _Tapped(tf.distribute.DistributedIterator):
-    """Keras takes it for an iterator. To `tf.function` it is a nest that holds the real one."""
+    """This iterator hands each batch to a tap.
 
-    def __init__(self, tap: BatchTap, iterator: Any) -> None:
+    To `tf.function` it is a nested structure that holds the real iterator.
+    """
+
+    def __init__(self, tap: BatchTap, iterator: tf.data.Iterator) -> None:
         self.tap, self.iterator = tap, iterator
 
     def __tf_flatten__(self) -> tuple[Any, Any]:

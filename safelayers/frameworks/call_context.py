@@ -1,28 +1,29 @@
-"""A stand-in for Keras 3's call context, in which an explicit flag leaks to later layers."""
+"""This module replaces Keras 3's call context, in which an explicit flag leaks to later layers."""
 
 from collections.abc import Callable
 from typing import Any
 
 from safelayers.frameworks import stack
+from safelayers.frameworks.config import KerasLayer
 
-# Called with a layer that is about to run, and the flag that it was passed.
-Observer = Callable[[Any, Any], None]
+# An observer is called with a layer that is about to run, and the flag that it was passed.
+Observer = Callable[[KerasLayer, Any], None]
 
 
 class ScopedContext:
-    """Ties each explicit value to its own call, and those made inside that.
+    """This call context limits each explicit value to its own call and the calls inside that.
 
-    `outermost` says that no layer's call encloses the context. `observer` hears of each explicit
-    flag that changes anything, and of every call if `watchful`.
+    `outermost` says that no layer's call encloses the context. `observer` is called for each
+    explicit flag that changes anything, and for every call if `observe_all` is set.
     """
 
-    entry_layer = None  # so that no layer resets this context
+    entry_layer = None  # With no entry layer, no layer resets this context.
 
     def __init__(
-        self, values: dict[str, Any], outermost: bool, observer: Observer, watchful: bool
+        self, values: dict[str, Any], outermost: bool, observer: Observer, observe_all: bool
     ) -> None:
         self.values, self.outermost = values, outermost
-        self.observer, self.watchful = observer, watchful
+        self.observer, self.observe_all = observer, observe_all
         self.calls: list[tuple[Any, dict[str, Any]]] = []
 
     def current(self) -> dict[str, Any]:
@@ -36,15 +37,15 @@ class ScopedContext:
         return self.outermost and self.current() is self.values
 
     def _is_quiet(self) -> bool:
-        """Whether a call that changes no value can pass unseen, as `torch.compile` needs."""
-        return not (self.calls or self.outermost or self.watchful)
+        """Return whether a call that changes no value can pass unseen, as `torch.compile` needs."""
+        return not (self.calls or self.outermost or self.observe_all)
 
     def _enter(self, flag: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The values of the call that is beginning, and its keyword arguments."""
+        """Record the call that is beginning, and return its values and its keyword arguments."""
         values, (layer, kwargs, call) = self.current(), stack.layer_call()
         if not self.calls or self.calls[-1][0] is not call:
-            if self.outermost and not self.calls and not self.watchful:
-                layer._clear_losses()  # as Keras does for the call that opens a context
+            if self.outermost and not self.calls and not self.observe_all:
+                layer._clear_losses()  # Keras does the same for the call that opens a context.
             values = dict(values)
             self.calls.append((call, values))
             self.observer(layer, flag)

@@ -1,4 +1,4 @@
-"""What `check` must read of a compiled model, and the ways in which it runs one."""
+"""This module reads a compiled model's private state for `check`, and runs the model for it."""
 
 import contextlib
 import inspect
@@ -11,7 +11,15 @@ import numpy as np
 
 from safelayers.frameworks import introspection
 from safelayers.frameworks.active import internals
-from safelayers.frameworks.config import FRAMEWORK, LEGACY, Tensor, keras, tree
+from safelayers.frameworks.config import (
+    FRAMEWORK,
+    LEGACY,
+    KerasMetric,
+    KerasModel,
+    Tensor,
+    keras,
+    tree,
+)
 from safelayers.frameworks.patching import patch_attributes
 from safelayers.frameworks.tensors import get_mask, to_numpy
 
@@ -22,10 +30,10 @@ elif FRAMEWORK == "jax":
 else:
     import torch
 
-# The method of the compiled loss to which a step hands its labels and outputs.
+# A step hands its labels and outputs to this method of the compiled loss.
 SCORING_METHOD = "_conform_to_outputs" if LEGACY else "call"
-APPLIES_SCALED_GRADIENTS = not LEGACY  # under a LossScaleOptimizer
-# Where the classes come from whose attributes are the state of a model or of a data source.
+APPLIES_SCALED_GRADIENTS = not LEGACY  # This matters only under a LossScaleOptimizer.
+# The attributes of classes from these modules hold the state of a model or of a data source.
 STATEFUL_MODULES = (
     "keras.",
     "tf_keras.",
@@ -40,39 +48,44 @@ STATEFUL_MODULES = (
 
 
 def is_dict_proxy(x: Any) -> bool:
-    """TensorFlow tracks a dict in a proxy, which has the real one as `__wrapped__`."""
+    """Return whether `x` is TensorFlow's proxy for a tracked dict, which is its `__wrapped__`."""
     return type(x).__name__ == "_DictWrapper"
 
 
-def is_compiled(model: Any) -> bool:
+def is_compiled(model: KerasModel) -> bool:
     return bool(model._is_compiled if LEGACY else model.compiled)
 
 
-def count_regularisers(model: Any) -> int:
+def count_regularisers(model: KerasModel) -> int:
     if LEGACY:
         return sum(len(layer._callable_losses) for layer in introspection.layers_in(model))
     return sum(weight.regularizer is not None for weight in model.trainable_weights)
 
 
-def loss_weights(model: Any) -> list[Any]:
+def loss_weights(model: KerasModel) -> list[Any]:
     container = internals.loss_container(model)
     return [] if container is None else tree.flatten(container._user_loss_weights)
 
 
-def metrics_of(model: Any, outputs: Any, index: int) -> list[list[Any]]:
-    """The plain and the weighted metrics of one of the flat outputs, once they are built."""
+def metrics_of(model: KerasModel, outputs: Any, index: int) -> list[list[KerasMetric]]:
+    """Return the plain and the weighted metrics of one of the flat outputs, once they are built."""
     container = internals.metric_container(model)
     if container is None or not container.built:
         return [[], []]
     if LEGACY:
         return [container._metrics[index], container._weighted_metrics[index]]
     place = [*map(id, container._flatten_y(outputs))].index(id(tree.flatten(outputs)[index]))
-    lists = container._flat_metrics, container._flat_weighted_metrics  # empty, if none were given
+    # Each list is empty if no such metrics were given.
+    lists = container._flat_metrics, container._flat_weighted_metrics
     return [each[place].metrics if each and each[place] else [] for each in lists]
 
 
 def as_handed_over(y: Any, y_pred: Tensor, weights: Any, reads_mask: bool) -> tuple[Any, ...]:
-    """tf_keras prepares the arguments of a loss or a metric, where Keras 3's see to that."""
+    """Return the labels, output and weights as Keras would pass them to a loss or a metric.
+
+    tf_keras first matches their dtypes and ranks. In Keras 3 the loss or the metric does that
+    itself.
+    """
     if not LEGACY:
         return y, y_pred, weights
     mask = None if reads_mask else get_mask(y_pred)
@@ -96,16 +109,16 @@ def apply_class_weight(class_weight: Any, batch: Any, source: Any) -> None:
 
 
 def text_tensor(strings: np.ndarray) -> Any:
-    """Only TensorFlow has such tensors."""
+    """Return strings as a tensor on TensorFlow. The other frameworks have no tensors of text."""
     return tf.constant(strings) if FRAMEWORK == "tensorflow" else strings
 
 
-def step_afresh(model: Any) -> None:
+def step_afresh(model: KerasModel) -> None:
     """Have `train_on_batch` make one step, with no trace of an earlier one. This is not undone."""
     model.train_function = None
-    model.steps_per_execution = 1  # it would look for more batches
+    model.steps_per_execution = 1  # With more, the step would look for further batches.
     if FRAMEWORK == "torch":
-        model.jit_compile = False  # `torch.compile` alone would outlast the whole check
+        model.jit_compile = False  # `torch.compile` alone would take longer than the whole check.
     # A method's `tf.function` would go on using variables that are about to be dropped.
     for layer in introspection.layers_in(model) if FRAMEWORK == "tensorflow" else ():
         for name in {name for cls in type(layer).__mro__ for name in vars(cls)}:
@@ -114,14 +127,14 @@ def step_afresh(model: Any) -> None:
                 vars(layer)[name] = types.MethodType(method.python_function, layer)
 
 
-def drop_last_state(model: Any) -> None:
-    """On JAX a model holds on to its last step's values, though its variables get others."""
+def drop_last_state(model: KerasModel) -> None:
+    """Drop the values of the last step, which a model on JAX keeps after its variables change."""
     if FRAMEWORK == "jax":
         model._jax_state = None
 
 
 def for_few_calls(function: Callable[..., Any], eager: bool) -> Callable[..., Any]:
-    """A pure function that no one will differentiate, in the form that is soonest done."""
+    """Return a pure function in the form that is quickest for a few calls with no gradient."""
     if FRAMEWORK == "jax" and not eager:
         quick = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
         return jax.jit(function, compiler_options=quick)
@@ -130,7 +143,7 @@ def for_few_calls(function: Callable[..., Any], eager: bool) -> Callable[..., An
 
 @contextlib.contextmanager
 def tensorflow_left_alone() -> Iterator[None]:
-    """To save a model, Keras would import it only to ask whether a value is one of its types."""
+    """Keep Keras from importing TensorFlow, which saving does only to test the type of a value."""
     if "tensorflow" in sys.modules:
         yield
         return
@@ -143,13 +156,13 @@ def tensorflow_left_alone() -> Iterator[None]:
 
 
 def trace_with_open_batch(function: Callable[..., None], *data: Any) -> None:
-    """Trace as TensorFlow does when the last batch is short: its size is None."""
+    """Trace with a batch size of None, as TensorFlow does when the last batch is short."""
     specs = tree.map_structure(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), data)
     tf.function(function).get_concrete_function(*specs)
 
 
 class Outlet:
-    """Numbers that a step writes, under XLA too, and that are no state of its model."""
+    """An outlet carries numbers out of a step, under XLA too, without being part of the model."""
 
     def __init__(self, size: int) -> None:
         self._values = np.zeros(size, "float32")
@@ -161,7 +174,7 @@ class Outlet:
             self._values[places] = to_numpy(values)
 
         if FRAMEWORK == "tensorflow":
-            # A guarded step would take back a write through one of the variable's own methods.
+            # A guarded step would roll back a write through one of the variable's own methods.
             indices = [[place] for place in places]
             tf.raw_ops.ResourceScatterNdUpdate(
                 ref=self._variable.handle, indices=indices, updates=values

@@ -1,4 +1,4 @@
-"""Which of the four configurations is active."""
+"""This module finds out which framework and which generation of Keras are active."""
 
 import functools
 import importlib
@@ -21,7 +21,7 @@ KerasOptimizer: TypeAlias = keras3.optimizers.Optimizer
 KerasLoss: TypeAlias = keras3.losses.Loss
 KerasMetric: TypeAlias = keras3.metrics.Metric
 
-# The spellings that TensorFlow itself accepts.
+# TensorFlow itself accepts just these spellings.
 LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 FRAMEWORK: str = keras3.backend.backend()
 
@@ -49,7 +49,7 @@ def uncompiled(function: Function) -> Function:
 
 @functools.cache
 def exempt_from_autograph() -> None:
-    """Our code has no tensor control flow to convert, and autograph is slow."""
+    """Exempt our code from autograph, which is slow and would find nothing to convert."""
     from tensorflow.python.autograph.core import config as rules
 
     rules.CONVERSION_RULES = (rules.DoNotConvert("safelayers"), *rules.CONVERSION_RULES)

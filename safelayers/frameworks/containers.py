@@ -1,14 +1,14 @@
-"""The objects in which a compiled model keeps its losses and its metrics, in either generation."""
+"""This module reads and edits the containers of a compiled model's losses and metrics."""
 
 from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks.config import LEGACY, KerasLoss, Tensor, keras, tree
+from safelayers.frameworks.config import LEGACY, KerasLoss, KerasMetric, Tensor, keras, tree
 
 
 class LossProxy:
-    """Takes a loss's place in its container, since `__call__` cannot be wrapped on an instance."""
+    """A proxy takes a loss's place, since `__call__` cannot be wrapped on an instance."""
 
     def __init__(self, loss: KerasLoss, output: str | None) -> None:
         self.loss, self.output = loss, output  # The output is named only if there are several.
@@ -23,7 +23,7 @@ class LossProxy:
         return getattr(self.loss, name)
 
 
-def bare(loss: Any) -> Any:
+def bare(loss: KerasLoss) -> KerasLoss:
     return loss.loss if isinstance(loss, LossProxy) else loss
 
 
@@ -54,8 +54,8 @@ def _groups(container: Any) -> list[tuple[Any, bool]]:
     return [(x, False) for x in plain if x] + [(x, True) for x in weighted if x]
 
 
-def metrics_in(container: Any) -> list[tuple[Any, bool]]:
-    """The metrics of a built container, and whether each gets the sample weights."""
+def metrics_in(container: Any) -> list[tuple[KerasMetric, bool]]:
+    """Return the metrics of a built container, and whether each gets the sample weights."""
     return [
         (metric, weighted)
         for group, weighted in _groups(container)
@@ -65,11 +65,11 @@ def metrics_in(container: Any) -> list[tuple[Any, bool]]:
 
 
 def outputs(container: Any) -> int:
-    """How many a built container of metrics serves."""
+    """Return the number of outputs that a built container of metrics serves."""
     return len(container._metrics if LEGACY else container._flat_metrics)
 
 
-def replace_metric(container: Any, old: Any, new: Any) -> None:
+def replace_metric(container: Any, old: KerasMetric, new: KerasMetric) -> None:
     groups = [group for group, _ in _groups(container)]
     if LEGACY:
         lists = [*groups, container._metrics_in_order]
@@ -82,15 +82,15 @@ def replace_metric(container: Any, old: Any, new: Any) -> None:
 
 
 def given_metrics(container: Any) -> list[Any]:
-    """What `compile` was passed: strings, functions and instances."""
+    """Return the metrics as they were passed to `compile`: strings, functions and instances."""
     if container is None:
         return []
     given = tree.flatten([container._user_metrics, container._user_weighted_metrics])
     return [metric for metric in given if metric is not None]
 
 
-def is_a_string(container: Any, metric: Any) -> bool:
-    """Whether Keras made this metric of a string."""
+def is_a_string(container: Any, metric: KerasMetric) -> bool:
+    """Return whether Keras made this metric from a string that was passed to `compile`."""
     given, name = given_metrics(container), metric.name
     if any(x is metric for x in given):
         return False
@@ -106,17 +106,20 @@ def is_a_string(container: Any, metric: Any) -> bool:
     return any(name in (p + x, f"{p}weighted_{x}") for p in prefixes for x in strings)
 
 
-def weights_handed(weights: Any, mask: Any) -> Any:
-    """As far as they leave positions out. tf_keras gives a metric the mask for its weights."""
+def weights_handed(weights: Tensor | None, mask: Tensor | None) -> Tensor | None:
+    """Return the weights that tell a metric which positions to leave out.
+
+    If there are no sample weights, tf_keras passes the mask in their place.
+    """
     return mask if LEGACY and mask is not None and weights is None else weights
 
 
-def direction_of(metric: Any) -> str | None:
+def direction_of(metric: KerasMetric) -> str | None:
     return getattr(metric, "_direction", None)
 
 
-def states_logits(metric: Any) -> bool:
-    """`AUC(from_logits=True)`."""
+def states_logits(metric: KerasMetric) -> bool:
+    """Return whether a metric was told that it gets logits, as `AUC(from_logits=True)` is."""
     return bool(getattr(metric, "_from_logits", False))
 
 

@@ -1,4 +1,4 @@
-"""Counts that a layer keeps from call to call, and that no weights file holds."""
+"""A layer keeps these counts from call to call, but no weights file holds them."""
 
 import sys
 from typing import Any
@@ -11,7 +11,7 @@ from safelayers.frameworks.preprocessing import in_tf_data
 
 
 class Counters:
-    """A vector of float32 counts that start at 0.
+    """This object holds a vector of float32 counts that start at 0.
 
     Keras does not look inside this object, so the counts are none of the owning layer's weights.
     That layer must be a `LayerWithCounters`.
@@ -44,18 +44,21 @@ class Counters:
 
 
 class LayerWithCounters(Layer):
-    """A layer that shows its `counters` to those parts of Keras that must know all its state."""
+    """This layer shows its `counters` to those parts of Keras that must know all its state."""
 
     counters: Counters | None = None
 
     @property
     def variables(self) -> list[KerasVariable]:
-        """JAX takes a step's state from this list. tf_keras would take its weights from it."""
+        """Add the counters, since JAX takes a step's state from this list.
+
+        Under tf_keras they are left out, since it would take them for weights.
+        """
         own = [] if self.counters is None or LEGACY else [self.counters.variable]
         return [*super().variables, *own]
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        """A SavedModel of tf_keras traces training too, and needs every variable that this uses."""
+        """Add the counters to a SavedModel of tf_keras, which traces training and so needs them."""
         children = super()._trackable_children(save_type, **kwargs)
         if LEGACY and save_type == "savedmodel" and self.counters is not None:
             # A variable that is a direct child would be loaded as one of the layer's weights.

@@ -1,4 +1,4 @@
-"""The steps behind a `tf.data.Dataset`, which shows none in public. This imports no TensorFlow."""
+"""This module reads the private steps of a `tf.data.Dataset`, without importing TensorFlow."""
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 

@@ -1,4 +1,4 @@
-"""What we need of `tf.data` and it does not offer in public. Importing this imports TensorFlow."""
+"""This module holds our uses of `tf.data`'s private parts. Importing it imports TensorFlow."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ exempt_from_autograph()  # tf.data runs autograph, whatever the Keras backend is
 
 
 class DatasetWithContext(dataset_ops.UnaryUnchangedStructureDataset):
-    """A dataset whose Python iterator reads each element inside the context that `around` makes.
+    """This dataset's Python iterator reads each element inside the context that `around` makes.
 
     A generator would not do, as Keras hands the iterator to a graph.
     """

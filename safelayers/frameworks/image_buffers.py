@@ -1,4 +1,4 @@
-"""A way out of a compiled training step for a few images, which no saved model can see.
+"""These stores carry a few images out of a compiled training step, and are never saved.
 
 The store is never a weight. TensorFlow and torch need not know of it at all. JAX must carry it in
 the model's state, so there it is a variable that always reads as zeros outside the step.
@@ -65,7 +65,7 @@ class _TorchStore:
 
 
 class _OutputVariable(keras3.Variable):
-    """A variable that moves each value from the JAX trainer to `held`, and itself stays zero."""
+    """This variable moves each value from the JAX trainer to `held`, and itself stays zero."""
 
     held: Tensor | None = None
     _zeros: Tensor | None = None

@@ -1,4 +1,4 @@
-"""The primitives that differ by framework. The bodies here are those that most of them share."""
+"""This module declares the primitives that differ by framework, with their shared defaults."""
 
 import abc
 import contextlib
@@ -11,6 +11,8 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks.config import (
     FRAMEWORK,
     Function,
+    KerasModel,
+    KerasOptimizer,
     KerasVariable,
     Tensor,
     Tensors,
@@ -19,9 +21,9 @@ from safelayers.frameworks.config import (
 from safelayers.frameworks.history.node import Node
 
 T = TypeVar("T")
-# From the cotangents of the outputs to the gradients of the inputs: None where nothing connects.
+# A pullback maps the outputs' cotangents to the inputs' gradients, with None for unconnected ones.
 Pullback = Callable[[Tensors], list[Tensor | None]]
-# A loss, and whatever else was computed with it.
+# An objective returns a loss, and whatever else was computed with it.
 Objective = Callable[[], tuple[Tensor, Any]]
 
 
@@ -37,53 +39,64 @@ class Framework(abc.ABC):
     variable_writers: Sequence[tuple[type, str]] = (
         (keras3.src.backend.common.variables.Variable, "assign"),
     )
-    adds_up_gradients = False  # of its replicas; or else it averages them
-    ctc_kernel: Any = None  # where no compiler makes the lattice's loop fast: see `torch_ctc.py`
+    # A framework either sums the gradients of its replicas or averages them.
+    adds_up_gradients = False
+    # This is set where no compiler makes the lattice's loop fast: see `torch_ctc.py`.
+    ctc_kernel: Any = None
 
     # Tensors
 
     def primal(self, x: Tensor) -> Tensor:
-        """`x` without the derivatives that JAX carries beside it."""
+        """Return `x` without the derivatives that JAX carries beside it."""
         return x
 
     @abc.abstractmethod
     def has_values(self, x: Any) -> bool:
-        """Whether Python can read `x` now."""
+        """Return whether Python can read `x` now."""
 
     @abc.abstractmethod
     def row_max(self, x: Tensor) -> Tensor:
-        """The maximum over the last axis, which is kept. Keras's `max` refuses an empty batch."""
+        """Return the maximum over the last axis, which is kept. Keras's refuses an empty batch."""
 
     @abc.abstractmethod
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
-        """`x[..., indices[..., k]]`, for indices in range. Keras's would broadcast them first."""
+        """Return `x[..., indices[..., k]]`, for indices in range.
+
+        Keras's `take_along_axis` would broadcast the indices first.
+        """
 
     @abc.abstractmethod
     def segment_sum(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
-        """Sums of `values`, `(B, K, ...)`, by their `indices`, `(B, K)`, as `(size, ...)`."""
+        """Sum `values`, `(B, K, ...)`, by their `indices`, `(B, K)`, to give `(size, ...)`."""
 
     def add_at(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
-        """`segment_sum` within each row, as `(B, size, ...)`."""
+        """Apply `segment_sum` within each row, to give `(B, size, ...)`."""
         batch, _, *rest = self.ops.shape(values)
-        # With a start and a step, which JAX 0.5 needs for a size that an export leaves open.
+        # JAX 0.5 needs the start and the step for a size that an export leaves open.
         flat = indices + size * self.ops.arange(0, batch, 1, dtype="int32")[:, None]
         return self.ops.reshape(self.segment_sum(values, flat, batch * size), (batch, size, *rest))
 
     def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
-        """`x[*index] += values`, which XLA does in place. The indices broadcast to `values`."""
+        """Return `x` after `x[*index] += values`, which XLA does in place.
+
+        The indices broadcast to `values`.
+        """
         raise NotImplementedError("Only the lattice needs it, which torch does not run.")
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` largest along the last axis, and their indices. Of equals, the first wins."""
+        """Return the `k` largest values along the last axis, and their indices.
+
+        Of equal values, the first wins.
+        """
         return self.ops.top_k(x, k)
 
     def likeliest(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The argmax over the last axis as int32, and whether the row holds NaN."""
+        """Return the argmax over the last axis as int32, and whether the row holds NaN."""
         ops = self.ops
         return ops.cast(ops.argmax(x, -1), "int32"), ops.any(ops.isnan(x), -1)
 
     def peaks(self, tensors: Tensors) -> Tensor:
-        """The largest magnitude in each, which is not finite if any element is not."""
+        """Return each tensor's largest magnitude, which is not finite if any element is not."""
         ops = self.ops
         sizes = (ops.where(ops.isnan(x), float("inf"), ops.abs(x)) for x in tensors)
         return ops.stack([ops.max(x, initial=0.0) for x in sizes])
@@ -102,25 +115,25 @@ class Framework(abc.ABC):
         """
 
     def pad_for_reuse(self, x: Tensor, axis: int, value: Any) -> Tensor:
-        """Lengthen an axis to one of few sizes, where a user expects new sizes to cost nothing."""
+        """Pad an axis to one of a few sizes, so that a new size seldom needs a new compilation."""
         return x
 
     # Traces
 
     def current_trace(self) -> Any:
-        """The graph or trace that is being recorded, or None when operations run at once."""
+        """Return the graph or trace that is being recorded, or None when operations run at once."""
         return None
 
     def trace_of(self, x: Tensor) -> Any:
-        """The graph or trace that `x` belongs to, and must not leave."""
+        """Return the graph or trace that `x` belongs to, and must not leave."""
         return None
 
     def in_xla(self) -> bool:
-        """Whether XLA will compile what is being traced."""
+        """Return whether XLA will compile what is being traced."""
         return self.current_trace() is not None
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A pure function under XLA, if there is one, even if its caller is not compiled.
+        """Return a pure function compiled by XLA, if there is one, even for an eager caller.
 
         Tensors go by position, and hashable settings by keyword.
         """
@@ -129,7 +142,7 @@ class Framework(abc.ABC):
     uncompiled = staticmethod(uncompiled)
 
     def with_autograph(self, function: Function) -> Function:
-        """A user's method, converted as Keras would convert it if we did not stand between."""
+        """Return a user's method with autograph applied, as Keras would if we did not wrap it."""
         return function
 
     def assert_in_graph(self, found: Tensor, describe: Any, evidence: Any) -> Tensor:
@@ -138,7 +151,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
-        """`function(*data)`, on tensors that have a history but no meaning. No state changes."""
+        """Run `function(*data)` on placeholders that record a history. No state changes."""
 
     def run_on_values(
         self, function: Callable[..., T], data: Any, variables: Sequence[KerasVariable]
@@ -148,10 +161,10 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def node_of(self, x: Tensor) -> Node | None:
-        """The last operation in the history of `x`, if the framework kept one."""
+        """Return the last operation in the history of `x`, if the framework kept one."""
 
     def carrying_logits(self) -> contextlib.AbstractContextManager[Any] | None:
-        """Where a history holds no tensors: a scope in which logits follow their probabilities."""
+        """Return a scope that attaches logits to their probabilities, if the history keeps none."""
         return None
 
     # Derivatives
@@ -160,10 +173,13 @@ class Framework(abc.ABC):
     def vjp(
         self, function: Callable[[list[Tensor]], tuple[list[Tensor], Any]], inputs: Tensors
     ) -> tuple[list[Tensor], Any, Pullback]:
-        """`outputs, rest = function(inputs)`, and a pullback that can be differentiated too."""
+        """Return the pair that `function(inputs)` gives, and a differentiable pullback.
+
+        The pullback is that of the pair's first item, the outputs.
+        """
 
     def stacked(self, function: Callable[[Tensor], Any], count: int) -> Any:
-        """`function` of each row of the identity matrix, stacked on a new first axis."""
+        """Call `function` on each row of the identity matrix, and stack the results on axis 0."""
         rows = self.ops.eye(count)
         results = [function(rows[index]) for index in range(count)]
         return keras3.tree.map_structure(lambda *parts: self.ops.stack(parts), *results)
@@ -176,7 +192,7 @@ class Framework(abc.ABC):
         x: Tensor,
         *constants: Tensor,
     ) -> Tensor:
-        """The value of `value, saved = forward(x, *constants)`.
+        """Return the value of `value, saved = forward(x, *constants)`, with a custom gradient.
 
         Its gradient with respect to `x` is `backward(upstream, x, *constants, *saved)`. Only JAX
         can differentiate that again; the others raise, rather than take `saved` for a constant.
@@ -184,19 +200,19 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
-        """The scalar of `value, gradients = function(*inputs, *constants, wanted=flags)`.
+        """Return the scalar of `value, gradients = function(*inputs, *constants, wanted=flags)`.
 
         It makes its gradients in the same pass: one for each input whose flag is set, in any float
         type. They are cast only after the upstream gradient, and so a loss scale, is applied.
         """
 
     def with_row_gradients(
-        self, value: Callable[..., Tensor], slope: Any, x: Tensor, *constants: Tensor
+        self, value: Callable[..., Tensor], backward: Any, x: Tensor, *constants: Tensor
     ) -> Tensor:
-        """`value(x, *constants)`, a number for each row, with a gradient that XLA fuses whole.
+        """Return `value(x, *constants)`, a number a row, with a gradient that XLA fuses whole.
 
-        That is `slope(upstream, x, *constants)`, which can itself be differentiated. It works from
-        `x` alone, so without XLA to share that work, the framework's own gradient is the faster.
+        The gradient is `backward(upstream, x, *constants)`, which can itself be differentiated. It
+        works from `x` alone, so without XLA to share that work, the framework's own is the faster.
         """
         return value(x, *constants)
 
@@ -210,24 +226,28 @@ class Framework(abc.ABC):
         """
 
     @abc.abstractmethod
-    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
-        """Of `loss, rest = objective()`, with None where nothing connects; and `rest`.
+    def gradients(
+        self, objective: Objective, weights: Sequence[KerasVariable]
+    ) -> tuple[list[Any], Any]:
+        """Run `loss, rest = objective()`, and return the gradients of the loss, and `rest`.
 
-        Whatever `objective` assigns to variables stays assigned.
+        An unconnected weight gets None. Whatever `objective` assigns to variables stays assigned.
         """
 
     def without_gradients(self) -> contextlib.AbstractContextManager[Any]:
-        """What is computed in here is a constant to `gradients`, on every framework alike."""
+        """Return a scope whose results are constants to `gradients`, on every framework alike."""
         return contextlib.nullcontext()
 
-    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
-        """The gradients are those of a loss that the optimizer has `scaled`."""
+    def apply(
+        self, optimizer: KerasOptimizer, gradients: list[Any], weights: list[KerasVariable]
+    ) -> None:
+        """Update the weights, by the gradients of a loss that has passed through `scaled`."""
         optimizer.apply(gradients, weights)
 
-    def scaled(self, optimizer: Any, loss: Tensor) -> Tensor:
+    def scaled(self, optimizer: KerasOptimizer, loss: Tensor) -> Tensor:
         return optimizer.scale_loss(loss)
 
-    def descend(self, model: Any, objective: Objective) -> Any:
+    def descend(self, model: KerasModel, objective: Objective) -> Any:
         """Update all the model's weights on `loss, rest = objective()`, and return `rest`.
 
         A loss of None says that the objective has made its own updates.
@@ -242,48 +262,58 @@ class Framework(abc.ABC):
         self.apply(model.optimizer, gradients, weights)
         return rest
 
-    def writable(self, variables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """A backward pass sees these as they were read in here, though they are assigned since."""
+    def writable(
+        self, variables: Sequence[KerasVariable]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Return a scope in which these variables may be assigned before the backward pass.
+
+        The backward pass still sees the values that the forward pass read.
+        """
         return contextlib.nullcontext()
 
-    def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
-        """`function(*args)` on each replica, compiled as the model's steps are."""
+    def run_once(self, model: KerasModel, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Run `function(*args)` on each replica, compiled as the model's steps are."""
         return [function(*args)]
 
     # Variables
 
     def is_variable(self, x: Any) -> bool:
-        """Whether `x` is a variable that has its value. It reads no attribute of other objects."""
+        """Return whether `x` is an initialised variable. No other object's attribute is read."""
         return issubclass(type(x), keras3.Variable) and x._value is not None
 
-    def local_variable(self, variable: Any) -> Any:
-        """The variable that this replica writes to."""
+    def local_variable(self, variable: KerasVariable) -> Any:
+        """Return the variable that this replica writes to."""
         return variable
 
-    def read(self, variable: Any) -> Tensor:
+    def read(self, variable: KerasVariable) -> Tensor:
         return self.ops.convert_to_tensor(variable)
 
     def read_in(self, trace: object, variable: KerasVariable) -> Tensor | None:
-        """Read a variable in an enclosing trace, before the present one runs, if that can be."""
+        """Read a variable in an enclosing trace, before the present one runs, or return None."""
         return None
 
     def snapshot(self, x: Tensor) -> Tensor:
-        """`x`, safe from later updates in place."""
+        """Return the value of `x` in a form that later updates in place cannot change."""
         return x
 
-    def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
-        """Put these snapshots back if `stop`, with no word to the host. They are used up."""
+    def rollback_if(
+        self, stop: Tensor, variables: Sequence[KerasVariable], before: Tensors
+    ) -> None:
+        """Restore the snapshots `before` if `stop` is true, without telling the host.
+
+        This may overwrite the snapshots, so they cannot be used again.
+        """
         for variable, value in zip(variables, before, strict=True):
             variable.assign(self.ops.where(stop, value, self.read(variable)))
 
-    def touched(self, variable: Any, gradient: Any) -> Any:
-        """As much of a variable as plain SGD changes with this gradient."""
+    def touched(self, variable: KerasVariable, gradient: Any) -> Any:
+        """Return the part of a variable that plain SGD changes with this gradient."""
         return variable
 
     # Replicas. JAX's arrays are global already.
 
-    def replicas(self, model: Any = None) -> int:
-        """How many run this code side by side. torch's do so only in a step of that `model`."""
+    def replicas(self, model: KerasModel | None = None) -> int:
+        """Return how many replicas run this code. On torch only a step of `model` has several."""
         return 1
 
     def in_replica(self) -> bool:
@@ -294,8 +324,8 @@ class Framework(abc.ABC):
         """Return the number of the replica that runs this part of a compiled step."""
         return 0
 
-    def replica_sum(self, x: Tensor, model: Any) -> Tensor:
-        """The sum of `x` over the replicas, with no gradient."""
+    def replica_sum(self, x: Tensor, model: KerasModel) -> Tensor:
+        """Return the sum of `x` over the replicas, with no gradient."""
         return x
 
 

@@ -1,4 +1,4 @@
-"""Ctrl-C, and other signals whose handlers may raise, put off until a step is whole."""
+"""This module defers Ctrl-C, and other signals whose handlers may raise, until a step is whole."""
 
 # The `signal` module wraps this one in conversions to enums, which would slow a small step by 5%.
 import _signal  # type: ignore[import-not-found]

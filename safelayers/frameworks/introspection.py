@@ -1,46 +1,54 @@
-"""What a model is made of, and whose code each part is."""
+"""These functions find the layers of a model, and tell the user's code from Keras's and ours."""
 
 import inspect
 from typing import Any
 
-from safelayers.frameworks.config import KerasLayer, KerasVariable, keras, tree
+from safelayers.frameworks.config import (
+    KerasLayer,
+    KerasLoss,
+    KerasMetric,
+    KerasModel,
+    KerasVariable,
+    keras,
+    tree,
+)
 
 
-def layers_in(layer: Any) -> list[Any]:
-    """A layer and all the layers inside it."""
+def layers_in(layer: KerasLayer) -> list[KerasLayer]:
+    """Return a layer and all the layers inside it."""
     return list(layer._flatten_layers())
 
 
-def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
+def sublayers(layer: KerasLayer, recursive: bool = True) -> list[KerasLayer]:
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
-def is_built_in(layer: Any) -> bool:
+def is_built_in(layer: KerasLayer) -> bool:
     return is_built_in_code(type(layer))
 
 
 def is_built_in_code(code: Any) -> bool:
-    """Whether a class or a function is Keras's own."""
+    """Return whether a class or a function is Keras's own."""
     return code.__module__.startswith(("keras.src.", "tf_keras.src."))
 
 
 def is_custom(code: Any) -> bool:
-    """Whether a class or a function is neither Keras's nor ours."""
+    """Return whether a class or a function is neither Keras's nor ours."""
     return not getattr(code, "__module__", "").startswith(("keras.", "tf_keras.", "safelayers."))
 
 
-def overrides(model: Any, *methods: str) -> bool:
-    """Whether the user wrote any of these methods of a model."""
+def overrides(model: KerasModel, *methods: str) -> bool:
+    """Return whether the user wrote any of these methods of a model."""
     return any(is_custom(getattr(type(model), name, keras.Model)) for name in methods)
 
 
-def is_library_layer(layer: Any) -> bool:
-    """Whether a layer is one of Keras's or ours, and no container of others."""
+def is_library_layer(layer: KerasLayer) -> bool:
+    """Return whether a layer is one of Keras's or ours, and no container of others."""
     return not is_custom(type(layer)) and not isinstance(layer, keras.Model)
 
 
-def user_layers(model: Any) -> list[Any]:
-    """The layers that the user put together: not the insides of ready-made ones."""
+def user_layers(model: KerasModel) -> list[KerasLayer]:
+    """Return the layers that the user put together, without the insides of library layers."""
     found = {}
     for child in sublayers(model, recursive=False):
         inner = [] if is_library_layer(child) else user_layers(child)
@@ -70,11 +78,11 @@ def recurrent_states(layers: list[KerasLayer]) -> list[KerasVariable]:
 
 
 def function_of(part: Any) -> Any:
-    """The function inside a loss or a metric that only wraps one, else its class."""
+    """Return the function inside a loss or a metric that only wraps one, else its class."""
     wrapped = getattr(part, "fn", None) or getattr(part, "_fn", None)
     return type(part) if wrapped is None or is_custom(type(part)) else wrapped
 
 
-def arguments_of(part: Any) -> dict[str, Any]:
-    """The settings that one of Keras's own losses or metrics passes to its function."""
+def arguments_of(part: KerasLoss | KerasMetric) -> dict[str, Any]:
+    """Return the settings that one of Keras's own losses or metrics passes to its function."""
     return getattr(part, "_fn_kwargs", {})

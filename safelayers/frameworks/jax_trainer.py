@@ -1,6 +1,6 @@
-"""Keras's loops on JAX, which take the values out of the variables and pass them between steps.
+"""Keras's loops on JAX take the values out of the variables and pass them between steps.
 
-Importing this imports JAX.
+This module keeps that state safe from errors. Importing it imports JAX.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""What we need of Keras 3 that it does not offer in public. `keras_2.py` overrides what differs."""
+"""This module holds our uses of Keras 3's private parts. `keras_2.py` overrides what differs."""
 
 import collections
 import contextlib
@@ -17,7 +17,16 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
 from safelayers.frameworks.call_context import Observer, ScopedContext
-from safelayers.frameworks.config import KerasMetric, KerasModel, Tensor, keras, tree
+from safelayers.frameworks.config import (
+    KerasLayer,
+    KerasMetric,
+    KerasModel,
+    KerasOptimizer,
+    KerasVariable,
+    Tensor,
+    keras,
+    tree,
+)
 from safelayers.frameworks.containers import bare
 from safelayers.frameworks.patching import patch_attributes
 
@@ -29,10 +38,11 @@ class Keras3:
     Functional: Any = functional.Functional
     registered_names: dict[Any, str] = GLOBAL_CUSTOM_NAMES
     optimizer_bases: tuple[type, ...] = (BaseOptimizer,)
-    apply = "apply"  # the optimizer's method that every update of variables passes through
-    optimizer_arguments: Any = {"learning_rate": 0.0}  # noqa: RUF012 (what the base class demands)
-    takes_python_iterators = True  # in `train_function` on TensorFlow
-    divides_mean_losses = False  # among the replicas, after the loss has returned
+    apply = "apply"  # Every update of variables passes through this method of an optimizer.
+    optimizer_arguments: Any = {"learning_rate": 0.0}  # noqa: RUF012 (The base class needs it.)
+    takes_python_iterators = True  # This is about `train_function` on TensorFlow.
+    # tf_keras divides a mean loss among the replicas after it has returned.
+    divides_mean_losses = False
     # Inside this scope Keras knows that tensors are placeholders, as when it builds a model.
     symbolic_scope = SymbolicScope
     in_symbolic_scope = staticmethod(in_symbolic_scope)
@@ -41,14 +51,14 @@ class Keras3:
     # The training flag
 
     def current_flag(self) -> bool | None:
-        """The flag that a layer called here would get."""
+        """Return the flag that a layer called here would get."""
         context = get_global_attribute(_CONTEXT)
         if isinstance(context, ScopedContext):
             return context.current()["training"]
         return None if context is None else context.get_value("training")
 
     def inside_layer(self) -> bool:
-        """Whether some layer's `call` is running."""
+        """Return whether some layer's `call` is running."""
         context = get_global_attribute(_CONTEXT)
         return context is not None and not (
             isinstance(context, ScopedContext) and context.is_idle()
@@ -56,75 +66,81 @@ class Keras3:
 
     @contextlib.contextmanager
     def phase(
-        self, training: bool, observer: Observer, watchful: bool, layer: Any
+        self, training: bool, observer: Observer, observe_all: bool, layer: KerasLayer | None
     ) -> Iterator[None]:
         """Give this flag to each layer that is passed none. `layer`, if any, is about to run."""
         outer, outermost = get_global_attribute(_CONTEXT), not self.inside_layer()
-        if layer is not None and outermost and not watchful:
+        if layer is not None and outermost and not observe_all:
             layer._clear_losses()
         values = (
             outer.current() if isinstance(outer, ScopedContext) else vars(outer) if outer else {}
         )
         context = ScopedContext(
-            {**values, "training": training}, outermost and layer is None, observer, watchful
+            {**values, "training": training}, outermost and layer is None, observer, observe_all
         )
         with _context_set(context):
             yield
         context.calls.clear()
 
     def outside_phase(self) -> Scope:
-        """Let a network run as in Keras, with no flag. Inside a layer's call, that one's holds."""
+        """Return a scope with no training flag, unless a layer is running, whose flag holds."""
         return contextlib.nullcontext() if self.inside_layer() else _context_set(None)
 
-    def takes_flag(self, model: Any) -> bool:
+    def takes_flag(self, model: KerasModel) -> bool:
         return model._call_has_training_arg
 
-    def call_as_keras_does(self, model: Any, x: Any, training: bool) -> Any:
+    def call_as_keras_does(self, model: KerasModel, x: Any, training: bool) -> Any:
         return model(x, training=training) if self.takes_flag(model) else model(x)
 
-    def frozen(self, layer: Any) -> Scope:
-        """For BatchNorm, whose `trainable` would also change its weights'."""
+    def frozen(self, layer: KerasLayer) -> Scope:
+        """Freeze a BatchNorm's statistics. Setting `trainable` would freeze its weights too."""
         return patch_attributes(layer, _trainable=False)
 
     # The state of layers
 
-    def own_variables(self, layer: Any) -> list[Any]:
+    def own_variables(self, layer: KerasLayer) -> list[KerasVariable]:
         seeds = [generator.state for generator in layer._seed_generators]
         return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
 
-    def variable_name(self, variable: Any) -> str:
-        """`layer/weight`."""
+    def variable_name(self, variable: KerasVariable) -> str:
+        """Return a variable's name for messages, in the form `layer/weight`."""
         return "/".join(variable.path.split("/")[-2:])
 
     @contextlib.contextmanager
-    def no_updates(self) -> Iterator[list[tuple[Any, Tensor]]]:
-        """Drop the updates and losses made inside. Lists those of seeds, which must go on."""
-        seeds: list[tuple[Any, Tensor]] = []
-        with _Scratch(seeds):
+    def no_updates(self) -> Iterator[list[tuple[KerasVariable, Tensor]]]:
+        """Drop the updates and losses made inside the block.
+
+        The list that is yielded gets the updates of random seeds, which the caller must apply.
+        """
+        seeds: list[tuple[KerasVariable, Tensor]] = []
+        with _DiscardingScope(seeds):
             yield seeds
 
-    def clear_losses(self, model: Any) -> None:
-        """Forget the `add_loss` of an earlier step, which no call of the whole model may clear."""
+    def clear_losses(self, model: KerasModel) -> None:
+        """Forget an earlier step's `add_loss` terms, since a step need not call the whole model."""
         model._clear_losses()
 
-    def losses_kept(self, layer: Any) -> Scope:
-        """Another call of a layer would clear the `add_loss` terms that a step has yet to add."""
+    def losses_kept(self, layer: KerasLayer) -> Scope:
+        """Protect the `add_loss` terms that a step has yet to add, which a new call would clear."""
         return patch_attributes(layer, _losses=[], _loss_ids=set())
 
-    def added_losses(self, layer: Any) -> list[Tensor]:
-        """The layer's own `add_loss` terms and activity losses."""
+    def added_losses(self, layer: KerasLayer) -> list[Tensor]:
+        """Return the layer's own `add_loss` terms and activity losses."""
         return layer._get_own_losses()
 
-    def regularisers(self, model: Any, weights: list[Any]) -> list[Tensor]:
-        """The penalties on these weights. Those on others may be among them."""
+    def regularisers(self, model: KerasModel, weights: list[KerasVariable]) -> list[Tensor]:
+        """Return the penalties on these weights. tf_keras gives those on all the others too."""
         return [w.regularizer(w.value) for w in weights if w.regularizer is not None]
 
-    def assigned(self, model: Any) -> list[Any]:
-        """At the end of a rehearsal: the model's variables that it may have assigned to."""
+    def assigned(self, model: KerasModel) -> list[KerasVariable]:
+        """Return the model's variables that a dry run may have assigned. Call this at its end."""
         return [v for v in model.variables if id(v) in get_stateless_scope().state_mapping]
 
-    def keep_losses_apart(self, layer: Any) -> None:
-        """Replicas are threads that take turns at each sum, and they share `add_loss`."""
+    def keep_losses_apart(self, layer: KerasLayer) -> None:
+        """Give each thread its own `add_loss` terms.
+
+        Replicas are threads that take turns at each sum, so they would mix their terms up.
+        """
         if not isinstance(layer._losses, _PerThread):
             losses = _PerThread()
             losses.extend(layer._losses)
@@ -132,64 +148,65 @@ class Keras3:
 
     # Functional models
 
-    def graph_operations(self, model: Any) -> list[Any] | None:
-        """The layers and bare operations of a Sequential or functional model, else None."""
+    def graph_operations(self, model: KerasModel) -> list[Any] | None:
+        """Return the layers and bare operations of a Sequential or functional model, else None."""
         if isinstance(model, keras.Sequential):
             return list(model.layers)
         return list(model.operations) if isinstance(model, self.Functional) else None
 
-    def become_functional(self, model: Any) -> None:
+    def become_functional(self, model: KerasModel) -> None:
         """Make one instance functional. Keras would rewrite its class, and break the others."""
         cls: Any = type(model)
         if not isinstance(model, self.Functional):
-            object.__setattr__(model, "__class__", _twin(self, cls))
+            object.__setattr__(model, "__class__", _functional_subclass(self, cls))
             if cls in self.registered_names:
                 self.registered_names[type(model)] = self.registered_names[cls]
 
-    def twin_members(self, cls: Any) -> dict[str, Any]:
-        # pickle could not find the twin, to which Keras would bind this.
+    def functional_subclass_members(self, cls: Any) -> dict[str, Any]:
+        """Return the attributes that the functional subclass of `cls` needs."""
+        # pickle could not find that subclass by name, so this method must stay bound to `cls`.
         members: dict[str, Any] = {"_unpickle_model": staticmethod(cls._unpickle_model)}
         if hasattr(functional, "operation_fn") and cls.call is keras.Model.call:
             members["call"] = _call_with_recorded_flags
         return members
 
     def keeps_automatic_config(self, get_config: Any) -> Any:
-        """Keras records a subclass's arguments only while `get_config` looks untouched."""
+        """Mark `get_config` as the default, so that Keras still records a subclass's arguments."""
         get_config._is_default = True
         return get_config
 
     # What `compile` was given
 
-    def compile_token(self, model: Any) -> Any:
-        """An object that each `compile` makes anew."""
+    def compile_token(self, model: KerasModel) -> Any:
+        """Return an object that each `compile` makes anew, by which a new `compile` is noticed."""
         return model._loss_tracker
 
-    def loss_container(self, model: Any) -> Any:
+    def loss_container(self, model: KerasModel) -> Any:
         return model._compile_loss
 
-    def metric_container(self, model: Any) -> Any:
+    def metric_container(self, model: KerasModel) -> Any:
         return model._compile_metrics
 
-    def has_compiled_metrics(self, model: Any) -> bool:
+    def has_compiled_metrics(self, model: KerasModel) -> bool:
         names = "_user_metrics", "_user_weighted_metrics"
         given = [getattr(self.metric_container(model), name, None) for name in names]
         return any(metric is not None for metric in tree.flatten(given))
 
-    def metrics_variables(self, model: Any) -> list[Any]:
+    def metrics_variables(self, model: KerasModel) -> list[KerasVariable]:
         return model.metrics_variables
 
     def loss_tracker(self, model: KerasModel) -> KerasMetric | None:
         """Return the mean that Keras logs as "loss", if it keeps one for every compiled model."""
         return model._loss_tracker
 
-    def output_trackers(self, model: Any) -> list[Any]:
-        """The means in which each output's loss is logged."""
+    def output_trackers(self, model: KerasModel) -> list[KerasMetric]:
+        """Return the means in which each output's loss is logged."""
         return model._compile_loss.metrics if model._compile_loss else []
 
     def compiled_losses(
-        self, model: Any, y: Any, y_pred: Any, weights: Any
+        self, model: KerasModel, y: Any, y_pred: Any, weights: Any
     ) -> list[tuple[Any, ...]]:
-        """`(loss, labels, output, sample weights)` for each compiled loss, once it has run."""
+        """Return `(loss, labels, output, sample weights)` for each compiled loss that has run."""
         container = model._compile_loss
         if container is None:
             return []
@@ -201,12 +218,12 @@ class Keras3:
             for row in container._flat_losses
         ]
 
-    def compiled_loss(self, model: Any, y: Any, y_pred: Any) -> Tensor:
-        """The compiled loss alone. It updates trackers, unless the scope is stateless."""
+    def compiled_loss(self, model: KerasModel, y: Any, y_pred: Any) -> Tensor:
+        """Return the compiled loss with no penalties. Outside a stateless scope it is tracked."""
         return model._compile_loss(y, y_pred, None)
 
-    def compute_loss(self, model: Any, *batch: Any, training: bool) -> Tensor:
-        """`compute_loss`, with the flag if an override takes it."""
+    def compute_loss(self, model: KerasModel, *batch: Any, training: bool) -> Tensor:
+        """Call the model's `compute_loss`, with the training flag if an override takes it."""
         return model._compute_loss(*batch, training)
 
     # Optimizers
@@ -218,8 +235,11 @@ class Keras3:
             classes += cls.__subclasses__()
         return classes
 
-    def read_update(self, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
-        """The gradients and variables of one call of `apply`, and that call on other ones."""
+    def read_update(self, optimizer: KerasOptimizer, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return the gradients and variables of a call of `apply`, and a function to make it.
+
+        That function takes the gradients to apply in place of the given ones.
+        """
         names = "grads", "trainable_variables"
         named = dict(zip(names, args, strict=False))
         named |= {name: kwargs.pop(name) for name in names if name in kwargs}
@@ -230,34 +250,35 @@ class Keras3:
             lambda new: apply(new, variables, *args[2:], **kwargs),
         )
 
-    def optimized(self, optimizer: Any) -> list[Any]:
-        """The weights that an optimizer was built for."""
-        inner = getattr(optimizer, "inner_optimizer", optimizer)  # 3.10's loss scaling keeps none
+    def optimized(self, optimizer: KerasOptimizer) -> list[KerasVariable]:
+        """Return the weights that an optimizer was built for."""
+        # The LossScaleOptimizer of Keras 3.10 keeps no weights itself.
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
         return getattr(inner, "_trainable_variables", [])
 
-    def optimizer_state(self, optimizer: Any) -> list[Any]:
-        """Every variable that an update may change, but for the weights."""
+    def optimizer_state(self, optimizer: KerasOptimizer) -> list[KerasVariable]:
+        """Return every variable that an update may change, except the weights."""
         return list(optimizer.variables)
 
-    def is_built(self, optimizer: Any) -> bool:
+    def is_built(self, optimizer: KerasOptimizer) -> bool:
         return optimizer.built
 
-    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+    def build_optimizer(self, optimizer: KerasOptimizer, variables: list[KerasVariable]) -> None:
         if not optimizer.built:
             optimizer.build(variables)
 
-    def loss_scale(self, optimizer: Any) -> Tensor | None:
-        """The scale of an optimizer that answers an overflow by lowering it, else None."""
+    def loss_scale(self, optimizer: KerasOptimizer) -> Tensor | None:
+        """Return the loss scale if the optimizer lowers it after an overflow, or else None."""
         if not isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer):
             return None
         scale = optimizer.dynamic_scale if optimizer.built else optimizer.initial_scale
         return keras3.ops.convert_to_tensor(scale)
 
-    def learning_rate(self, optimizer: Any) -> Any:
+    def learning_rate(self, optimizer: KerasOptimizer) -> Any:
         return optimizer.learning_rate
 
-    def rate_holder(self, optimizer: Any) -> Any:
-        """The variable or the schedule behind the learning rate."""
+    def rate_holder(self, optimizer: KerasOptimizer) -> Any:
+        """Return the variable or the schedule behind the learning rate."""
         return optimizer._learning_rate if hasattr(optimizer, "_learning_rate") else optimizer.lr
 
 
@@ -271,8 +292,8 @@ def _context_set(context: ScopedContext | None) -> Iterator[None]:
         set_global_attribute(_CONTEXT, outer)
 
 
-class _Scratch(keras3.StatelessScope):
-    def __init__(self, seeds: list[tuple[Any, Tensor]]) -> None:
+class _DiscardingScope(keras3.StatelessScope):
+    def __init__(self, seeds: list[tuple[KerasVariable, Tensor]]) -> None:
         super().__init__()
         outer = get_stateless_scope()
         self.state_mapping, self.seeds = {} if outer is None else dict(outer.state_mapping), seeds
@@ -292,19 +313,20 @@ class _PerThread(threading.local, collections.UserList[Tensor]):
 
 
 @functools.cache
-def _twin(generation: Keras3, cls: Any) -> type:
-    members = {"__module__": cls.__module__, **generation.twin_members(cls)}
-    twin = type(cls)(cls.__name__, (cls, generation.Functional), members)
-    twin.__qualname__ = cls.__qualname__
-    return twin
+def _functional_subclass(generation: Keras3, cls: Any) -> type:
+    members = {"__module__": cls.__module__, **generation.functional_subclass_members(cls)}
+    subclass = type(cls)(cls.__name__, (cls, generation.Functional), members)
+    subclass.__qualname__ = cls.__qualname__
+    return subclass
 
 
 def _call_with_recorded_flags(
-    self: Any, inputs: Any, training: Any = None, mask: Any = None
+    self: KerasModel, inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
-    """Before Keras 3.16 a functional model overrules the flag that a layer was called with.
+    """Run a functional model so that each layer keeps the training flag it was called with.
 
-    It also records each layer's default as if it had been passed, so only other values count.
+    Before 3.16 Keras overrules that flag. It also records each layer's default as if it had been
+    passed, so only other values count.
     """
 
     def with_flag(operation: Any) -> Callable[..., Any]:

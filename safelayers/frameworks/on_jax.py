@@ -1,4 +1,4 @@
-"""The primitives on JAX. `interface.py` says what each does."""
+"""This module implements the primitives on JAX. `interface.py` says what each does."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import keras as keras3
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from safelayers.frameworks.config import Tensor, Tensors
+from safelayers.frameworks.config import KerasModel, KerasOptimizer, KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_jax
 from safelayers.frameworks.interface import Framework, Objective, Pullback, on_tensors
 
@@ -50,7 +50,7 @@ class Native(Framework):
             first = keeps | ((a[0] == b[0]) & (a[1] < b[1]))
             return jax.lax.select(keeps, a[0], b[0]), jax.lax.select(first, a[1], b[1])
 
-        # An argmax that keeps its maximum, which spares a second pass.
+        # This argmax keeps its maximum, which spares a second pass to look for NaN.
         axis, x = x.ndim - 1, jax.lax.stop_gradient(x)
         ids = jax.lax.broadcasted_iota("int32", x.shape, axis)
         start = jnp.array(-jnp.inf, x.dtype), jnp.int32(0)
@@ -91,7 +91,7 @@ class Native(Framework):
             reached.update(i for i, x in enumerate(cotangents) if not isinstance(x, zero))
             return (cotangents,)
 
-        # It notes which inputs a gradient reaches. JAX would give zeros and say nothing.
+        # This identity notes which inputs a gradient reaches. JAX would give zeros and say nothing.
         marked = jax.custom_vjp(lambda xs: xs)
         marked.defvjp(lambda xs: ([x.value for x in xs], None), backward, symbolic_zeros=True)
         outputs, pull, rest = jax.vjp(lambda xs: function(marked(xs)), list(inputs), has_aux=True)
@@ -105,7 +105,7 @@ class Native(Framework):
     def stacked(self, function: Callable[[Tensor], Any], count: int) -> Any:
         if count <= 2:
             return super().stacked(function, count)
-        return jax.vmap(function)(self.ops.eye(count))  # unrolled, the trace would grow
+        return jax.vmap(function)(self.ops.eye(count))  # A Python loop would make the trace grow.
 
     def with_gradient(self, forward: Any, backward: Any, x: Tensor, *constants: Tensor) -> Tensor:
         def save(*inputs: Tensor) -> tuple[Tensor, Tensors]:
@@ -124,13 +124,16 @@ class Native(Framework):
             return *((upstream * x).astype(dtype) for x, dtype in pairs), *[None] * len(constants)
 
         run = jax.custom_vjp(lambda *x: function(*x, wanted=(False,) * count)[0])
-        run.defvjp(lambda *x: function(*x, wanted=(True,) * count), pull)  # XLA drops unused ones
+        # XLA drops the gradients that are not used.
+        run.defvjp(lambda *x: function(*x, wanted=(True,) * count), pull)
         return run(*inputs, *constants)
 
-    def with_row_gradients(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
+    def with_row_gradients(
+        self, value: Any, backward: Any, x: Tensor, *constants: Tensor
+    ) -> Tensor:
         def with_tangent(inputs: Tensors, tangents: Tensors) -> tuple[Tensor, Tensor]:
             rows = value(*inputs)
-            return rows, jnp.sum(slope(jnp.ones_like(rows), *inputs) * tangents[0], -1)
+            return rows, jnp.sum(backward(jnp.ones_like(rows), *inputs) * tangents[0], -1)
 
         function = jax.custom_jvp(value)
         function.defjvp(with_tangent)
@@ -141,15 +144,17 @@ class Native(Framework):
     ) -> Tensor:
         zeros = functools.partial(jnp.zeros, like.shape, like.dtype)
 
-        def pull(_: None, slope: Tensor) -> tuple[None]:
-            on_gradient(slope)
+        def pull(_: None, gradient: Tensor) -> tuple[None]:
+            on_gradient(gradient)
             return (None,)
 
         function = jax.custom_vjp(lambda _: zeros())
         function.defvjp(lambda _: (zeros(), None), pull)
         return function(anchor)
 
-    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+    def gradients(
+        self, objective: Objective, weights: Sequence[KerasVariable]
+    ) -> tuple[list[Any], Any]:
         outer = get_stateless_scope()
 
         def run(values: list[Tensor]) -> tuple[list[Tensor], Any]:
@@ -165,8 +170,10 @@ class Native(Framework):
         outer.state_mapping.update(assigned)
         return pull([jnp.ones_like(loss)]), rest
 
-    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
-        """Under loss scaling, only the stateless update can be traced."""
+    def apply(
+        self, optimizer: KerasOptimizer, gradients: list[Any], weights: list[KerasVariable]
+    ) -> None:
+        """Use the stateless update, since no other can be traced under loss scaling."""
         known = getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables
         given = dict(zip(map(id, weights), gradients, strict=True))
         state, values = ([v.value for v in group] for group in (optimizer.variables, known))
@@ -174,6 +181,6 @@ class Native(Framework):
         for variable, value in zip([*known, *optimizer.variables], [*new[0], *new[1]], strict=True):
             variable.assign(value)
 
-    def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+    def run_once(self, model: KerasModel, function: Callable[..., Any], *args: Any) -> list[Any]:
         compiles = model.jit_compile and not model.run_eagerly
         return [(jax.jit(function) if compiles else function)(*args)]

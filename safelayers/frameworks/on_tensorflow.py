@@ -1,4 +1,4 @@
-"""The primitives on TensorFlow. `interface.py` says what each does."""
+"""This module implements the primitives on TensorFlow. `interface.py` says what each does."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from safelayers.frameworks.config import KerasVariable, Tensor, Tensors
+from safelayers.frameworks.config import KerasModel, KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_tensorflow
 from safelayers.frameworks.interface import (
     Framework,
@@ -60,7 +60,7 @@ class Native(Framework):
             keeps = (a > b) | tf.math.is_nan(a)
             return tf.where(keeps, a, b), tf.where(keeps | (tf.equal(a, b) & (i < j)), i, j)
 
-        # An argmax that keeps its maximum, which spares a second pass.
+        # This argmax keeps its maximum, which spares a second pass to look for NaN.
         ids = tf.broadcast_to(tf.range(tf.shape(x)[-1]), tf.shape(x))
         start = [tf.constant(-math.inf, x.dtype), tf.constant(0)]
         reducer = tf.function(better, autograph=False).get_concrete_function(*start, *start)
@@ -90,7 +90,7 @@ class Native(Framework):
         return state, [array.stack() for array in arrays]
 
     def pad_for_reuse(self, x: Tensor, axis: int, value: Any) -> Tensor:
-        """Without XLA around it, to one of four sizes an octave."""
+        """Outside XLA, pad an axis whose size varies to one of four sizes for each power of 2."""
         if self.in_xla() or (x.shape[axis] is not None and not tf.executing_eagerly()):
             return x
         size = tf.shape(x)[axis]
@@ -138,7 +138,7 @@ class Native(Framework):
             tf.function(function, autograph=False).get_concrete_function(*specs)
 
     def vjp(self, function: Any, inputs: Tensors) -> tuple[list[Tensor], Any, Pullback]:
-        # Copies, so that what `function` captures from outside counts as constant.
+        # The tape watches copies, so that what `function` captures from outside is constant.
         copies = [tf.identity(x) for x in inputs]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(copies)
@@ -156,16 +156,17 @@ class Native(Framework):
             value, saved = forward(tf.stop_gradient(x), *constants)
 
             @tf.custom_gradient
-            def slope(upstream: Tensor, x: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+            def gradient(upstream: Tensor, x: Tensor) -> tuple[Tensor, Callable[..., Any]]:
                 inputs = map(tf.stop_gradient, (upstream, x))
                 return backward(*inputs, *constants, *saved), refuse_second_derivative
 
-            return value, lambda upstream: slope(tf.convert_to_tensor(upstream), x)
+            return value, lambda upstream: gradient(tf.convert_to_tensor(upstream), x)
 
         return run(x)
 
     def with_gradients(self, function: Any, inputs: Tensors, *constants: Tensor) -> Tensor:
-        taped = could_possibly_record()  # if not, a graph may yet be differentiated from outside
+        # Even with no tape, a graph may be differentiated from outside.
+        taped = could_possibly_record()
 
         def evaluate(inputs: Tensors, wanted: bool) -> tuple[Tensor, Tensors]:
             stopped = map(tf.stop_gradient, inputs)
@@ -176,17 +177,23 @@ class Native(Framework):
             value, gradients = evaluate(inputs, taped)
 
             @tf.custom_gradient
-            def slopes(upstream: Tensor, *inputs: Tensor) -> tuple[Tensors, Callable[..., Any]]:
+            def input_gradients(
+                upstream: Tensor, *inputs: Tensor
+            ) -> tuple[Tensors, Callable[..., Any]]:
                 pairs = zip(gradients or evaluate(inputs, True)[1], inputs, strict=True)
                 return [tf.cast(upstream * g, x.dtype) for g, x in pairs], refuse_second_derivative
 
-            return value, lambda upstream: slopes(upstream, *inputs)
+            return value, lambda upstream: input_gradients(upstream, *inputs)
 
-        return run(*map(tf.convert_to_tensor, inputs))  # a variable must be read outside
+        return run(*map(tf.convert_to_tensor, inputs))  # A variable must be read outside `run`.
 
-    def with_row_gradients(self, value: Any, slope: Any, x: Tensor, *constants: Tensor) -> Tensor:
+    def with_row_gradients(
+        self, value: Any, backward: Any, x: Tensor, *constants: Tensor
+    ) -> Tensor:
         def run(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-            return value(x, *constants), lambda up: slope(tf.convert_to_tensor(up), x, *constants)
+            return value(x, *constants), lambda up: backward(
+                tf.convert_to_tensor(up), x, *constants
+            )
 
         return tf.custom_gradient(run)(x) if self.in_xla() else value(x, *constants)
 
@@ -195,21 +202,23 @@ class Native(Framework):
     ) -> Tensor:
         zeros = tf.zeros_like(like)
 
-        def backward(slope: Any) -> list[None]:
-            on_gradient(tf.convert_to_tensor(slope))
+        def backward(gradient: Any) -> list[None]:
+            on_gradient(tf.convert_to_tensor(gradient))
             return [None]
 
         return tf.custom_gradient(lambda _: (tf.identity(zeros), backward))(anchor)
 
-    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+    def gradients(
+        self, objective: Objective, weights: Sequence[KerasVariable]
+    ) -> tuple[list[Any], Any]:
         watched = [w._value if isinstance(w, keras3.Variable) else w for w in weights]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(watched)
             loss, rest = objective()
         return tape.gradient(loss, watched), rest
 
-    def run_once(self, model: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
-        if model.run_eagerly:  # this is then one replica's thread, which must not wait for others
+    def run_once(self, model: KerasModel, function: Callable[..., Any], *args: Any) -> list[Any]:
+        if model.run_eagerly:  # This is then one replica's thread, which must not wait for others.
             return [function(*args)] if self.replicas() == 1 else []
         strategy = model.distribute_strategy
         if model.jit_compile:
@@ -217,8 +226,8 @@ class Native(Framework):
         on_each = tf.function(lambda *args: strategy.run(function, args))
         return list(strategy.experimental_local_results(on_each(*args)))
 
-    def descend(self, model: Any, objective: Objective) -> Any:
-        """The step may make the weights, so the tape watches all that it meets."""
+    def descend(self, model: KerasModel, objective: Objective) -> Any:
+        """Let the tape watch every variable, since the step may create the weights."""
         with tf.GradientTape() as tape:
             loss, rest = objective()
             if loss is None:
@@ -231,45 +240,50 @@ class Native(Framework):
     def is_variable(self, x: Any) -> bool:
         return issubclass(type(x), tf.Variable) or super().is_variable(x)
 
-    def local_variable(self, variable: Any) -> Any:
+    def local_variable(self, variable: KerasVariable) -> Any:
         if isinstance(variable, keras3.Variable):
             variable = variable._value
-        elif hasattr(variable, "_cast_dtype"):  # tf_keras's, under mixed precision
+        elif hasattr(variable, "_cast_dtype"):  # tf_keras wraps a variable under mixed precision.
             variable = variable._variable
         mirrored = isinstance(variable, tf.distribute.DistributedValues)
         return variable._get() if mirrored else variable
 
-    def read(self, variable: Any) -> Tensor:
+    def read(self, variable: KerasVariable) -> Tensor:
         return self.local_variable(variable).read_value()
 
     def read_in(self, trace: Any, variable: KerasVariable) -> Tensor:
         with tf.init_scope() if trace is None else trace.as_default():
             return self.read(variable)
 
-    def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
-        """A choice fuses with the update under XLA. In a plain graph it would copy everything."""
+    def rollback_if(
+        self, stop: Tensor, variables: Sequence[KerasVariable], before: Tensors
+    ) -> None:
+        """Use `where` under XLA, which fuses it with the update, and else a branch.
+
+        In a plain graph, `where` would copy every variable in every step.
+        """
 
         def assign() -> None:
             for variable, value in zip(variables, before, strict=True):
                 variable.assign(value)
 
-        if self.in_xla() or self.replicas() > 1:  # replicas cannot write inside a branch
+        if self.in_xla() or self.replicas() > 1:  # Replicas cannot write inside a branch.
             super().rollback_if(stop, variables, before)
         elif variables:
             tf.cond(stop, assign, lambda: None)
 
-    def touched(self, variable: Any, gradient: Any) -> Any:
+    def touched(self, variable: KerasVariable, gradient: Any) -> Any:
         sparse = isinstance(gradient, tf.IndexedSlices) and variable.constraint is None
         if not sparse or self.in_xla() or self.replicas() > 1:
             return variable
         return _Rows(self.local_variable(variable), gradient.indices)
 
-    def replicas(self, model: Any = None) -> int:
+    def replicas(self, model: KerasModel | None = None) -> int:
         if tf.distribute.in_cross_replica_context():
             return 1
         return tf.distribute.get_strategy().num_replicas_in_sync
 
-    def replica_sum(self, x: Tensor, model: Any) -> Tensor:
+    def replica_sum(self, x: Tensor, model: KerasModel) -> Tensor:
         return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
 
     def in_replica(self) -> bool:
@@ -286,9 +300,9 @@ def spec_of(x: Any) -> Any:
 
 
 class _Rows:
-    """The rows of a table that a batch has used, in the place of the whole variable."""
+    """This acts as a variable that holds only the rows of a table which a batch has used."""
 
-    def __init__(self, table: Any, indices: Tensor) -> None:
+    def __init__(self, table: KerasVariable, indices: Tensor) -> None:
         self.table, self.indices = table, indices
 
     def read_value(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The primitives on torch. `interface.py` says what each does."""
+"""This module implements the primitives on torch. `interface.py` says what each does."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import torch.distributed
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
 from safelayers.frameworks import torch_ctc
-from safelayers.frameworks.config import KerasModel, KerasVariable, Tensor, Tensors
+from safelayers.frameworks.config import KerasModel, KerasOptimizer, KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_torch
 from safelayers.frameworks.interface import (
     Framework,
@@ -75,9 +75,9 @@ class Native(Framework):
         set_global_attribute("torch_device", None if device == "meta" else device)
         try:
             with keras3.StatelessScope(), torch.random.fork_rng(), torch.enable_grad():
-                stand_ins = on_tensors(ones, data)
+                placeholders = on_tensors(ones, data)
                 with of_torch.KeepHistory():
-                    function(*stand_ins)
+                    function(*placeholders)
         finally:
             set_global_attribute("torch_device", device)
 
@@ -128,9 +128,11 @@ class Native(Framework):
     def gradient_hook(
         self, like: Tensor, anchor: Tensor, on_gradient: Callable[[Tensor], None]
     ) -> Tensor:
-        return _Listener.apply(anchor, like.detach(), on_gradient)
+        return _GradientHook.apply(anchor, like.detach(), on_gradient)
 
-    def gradients(self, objective: Objective, weights: Sequence[Any]) -> tuple[list[Any], Any]:
+    def gradients(
+        self, objective: Objective, weights: Sequence[KerasVariable]
+    ) -> tuple[list[Any], Any]:
         with torch.enable_grad():
             loss, rest = objective()
         if not loss.requires_grad:
@@ -140,11 +142,13 @@ class Native(Framework):
     def without_gradients(self) -> Any:
         return torch.no_grad()
 
-    def apply(self, optimizer: Any, gradients: list[Any], weights: list[Any]) -> None:
+    def apply(
+        self, optimizer: KerasOptimizer, gradients: list[Any], weights: list[KerasVariable]
+    ) -> None:
         with torch.no_grad():
             optimizer.apply(gradients, weights)
 
-    def writable(self, variables: Sequence[Any]) -> Any:
+    def writable(self, variables: Sequence[KerasVariable]) -> Any:
         places = {v.value.untyped_storage().data_ptr() for v in variables}
 
         def saved(x: Tensor) -> Tensor:
@@ -153,10 +157,10 @@ class Native(Framework):
 
         return torch.autograd.graph.saved_tensors_hooks(saved, lambda x: x)
 
-    def descend(self, model: Any, objective: Objective) -> Any:
+    def descend(self, model: KerasModel, objective: Objective) -> Any:
         if (ddp := _ddp(model)) is None:
             loss, rest = objective()
-        else:  # it sums only what passed through it, and a step may go round the model's `call`
+        else:  # DDP syncs only what passed through it, and a step may bypass the model's `call`.
             with patch_attributes(ddp, _run_ddp_forward=lambda _: objective()):
                 loss, rest = ddp(None)
         model.zero_grad()
@@ -168,27 +172,29 @@ class Native(Framework):
             self.apply(model.optimizer, [w.value.grad for w in weights], weights)
         return rest
 
-    def read(self, variable: Any) -> Tensor:
+    def read(self, variable: KerasVariable) -> Tensor:
         return variable.value
 
     def snapshot(self, x: Tensor) -> Tensor:
         return x.detach().clone()
 
-    def rollback_if(self, stop: Tensor, variables: Sequence[Any], before: Tensors) -> None:
+    def rollback_if(
+        self, stop: Tensor, variables: Sequence[KerasVariable], before: Tensors
+    ) -> None:
         factor = stop.int()
         for variable, old in zip(variables, before, strict=True):
             new = variable.value.detach()
             if new.numel() < 4096 or new.dtype != torch.float32:
                 torch.where(stop, old, new, out=new)
-            else:  # exact on the bits, and four times as fast as `where` on a CPU
+            else:  # This is exact on the bits, and four times as fast as `where` on a CPU.
                 bits = new.view(torch.int32)
                 bits.addcmul_(old.view(torch.int32).sub_(bits), factor)
 
-    def replicas(self, model: Any = None) -> int:
+    def replicas(self, model: KerasModel | None = None) -> int:
         ddp = _ddp(model)
         return 1 if ddp is None else ddp.process_group.size()
 
-    def replica_sum(self, x: Tensor, model: Any) -> Tensor:
+    def replica_sum(self, x: Tensor, model: KerasModel) -> Tensor:
         x = x.detach().clone()
         torch.distributed.all_reduce(x, group=_ddp(model).process_group)
         return x
@@ -209,8 +215,11 @@ def compiled_call() -> Callable[..., Any]:
     return torch.compile(lambda call, *args, **kwargs: call(*args, **kwargs))
 
 
-def _ddp(model: Any) -> Any:
-    """The wrapper that Keras makes, from 3.16, once `torch.distributed` is initialised."""
+def _ddp(model: KerasModel) -> Any:
+    """Return the DistributedDataParallel wrapper of a model, or None.
+
+    Keras makes one from 3.16, once `torch.distributed` is initialised.
+    """
     return None if model is None else vars(model).get("ddp_model")
 
 
@@ -224,7 +233,7 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
-        gradient = _Slope.apply(context.rule, upstream, *context.saved_tensors)
+        gradient = _FirstOrderGradient.apply(context.rule, upstream, *context.saved_tensors)
         return None, None, gradient, *[None] * (len(context.needs_input_grad) - 3)
 
 
@@ -238,14 +247,14 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Any, ...]:
         saved = context.saved_tensors
-        slopes = (
-            _Slope.apply(lambda up, g, x: (up * g).to(x.dtype), upstream, *pair)
+        gradients = (
+            _FirstOrderGradient.apply(lambda up, g, x: (up * g).to(x.dtype), upstream, *pair)
             for pair in zip(saved, saved[len(saved) // 2 :], strict=False)
         )
-        return tuple(next(slopes) if wanted else None for wanted in context.needs_input_grad)
+        return tuple(next(gradients) if wanted else None for wanted in context.needs_input_grad)
 
 
-class _Slope(torch.autograd.Function):
+class _FirstOrderGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rule: Any, *inputs: Tensor) -> Tensor:
         return rule(*inputs)
@@ -253,13 +262,13 @@ class _Slope(torch.autograd.Function):
     backward = staticmethod(refuse_second_derivative)
 
 
-class _Listener(torch.autograd.Function):
+class _GradientHook(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, anchor: Tensor, like: Tensor, on_gradient: Any) -> Tensor:
         context.on_gradient = on_gradient
         return torch.zeros_like(like)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[None, None, None]:
-        context.on_gradient(slope.detach())
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
+        context.on_gradient(gradient.detach())
         return None, None, None

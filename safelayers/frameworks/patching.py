@@ -1,4 +1,4 @@
-"""Changes to an object that last for one `with` block.
+"""This module makes changes to an object that last for one `with` block.
 
 The blocks may overlap, end in any order and run in several threads. When the last one has ended,
 the object is as it was before the first.
@@ -20,7 +20,7 @@ Wrapper = Callable[..., Any]
 
 _ABSENT = object()
 _lock = threading.RLock()
-# For an object's id and an attribute's name, what each open block has covered, the oldest first.
+# For an object's id and an attribute's name, this lists the open patches, the oldest first.
 _covered: dict[tuple[int, str], list["_Patch"]] = {}
 
 
@@ -49,7 +49,7 @@ def _write(owner: object, name: str, value: object) -> None:
 
 
 class _Patch:
-    """One attribute that has been replaced. Its users hold the lock."""
+    """A patch is one attribute that has been replaced. Its users hold the lock."""
 
     def __init__(self, owner: object, name: str, value: object) -> None:
         self.owner, self.name, self.previous = owner, name, vars(owner).get(name, _ABSENT)
@@ -88,7 +88,7 @@ class _Registration:
 
 
 class _WrappedMethod:
-    """A method that passes each call through the wrappers of the calling thread."""
+    """This replaces a method, and passes each call through the wrappers of the calling thread."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.registrations: tuple[_Registration, ...] = ()
@@ -123,7 +123,7 @@ class _WrappedMethod:
 
 
 def is_wrapped(method: object) -> bool:
-    """Whether this attribute was put in place by `wrap_method`."""
+    """Return whether this attribute was put in place by `wrap_method`."""
     return hasattr(method, "wrapped_method")
 
 

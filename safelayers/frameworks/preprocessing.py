@@ -1,4 +1,4 @@
-"""The insides of Keras's image layers, and how they come to run on `tf.data`'s tensors."""
+"""This module reads the private parts of Keras's image layers, and runs them inside `tf.data`."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where the frameworks keep their random state. None of them lets it be read or lent in public."""
+"""This module reads and replaces the frameworks' random state, which none offers in public."""
 
 import contextlib
 import random
@@ -10,7 +10,7 @@ import keras as keras3
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
 from safelayers.frameworks.active import ops
-from safelayers.frameworks.config import FRAMEWORK, LEGACY, KerasLayer, Tensor, keras
+from safelayers.frameworks.config import FRAMEWORK, LEGACY, KerasLayer, KerasVariable, Tensor, keras
 from safelayers.frameworks.patching import patch_attributes
 
 
@@ -50,7 +50,7 @@ def drawing_from(
         yield layer._random_generator, stateless
 
 
-def shared_states() -> list[Any]:
+def shared_states() -> list[KerasVariable]:
     """Return the state of the generator for unseeded draws, if any.
 
     JAX cannot trace it, and gets none.

@@ -1,5 +1,8 @@
-"""Every use of the call stack. Each is for a part that Keras calls with less than it needs, in a
-model that need be neither a SafeModel nor guarded, so that nothing of ours is around it."""
+"""This module holds every use of the call stack.
+
+Keras calls some of our parts with less than they need. In a model that is neither a SafeModel nor
+guarded, none of our code surrounds them, so only Keras's own frames have the rest.
+"""
 
 import contextlib
 import sys
@@ -20,7 +23,7 @@ def _frames() -> Iterator[tuple[FrameType, str]]:
 
 
 def _keras_frame(*functions: str) -> FrameType | None:
-    """The innermost running call of one of these functions of Keras's own."""
+    """Return the innermost running call of one of these functions of Keras's own."""
     for frame, module in _frames():
         if frame.f_code.co_name in functions and module.startswith(("keras.src.", "tf_keras.src.")):
             return frame
@@ -33,9 +36,10 @@ def _locals(*functions: str) -> dict[str, Any]:
 
 
 def stock_step() -> dict[str, Any]:
-    """Keras's own step. A loss gets the output alone, and an eager one does not say what made it.
+    """Return the local variables of Keras's own running step.
 
-    Likewise on JAX, where the metrics get it with no mask.
+    A loss needs the model and its input, since an eager output has no history. On JAX a metric
+    needs them too, since it gets the output without its mask.
     """
     return _locals("train_step", "test_step") | {
         "y_pred": _locals("compute_loss_and_updates", "train_step", "test_step").get("y_pred")
@@ -43,30 +47,45 @@ def stock_step() -> dict[str, Any]:
 
 
 def scoring() -> dict[str, Any]:
-    """`compute_metrics`. A metric is told neither its output's loss, nor the sample weights."""
+    """Return the local variables of the running `compute_metrics`.
+
+    A metric is told neither its output's loss nor the sample weights, so it finds them there.
+    """
     return _locals("compute_metrics")
 
 
 def building() -> dict[str, Any]:
-    """Keras's building of a model: on torch, a loss's one chance to have the logits kept."""
+    """Return the local variables of the call in which Keras builds a model.
+
+    On torch, only at that time can a loss have the model keep its logits.
+    """
     return _locals("_symbolic_build")
 
 
 def loop() -> dict[str, Any]:
-    """`fit` or its like. It turns `class_weight` into sample weights, and on JAX has the state."""
+    """Return the local variables of the running `fit`, `evaluate`, `predict` or their like.
+
+    They hold `class_weight`, which Keras turns into sample weights, and on JAX the model's state.
+    """
     return _locals(
         "fit", "evaluate", "predict", *(f"{x}_on_batch" for x in ("train", "test", "predict"))
     )
 
 
 def stepping_model(*steps: str) -> Any:
-    """The model whose step is running, be it hand-written. No layer or loss is told of it."""
+    """Return the model whose step is running, even a hand-written one, or None.
+
+    No layer or loss is told of its model. For a step that is no method, this returns True.
+    """
     found = (frame for frame, _ in _frames() if frame.f_code.co_name.endswith(steps))
     return next((frame.f_locals.get("self", True) for frame in found), None)
 
 
 def calling_generation() -> str | None:
-    """`keras` or `tf_keras`. The wrong one turns a part down with a message that names no cause."""
+    """Return "keras" or "tf_keras", whichever is calling us, or None.
+
+    The wrong one would reject our part with a message that names no cause.
+    """
     for _, module in _frames():
         package, _, rest = module.partition(".src.")
         if package in ("keras", "tf_keras") and rest.startswith(_MODEL_CODE):
@@ -75,14 +94,14 @@ def calling_generation() -> str | None:
 
 
 def in_dataset_function() -> bool:
-    """Whether `tf.data` is tracing. Its graph is like any other, but runs on many threads."""
+    """Return whether `tf.data` is tracing. Its graph looks ordinary, but runs on many threads."""
     return any(
         module == "tensorflow.python.data.ops.structured_function" for _, module in _frames()
     )
 
 
 def layer_call() -> tuple[Any, dict[str, Any], Any]:
-    """The layer that is asking for its flag, its keyword arguments, and a token for `running`.
+    """Return the layer that asks for its flag, its keyword arguments, and a token for `running`.
 
     Keras 3 tells its call context neither which layer begins, nor when that call ends.
     """
@@ -90,12 +109,12 @@ def layer_call() -> tuple[Any, dict[str, Any], Any]:
     return resolver.f_locals["self"], resolver.f_locals["kwargs"], resolver.f_back
 
 
-def running() -> set[Any]:
+def running() -> set[FrameType]:
     return {frame for frame, _ in _frames()}
 
 
 def of_generator(generator: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its arguments and its globals, from which `check` makes a twin rather than use it up."""
+    """Return a generator's locals and globals, from which `check` makes a copy to read instead."""
     return dict(generator.gi_frame.f_locals), generator.gi_frame.f_globals
 
 

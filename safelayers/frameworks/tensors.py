@@ -1,4 +1,4 @@
-"""Tensors of any framework: conversion, masks, and whether their values can be read."""
+"""These functions convert the tensors of any framework, and read their masks and values."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ def set_mask(x: Tensor, mask: Tensor | None) -> None:
 
 
 def attached_logits(y_pred: Tensor) -> Tensor | None:
-    """What Keras attaches to a softmax or a sigmoid. On torch, also through a view of that."""
+    """Return the logits that Keras attaches to a softmax or a sigmoid, or None.
+
+    On torch they are also found through a view of that output.
+    """
     logits = getattr(y_pred, "_keras_logits", None)
     base: Any = getattr(y_pred, "_base", None)
     if logits is None and hasattr(base, "_keras_logits") and base.is_contiguous():
@@ -33,7 +36,7 @@ def dtype_of(x: Tensor) -> str:
 
 
 def compute_dtype(dtype: Any) -> str:
-    """The name of a dtype, or of the one in which a policy of either generation computes."""
+    """Return the name of a dtype, or of the one in which a policy of either generation computes."""
     dtype = getattr(dtype, "compute_dtype", dtype)
     return keras3.backend.standardize_dtype(
         dtype.removeprefix("mixed_") if isinstance(dtype, str) else dtype
@@ -41,19 +44,19 @@ def compute_dtype(dtype: Any) -> str:
 
 
 def is_symbolic(x: Any) -> bool:
-    """Whether `x` is a functional model's placeholder, of either generation."""
+    """Return whether `x` is a functional model's placeholder, of either generation."""
     return any(cls.__name__ == "KerasTensor" for cls in type(x).__mro__)
 
 
 def is_dense(x: Any) -> bool:
-    """Whether `x` is a plain tensor or array: not sparse, not ragged."""
+    """Return whether `x` is a plain tensor or array: not sparse, not ragged."""
     return isinstance(x, np.ndarray) or (
         ops.is_tensor(x) and type(x).__name__ not in ("SparseTensor", "RaggedTensor", "BCOO")
     )
 
 
 def is_concrete(x: Any) -> bool:
-    """Whether Python can read the values of `x` now."""
+    """Return whether Python can read the values of `x` now."""
     return not is_symbolic(x) and native.has_values(x)
 
 
@@ -62,21 +65,22 @@ def to_numpy(x: Any) -> np.ndarray:
 
 
 def to_tensor(x: Any) -> Tensor:
-    """A dense tensor from a tensor, an array or a list. A tensor comes back as it is."""
+    """Return a dense tensor for a tensor, an array or a list. A tensor comes back as it is."""
     if is_symbolic(x):
         return x
     if not ops.is_tensor(x) and not isinstance(x, keras3.Variable):
         x = np.asarray(x)
-        if x.dtype == object:  # as a pandas column of mixed origin is
+        if x.dtype == object:  # A pandas column of mixed origin has this dtype.
             x = np.array(x.tolist())
-        if x.dtype.kind == "u" and x.itemsize > 1:  # torch has few kernels for these
+        if x.dtype.kind == "u" and x.itemsize > 1:  # torch has few kernels for these dtypes.
             x = x.astype("int64")
-        if x.dtype == "int64":  # Keras narrows it, which must not wrap into range
+        if x.dtype == "int64":
+            # Keras narrows this to int32, where a huge id must not wrap into range.
             x = x.clip(-(2**31), 2**31 - 1)
         x = np.require(x, requirements=["C", "W"])
     return ops.convert_to_tensor(x, sparse=False)
 
 
 def to_float(x: Tensor) -> Tensor:
-    """`x` in float32, or in float64 if it is that wide already."""
+    """Return `x` in float32, or in float64 if it is that wide already."""
     return x if dtype_of(x) in ("float32", "float64") else ops.cast(x, "float32")

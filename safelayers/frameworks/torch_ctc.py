@@ -1,4 +1,4 @@
-"""The CTC loss on torch, where no compiler can make the lattice's loop fast.
+"""This module computes the CTC loss on torch, where no compiler makes the lattice's loop fast.
 
 It rests on the table of forward variables, `log alpha`, in float64: float32 loses 3e-3 of the
 gradient over 800 frames. The backward variables are the same table for the reversed row. No length
@@ -14,13 +14,16 @@ import torch
 
 from safelayers.frameworks.config import Tensor, Tensors
 
-_NEVER = -1e30  # log(0), but finite, so that differences are numbers
+_NEVER = -1e30  # This stands for log(0), but is finite, so that differences are numbers.
 # On a CPU torch's kernel takes one state at a time. From this many, whole frames are faster.
 _WIDE = 400
 
 
 def halves(logits: Tensor, blank: int) -> tuple[Any, Any]:
-    """`forward` and `backward` for `with_gradient`, of logits, real frames and labels."""
+    """Return the `forward` and `backward` functions of the loss, for `with_gradient`.
+
+    They take the logits, the flags of the real frames, and the labels.
+    """
     both_ways = logits.requires_grad and torch.is_grad_enabled()
     return functools.partial(_forward, blank=blank, both_ways=both_ways), _backward
 
@@ -44,12 +47,12 @@ def _forward(
     certain_blank[:1].zero_()
     emissions = torch.where(real[..., None], emissions, certain_blank).nan_to_num_(0, 0, _NEVER)
 
-    # Each frame's row in a table of (T * ways * B, slots), with the real frames first.
+    # Find each frame's row in a table of (T * ways * B, slots), with the real frames first.
     seen = real.cumsum(1)
     places = torch.where(real, seen - 1, _range(frames, real) - seen + seen[:, -1:])
     rows = 2 * batch if both_ways else batch
     ahead = (places * rows + _range(batch, real)[:, None]).view(-1)
-    emissions = emissions if logits.is_mps else emissions.double()  # Apple's GPUs have no float64
+    emissions = emissions if logits.is_mps else emissions.double()  # Apple's GPUs have no float64.
     table = emissions.new_empty((frames * rows, columns.shape[2]))
     table.index_copy_(0, ahead, emissions.flatten(0, 1))
     if both_ways:
@@ -77,7 +80,7 @@ def _forward(
 
 
 def _backward(upstream: Tensor, *saved: Tensor) -> Tensor:
-    """A frame's softmax, less what the alignments emit there."""
+    """Return the gradient, which is each frame's softmax less what the alignments emit there."""
     log_probs, columns, less_emitted, unused = saved[-4:]
     gradient = log_probs.exp().scatter_add_(2, columns, less_emitted)
     return gradient.mul_(upstream.reshape(-1, 1, 1)).masked_fill_(unused[..., None], 0)
@@ -86,11 +89,12 @@ def _backward(upstream: Tensor, *saved: Tensor) -> Tensor:
 def _by_kernel(table: Tensor, repeats: Tensor) -> Tensor:
     """Turn emissions, `(T, B, slots)`, into each label's `log alpha`, in place.
 
-    Gives the log-probability of each row's first 0, 1, 2, ... labels.
+    Return the log-probability of each row's first 0, 1, 2, ... labels.
     """
     frames, rows, slots = table.shape
-    targets = (_range(slots, table) * ~repeats).cummax(1)[0][:, 1:]  # a repeat shares its class
-    # Private, but the public function keeps the table to itself.
+    # A repeated label shares its class.
+    targets = (_range(slots, table) * ~repeats).cummax(1)[0][:, 1:]
+    # This function is private, but the public one does not return the table.
     _, alpha = torch._ctc_loss(table, targets.clamp(min=1), [frames] * rows, [slots - 1] * rows, 0)
     table[..., 0].fill_(_NEVER)
     table[..., 1:] = alpha[..., 1::2].transpose(0, 1)
@@ -98,7 +102,10 @@ def _by_kernel(table: Tensor, repeats: Tensor) -> Tensor:
 
 
 def _by_frames(table: Tensor, repeats: Tensor) -> Tensor:
-    """The same by a loop. The rows lie end to end, and slot 0 lets nothing through."""
+    """Do what `_by_kernel` does, by a loop over the frames.
+
+    The rows lie end to end. Slot 0 has a probability of 0, so no path crosses into the next row.
+    """
     of_blank = table[..., :1].clone()
     table[..., 0].fill_(_NEVER)
     blanks, arrived, ready, labels = table.new_full((4, repeats.numel()), _NEVER)

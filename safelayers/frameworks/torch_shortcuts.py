@@ -1,4 +1,4 @@
-"""`keras.ops` on torch, with the commonest cases sent straight to torch.
+"""This module offers `keras.ops` on torch, and sends the commonest cases straight to torch.
 
 With nothing compiled, a step pays for each operation's Python: Keras spends 10 to 50 microseconds
 on conversions and dtype rules, where torch needs 3. Each shortcut takes only arguments for which
@@ -20,13 +20,18 @@ _DTYPES |= {dtype: dtype for dtype in _DTYPES.values()}
 
 
 @functools.cache
-def _home() -> str:
-    """Where Keras puts tensors. Not asked on import, which must not start CUDA."""
+def _default_device() -> str:
+    """Return the type of device on which Keras puts tensors.
+
+    It is not looked up on import, which must not start CUDA.
+    """
     return keras3.ops.zeros(()).device.type
 
 
 def _plain(x: Any, dtype: Any = None) -> bool:
-    return type(x) is torch.Tensor and x.device.type == _home() and dtype in (None, x.dtype)
+    return (
+        type(x) is torch.Tensor and x.device.type == _default_device() and dtype in (None, x.dtype)
+    )
 
 
 def _float(x: Any) -> bool:
@@ -59,7 +64,7 @@ def _cast(x: Any, dtype: Any) -> Tensor | None:
     if dtype not in _DTYPES:
         return None
     if type(x) in (int, float) and _DTYPES[dtype] is torch.float32:
-        return torch.full((), x, dtype=torch.float32, device=_home())
+        return torch.full((), x, dtype=torch.float32, device=_default_device())
     return x.to(_DTYPES[dtype]) if _plain(x) else None
 
 
@@ -103,7 +108,8 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "exp": lambda x: x.exp() if _float(x) else None,
     "log": lambda x: x.log() if _float(x) else None,
     "isnan": lambda x: x.isnan() if _float(x) else None,
-    "isfinite": lambda x: x.abs() < torch.inf if _float(x) else None,  # torch's takes four steps
+    # torch's own `isfinite` takes four steps.
+    "isfinite": lambda x: x.abs() < torch.inf if _float(x) else None,
     "stop_gradient": lambda x: x.detach() if _plain(x) else None,
     "where": _where,
     "full_like": _full_like,
@@ -117,7 +123,7 @@ class Operations:
         general, shortcut = getattr(keras3.ops, name), _SHORTCUTS.get(name)
 
         def operation(*args: Any, **kwargs: Any) -> Any:
-            # Not under `keras.device`, nor where a compiler has no Python to save.
+            # A shortcut would ignore `keras.device`, and would save nothing under a compiler.
             elsewhere = torch.compiler.is_compiling() or get_global_attribute("torch_device")
             result = None if elsewhere else shortcut(*args, **kwargs)  # type: ignore[misc]
             return general(*args, **kwargs) if result is None else result

@@ -1,16 +1,24 @@
-"""The base of a SafeModel, which overrides the private hooks of Keras's trainers."""
+"""This module holds the base of a SafeModel, which overrides private hooks of Keras's trainers."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from safelayers.frameworks.active import ops
-from safelayers.frameworks.config import FRAMEWORK, LEGACY, KerasMetric, Tensor, keras, tree
+from safelayers.frameworks.config import (
+    FRAMEWORK,
+    LEGACY,
+    KerasMetric,
+    KerasVariable,
+    Tensor,
+    keras,
+    tree,
+)
 from safelayers.frameworks.patching import patch_attributes
 
 
 class Trainer(keras.Model):
-    """Keras's own dry run assumes the stock step, so these hooks lead to the subclass's."""
+    """These hooks replace Keras's dry run, which assumes its own step, by the subclass's."""
 
     _safe_is_analyzed: Callable[[], bool]
     _safe_analyze: Callable[[Callable[[], Any]], object]  # It is given a way to get a batch.
@@ -31,11 +39,11 @@ class Trainer(keras.Model):
         self._post_build()
 
     def _aggregate_additional_loss(self, loss: Tensor) -> Tensor:
-        """Keras fails to add an activity loss in half precision to the others."""
+        """Cast first, since Keras fails to add an activity loss in half precision to the others."""
         return super()._aggregate_additional_loss(ops.cast(loss, keras.backend.floatx()))
 
     def _safe_penalties_as_in_keras(self) -> contextlib.AbstractContextManager[Any]:
-        """On JAX they are those of the forward pass, whatever `compute_loss` goes on to call."""
+        """On JAX, fix the penalties at those of the forward pass, whatever `compute_loss` calls."""
         if FRAMEWORK != "jax":
             return contextlib.nullcontext()
         return patch_attributes(self, _losses_override=self.losses)
@@ -50,14 +58,14 @@ class Trainer(keras.Model):
     else:
 
         @property
-        def metrics_variables(self) -> list[Any]:
+        def metrics_variables(self) -> list[KerasVariable]:
             terms = (v for tracker in self._safe_term_trackers() for v in tracker.variables)
             return [*super().metrics_variables, *terms]
 
     if FRAMEWORK == "tensorflow" and not LEGACY:
 
         def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-            """Keras's averages the replicas' batches, and fails if they differ in size."""
+            """Build on one replica's batch. Keras averages all, and fails if their sizes differ."""
             strategy = self._distribute_strategy
             if strategy is None:
                 # A callback may restore the optimizers, which must then know their weights.

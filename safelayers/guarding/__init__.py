@@ -1,1 +1,1 @@
-"""Faults, their record, and taking a step back. `docs/architecture.md` follows a batch through."""
+"""This package finds and records faults, and undoes their steps. See `docs/architecture.md`."""

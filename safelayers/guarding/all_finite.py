@@ -1,4 +1,4 @@
-"""Whether each of many tensors is finite, in one pass and few kernels."""
+"""This module tests whether each of many tensors is finite, in one pass and few kernels."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,11 @@ _SMALL = 4096
 
 
 def screen(tensors: Tensors, factor: Tensor = 0.0) -> Tensor:
-    """For each `x`: NaN if an element is not finite, else inf if a `(factor x)^2` is not."""
+    """Return one number for each tensor `x`, which shows whether it is finite.
+
+    The number is NaN if an element is not finite, inf if a `(factor * x)^2` overflows, and else
+    finite.
+    """
     floats = list(map(to_float, tensors))
     if len({x.dtype for x in floats}) > 1:
         floats = [ops.cast(x, "float64") for x in floats]
@@ -26,7 +30,8 @@ def screen(tensors: Tensors, factor: Tensor = 0.0) -> Tensor:
 
     if not native.in_xla():
         peaks = native.peaks(floats)
-        return ops.where(ops.isfinite(peaks), terms(peaks), math.nan)  # a graph drops `x - x`
+        # A graph would optimise `x - x` away.
+        return ops.where(ops.isfinite(peaks), terms(peaks), math.nan)
 
     groups: dict[Any, list[int]] = defaultdict(list)
     for index, x in enumerate(floats):
@@ -43,7 +48,10 @@ def screen(tensors: Tensors, factor: Tensor = 0.0) -> Tensor:
 
 
 def _row_sums(x: Tensor) -> Tensor:
-    """On a CPU, XLA does this product in a third of the time of a sum, and fuses `x` into it."""
+    """Return the sums over the last axis, times `SHRINK`, as a matrix product.
+
+    On a CPU, XLA does this product in a third of the time of a sum, and fuses `x` into it.
+    """
     if len(x.shape) < 2 or not x.shape[-1]:
         return x * SHRINK
     return ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.full(x.shape[-1:], SHRINK, x.dtype))

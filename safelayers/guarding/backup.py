@@ -1,4 +1,4 @@
-"""The values that variables had before a step, kept on the device so that it can be undone."""
+"""A backup keeps the values that variables had before a step, so that it can be undone."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,7 +6,7 @@ from safelayers.frameworks import KerasVariable, Tensor, native
 
 
 class Backup:
-    """One step's copies. `snapshots.py` makes copies on the host, which outlast many steps."""
+    """This holds one step's copies on the device. `snapshots.py` keeps lasting ones on the host."""
 
     def __init__(self) -> None:
         self._trace = native.current_trace()

@@ -1,4 +1,4 @@
-"""The batches of the steps whose faults the host has not yet read.
+"""This module keeps the batches of the steps whose faults the host has not yet read.
 
 To find where a NaN began, the guard runs the failed step again, for which it needs the batch.
 """

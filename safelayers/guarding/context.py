@@ -1,4 +1,4 @@
-"""What is known while a step or a dry run is under way.
+"""The step context holds what is known while a step or a dry run is under way.
 
 Keras calls losses, metrics and layers with their tensors alone. The one context variable of the
 core carries all else to them. Its value never changes: `updated` replaces it inside a block.
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class ForwardPass(NamedTuple):
-    """One call of a model. An eager output has no history, so a loss looks its model up here."""
+    """This records a call of a model, so that a loss can find what made an eager output."""
 
     model: KerasModel
     x: Any
@@ -27,7 +27,10 @@ class ForwardPass(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class ComputeStepCall:
-    """One call of a SafeModel's `compute_step`. Penalties are regularisers and `add_loss` terms."""
+    """This is the state of one call of a SafeModel's `compute_step`.
+
+    Penalties are regularisers and `add_loss` terms.
+    """
 
     model: KerasModel
     x: Any
@@ -41,7 +44,7 @@ class ComputeStepCall:
 
 
 class StepContext(NamedTuple):
-    """The defaults hold outside any step."""
+    """This is what losses, metrics and layers can know of a step. The defaults hold outside one."""
 
     step: Step | None = None
     compute_step: ComputeStepCall | None = None

@@ -1,4 +1,4 @@
-"""Running a user's code to learn its structure, without changing the model."""
+"""A dry run executes a user's code to learn its structure, without changing the model."""
 
 import contextlib
 from collections.abc import Callable

@@ -1,9 +1,10 @@
-"""Token ids beyond an Embedding's table. XLA gives such an id the last row, or NaN."""
+"""This module reports token ids beyond an Embedding's table, for which XLA gives a row or NaN."""
 
 import contextlib
 from typing import Any
 
 from safelayers.frameworks import (
+    KerasLayer,
     dtype_of,
     get_mask,
     introspection,
@@ -16,8 +17,11 @@ from safelayers.guarding import faults
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 
 
-def checked(layers: list[Any]) -> contextlib.AbstractContextManager[None]:
-    """Report such ids while these layers run. A user's own `call` may mean others by them."""
+def checked(layers: list[KerasLayer]) -> contextlib.AbstractContextManager[None]:
+    """Report ids beyond the table while these layers run.
+
+    An Embedding whose `call` the user wrote is skipped, since it may give such ids a meaning.
+    """
     tables = [
         layer
         for layer in layers
@@ -39,7 +43,8 @@ def _check_ids(call: LayerCall) -> Any:
         )
 
     given, *rest = call.args or [kwargs.pop("inputs")]
-    if not is_dense(given) or any(rest) or kwargs.get("reverse"):  # that way it takes no ids
+    if not is_dense(given) or any(rest) or kwargs.get("reverse"):
+        # With `reverse`, the layer takes vectors and not ids.
         return call.method(given, *rest, **kwargs)
     ids = ops.cast(given, "int64" if dtype_of(given) == "int64" else "int32")
     bad = (ids >= rows) | (ids < -rows)
@@ -48,6 +53,7 @@ def _check_ids(call: LayerCall) -> Any:
     vectors = call.method(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
     if faults.can_report(bad):
         return vectors
-    served = faults.poison(vectors, bad[..., None])  # in an export there is nobody to raise
-    set_mask(served, get_mask(vectors))
-    return served
+    # An exported graph cannot raise, so it gives NaN.
+    poisoned = faults.poison(vectors, bad[..., None])
+    set_mask(poisoned, get_mask(vectors))
+    return poisoned

@@ -1,4 +1,4 @@
-"""The checks that one step has made, and the fault that each of them stands for."""
+"""A fault log holds the checks that one step has made, and the fault that each stands for."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ MAX_EVIDENCE = 6
 
 # This turns the evidence of a check, as Python floats, into the message of its fault.
 Describe = Callable[..., str]
-# The part of a step in which a number was not finite. Only such faults may be skipped.
+# A stage is the part of a step in which a number was not finite. Only such faults may be skipped.
 Stage = Literal["loss", "gradient", "update"]
 
 
@@ -22,12 +22,12 @@ class Fault(NamedTuple):
 
 
 class Unexplained(str):
-    """A message that says what is not finite, but not why. `nan_trace.py` searches for that."""
+    """This message says what is not finite, but not why. `nan_trace.py` searches for the cause."""
 
 
 @dataclasses.dataclass
 class Check:
-    """One test of a batch. `found` is a scalar that is true if the test has failed."""
+    """A check is one test of a batch. `found` is a scalar that is true if the test has failed."""
 
     found: Tensor
     describe: Describe
@@ -40,7 +40,7 @@ class Check:
 
 @dataclasses.dataclass(eq=False)
 class FaultLog:
-    """The checks of one step, in the order in which they ran."""
+    """This holds the checks of one step, in the order in which they ran."""
 
     # A deferred step runs eagerly to its end, without waiting for the device at each check.
     deferred: bool = False

@@ -1,4 +1,4 @@
-"""The fault record, a few floats in which a compiled step leaves a fault that it cannot raise.
+"""The fault record is a few floats in which a compiled step leaves a fault that it cannot raise.
 
 It holds `[site, steps, *evidence]`. The site is 0, or the number of the check that failed. From
 then on the record stays as it is and every step is undone, so the host may read it whenever that
@@ -18,7 +18,7 @@ SIZE = 2 + MAX_EVIDENCE
 
 
 class Outcome(NamedTuple):
-    """How many steps have run, and the fault of the last of them if it had one."""
+    """This says how many steps have run, and holds the fault of the last if it had one."""
 
     steps: int = 0
     fault: Fault | None = None
@@ -38,7 +38,7 @@ def skips_left(record: Tensor) -> Tensor | None:
 
 
 class CheckSites:
-    """Numbers the checks of all of a model's traces, and keeps their wording on the host."""
+    """This numbers the checks of all of a model's traces, and keeps their wording on the host."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count(1)

@@ -1,4 +1,4 @@
-"""Reports the faults that only values reveal.
+"""This module reports the faults that only values reveal.
 
 Where the values are at hand, a fault raises at once. In a guarded step it goes into the step's
 log, to be raised once the step is over. Anywhere else the caller gets a flag, and must make its
@@ -82,12 +82,15 @@ def report(
 
 
 def report_first(bad: Tensor, describe: Describe, values: Tensor, assertion: bool = True) -> Tensor:
-    """`report` the first of `values` where `bad` is true."""
+    """Report a fault if any of `bad` is true, with the first such of `values` as its evidence."""
     return report(ops.any(bad), describe, lambda *x: [first(*x)], bad, values, assertion=assertion)
 
 
 def can_report(x: Tensor) -> bool:
-    """Return whether a fault in `x` would reach a guarded step. None leaves a loop or a branch."""
+    """Return whether a fault in `x` would reach a guarded step.
+
+    A fault cannot leave a traced loop or branch.
+    """
     step = context.current().step
     if step is None or dry_runs.in_dry_run():
         return False
@@ -95,34 +98,38 @@ def can_report(x: Tensor) -> bool:
 
 
 def poison(value: Tensor, found: Tensor) -> Tensor:
-    """NaN in place of `value` after a fault. Unlike a product with NaN, its gradient is 0."""
+    """Return NaN where `found` is true, and else `value`.
+
+    Unlike a product with NaN, this has a gradient of 0 there.
+    """
     return value if found is False else ops.where(found, ops.cast(math.nan, value.dtype), value)
 
 
 def first_index(bad: Tensor) -> Tensor:
-    """The flat index of the first true element, or the size of `bad` if there is none."""
+    """Return the flat index of the first true element, or the size of `bad` if there is none."""
     flags = ops.pad(ops.cast(ops.reshape(bad, (-1,)), "int32"), [[0, 1]], constant_values=1)
     return ops.cast(ops.argmax(flags), "int32")
 
 
 def first(bad: Tensor, values: Tensor) -> Tensor:
-    """The first of `values` where `bad`, of the same shape, is true; else 0."""
-    # Not by slicing: TensorFlow's XLA would take the data for a constant, and compile every step.
+    """Return the first of `values` where `bad`, of the same shape, is true, or else 0."""
+    # With a slice, TensorFlow's XLA would take the data for a constant, and compile every step.
     flat = ops.pad(ops.reshape(values, (-1,)), [[0, 1]])
     return native.take(flat, first_index(bad)[None])[0]
 
 
 def number(value: float) -> str:
-    """Evidence as a user would have written it: 3, not 3.0."""
+    """Format a number as a user would have written it: 3, not 3.0."""
     return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
 
 
 def extremes(values: Tensor, where: Tensor) -> list[Tensor]:
-    """The least and the greatest of `values` where `where` is true."""
+    """Return the least and the greatest of `values` where `where` is true."""
     values = ops.cast(values, "float32")
 
     def greatest(x: Tensor) -> Tensor:
         flat = ops.reshape(ops.where(where, x, -math.inf), (-1,))
-        return ops.max(ops.pad(flat, [[0, 1]], constant_values=-math.inf))  # never empty
+        # The padding keeps the tensor from being empty.
+        return ops.max(ops.pad(flat, [[0, 1]], constant_values=-math.inf))
 
     return [-greatest(-values), greatest(values)]

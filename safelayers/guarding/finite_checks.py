@@ -1,4 +1,4 @@
-"""Faults of any step: an empty batch, or a loss, gradient or update that is not finite."""
+"""These checks find an empty batch, and a loss, gradient or update that is not finite."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""What lasts from step to step within one running `fit`, `evaluate` or `predict`."""
+"""A guard state lasts from step to step within one running `fit`, `evaluate` or `predict`."""
 
 import dataclasses
 import threading
@@ -10,7 +10,7 @@ from safelayers.guarding.step import Task
 
 @dataclasses.dataclass(eq=False)
 class GuardState:
-    """The state of one call. Calls in other threads, or from a callback, each have their own."""
+    """This is one call's state. Calls in other threads, or from a callback, each have their own."""
 
     task: Task
     # This sentence tells the user where the call stopped. `{}` stands for the step's number.

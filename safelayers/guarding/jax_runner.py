@@ -1,4 +1,4 @@
-"""JAX's guarded step, which is a pure function from the model's state to a new state.
+"""On JAX a guarded step is a pure function from the model's state to a new state.
 
 The fault record rides at the end of that state, and a step that has failed returns the old state.
 The states of stateful RNNs ride there too, since Keras would drop them after each batch.

@@ -1,4 +1,4 @@
-"""The one place that wraps the calls of layers, for all code that must see or change them."""
+"""Only this module wraps the calls of layers, for all code that must see or change them."""
 
 import contextlib
 import dataclasses
@@ -9,17 +9,17 @@ from typing import Any
 from safelayers.frameworks import KerasLayer, patching, wrap_method
 from safelayers.guarding import dry_runs
 
-# The id of a layer and the number of its earlier calls. It is the same in every forward pass.
+# A key is a layer's id and the number of its earlier calls. It is the same in every forward pass.
 CallKey = tuple[int, int]
 
 
 @dataclasses.dataclass(eq=False)
 class LayerCall:
-    """One call of a layer, or of a bare operation in a functional model."""
+    """This is one call of a layer, or of a bare operation in a functional model."""
 
     layer: KerasLayer
     key: CallKey
-    parent: "LayerCall | None"  # The recorded call inside which this one is made.
+    parent: "LayerCall | None"  # This call is made inside that recorded one.
     method: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

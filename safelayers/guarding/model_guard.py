@@ -1,4 +1,4 @@
-"""The host's side of a guarded model: which calls are running, and when to read their faults."""
+"""On the host, a model's guard knows which calls are running, and when to read their faults."""
 
 import contextlib
 import importlib
@@ -24,7 +24,7 @@ _POLL_EVERY = 32
 
 
 class ModelGuard:
-    """One model's guard. It stays with that instance, and is never saved."""
+    """This is one model's guard. It stays with that instance, and is never saved."""
 
     def __init__(self, model: KerasModel) -> None:
         self.model, self.runner = model, Runner(model)
@@ -37,7 +37,7 @@ class ModelGuard:
         return vars(model).get(_ATTRIBUTE) or vars(model).setdefault(_ATTRIBUTE, cls(model))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets a new guard, since locks and traces cannot be copied."""
+        """Give a copy of the model a new guard, since locks and traces cannot be copied."""
         return type(self), (self.model,)
 
     # The running calls

@@ -1,4 +1,4 @@
-"""From what each layer took and gave, to the place where a NaN was born and the advice for it."""
+"""This module finds where a NaN began from the layers' inputs and outputs, and gives advice."""
 
 import dataclasses
 import math
@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import KerasLayer, KerasModel, internals, introspection, keras
+from safelayers.frameworks import (
+    KerasLayer,
+    KerasModel,
+    KerasVariable,
+    internals,
+    introspection,
+    keras,
+)
 from safelayers.guarding.faults import number
 
 PENALTIES = "the regularisers and add_loss terms"
@@ -24,7 +31,7 @@ _AT_ZERO = (
 
 
 class Rows(NamedTuple):
-    """A tensor, by each row of the batch. The range leaves out NaN."""
+    """This summarises each row of the batch in a tensor. The range leaves out NaN."""
 
     low: np.ndarray
     high: np.ndarray
@@ -41,20 +48,21 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class CallSummary:
-    """One call of a layer, or of a functional model's bare operation."""
+    """This summarises one call of a layer, or of a functional model's bare operation."""
 
     layer: KerasLayer
     path: str
     parent: "CallSummary | None"
-    order: int = 0  # in which the calls began
-    update: int = 0  # how many updates of the step came before it
-    checks: int = 0  # and how many checks, before it ended
+    order: int = 0  # The calls are numbered as they begin.
+    update: int = 0  # So many updates of the step came before this call.
+    checks: int = 0  # So many checks had been made when this call ended.
     in_float16: bool = False
     inputs: list[Any] = dataclasses.field(default_factory=list)
     outputs: list[Any] = dataclasses.field(default_factory=list)
     input_gradients: list[Any] = dataclasses.field(default_factory=list)
     output_gradients: list[Any] = dataclasses.field(default_factory=list)
-    masks: list[Any] = dataclasses.field(default_factory=list)  # 0 where a last axis is all false
+    # A mask's summary is 0 where its last axis is all false.
+    masks: list[Any] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
         kind = "layer" if hasattr(self.layer, "trainable") else "operation"
@@ -63,8 +71,8 @@ class CallSummary:
     def is_inside(self, other: "CallSummary") -> bool:
         return self.parent is not None and (self.parent is other or self.parent.is_inside(other))
 
-    def weights(self) -> list[Any]:
-        """Its own, and those of its parts that are not watched by themselves."""
+    def weights(self) -> list[KerasVariable]:
+        """Return the layer's own weights, and those of sublayers whose calls are not recorded."""
         if not hasattr(self.layer, "trainable"):
             return []
         whole = introspection.is_library_layer(self.layer)
@@ -73,11 +81,11 @@ class CallSummary:
 
 class Trace(NamedTuple):
     model: KerasModel
-    calls: list[CallSummary]  # in the order in which they ended
-    bad_gradients: set[int]  # the ids of the weights whose gradient is not finite
+    calls: list[CallSummary]  # The calls are in the order in which they ended.
+    bad_gradients: set[int]  # These are the ids of the weights whose gradient is not finite.
     terms: list[str]
     failed: bool
-    passed: int  # how many checks came before the first that failed
+    passed: int  # So many checks came before the first that failed.
 
 
 def _bad(tensors: Iterable[Rows]) -> bool:
@@ -85,20 +93,23 @@ def _bad(tensors: Iterable[Rows]) -> bool:
 
 
 def weight_of_evidence(trace: Trace) -> tuple[int, ...]:
-    """Replicas share their gradients, so most of them see only the NaN of another."""
+    """Return a key that is greatest for the replica whose trace best shows the cause.
+
+    Replicas share their gradients, so most of them see only the NaN of another.
+    """
     forward = any(_bad(call.outputs) for call in trace.calls)
     backward = any(_bad(call.output_gradients + call.input_gradients) for call in trace.calls)
     return trace.failed, -trace.passed, forward, backward
 
 
-def _birth(
+def _first_bad_call(
     calls: list[CallSummary],
     takes_bad: Callable[[CallSummary], bool],
     gives_bad: Callable[[CallSummary], bool],
 ) -> CallSummary | None:
-    """The first call that gave bad values, passing over those that a later call has mended.
+    """Return the first call that gave NaN or inf which no later call made finite again.
 
-    A mask's -inf, which a softmax turns into 0, is such a one.
+    For example, a mask's -inf is passed over, since a softmax turns it into 0.
     """
     alive: list[CallSummary] = []
     mended: list[CallSummary] = []
@@ -109,13 +120,13 @@ def _birth(
             alive, mended = [x for x in alive if x not in gone], mended + gone
         elif not takes_bad(call):
             alive += [] if inner else [call]
-        elif not alive:  # it has gone on along another branch, or was made between the layers
+        elif not alive:  # The value has come along another branch, or was made between the layers.
             alive.append(mended.pop() if mended else call)
     return alive[0] if alive else None
 
 
 def in_forward_pass(trace: Trace) -> str:
-    call = _birth(trace.calls, lambda x: _bad(x.inputs), lambda x: _bad(x.outputs))
+    call = _first_bad_call(trace.calls, lambda x: _bad(x.inputs), lambda x: _bad(x.outputs))
     if call is None:
         return _in_the_loss(trace)
     if _bad(call.inputs):
@@ -144,7 +155,7 @@ def in_forward_pass(trace: Trace) -> str:
     return f"{text} {_advice(trace, call, row, value, inputs, output)}"
 
 
-def _is_softmax(part: Any) -> bool:
+def _is_softmax(part: KerasLayer) -> bool:
     activation = getattr(part, "activation", None)
     return isinstance(part, keras.layers.Softmax) or activation is keras.activations.softmax
 
@@ -207,8 +218,9 @@ def in_backward_pass(trace: Trace, faulty_term: Callable[[], str | None]) -> str
 
     calls = sorted(trace.calls, key=lambda x: -x.order)
     hooked = [x for x in calls if x.input_gradients or gives_bad(x)]
-    call = _birth(hooked, lambda x: _bad(x.output_gradients), gives_bad)
-    if call is not None and _bad(call.inputs):  # as an inf is, which a tanh has made 1
+    call = _first_bad_call(hooked, lambda x: _bad(x.output_gradients), gives_bad)
+    if call is not None and _bad(call.inputs):
+        # The forward pass may hide an inf, as when a tanh makes it 1.
         before = trace._replace(
             calls=[x for x in trace.calls if x.order < call.order and not call.is_inside(x)]
         )
@@ -238,7 +250,8 @@ def in_backward_pass(trace: Trace, faulty_term: Callable[[], str | None]) -> str
     if not _bad(call.input_gradients) and _has_regulariser(call) and faulty_term() == PENALTIES:
         return f"The gradient is lost in a regulariser of {call}. At 0, {_AT_ZERO}"
     text = f"The gradient is lost in {call}"
-    if not call.output_gradients and not after:  # the loss has gone round its softmax or sigmoid
+    if not call.output_gradients and not after:
+        # The loss has bypassed the layer's softmax or sigmoid.
         text += f", or in {faulty_term() or 'the loss'} right after it"
     if not _bad(call.input_gradients) and _has_regulariser(call):
         text += ", or in its regulariser"
@@ -248,7 +261,8 @@ def in_backward_pass(trace: Trace, faulty_term: Callable[[], str | None]) -> str
         inputs = _in_row(inputs, row, next(x for x in call.input_gradients if x.bad.any()))
         text += f", in row {row} of the batch"
     elif zero := next((x for x in call.outputs if x.has_zero.any()), None):
-        row = int(zero.has_zero.argmax())  # its input has no gradient that could tell
+        # The layer's input has no gradient that could show the row.
+        row = int(zero.has_zero.argmax())
         inputs = _in_row(inputs, row, zero)
         text += f", whose output holds 0 in row {row} of the batch"
     zeros = any(x.has_zero.any() for x in (*inputs, *call.outputs))
@@ -263,7 +277,7 @@ def _has_regulariser(call: CallSummary) -> bool:
 
 
 def _divergence(trace: Trace, values: Iterable[Rows] = ()) -> str | None:
-    """Advice for numbers that have simply grown too large, if they have."""
+    """Return advice for weights or inputs that have grown too large, or None if none have."""
     sizes = [(_size(w), internals.variable_name(w)) for w in trace.model.trainable_weights]
     size, name = max(sizes, default=(0.0, ""))
     if size > _HUGE:
@@ -279,7 +293,7 @@ def _divergence(trace: Trace, values: Iterable[Rows] = ()) -> str | None:
     return None
 
 
-def _size(weight: Any) -> float:
+def _size(weight: KerasVariable) -> float:
     values = np.abs(weight.numpy().astype("float64"))
     return float(values[np.isfinite(values)].max(initial=0))
 

@@ -1,4 +1,4 @@
-"""Finds where a NaN was born, by running the failed step once more with every layer watched.
+"""This module finds where a NaN began, by running the failed step again and recording each layer.
 
 The model is as it was before that step, and so are its seeds, so the same happens again. A healthy
 run pays nothing for this.
@@ -96,7 +96,7 @@ def _replay(
 
 
 class _NanTracer:
-    """Sums up, row by row, what each layer takes and gives, and the gradients of both."""
+    """This summarises, row by row, each layer's inputs and outputs, and the gradients of both."""
 
     def __init__(self, step: Step, only_term: str | None) -> None:
         self.step, self.only_term = step, only_term
@@ -130,14 +130,14 @@ class _NanTracer:
             if _is_tensor(mask, "bool") and len(mask.shape) > 1:
                 self._note(summary.masks, ops.cast(ops.any(mask, -1), "float32"))
         arguments = call.args, call.kwargs
-        call.args, call.kwargs = self._watched(arguments, summary.inputs, summary.input_gradients)
+        call.args, call.kwargs = self._recorded(arguments, summary.inputs, summary.input_gradients)
         outputs = call.run()
         summary.checks = len(self.step.log.checks)
         summary.in_float16 = any(
             _is_tensor(y, "float") and dtype_of(y) == "float16" for y in tree.flatten(outputs)
         )
         self.calls.append(summary)
-        return self._watched(outputs, summary.outputs, summary.output_gradients)
+        return self._recorded(outputs, summary.outputs, summary.output_gradients)
 
     def _add(self, x: Tensor) -> int:
         self.tensors.append(native.primal(ops.stop_gradient(x)))
@@ -147,7 +147,7 @@ class _NanTracer:
         if faults.can_report(x):  # Otherwise it is inside a loop, which it cannot leave.
             notes.append(self._add(_summary(x)))
 
-    def _watched(self, structure: Any, values: list[Any], gradients: list[Any]) -> Any:
+    def _recorded(self, structure: Any, values: list[Any], gradients: list[Any]) -> Any:
         """Note the float tensors in `structure`, and put a hook on the gradient of each."""
         on_gradient = context.bound(functools.partial(self._note, gradients))
 
@@ -187,7 +187,7 @@ class _NanTracer:
 
 
 def _paths(owner: KerasLayer, prefix: str) -> Iterator[tuple[int, tuple[KerasLayer, str]]]:
-    """The layers that the user put together, and the bare operations of functional models."""
+    """Yield the id, the object and the path of each of the user's layers and bare operations."""
     for part in internals.graph_operations(owner) or introspection.sublayers(
         owner, recursive=False
     ):
@@ -201,7 +201,10 @@ def _is_tensor(x: Any, kind: str) -> bool:
 
 
 def _is_probability(x: Tensor) -> bool:
-    """A softmax or sigmoid must stay as it is, since a loss goes round it for its logits."""
+    """Return whether `x` comes from a softmax or a sigmoid.
+
+    Such a tensor gets no gradient hook, which would hide its logits from the loss.
+    """
     node = native.node_of(x)
     while node is not None and node.op in MOVES and node.inputs():
         node = node.inputs()[0]
@@ -211,7 +214,7 @@ def _is_probability(x: Tensor) -> bool:
 
 
 def _summary(x: Tensor) -> Tensor:
-    """The fields of `Rows`, stacked."""
+    """Return the fields of `Rows` for this tensor, stacked on a first axis."""
     x = ops.stop_gradient(to_float(x))
     x = ops.reshape(x, (ops.shape(x)[0], -1) if len(x.shape) else (1, 1))
     nan = ops.isnan(x)

@@ -1,23 +1,23 @@
-"""A dict of optimizers, as the one optimizer that Keras carries from step to step, and saves."""
+"""Keras carries and saves only one optimizer, so this module makes one of a dict of them."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import KerasOptimizer, internals, keras
+from safelayers.frameworks import KerasOptimizer, KerasVariable, internals, keras
 
 
 # Saved files hold this name, so it stays whatever the class is called.
 @keras.saving.register_keras_serializable(package="safelayers", name="Several")
 class OptimizerDict(keras.optimizers.Optimizer):
-    """`model.optimizer` after `compile({...})`. It is read like that dict."""
+    """This is `model.optimizer` after `compile({...})`. It is read like that dict."""
 
-    def __init__(self, members: dict[str, Any]) -> None:
+    def __init__(self, members: dict[str, KerasOptimizer]) -> None:
         super().__init__(name="optimizers", **internals.optimizer_arguments)
         self.members = dict(members)
-        self.built = True  # each member is built once `minimize` has said for which weights
+        self.built = True  # Each member is built once `minimize` has named its weights.
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> KerasOptimizer:
         return self.members[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -26,28 +26,28 @@ class OptimizerDict(keras.optimizers.Optimizer):
     def keys(self) -> list[str]:
         return list(self.members)
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[KerasOptimizer]:
         return list(self.members.values())
 
-    def items(self) -> list[tuple[str, Any]]:
+    def items(self) -> list[tuple[str, KerasOptimizer]]:
         return list(self.members.items())
 
     @property
     def optimizers(self) -> list[KerasOptimizer]:
-        """Keras's callbacks look here for several optimizers, as in its own `MultiOptimizer`."""
+        """Return the members, for Keras's callbacks, which look here as in a `MultiOptimizer`."""
         return [getattr(member, "inner_optimizer", member) for member in self.values()]
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[KerasVariable]:
         return [v for key in sorted(self.members) for v in internals.optimizer_state(self[key])]
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> KerasVariable:
         return self.values()[0].iterations
 
     @property
     def learning_rate(self) -> Any:
-        """The first optimizer's, for callbacks that only log it."""
+        """Return the first optimizer's learning rate, for callbacks that only log it."""
         return self.values()[0].learning_rate
 
     @learning_rate.setter
@@ -58,14 +58,14 @@ class OptimizerDict(keras.optimizers.Optimizer):
             f".learning_rate = {rate}"
         )
 
-    def build(self, variables: Any) -> None:
+    def build(self, variables: list[KerasVariable]) -> None:
         pass
 
-    def finalize_variable_values(self, variables: Any) -> None:
-        """Each member is finalised on its own weights, by the model."""
+    def finalize_variable_values(self, variables: list[KerasVariable]) -> None:
+        """Do nothing, since the model finalises each member on its own weights."""
 
-    def _unsaved(self) -> list[Any]:
-        """The members are saved under their keys, but tf_keras leaves out their loss scales."""
+    def _unsaved(self) -> list[KerasVariable]:
+        """Return the variables that the members do not save, which are tf_keras's loss scales."""
         saved = {id(v) for x in self.values() if isinstance(x.variables, list) for v in x.variables}
         return [v for v in self.variables if id(v) not in saved]
 

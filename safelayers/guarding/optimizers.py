@@ -1,4 +1,4 @@
-"""What can be known of an optimizer's update before it is made, and how it is made void."""
+"""These functions tell whether an optimizer's update will be finite, and skip one that is not."""
 
 import contextlib
 import inspect
@@ -52,24 +52,24 @@ def scales_loss(model: KerasModel) -> bool:
     return any(isinstance(x, keras.mixed_precision.LossScaleOptimizer) for x in compiled)
 
 
-def inner(optimizer: Any) -> Any:
+def inner(optimizer: KerasOptimizer) -> KerasOptimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def dense_values(gradient: Any) -> Tensor | None:
-    """The numbers in a gradient, which for an embedding may be only some rows."""
+    """Return the numbers in a gradient, which for an embedding may be only some rows."""
     return gradient.values if type(gradient).__name__ == "IndexedSlices" else gradient
 
 
-def _stock_name(optimizer: Any) -> str | None:
+def _stock_name(optimizer: KerasOptimizer) -> str | None:
     stock = isinstance(optimizer, keras.optimizers.Optimizer) and introspection.is_built_in(
         optimizer
     )
     return type(optimizer).__name__ if stock else None
 
 
-def is_plain_sgd(optimizer: Any) -> bool:
-    """Whether a weight with no gradient stays as it is."""
+def is_plain_sgd(optimizer: KerasOptimizer) -> bool:
+    """Return whether this is SGD that leaves a weight as it is where its gradient is 0."""
     options = "momentum", "weight_decay", "use_ema", "gradient_accumulation_steps"
     return _stock_name(optimizer) == "SGD" and not any(getattr(optimizer, x, None) for x in options)
 
@@ -90,10 +90,11 @@ def is_provably_finite(optimizer: KerasOptimizer, variables: Sequence[KerasVaria
     )
 
 
-def overflow_factor(optimizer: Any, rate: Tensor) -> Tensor:
-    """A foreseeable update overflows just if the square of a gradient times this does.
+def overflow_factor(optimizer: KerasOptimizer, rate: Tensor) -> Tensor:
+    """Return a factor such that the update overflows just if `(factor * gradient)^2` does.
 
-    Knowing that spares working out the update twice: once to check it, and once to make it.
+    This holds where `is_provably_finite` does. It spares working out the update twice: once to
+    check it, and once to make it.
     """
     if optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm:
         return 0.0
@@ -102,8 +103,13 @@ def overflow_factor(optimizer: Any, rate: Tensor) -> Tensor:
     return ops.where(ops.isfinite(rate), rate, 0.0) * 2.0**-63
 
 
-def largest_terms(optimizer: Any, gradients: Tensors, screened: Tensor, rate: Tensor) -> Tensor:
-    """For each gradient, `screened` by that factor, a number that is finite if its update is."""
+def largest_terms(
+    optimizer: KerasOptimizer, gradients: Tensors, screened: Tensor, rate: Tensor
+) -> Tensor:
+    """Return a number for each gradient that is finite if its update is.
+
+    `screened` is what `screen` gives for the gradients and `overflow_factor`.
+    """
     if optimizer.global_clipnorm and not optimizer.clipnorm:
         screened = ops.cumsum(ops.stack([ops.sum(ops.square(x)) for x in gradients]))
     return screened + rate * rate
@@ -125,7 +131,7 @@ def skip_update_if(stop: Tensor, optimizer: KerasOptimizer) -> Iterator[list[Ker
     def skippable(
         write: Callable[..., None], combine: Callable[..., Tensor]
     ) -> Callable[..., None]:
-        def assign(variable: Any, value: Any) -> None:
+        def assign(variable: KerasVariable, value: Any) -> None:
             if id(variable) in slots and dense_values(value) is value:
                 skipped.add(id(variable))
                 old = native.read(variable)
@@ -136,7 +142,8 @@ def skip_update_if(stop: Tensor, optimizer: KerasOptimizer) -> Iterator[list[Ker
 
         return assign
 
-    names = filter(lambda name: hasattr(optimizer, name), _WRITES)  # tf_keras's write directly
+    # tf_keras's optimizers lack these methods, and write directly.
+    names = filter(lambda name: hasattr(optimizer, name), _WRITES)
     with patch_attributes(
         optimizer, **{x: skippable(getattr(optimizer, x), _WRITES[x]) for x in names}
     ):
@@ -144,8 +151,8 @@ def skip_update_if(stop: Tensor, optimizer: KerasOptimizer) -> Iterator[list[Ker
     result += [slots[key] for key in skipped - plain]
 
 
-def learning_rate(optimizer: Any) -> Tensor | None:
-    """The learning rate of the next update. None unless the optimizer has one such number."""
+def learning_rate(optimizer: KerasOptimizer) -> Tensor | None:
+    """Return the learning rate of the next update, or None unless it is one number."""
     try:
         given = ops.convert_to_tensor(internals.learning_rate(inner(optimizer)))
     except AttributeError:
@@ -153,12 +160,12 @@ def learning_rate(optimizer: Any) -> Tensor | None:
     return None if len(given.shape) else native.snapshot(ops.cast(given, "float32"))
 
 
-def rate_variable(optimizer: Any) -> Any:
-    """The variable that holds the learning rate, or None under a schedule."""
+def rate_variable(optimizer: KerasOptimizer) -> Any:
+    """Return the variable that holds the learning rate, or None under a schedule."""
     holder = internals.rate_holder(inner(optimizer))
     return holder if native.is_variable(holder) else None
 
 
-def default_rate(optimizer: Any) -> float:
+def default_rate(optimizer: KerasOptimizer) -> float:
     rate = inspect.signature(type(inner(optimizer)).__init__).parameters.get("learning_rate")
     return rate.default if rate is not None and isinstance(rate.default, float) else 1e-3

@@ -1,4 +1,4 @@
-"""Running a model, or reading a data source, and then putting everything back.
+"""A snapshot lets us run a model, or read a data source, and then put everything back.
 
 Not only values are put back but attributes too, so what was unbuilt or untraced is so again.
 """
@@ -15,37 +15,45 @@ from typing import Any
 import keras as keras3
 import numpy as np
 
-from safelayers.frameworks import KerasModel, check_support, native, ops, random_state
+from safelayers.frameworks import (
+    KerasModel,
+    KerasVariable,
+    check_support,
+    native,
+    ops,
+    random_state,
+)
 
 Undo = Callable[[], Any]
 
-_MAX_ITEMS = 100_000  # a longer container holds data, not objects with state
+_MAX_ITEMS = 100_000  # A longer container holds data, not objects with state.
 
 
 def _is(x: Any, module: str, name: str) -> bool:
-    """Whether `x` is of this class of a library that need not be installed. It reads nothing."""
+    """Return whether `x` is of this class, without importing its library or reading `x`."""
     return issubclass(type(x), getattr(sys.modules.get(module), name, ()))
 
 
-def read(variable: Any) -> np.ndarray:
+def read(variable: KerasVariable) -> np.ndarray:
     return np.array(variable.numpy())
 
 
 class Values:
-    """One copy of each variable, as it was when it was first kept."""
+    """This holds one copy of each variable, as it was when it was first kept."""
 
     def __init__(self) -> None:
-        self._saved: dict[int, tuple[Any, np.ndarray]] = {}
+        self._saved: dict[int, tuple[KerasVariable, np.ndarray]] = {}
 
-    def of(self, variable: Any) -> np.ndarray:
+    def of(self, variable: KerasVariable) -> np.ndarray:
         if id(variable) not in self._saved:
             value = read(variable)
-            if value.dtype == "float32" and not value.any():  # as a new optimizer's slots are
+            if value.dtype == "float32" and not value.any():
+                # Zeros, as in a new optimizer's slots, need no memory.
                 value = np.broadcast_to(np.zeros((), value.dtype), value.shape)
             self._saved[id(variable)] = variable, value
         return self._saved[id(variable)][1]
 
-    def keep(self, variables: Iterable[Any]) -> Undo:
+    def keep(self, variables: Iterable[KerasVariable]) -> Undo:
         saved = [(variable, self.of(variable)) for variable in variables]
 
         def undo() -> None:
@@ -63,7 +71,7 @@ def _to_assign(value: np.ndarray) -> Any:
 
 
 def keep_generator(x: Any) -> Undo | None:
-    """For a random generator of any library."""
+    """Return a function that restores a random generator's state, or None for any other object."""
     if issubclass(type(x), np.random.Generator):
         state = x.bit_generator.state
         return lambda: setattr(x.bit_generator, "state", state)
@@ -77,7 +85,10 @@ def keep_generator(x: Any) -> Undo | None:
 
 
 def _keep_items(x: Any, kind: Any) -> Undo:
-    """For a list, dict or set. It goes round the methods of Keras's tracked subclasses."""
+    """Return a function that restores the items of a list, dict or set.
+
+    It bypasses the methods of Keras's tracked subclasses.
+    """
     saved = list(kind.items(x)) if kind is dict else list(kind.__iter__(x))
     if _is(x, "collections", "OrderedDict"):
         kind = type(x)
@@ -90,7 +101,7 @@ def _keep_items(x: Any, kind: Any) -> Undo:
 
 
 def _keep_torch_tensor(x: Any) -> Undo:
-    if _is(x, "torch.nn", "Parameter"):  # its Keras variable has the value
+    if _is(x, "torch.nn", "Parameter"):  # Its value is restored through its Keras variable.
         gradient = x.grad
         x.grad = None
         return lambda: setattr(x, "grad", gradient)
@@ -128,7 +139,10 @@ def _keep(roots: list[Any], values: Values, tensors: bool) -> list[Undo]:
 
 
 def _has_state(cls: type) -> bool:
-    """Other objects may be shared with threads or files, and are left alone."""
+    """Return whether the attributes of this class's instances are to be restored.
+
+    Other objects may be shared with threads or files, and are left alone.
+    """
     return issubclass(cls, threading.local | types.SimpleNamespace) or any(
         base.__module__.startswith(check_support.STATEFUL_MODULES) for base in cls.__mro__
     )
@@ -178,8 +192,8 @@ def global_generators_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stateless(variables: Iterable[Any], mapping: Any = None) -> Iterator[None]:
-    """A `StatelessScope`. That has no hold on tf_keras's `variables`, so those are put back."""
+def stateless(variables: Iterable[KerasVariable], mapping: Any = None) -> Iterator[None]:
+    """Open a `StatelessScope`, and restore tf_keras's variables, which that does not protect."""
     undo = Values().keep(v for v in variables if not isinstance(v, keras3.Variable))
     with _undone([undo]), keras3.StatelessScope(mapping, collect_losses=True):
         yield

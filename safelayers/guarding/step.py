@@ -1,4 +1,4 @@
-"""The state of one guarded step of training, testing or prediction."""
+"""This module holds the state of one guarded step of training, testing or prediction."""
 
 import dataclasses
 import enum
@@ -20,7 +20,7 @@ class Task(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One run of `train_step`, `test_step` or `predict_step`. Under XLA that is one trace."""
+    """This is one run of `train_step`, `test_step` or `predict_step`. Under XLA it is one trace."""
 
     model: KerasModel
     task: Task

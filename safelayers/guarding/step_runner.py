@@ -1,4 +1,4 @@
-"""Runs a guarded step. Each backend has a subclass, which adds its way to keep a fault."""
+"""A runner runs a guarded step. Each backend has a subclass, which adds its way to keep a fault."""
 
 import abc
 import contextlib
@@ -50,7 +50,7 @@ class StepFailed(Exception):
 
 
 class StepRunner(abc.ABC):
-    """One model's runner. This base runs a step eagerly, so that a fault raises at once."""
+    """Each model has one runner. This base runs a step eagerly, so that a fault raises at once."""
 
     def __init__(self, model: KerasModel) -> None:
         self.model, self.sites = model, CheckSites()

@@ -1,4 +1,4 @@
-"""TensorFlow's guarded step.
+"""This module runs a guarded step on TensorFlow.
 
 A graph for training or testing writes its fault record to a variable, so that a fault stops the
 later steps too. A graph for prediction returns its record, so that many threads can share it.
@@ -26,7 +26,7 @@ class _Prediction(NamedTuple):
 
 
 class _RecordVariable:
-    """The variable that a graph has captured. It holds the record of one call at a time."""
+    """A graph captures this variable, which holds the fault record of one call at a time."""
 
     def __init__(self, model: KerasModel, size: int) -> None:
         self._strategy = model.distribute_strategy

@@ -1,4 +1,4 @@
-"""torch's guarded step. One flag stays on the device, and the host keeps each step's checks."""
+"""In a guarded step on torch, one flag stays on the device, and the host keeps the checks."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Watches what a step writes: it checks each optimizer's update, and backs up each variable.
+"""This module checks each optimizer's update in a step, and backs up each variable that it writes.
 
 Nothing lists where a user's optimizers and variables may live. While a step runs, the methods by
 which any of them changes are wrapped on their classes, for the step's thread alone.

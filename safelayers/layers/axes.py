@@ -1,4 +1,4 @@
-"""What a reshape does to the axes of one sample, worked out from the sizes alone."""
+"""These functions work out what a reshape does to the axes of one sample, from the sizes alone."""
 
 import itertools
 import math
@@ -18,10 +18,10 @@ def solve(source: Sequence[int | None], target: Sizes) -> tuple[Sizes, Sizes] | 
     wanted = math.prod(size for size in target if size != -1)
     if -1 in target:
         first = _PRIMES[0] * (wanted // math.gcd(known, wanted))
-        stand_ins = itertools.chain([first], itertools.cycle(_PRIMES[1:]))
+        placeholders = itertools.chain([first], itertools.cycle(_PRIMES[1:]))
     else:
-        stand_ins = itertools.chain([wanted // max(known, 1)], itertools.repeat(1))
-    before = tuple(next(stand_ins) if size is None else size for size in source)
+        placeholders = itertools.chain([wanted // max(known, 1)], itertools.repeat(1))
+    before = tuple(next(placeholders) if size is None else size for size in source)
     after = tuple(math.prod(before) // wanted if size == -1 else size for size in target)
     return (before, after) if math.prod(before) == math.prod(after) else None
 
@@ -41,7 +41,7 @@ def merges_and_splits(before: Sizes, after: Sizes) -> bool:
 
 
 def permutation(before: Sizes, after: Sizes) -> Sizes | None:
-    """Return the `Permute` pattern that the reshape seems to stand in for, if there is one."""
+    """Return the `Permute` pattern that the reshape was probably meant to be, if there is one."""
     if merges_and_splits(before, after) or len(before) > _MAX_AXES_TO_PERMUTE:
         return None
     orders = [

@@ -1,4 +1,4 @@
-"""Carrying a mask through the layers that drop it."""
+"""`KeepMask` carries a mask through the layers that drop it."""
 
 import math
 import warnings
@@ -33,7 +33,7 @@ _MAXIMA = _layer_classes("MaxPooling{}D", "GlobalMaxPooling{}D")
 
 
 class _MaskAdapter:
-    """The way in which a kind of layer runs under a `(B, T)` mask.
+    """An adapter runs one kind of layer under a `(B, T)` mask.
 
     This base passes the mask to the layer.
     """
@@ -101,7 +101,7 @@ class _Global(_MaskAdapter):
 
 
 class _Window(_MaskAdapter):
-    """Runs convolution or pooling, with each row placed so that padding moves no window."""
+    """This runs convolution or pooling, with each row placed so that padding moves no window."""
 
     def __init__(self, layer: KerasLayer) -> None:
         super().__init__(layer)
@@ -156,7 +156,7 @@ class _Average(_Window):
     def windows(self, x: Tensor, real: Tensor, **arguments: Any) -> Tensor:
         if self.layer.padding != "same":
             return super().windows(x, real, **arguments)
-        # Empty windows at both ends, since on torch an older Keras repeats the edge.
+        # Add empty windows at both ends, since on torch an older Keras repeats the edge.
         spare = -(-self.span // self.stride)
         margins = [(0, 0), (spare * self.stride,) * 2] + [(0, 0)] * (len(x.shape) - 2)
         y = self.layer(ops.pad(sequences.fill(x, real), margins), **arguments)

@@ -1,4 +1,7 @@
-"""Masks while a Keras 3 functional model is drawn. (tf_keras just runs `call` on stand-ins.)"""
+"""These layers give masks to symbolic tensors while a Keras 3 functional model is built.
+
+tf_keras needs none of this, since it runs `call` on placeholders.
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ def placeholder(shape: tuple[Any, ...], dtype: str) -> Tensor:
 
 @register
 class MaskOf(Layer):
-    """The mask of its input, as a node of the graph."""
+    """This layer returns the mask of its input, which makes that mask a node of the graph."""
 
     def __init__(self, rank: int, **kwargs: Any) -> None:
         super().__init__(autocast=False, **kwargs)
@@ -40,7 +43,7 @@ class MaskOf(Layer):
 
 
 class MaskingLayer(Layer):
-    """A layer that gives a bare `placeholder` as the mask of a symbolic output.
+    """This base is for layers that give a bare `placeholder` as the mask of a symbolic output.
 
     Keras 3.12 wires that mask into the graph as an argument of the next layer, and so may a user.
     It is therefore replaced by a node that reads the real mask when the model runs.

@@ -1,4 +1,4 @@
-"""The layer form of `reshape`."""
+"""`SafeReshape` is the layer form of `reshape`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +54,7 @@ class SafeReshape(MaskingLayer):
         return {**super().get_config(), **own}
 
     def _reshaping(self, shape: Shape) -> Reshaping:
-        # Judged by the sizes that the model declares, so that no batch is refused by coincidence.
+        # The declared sizes decide, so that no batch is refused by coincidence.
         declared = tuple(None if i in {0, *self._open_axes} else n for i, n in enumerate(shape))
         if axes.solve(shape[1:], self.target_shape) is None:
             declared = shape  # The error shows the real sizes.

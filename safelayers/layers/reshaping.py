@@ -1,4 +1,4 @@
-"""What a reshape of each sample does to its sizes and its mask, and which ones are refused."""
+"""This module works out a reshape's sizes and mask, and refuses the reshapes that are mistakes."""
 
 import math
 from typing import Any
@@ -30,7 +30,7 @@ def read_target(shape: Any) -> tuple[Any, ...]:
 
 
 class Reshaping:
-    """A reshape that has been checked against the sizes that are known."""
+    """This is a reshape that has been checked against the sizes that are known."""
 
     def __init__(self, shape: Shape, target: tuple[Any, ...], check_axes: bool) -> None:
         self.shape, self.target = shape, target

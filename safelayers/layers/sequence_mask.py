@@ -1,4 +1,4 @@
-"""A mask from lengths."""
+"""`SequenceMask` makes a mask from lengths."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ class SequenceMask(MaskingLayer):
         return x
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> None:
-        """The mask needs the lengths, so `call` attaches it."""
+        """Return None, since the mask needs the lengths, and so `call` attaches it."""
         return None
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Reshapes that leave the batch axis alone, and labels that line up with their predictions."""
+"""These functions reshape without touching the batch axis, and line labels up with predictions."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -112,7 +112,7 @@ class AutoAUC(ClassMetric):
         part = slice(None) if only is None else slice(only, only + 1)
         return odds[..., part], truth[..., part]
 
-    def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
+    def batch_totals(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         odds, truth = self._columns(reading, classes)
         if reading.task == "multilabel" and self.class_id is not None:
             part = slice(self.class_id, self.class_id + 1)
@@ -146,7 +146,7 @@ class AutoAUC(ClassMetric):
         spreads = ops.relu(share(totals[2], totals[0]) - means * means)
         lead, spread = means[1] - means[0], spreads[0] + spreads[1]
         tied = spread + lead * lead < _TIED
-        # The share of a bin's negatives that lie ahead of its average positive.
+        # This is the share of a bin's negatives that lie ahead of its average positive.
         ahead = ops.clip(0.5 + 0.4 * lead * ops.rsqrt(spread + _TIED), 0.0, 1.0)
         ahead = ops.where(tied, 0.5 if self.curve == "ROC" else 1.0, ahead)
         false = _before(no) + ahead * no

@@ -1,4 +1,4 @@
-"""Precision, recall, F1 and IoU: each a line of arithmetic on the same three counts."""
+"""Precision, recall, F1 and IoU are each a line of arithmetic on the same three counts."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _FEW_CLASSES = 64
 
 
 class Confusion(ClassMetric):
-    """True positives, false positives and false negatives for each class."""
+    """This base counts the true positives, false positives and false negatives of each class."""
 
     default_name: str
 
@@ -44,17 +44,17 @@ class Confusion(ClassMetric):
 
     @staticmethod
     def fraction(tp: Tensor, fp: Tensor, fn: Tensor) -> tuple[Tensor, Tensor]:
-        """The score's numerator and denominator."""
+        """Return the score's numerator and denominator."""
         raise NotImplementedError
 
-    def _cut(self) -> float:
-        """The threshold as a logit, and a hair more: a probability equal to it is a no."""
+    def _logit_threshold(self) -> float:
+        """Return the threshold as a logit, raised a little so that a tie counts as negative."""
         p = float(np.float32(self.threshold))
         logit = math.log(p / (1 - p))
         return logit and logit + 4e-7 * (1 + abs(logit))
 
-    def _said(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
-        """The predicted class of each position, and whether its output is NaN."""
+    def _predicted(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
+        """Return the predicted class of each position, and whether its output is NaN."""
         logits = reading.logits
         if reading.has_classes and self.threshold == 0.5:
             return native.likeliest(logits)
@@ -64,39 +64,42 @@ class Confusion(ClassMetric):
                 "other the likeliest is predicted. Remove threshold."
             )
         odds = logits[..., 1] - logits[..., 0] if reading.has_classes else logits
-        return ops.cast(odds > self._cut(), "int32"), ops.isnan(odds)
+        return ops.cast(odds > self._logit_threshold(), "int32"), ops.isnan(odds)
 
-    def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
-        """Within a guarded step, the metrics that share a reading share its counts too."""
+    def batch_totals(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
+        """Return the batch's counts. In a guarded step, metrics that share a reading share them."""
         step = context.current().step
         if step is None or not faults.can_report(reading.scored):
             return self._counts(reading, classes)
         known, key = step.shared, ("counts", id(reading.scored), self.threshold)
         if key not in known:
-            known[key] = self._counts(reading, classes), reading  # which keeps its id in use
+            # The reading is kept so that its id is not reused.
+            known[key] = self._counts(reading, classes), reading
         return known[key][0]
 
     def _counts(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
-        (said, unreadable), truth = self._said(reading, classes), true_classes(reading)
+        (predicted, unreadable), truth = self._predicted(reading, classes), true_classes(reading)
         if reading.task == "multilabel":
-            cells = (truth * 2 + said) * classes + ops.arange(classes, dtype="int32")
+            cells = (truth * 2 + predicted) * classes + ops.arange(classes, dtype="int32")
             table = ops.reshape(sums(cells, 4 * classes, reading, None)[0], (4, classes))
             tp, fp, fn = table[3], table[1], table[2]
         elif classes <= _FEW_CLASSES:
-            (cells,) = sums(truth * classes + said, classes**2, reading, None)
+            (cells,) = sums(truth * classes + predicted, classes**2, reading, None)
             matrix = ops.reshape(cells, (classes, classes))
             right = matrix * ops.eye(classes, dtype="float32")
             tp, fp, fn = ops.sum(right, 0), ops.sum(matrix - right, 0), ops.sum(matrix - right, 1)
         else:
-            wrong = ops.cast(ops.not_equal(truth, said), "int32") * classes
-            by_truth, by_said = (sums(x + wrong, 2 * classes, reading, None) for x in (truth, said))
-            tp, fp, fn = by_truth[0][:classes], by_said[0][classes:], by_truth[0][classes:]
+            wrong = ops.cast(ops.not_equal(truth, predicted), "int32") * classes
+            by_truth, by_predicted = (
+                sums(x + wrong, 2 * classes, reading, None) for x in (truth, predicted)
+            )
+            tp, fp, fn = by_truth[0][:classes], by_predicted[0][classes:], by_truth[0][classes:]
         return ops.stack([tp, fp, fn]), unreadable
 
     def scores(self, totals: Tensor, pooled: bool) -> tuple[Tensor, Tensor, Tensor]:
         totals = ops.sum(totals, 1, keepdims=True) if pooled else totals
         tp, fp, fn = totals[0], totals[1], totals[2]
-        # As in scikit-learn: every label, but only the classes that occur or are predicted.
+        # As in scikit-learn, every label counts, but a class only if it occurs or is predicted.
         defined = ops.ones_like(tp, "bool") if self.multilabel else ~ops.equal(tp + fp + fn, 0.0)
         return share(*self.fraction(tp, fp, fn)), tp + fn, defined
 

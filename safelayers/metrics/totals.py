@@ -1,4 +1,4 @@
-"""Running totals for each class, whose number the first batch tells."""
+"""These metrics keep running totals for each class, and learn the classes from the first batch."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ AVERAGES = ("auto", "macro", "micro", "weighted", None)
 def sums(
     places: Tensor, size: int, reading: LabeledLogits, *factors: Tensor | None
 ) -> list[Tensor]:
-    """For each factor: the sum, at each place, of the scored positions' weights times it.
+    """Return, for each factor, the sum at each place of the scored positions' weights times it.
 
     `places` and the factors are int32. They may have one more axis than the positions.
     """
@@ -51,7 +51,7 @@ def sums(
 
 
 def share(part: Tensor, whole: Tensor) -> Tensor:
-    """`part / whole`, where 0 / 0 is 0."""
+    """Return `part / whole`, where 0 / 0 is 0."""
     return part / ops.where(ops.equal(whole, 0.0), 1.0, whole)
 
 
@@ -78,12 +78,15 @@ class ClassMetric(HigherIsBetter, Metric):
     def error(self, message: str) -> SafeLayersError:
         return SafeLayersError(f"{self.owner} {message}")
 
-    def tally(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
-        """What this batch adds, and which of its positions have an output of NaN."""
+    def batch_totals(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
+        """Return what this batch adds, and which of its positions have an output of NaN."""
         raise NotImplementedError
 
     def scores(self, totals: Tensor, pooled: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """For each class, or for all `pooled`: its score, its support, and whether it has one."""
+        """Return each class's score, its support, and whether the score is defined.
+
+        With `pooled`, all classes count as one.
+        """
         raise NotImplementedError
 
     @native.uncompiled
@@ -105,7 +108,7 @@ class ClassMetric(HigherIsBetter, Metric):
                 f"got a {reading.task} output of {classes} classes, after another kind with "
                 f"{self.classes}. Make a new {self.owner}() for each output and each model."
             )
-        addend, unreadable = self.tally(reading, classes)
+        addend, unreadable = self.batch_totals(reading, classes)
         if not self.classes:
             self._make_totals(tuple(addend.shape), classes, multilabel)
         fault = faults.either(reading.fault, ops.any(unreadable & reading.scored))
@@ -126,7 +129,7 @@ class ClassMetric(HigherIsBetter, Metric):
 
     @property
     def chosen(self) -> int | None:
-        """The one class that is scored, if only one is."""
+        """Return the one class that is scored, if only one is."""
         is_yes_or_no = self.average == "auto" and self.classes == 2 and not self.multilabel
         return 1 if is_yes_or_no and self.class_id is None else self.class_id
 

@@ -1,4 +1,4 @@
-"""SafeModel, its steps, and gradients with respect to inputs."""
+"""This package holds SafeModel, its steps, and gradients with respect to inputs."""
 
 from safelayers.models.adversarial import fgsm, loss_gradient
 from safelayers.models.gradients import gradient, jacobian, laplacian

@@ -1,17 +1,17 @@
-"""The gradient of a compiled loss with respect to the inputs, and the attack built on it."""
+"""These functions give a compiled loss's gradient for the inputs, and the attack built on it."""
 
 import numbers
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, internals, ops, restore_weights_on_error, tree
+from safelayers.frameworks import KerasModel, Tensor, internals, ops, restore_weights_on_error, tree
 from safelayers.guarding import context, faults, replicas
 from safelayers.models.gradients import Linearization, as_tensors
 from safelayers.reading import outputs
 
 
 @restore_weights_on_error()
-def loss_gradient(model: Any, x: Any, y: Any) -> Any:
+def loss_gradient(model: KerasModel, x: Any, y: Any) -> Any:
     """The gradient of the batch's compiled loss with respect to `x`, shaped like `x`.
 
     `model` is any compiled Keras model. Regularisers are left out, BatchNorm uses its moving
@@ -25,7 +25,7 @@ def loss_gradient(model: Any, x: Any, y: Any) -> Any:
     return _loss_gradient("loss_gradient", model, x, y)
 
 
-def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
+def _loss_gradient(owner: str, model: KerasModel, x: Any, y: Any) -> Any:
     if not getattr(model, "loss", None):
         raise SafeLayersError(
             f"{owner} got a model with no compiled loss. Call model.compile(loss=...), or use "
@@ -55,7 +55,7 @@ def _loss_gradient(owner: str, model: Any, x: Any, y: Any) -> Any:
 
 @restore_weights_on_error()
 def fgsm(
-    model: Any, x: Any, y: Any, epsilon: float, clip: tuple[float, float] | None = None
+    model: KerasModel, x: Any, y: Any, epsilon: float, clip: tuple[float, float] | None = None
 ) -> Any:
     """`x` moved by `epsilon` along the sign of `loss_gradient`, then clipped to `(low, high)`.
 
@@ -73,8 +73,8 @@ def fgsm(
     if clip is not None and (not tree.is_nested(clip) or len(clip) != 2 or not clip[0] < clip[1]):
         raise SafeLayersError(f"fgsm got clip={clip!r}. Pass the inputs' range, such as (0, 1).")
 
-    def attack(leaf: Tensor, slope: Tensor) -> Tensor:
-        direction = ops.where(ops.isnan(slope), slope, ops.sign(slope))
+    def attack(leaf: Tensor, gradient: Tensor) -> Tensor:
+        direction = ops.where(ops.isnan(gradient), gradient, ops.sign(gradient))
         moved = leaf + ops.cast(direction, leaf.dtype) * ops.cast(epsilon, leaf.dtype)
         if clip is not None:
             moved = ops.where(ops.isnan(moved), moved, ops.clip(moved, *clip))

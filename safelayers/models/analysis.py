@@ -1,4 +1,4 @@
-"""The dry run that a SafeModel makes of each phase, once for each `compile`.
+"""A SafeModel makes a dry run of each phase, once for each `compile`.
 
 It builds layers, metrics and optimizers, and shows the heads of the outputs, the places where masks
 are lost, and the variables that the step writes to.
@@ -82,7 +82,10 @@ def analyze_phase(model: KerasModel, batch: Any, training: bool, retry: bool = F
 
 
 def _may_differ_once_built(model: KerasModel, phase: PhaseSpec) -> bool:
-    """Building calls some layers twice, and has placeholders in the place of the new weights."""
+    """Return whether a dry run that built the model must be repeated.
+
+    Building calls some layers twice, and has placeholders in the place of the new weights.
+    """
     has_unknown_head = any(head.kind is Kind.UNKNOWN for head in phase.heads.values())
     return bool(phase.lost_masks) or has_unknown_head or minimizing.may_minimize(model)
 
@@ -139,7 +142,7 @@ def step_scope(step: Step) -> Iterator[None]:
     """Surround each of a SafeModel's steps of training or testing, a hand-written one too."""
     model, spec = step.model, ModelSpec.of(step.model)
     is_eager = step.log.trace is None
-    if is_eager or _is_first_chance(model):
+    if is_eager or _must_analyze_in_trace(model):
         analyze_phase(model, step.data, step.training, retry=not is_eager)
     if not is_eager:
         batch_checks.check_batch(batch_checks.declared_inputs(model), step.data)
@@ -162,7 +165,7 @@ def step_scope(step: Step) -> Iterator[None]:
         yield
 
 
-def _is_first_chance(model: KerasModel) -> bool:
+def _must_analyze_in_trace(model: KerasModel) -> bool:
     """Return whether a traced step must begin with the dry run, which `fit` omits on TensorFlow."""
     if not native.is_tensorflow:
         return False

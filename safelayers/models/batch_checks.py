@@ -1,4 +1,4 @@
-"""Data that is not batched as the model needs it, told apart before Keras fails on it."""
+"""These checks name the cause when data is not batched as the model needs it."""
 
 import contextlib
 import re
@@ -18,7 +18,7 @@ _BATCH_IT = (
     "Batch the dataset: dataset = dataset.batch(32). Make it with from_tensor_slices, which gives "
     "one element a row; from_tensors gives a single element."
 )
-_MOST_OUTPUTS = 4  # a list of more arrays than that holds samples
+_MOST_OUTPUTS = 4  # A list of more arrays than this holds samples, not outputs.
 
 
 def _shapes(structure: Any) -> list[Any]:
@@ -77,7 +77,8 @@ def check_source(declared: Any, source: Any) -> None:
 
 def check_batch(declared: Any, batch: Any) -> None:
     """Check one batch against the inputs that the model declares, if it does."""
-    if isinstance(batch, tuple | list) and not 1 <= len(batch) <= 3:  # for a hand-written step
+    if isinstance(batch, tuple | list) and not 1 <= len(batch) <= 3:
+        # Only a hand-written step can unpack such a batch.
         return
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
     given = _shapes(x)
@@ -98,7 +99,7 @@ def check_batch(declared: Any, batch: Any) -> None:
 
 @contextlib.contextmanager
 def predicting(declared: Any, source: Any) -> Iterator[None]:
-    """Around `predict`: its rows must be the source's, in order, and must join into one array."""
+    """Surround `predict`, whose rows must keep the source's order and join into one array."""
     if is_dataset(source):
         if dataset_inspection.shuffles(source):
             raise SafeLayersError(
@@ -124,8 +125,8 @@ def predicting(declared: Any, source: Any) -> Iterator[None]:
         ) from error
 
 
-def refuse_mixing(model: Any) -> None:
-    """For a model whose compiled loss gets the labels as they come, whatever its layers do."""
+def refuse_mixing(model: KerasModel) -> None:
+    """Raise if a layer mixes images, since the compiled loss would get their labels unmixed."""
     for layer in filter(image_layers.mixes, introspection.layers_in(model)):
         name = type(layer).__name__
         raise SafeLayersError(
@@ -135,7 +136,7 @@ def refuse_mixing(model: Any) -> None:
 
 
 def explain_labels(y: Any) -> SafeLayersError | None:
-    """The likely cause of a failure on labels in a form that `fit` cannot take."""
+    """Return an error that names the cause if `fit` cannot take labels of this form, or None."""
     rows = isinstance(y, list) or (isinstance(y, np.ndarray) and y.dtype == object)
     lengths = {len(row) for row in y if isinstance(row, list | np.ndarray)} if rows else set()
     if len(lengths) > 1 and (len(y) > _MOST_OUTPUTS or isinstance(y[0], list)):
@@ -154,7 +155,7 @@ def explain_labels(y: Any) -> SafeLayersError | None:
 
 
 def explain(error: Exception, source: Any) -> SafeLayersError | None:
-    """The likely cause of a failure on a dataset to which no batching was ever applied."""
+    """Return an error that names the cause if a dataset was never batched, or None."""
     if not is_dataset(source) or not dataset_inspection.is_never_batched(source):
         return None
     if not re.search("shape|dim|rank|axis", str(error).partition("Arguments received")[0]):

@@ -1,4 +1,4 @@
-"""What a guarded loop does so that Keras's own callbacks act rightly."""
+"""A guarded loop adapts Keras's callbacks to interrupts, errors and dicts of optimizers."""
 
 import contextlib
 from collections.abc import Callable, Iterator

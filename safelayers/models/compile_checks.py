@@ -1,4 +1,4 @@
-"""Sees each compiled loss and metric get its arguments, be it from Keras's step or from the user's.
+"""These checks see the arguments of each compiled loss and metric, in Keras's step or the user's.
 
 What structure decides is worked out once for a trace, or for all the eager steps of a `compile`.
 """
@@ -12,6 +12,7 @@ from typing import Any, Self
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     KerasLayer,
+    KerasLoss,
     KerasMetric,
     KerasModel,
     Metric,
@@ -39,30 +40,34 @@ from safelayers.reading.value_checks import Check, ScoredBatch
 
 _STEP_METHODS = "train_step", "test_step"
 _OTHER_METHODS = "compute_step", "compute_loss", "compute_metrics"
-# Stock metrics that assume nothing, but divide by a spread or take a logarithm.
+# These metrics of Keras's assume nothing, but divide by a spread or take a logarithm.
 _MAY_BE_NAN = ("pearson", "concordance", "poisson")
 
 
 @dataclasses.dataclass
 class _Plan:
-    """What is left to do on each batch."""
+    """A plan holds the checks and conversions that a loss or a metric needs on each batch."""
 
     checks: list[Check] = dataclasses.field(default_factory=list)
     adapt: string_metrics.Adapt | None = None
     update: string_metrics.Update | None = None
-    tame: Callable[[Tensor], Tensor] | None = None
+    replace_invalid_ids: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
-    def of(cls, pairing: StaticCheck, adapt: string_metrics.Adapt | None = None) -> Self:
-        return cls(pairing.checks(), adapt, tame=pairing.taming())
+    def of(cls, static_check: StaticCheck, adapt: string_metrics.Adapt | None = None) -> Self:
+        return cls(static_check.checks(), adapt, replace_invalid_ids=static_check.taming())
 
-    def tamed(self, labels: Tensor) -> Tensor:
-        return labels if self.tame is None or native.in_xla() else self.tame(labels)
+    def valid_labels(self, labels: Tensor) -> Tensor:
+        return (
+            labels
+            if self.replace_invalid_ids is None or native.in_xla()
+            else self.replace_invalid_ids(labels)
+        )
 
 
 @dataclasses.dataclass
 class _LossCall:
-    """One call of a compiled loss, for the metrics of the same output."""
+    """This records one call of a compiled loss, for the metrics of the same output."""
 
     loss: containers.LossProxy
     batch: ScoredBatch
@@ -74,7 +79,7 @@ class _LossCall:
 
 
 class CompileChecks:
-    """What has been worked out about the losses and the metrics of one `compile`."""
+    """This holds what has been worked out about the losses and the metrics of one `compile`."""
 
     def __init__(self, model: KerasModel) -> None:
         self.model = model
@@ -153,7 +158,7 @@ class CompileChecks:
             self.checked, self.need_only_the_mask = checked, need_only_the_mask
         return self.checked or {}
 
-    def _widened(self, metric: Any) -> Any:
+    def _widened(self, metric: KerasMetric) -> KerasMetric:
         families = {loss_spec.family for loss_spec in stated_losses(self.model)}
         if not families & {None, "binary", "hinge"}:
             return metric
@@ -163,7 +168,7 @@ class CompileChecks:
 
 
 class _StepChecks:
-    """Stands between the compiled parts and their caller, for one step in one thread."""
+    """This wraps the compiled losses and metrics to check their arguments, for one step."""
 
     def __init__(
         self, compiled: CompileChecks, training: bool, scopes: contextlib.ExitStack
@@ -183,13 +188,16 @@ class _StepChecks:
             self._scopes.enter_context(wrap_method(metrics, self._metric, "update_state"))
 
     def _plan(
-        self, owner: Any, batch: ScoredBatch, make: Callable[[], _Plan], *facts: object
+        self,
+        owner: containers.LossProxy | KerasMetric,
+        batch: ScoredBatch,
+        make: Callable[[], _Plan],
+        *facts: object,
     ) -> _Plan:
         shapes = [(len(x.shape), *x.shape[1:][-1:]) for x in batch[:2]]
         key = id(owner), self._training, *shapes, *facts
-        if (
-            dry_runs.in_dry_run() and self._compiled.is_hand_written
-        ):  # the step itself may do otherwise
+        if dry_runs.in_dry_run() and self._compiled.is_hand_written:
+            # A hand-written step may differ from its dry run, so the plan is not kept.
             return make()
         if (
             key not in self._compiled.plans
@@ -222,14 +230,14 @@ class _StepChecks:
                     proxy, loss_call.batch, functools.partial(_loss_plan, spec, loss_call)
                 )
                 _run(plan.checks, loss_call.batch)
-                y = plan.tamed(y)
+                y = plan.valid_labels(y)
             loss = score(y, y_pred, weights)
         if self._compiled.is_stock and proxy.output is None and native.in_xla():
             self._check_metrics_early(loss_call)
         return loss
 
     def _check_metrics_early(self, loss_call: _LossCall) -> None:
-        """Under XLA, a fault that is known before the update is cheaper to take back."""
+        """Check the metrics before the update, since under XLA a fault is then cheaper to undo."""
         if (
             not self._compiled.checked
             or loss_call.batch.mask is not None
@@ -256,7 +264,8 @@ class _StepChecks:
             (x for x in self._loss_calls if native.primal(x.batch.output) is bare), None
         )
         if loss_call is not None and loss_call.batch.mask is not None and get_mask(y_pred) is None:
-            set_mask(y_pred, loss_call.batch.mask)  # Keras's own training step on JAX loses it
+            # Keras's own training step on JAX loses the mask.
+            set_mask(y_pred, loss_call.batch.mask)
         with _on_output(None if loss_call is None else loss_call.loss.output):
             plan, batch = self._prepared(
                 metric, ScoredBatch(y, y_pred, weights, get_mask(y_pred)), loss_call
@@ -265,13 +274,13 @@ class _StepChecks:
                 return plan.update(metric, batch)
         weights = batch.weights
         if weights is None and isinstance(metric, keras.metrics.MeanMetricWrapper):
-            weights = batch.mask  # which Keras 3.10 reads only beside weights
-        return update(plan.tamed(batch.labels), batch.output, weights)
+            weights = batch.mask  # Keras 3.10 reads the mask only if there are weights too.
+        return update(plan.valid_labels(batch.labels), batch.output, weights)
 
     def _prepared(
         self, metric: KerasMetric, batch: ScoredBatch, loss_call: _LossCall | None
     ) -> tuple[_Plan, ScoredBatch]:
-        """Check a metric's batch. A string's is made to suit it."""
+        """Check a metric's batch, and adapt it if the metric was given as a string."""
         excused = loss_call is not None and any(x is not None for x in loss_call.batch[2:4])
         loss = None if loss_call is None else loss_call.loss.loss
         loss, batch = (
@@ -286,10 +295,14 @@ class _StepChecks:
         return plan, batch
 
     def _metric_plan(
-        self, metric: KerasMetric, batch: ScoredBatch, loss: Any, loss_call: _LossCall | None
+        self,
+        metric: KerasMetric,
+        batch: ScoredBatch,
+        loss: KerasLoss | None,
+        loss_call: _LossCall | None,
     ) -> _Plan:
         spec, shapes = self._compiled.specs[id(metric)], _shapes(batch)
-        if spec is None:  # one of ours
+        if spec is None:  # The metric is one of ours.
             refuse_beside_ctc(type(metric).__name__, builtin_specs.loss_spec(loss, Head(), *shapes))
             return _Plan()
         head = Head()
@@ -300,27 +313,28 @@ class _StepChecks:
             return _Plan.of(StaticCheck(spec, head, *shapes, loss_spec))
         if not _is_accuracy(metric):
             return _Plan.of(*string_metrics.adapted(StaticCheck(spec, head, *shapes, loss_spec)))
-        pairing = StaticCheck(spec.but(name=ACCURACY), head, *shapes, loss_spec)
-        refuse_beside_ctc(pairing.part.name, loss_spec)
+        static_check = StaticCheck(spec.but(name=ACCURACY), head, *shapes, loss_spec)
+        refuse_beside_ctc(static_check.part.name, loss_spec)
         update = string_metrics.accuracy_update(
-            pairing, builtin_specs.own_reader(loss), batch.excused
+            static_check, builtin_specs.own_reader(loss), batch.excused
         )
-        return _Plan(update=update) if update else _Plan.of(pairing)
+        return _Plan(update=update) if update else _Plan.of(static_check)
 
 
 def _loss_plan(spec: builtin_specs.BuiltinSpec, loss_call: _LossCall) -> _Plan:
-    pairing = StaticCheck(spec, Head(), *_shapes(loss_call.batch))
-    if spec.is_idle and not (pairing.is_readable and pairing.has_ids):
-        return _Plan()  # which spares an eager step the rehearsal for a head
-    return _Plan.of(dataclasses.replace(pairing, head=loss_call.head))
+    static_check = StaticCheck(spec, Head(), *_shapes(loss_call.batch))
+    if spec.is_idle and not (static_check.is_readable and static_check.has_ids):
+        return _Plan()  # This spares an eager step the dry run that finds the head.
+    return _Plan.of(dataclasses.replace(static_check, head=loss_call.head))
 
 
 def stated_losses(model: KerasModel, given: Any = None) -> list[builtin_specs.LossSpec]:
-    """What the losses passed to `compile`, or these of them, say before any has seen a batch."""
+    """Return the specs of the compiled losses, or of `given`, as known before any batch."""
     loss_spec = []
     for loss in tree.flatten(getattr(model, "loss", None) if given is None else given):
         if isinstance(loss, str):
-            with contextlib.suppress(ValueError):  # "crossentropy" waits for the shapes
+            with contextlib.suppress(ValueError):
+                # "crossentropy" cannot be resolved until the shapes are known.
                 loss = keras.losses.get(loss)
         loss_spec.append(builtin_specs.loss_spec(loss, Head(), (), ()))
     return loss_spec
@@ -332,13 +346,13 @@ def _after_build(then: Callable[[], None], _: Any, build: Any, *args: Any, **kwa
 
 
 def _is_accuracy(metric: KerasMetric) -> bool:
-    """Of a string's metric: whether it was "accuracy" or "acc", and so chosen by shapes alone."""
+    """Return whether a metric was given as "accuracy" or "acc", and so chosen by shapes alone."""
     words = metric.name.lower().split("_")
     return words[-1] in ("accuracy", "acc") and not {*words[-2:]} & {"binary", "categorical"}
 
 
 def _can_read(y: Any, y_pred: Any, weights: Any) -> bool:
-    """Ragged, sparse and nested arguments are left to the part."""
+    """Return whether the arguments are dense tensors of numbers. Others are not checked."""
     given = (y, y_pred) if weights is None else (y, y_pred, weights)
     plain = all(ops.is_tensor(x) and is_dense(x) for x in given)
     plain = plain and "string" not in str(y.dtype)
@@ -350,7 +364,10 @@ def _shapes(batch: ScoredBatch) -> tuple[Shape, Shape]:
 
 
 def _head(output: Tensor) -> Head:
-    """Without its tensors, and without a turn in the order in which our own parts read theirs."""
+    """Return the head of an output without its tensors, so that it can outlast the step.
+
+    The known heads are not asked, since that would shift the order by which they are looked up.
+    """
     with outputs.with_known_heads(lambda _: None):
         head = outputs.output_head(output)
     return dataclasses.replace(head, source=Head().source, logits=Head().logits)
@@ -364,7 +381,7 @@ def _run(checks: list[Check], batch: ScoredBatch) -> None:
 
 @contextlib.contextmanager
 def _on_output(name: str | None) -> Iterator[None]:
-    """Errors and faults raised inside say which of several outputs they are about."""
+    """Add the output's name to the errors and faults that are raised inside the block."""
     place = "" if name is None else f"On the output {name!r}: "
     with restore_weights_on_error(), faults.noting(place.__add__ if place else None):
         try:
@@ -376,7 +393,7 @@ def _on_output(name: str | None) -> Iterator[None]:
 
 
 def _may_turn_nan(metric: KerasMetric) -> bool:
-    if isinstance(metric, Metric):  # ours have their own faults
+    if isinstance(metric, Metric):  # Our metrics report their own faults.
         return False
     code = introspection.function_of(metric)
     name = getattr(code, "__name__", "").lower()
@@ -384,7 +401,10 @@ def _may_turn_nan(metric: KerasMetric) -> bool:
 
 
 def _checked_for_nan(metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
-    """A result may be 0 / 0 for a while. A total that has become NaN stays so."""
+    """Update a metric, and report a fault if one of its totals has become NaN.
+
+    The result is not checked, since it may be 0 / 0 for a while, whereas a total stays NaN.
+    """
     if dry_runs.in_dry_run() or (step := context.current().step) is None:
         return update(*args, **kwargs)
     is_mean = type(metric) is keras.metrics.MeanMetricWrapper
@@ -398,7 +418,7 @@ def _checked_for_nan(metric: KerasMetric, update: Any, *args: Any, **kwargs: Any
         "for 0 / 0, as when a class is absent from a batch: use ops.divide_no_nan, or a metric "
         "that counts over all batches, such as AutoIoU() or AutoF1()."
     )
-    if fresh and step.skips is not None:  # a step that is skipped takes its NaN with it
+    if fresh and step.skips is not None:  # A skipped step is undone, and its NaN with it.
         skipped = faults.either(*(check.found for check in step.log.checks if check.stage))
         fresh = fresh if skipped is False else [found & ~skipped for found in fresh]
     if fresh:

@@ -25,18 +25,18 @@ def load_settings(model: KerasModel, folder: str | None) -> None:
         vars(model)["_safelayers_ctc"] = Path(folder, _FILE).read_text()
 
 
-def _settings(model: Any) -> list[Any]:
-    """For each CTC loss: its path among the compiled losses, its blank and its `from_logits`."""
+def _settings(model: KerasModel) -> list[Any]:
+    """Return the path, the blank and the `from_logits` of each compiled CTC loss."""
     if not (loss := getattr(model, "loss", None)):
         return json.loads(vars(model).get("_safelayers_ctc", "[]"))
     found = [(path, x) for path, x in structures.leaves(loss) if takes_transcripts(x)]
     return [(path, x.blank, x.from_logits) for path, x in found]
 
 
-def _scored(model: Any, outputs: Any, path: structures.Path) -> list[Any]:
-    """The outputs that Keras would hand to the loss at `path`."""
+def _scored(model: KerasModel, outputs: Any, path: structures.Path) -> list[Any]:
+    """Return the outputs that Keras would hand to the loss at `path`."""
     flat, names = tree.flatten(outputs), list(getattr(model, "output_names", None) or [])
-    if not path:  # a step of one's own may give it any one of several
+    if not path:  # A user's own step may give the loss any one of several outputs.
         by_hand = introspection.overrides(model, "compute_step", "compute_loss", "train_step")
         return [] if by_hand and len(flat) > 1 else flat
     if isinstance(path[0], str) and not isinstance(outputs, Mapping):
@@ -50,7 +50,7 @@ def _scored(model: Any, outputs: Any, path: structures.Path) -> list[Any]:
 
 
 @native.uncompiled
-def with_blank_padding(model: Any, outputs: Any) -> Any:
+def with_blank_padding(model: KerasModel, outputs: Any) -> Any:
     new = {}
     for path, blank, from_logits in _settings(model):
         for output in _scored(model, outputs, path):

@@ -1,4 +1,4 @@
-"""The arguments of `fit` that do not suit what was compiled."""
+"""These checks refuse arguments of `fit` that do not suit the labels or what was compiled."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasModel,
     Metric,
     containers,
     internals,
@@ -23,9 +24,9 @@ from safelayers.models.compile_checks import stated_losses
 from safelayers.models.ragged_labels import losses_at
 from safelayers.reading.outputs import WEIGHED_TWICE
 
-# The logarithm of a chance that shuffled rows do not have.
-_NO_CHANCE = math.log(1e-6)
-# The positional arguments, in both generations.
+# An order of rows whose log-probability under a shuffle is below this was not shuffled.
+_MIN_LOG_PROBABILITY = math.log(1e-6)
+# Both generations of Keras take these positional arguments.
 OF_FIT = (
     *("x", "y", "batch_size", "epochs", "verbose", "callbacks"),
     *("validation_split", "validation_data", "shuffle", "class_weight"),
@@ -37,8 +38,11 @@ ONE_OUTPUT_ONLY = (
 )
 
 
-def check_fit(model: Any, given: Mapping[str, Any]) -> None:
-    """`given` are its arguments by name, and `val_y` too if it has made its split already."""
+def check_fit(model: KerasModel, given: Mapping[str, Any]) -> None:
+    """Check the arguments of `fit`, and tell its callbacks which way each metric is better.
+
+    `given` holds the arguments by name, and `val_y` too if `fit` has made its split already.
+    """
     y, fraction = given.get("y"), given.get("validation_split")
     check_class_weight(model, given.get("class_weight"))
     has_split = given.get("validation_data") is None or given.get("val_y") is not None
@@ -47,7 +51,7 @@ def check_fit(model: Any, given: Mapping[str, Any]) -> None:
     orient(model, given.get("callbacks"))
 
 
-def check_class_weight(model: Any, class_weight: Any) -> None:
+def check_class_weight(model: KerasModel, class_weight: Any) -> None:
     if not class_weight:
         return
     ours = (
@@ -59,19 +63,23 @@ def check_class_weight(model: Any, class_weight: Any) -> None:
         raise SafeLayersError(WEIGHED_TWICE)
 
 
-def check_split(model: Any, y: Any, fraction: float, held_out: Any = None) -> None:
-    """`validation_split` takes the last rows. With `held_out`, it has taken them from `y`."""
+def check_split(model: KerasModel, y: Any, fraction: float, held_out: Any = None) -> None:
+    """Raise if `validation_split`, which takes the last rows, meets labels sorted by class.
+
+    `held_out` holds those rows if `fit` has already taken them from `y`.
+    """
     for path, labels in structures.leaves(y) if _holds_arrays(y) else ():
-        said = stated_losses(model, losses_at(getattr(model, "loss", None), path))
+        loss_specs = stated_losses(model, losses_at(getattr(model, "loss", None), path))
         # One of ours that names no task is a classifier's too.
-        if not said or not all(x.classifies or x.name.startswith("Auto") for x in said):
+        if not loss_specs or not all(x.classifies or x.name.startswith("Auto") for x in loss_specs):
             continue
         if len(labels.shape) > 2 or (ops.is_tensor(labels) and not is_dense(labels)):
             continue
         parts = [labels] if held_out is None else [labels, structures.at(held_out, path)]
         if (ids := class_ids(np.concatenate([to_numpy(x) for x in parts]))) is not None:
             kept = math.floor(len(ids) * (1 - fraction))
-            if held_out is None or kept == len(labels):  # or else they are `validation_data`
+            if held_out is None or kept == len(labels):
+                # Otherwise the held-out rows are `validation_data`.
                 _refuse_sorted(ids, kept, fraction)
 
 
@@ -80,7 +88,7 @@ def _holds_arrays(y: Any) -> bool:
 
 
 def class_ids(y: np.ndarray) -> np.ndarray | None:
-    """One for each row, if that is what the labels hold."""
+    """Return the class of each row, or None if the labels are neither class ids nor one-hot."""
     if y.dtype.kind not in "biuf" or not 1 <= y.ndim <= 2 or not y.size:
         return None
     if y.ndim == 2 and y.shape[1] > 1:
@@ -94,11 +102,11 @@ def _refuse_sorted(ids: np.ndarray, kept: int, fraction: float) -> None:
         return
     classes, counts = np.unique(ids, return_counts=True)
     untrained = np.where(np.isin(classes, ids[:kept]), 0, counts)
-    # The chances that a shuffle holds all of a class out, and that it groups every class.
+    # These are the log-probabilities that a shuffle holds a class out, and that it groups all.
     lost = math.log(len(classes)) + untrained.max() * math.log(1 - kept / len(ids))
     grouped = sum(math.lgamma(n + 1) for n in (len(classes), *counts)) - math.lgamma(len(ids) + 1)
-    is_grouped = np.count_nonzero(np.diff(ids)) < len(classes) and grouped < _NO_CHANCE
-    if untrained.any() and (is_grouped or lost < _NO_CHANCE):
+    is_grouped = np.count_nonzero(np.diff(ids)) < len(classes) and grouped < _MIN_LOG_PROBABILITY
+    if untrained.any() and (is_grouped or lost < _MIN_LOG_PROBABILITY):
         harm = f"Class {classes[untrained.argmax()]} lies only there, so it would never be trained"
     elif is_grouped:
         harm = f"They are sorted by class, so none of class {ids[0]} would be validated"
@@ -113,7 +121,7 @@ def _refuse_sorted(ids: np.ndarray, kept: int, fraction: float) -> None:
     )
 
 
-def orient(model: Any, callbacks: Any) -> None:
+def orient(model: KerasModel, callbacks: Any) -> None:
     """Tell the callbacks that monitor one of our metrics which way is better.
 
     Keras 3 asks the metric only if the model has one output, and older ones go by its name.

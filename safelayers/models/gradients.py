@@ -1,4 +1,4 @@
-"""Derivatives with respect to inputs: per sample, nestable, and trainable through."""
+"""These derivatives for inputs are per sample, and can be nested and trained through."""
 
 import math
 import numbers
@@ -23,13 +23,13 @@ from safelayers.guarding import context
 from safelayers.models import training_flag
 from safelayers.reading.broadcasting import fits
 
-# Tried on the backward pass in float16, where a small gradient would round to 0.
+# These scales are tried on a backward pass in float16, where a small gradient would round to 0.
 _SCALES = (2.0**7, 2.0**15, 2.0**23)
 _FLOAT16_MAX = 65504
 
 
 def as_tensors(x: Any) -> Any:
-    """A structure of tensors. A list of plain numbers is one tensor, not a structure."""
+    """Return `x` as a structure of tensors. A list of plain numbers becomes one tensor."""
     if not tree.is_nested(x) or (
         isinstance(x, (list, tuple)) and all(isinstance(v, numbers.Number) for v in tree.flatten(x))
     ):
@@ -41,7 +41,7 @@ def as_tensors(x: Any) -> Any:
 
 
 class Linearization:
-    """`then(f(x))`, computed once, and the means to pull cotangents back to `x`."""
+    """This computes `then(f(x))` once, and can then pull cotangents back to `x` many times."""
 
     def __init__(
         self, owner: str, f: Callable[[Any], Any], x: Any, then: Callable[[Any], Any] = lambda y: y
@@ -95,7 +95,7 @@ class Linearization:
         return tree.pack_sequence_as(self.x, list(leaves))
 
     def sample_size(self, y: Tensor) -> int:
-        """How many values `y` has for each sample."""
+        """Return how many values `y` has for each sample."""
         for leaf in self.leaves:
             if not len(y.shape) or not fits(tuple(y.shape)[:1], tuple(leaf.shape)[:1]):
                 raise SafeLayersError(
@@ -111,7 +111,10 @@ class Linearization:
         return math.prod(tuple(y.shape)[1:])
 
     def pull(self, index: int = 0, weights: Tensor | None = None) -> list[Tensor]:
-        """For each leaf of `x`, the gradient of one output, whose values count by `weights`."""
+        """Return one output's gradient for each leaf of `x`.
+
+        `weights` weigh the output's values.
+        """
         y = self.outputs[index]
         cotangent = ops.ones_like(y)
         if weights is not None:
@@ -124,7 +127,7 @@ class Linearization:
 
         if not self.half:
             return scaled(None)
-        # The largest scale that does not overflow. A sample's must not depend on the others.
+        # Find each sample's largest scale that does not overflow, whatever the other samples need.
         kept = min(len(y.shape), 1)
         scale = ops.ones(tuple(ops.shape(y))[:kept], "float32")
         for trial in (s for s in _SCALES if s < _FLOAT16_MAX or dtype_of(y) != "float16"):
@@ -151,7 +154,7 @@ class Linearization:
 
 
 def _like(scale: Tensor, x: Tensor) -> Tensor:
-    """A scalar, or one value a sample, made to broadcast against `x`."""
+    """Reshape and cast a scalar, or one value a sample, so that it broadcasts against `x`."""
     if len(scale.shape):
         scale = ops.reshape(scale, (-1,) + (1,) * (len(x.shape) - 1))
     return ops.cast(scale, x.dtype)
@@ -216,7 +219,7 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
     """
     shapes = []
 
-    def slopes(x: Any) -> list[Tensor]:
+    def first_derivatives(x: Any) -> list[Tensor]:
         first = Linearization("laplacian", f, x)
         if len(first.outputs) != 1:
             raise SafeLayersError(
@@ -226,7 +229,7 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
         shapes.append(tuple(first.outputs[0].shape)[1:])
         return tree.flatten(_jacobian(first))
 
-    second = Linearization("laplacian", slopes, x)
+    second = Linearization("laplacian", first_derivatives, x)
     outputs = math.prod(shapes[0])
 
     def of_leaf(index: int, leaf: Tensor) -> Tensor:

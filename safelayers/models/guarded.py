@@ -1,4 +1,4 @@
-"""The methods that the guard wraps. A SafeModel and a model under `Guard` get the same wrappers.
+"""This module wraps a model's methods, alike for a SafeModel and for a model under `Guard`.
 
 A SafeModel has them on its class. Any other model gets them on its instance, by `guard`.
 """
@@ -25,7 +25,7 @@ from safelayers.guarding.step_runner import Method, StepScope
 from safelayers.models import analysis, loops, objective, training_flag
 from safelayers.models.model_spec import ModelSpec
 
-# By the name of a method, the function that runs as `wrapper(model, method, *args, **kwargs)`.
+# This maps a method's name to the function that runs as `wrapper(model, method, *args, **kwargs)`.
 Wrappers = dict[str, Method]
 
 
@@ -54,7 +54,10 @@ def _make_function(task: Task, model: KerasModel, make: Method, force: bool = Fa
 
 
 def _require_same_weights(model: KerasModel) -> None:
-    """On JAX an optimizer takes the weights by their positions, so it would mix them up."""
+    """Raise if the trainable weights have changed since the optimizer was built.
+
+    On JAX an optimizer takes the weights by their positions, so it would mix them up.
+    """
     known = list(map(id, internals.optimized(model.optimizer)))
     trained = list(map(id, model.trainable_variables))
     # A step of the user's may give the optimizer a part of the weights, or another model's.
@@ -98,7 +101,7 @@ def _unchanged(_: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> A
 
 
 class GuardedClass:
-    """The base by which a SafeModel, and each subclass of it, gets the wrappers as overrides."""
+    """This base gives a SafeModel, and each subclass of it, the wrappers as overrides."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -108,7 +111,7 @@ class GuardedClass:
 
 
 def _override(cls: Any, name: str, wrapper: Method) -> None:
-    """Give a class a method that runs `wrapper` round the one it has, unless that is such a one."""
+    """Give a class a method that runs `wrapper` round its present one, unless that is wrapped."""
     method, is_inherited = inspect.getattr_static(cls, name, None), name not in vars(cls)
     if method is not None and getattr(method, "_safe_wrapper", None) is method:
         return

@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict` of a guarded model, be it a SafeModel or not."""
+"""This module runs `fit`, `evaluate` and `predict` for a guarded model, a SafeModel or not."""
 
 import contextlib
 import itertools
@@ -12,6 +12,7 @@ from safelayers.frameworks import (
     Callback,
     KerasModel,
     KerasOptimizer,
+    KerasVariable,
     interrupts,
     keras,
     tree,
@@ -38,7 +39,7 @@ def _location(task: Task) -> str:
 
 
 class GuardCallback(Callback):
-    """Tells a model's guard where the loop stands, and has it read the fault record."""
+    """This callback tells the guard where the loop stands, and has it read the fault record."""
 
     max_skips = 0
 
@@ -169,7 +170,7 @@ def run_override(
 def _looping(model: KerasModel, task: Task) -> Iterator[GuardState]:
     handled = sys.exception()
 
-    def finalize(_: KerasOptimizer, method: Method, weights: Any) -> None:
+    def finalize(_: KerasOptimizer, method: Method, weights: list[KerasVariable]) -> None:
         # On JAX, `fit` would put the weights' moving average in their place even after an error.
         if sys.exception() is handled:
             with interrupts.deferred():
@@ -207,8 +208,12 @@ def _with_padded_labels(
 
 
 @contextlib.contextmanager
-def _named_errors(model: Any) -> Iterator[None]:
-    """For a pipeline's error, which has lost its type; and for text that no loss got to see."""
+def _named_errors(model: KerasModel) -> Iterator[None]:
+    """Turn the errors whose cause we know into a `SafeLayersError` that names it.
+
+    These are a pipeline's error, which has lost its type, `class_weight` for several outputs, and
+    text that failed before CTCLoss could see it.
+    """
     try:
         yield
     except Exception as error:

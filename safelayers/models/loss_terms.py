@@ -1,4 +1,4 @@
-"""Turns what `compute_step` returned into scalars."""
+"""This module turns the loss that `compute_step` returned into scalars."""
 
 import inspect
 from typing import Any
@@ -21,7 +21,7 @@ def check_signature(compute_step: Any) -> None:
 
 
 def scalar_terms(result: Any, x: Any, sample_weight: Any) -> tuple[dict[str | None, Tensor], Any]:
-    """The loss terms by name (None for a lone one), and the predictions."""
+    """Return the loss terms by name, and the predictions. A lone term has the name None."""
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise SafeLayersError(
             f"compute_step returned a {type(result).__name__}, but must return a pair. "

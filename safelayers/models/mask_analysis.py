@@ -1,4 +1,4 @@
-"""Finds, in a dry run, the places from which padding may reach a result without its mask.
+"""This module finds, in a dry run, where padding may reach a result without its mask.
 
 Whether it really does is for `mask_gradients.py` to test, on the real batches.
 """
@@ -28,22 +28,22 @@ from safelayers.reading.masked_normalization import normalises_steps
 _RECURRENT = keras.layers.RNN, keras.layers.Bidirectional
 # These take a mask only to hand it on.
 _PASS_MASK_ON = keras.layers.TimeDistributed, keras.layers.Lambda
-_COUNT = "count"  # stands on a route for an operation to which steps of zeros make a difference
+_COUNT = "count"  # On a route, this marks an operation whose result steps of zeros would change.
 _MOVE_STEPS = {_COUNT, Op.OPAQUE, Op.POOL, Op.RESHAPE, Op.TRANSPOSE, Op.JOIN, Op.SLICE, Op.LINEAR}
 
 
 @dataclasses.dataclass(eq=False)
 class LostMask:
-    """A layer's output, whose padded steps go on with no mask."""
+    """This is a layer's output whose padded steps go on with no mask."""
 
     layer: KerasLayer
     call_key: CallKey
-    mask_call_key: CallKey  # the call whose output has the mask
+    mask_call_key: CallKey  # This is the call whose output has the mask.
     lost_at: str
-    is_probability: bool  # a softmax or sigmoid, which a loss would go round for its logits
+    is_probability: bool  # A loss would bypass a softmax or a sigmoid to read its logits.
     backwards: bool = False
     users: list[str] = dataclasses.field(default_factory=list)
-    # Whether a user counts steps, as a mean does. Elsewhere, padding of 0 is as good as none.
+    # This says whether a user counts steps, as a mean does. If none does, padding of 0 is harmless.
     counted: bool = False
 
     def used_by(self, user: str, counts: bool) -> None:
@@ -51,7 +51,7 @@ class LostMask:
         self.counted |= counts
 
 
-# The candidates that a tensor comes from, and whether its steps still line up with their masks.
+# This maps each lost mask behind a tensor to whether the tensor's steps still line up with it.
 _Origins = dict[LostMask, bool]
 
 
@@ -59,7 +59,7 @@ _Origins = dict[LostMask, bool]
 class _Call:
     layer: KerasLayer
     call_key: CallKey
-    inputs: list[tuple[Tensor, bool]]  # and whether each had a mask
+    inputs: list[tuple[Tensor, bool]]  # The flag says whether the input had a mask.
     outputs: list[Tensor]
     origins: _Origins = dataclasses.field(default_factory=dict)
 
@@ -78,7 +78,7 @@ def may_make_mask(layer: KerasLayer) -> bool:
 
 
 class MaskCache:
-    """The masks that tensors have had. Keras's attention takes them off its inputs."""
+    """This remembers the masks of tensors, since Keras's attention takes them off its inputs."""
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Tensor, Tensor]] = {}
@@ -124,7 +124,10 @@ class MaskAnalysis:
         return None
 
     def lost_masks(self) -> list[LostMask]:
-        """Ask once the pass is over, since Keras attaches a mask only after the call."""
+        """Return the places where padding goes on without its mask and is used.
+
+        Call this once the pass is over, since Keras attaches a mask only after a layer's call.
+        """
         if all(self._masks.of(y) is None for call in self._calls for y in call.outputs):
             return []
         for call in self._calls:
@@ -133,7 +136,7 @@ class MaskAnalysis:
             ):
                 self._pass_through(call)
             elif all(self._masks.of(y) is None for y in call.outputs):
-                continue  # its own layers and operations tell
+                continue  # The calls of its sublayers and its operations show what happens.
             for y in call.outputs:
                 node = native.node_of(y)
                 for key in id(y), node and node.key:
@@ -194,7 +197,7 @@ class MaskAnalysis:
             call.origins[self._candidate(call, masked[0].call_key, name)] = True
 
     def _sources(self, x: Tensor, has_mask: bool) -> tuple[list[_Call], _Origins]:
-        """The calls whose masked output `x` is, but for a cast; and the candidates behind it."""
+        """Return the calls whose masked output reaches `x` with its mask, and the lost masks."""
         masked: list[_Call] = []
         origins: _Origins = {}
         for call, y, route in self._nearest_outputs(x):
@@ -215,7 +218,7 @@ class MaskAnalysis:
         return masked, origins
 
     def _nearest_outputs(self, x: Tensor) -> list[tuple[_Call, Tensor, frozenset[Any]]]:
-        """The layers' outputs that bare operations made `x` of, and those operations."""
+        """Return the layer outputs that `x` was made from, each with the operations between."""
         if id(x) in self._makers:
             return [(*self._makers[id(x)], frozenset())]
         root = native.node_of(x)
@@ -239,7 +242,8 @@ def _counts_steps(node: Node) -> bool:
     if not node.counts and node.op is not Op.SLICE:
         return False
     source = node.inputs()[0]
-    while node.op is Op.DIVIDE and source.op in (Op.RESHAPE, Op.POOL):  # JAX's mean
+    while node.op is Op.DIVIDE and source.op in (Op.RESHAPE, Op.POOL):
+        # JAX computes a mean as a sum and a division.
         reduces, source = source.op is Op.POOL, source.inputs()[0]
         if reduces:
             break
@@ -255,7 +259,7 @@ def _has_steps(y: Tensor, call: _Call) -> bool:
 
 
 def _takes_a_mask(layer: KerasLayer) -> bool:
-    """Whether this is a ready-made layer that keeps padding out of its results, given a mask."""
+    """Return whether this is a library layer that uses a mask to ignore padding."""
     names = inspect.signature(type(layer).call).parameters.keys()
     takes = bool(names & {"mask", "attention_mask"})
     return takes and introspection.is_library_layer(layer) and not isinstance(layer, _PASS_MASK_ON)
@@ -266,7 +270,7 @@ def _runs_backwards(layer: KerasLayer) -> bool:
 
 
 def _is_window(layer: KerasLayer) -> bool:
-    """Whether this is a convolution or pooling that leaves each step where it is."""
+    """Return whether this is a convolution or pooling that leaves each step where it is."""
     size = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
     if size is None or not introspection.is_built_in(layer) or isinstance(layer, _RECURRENT):
         return False

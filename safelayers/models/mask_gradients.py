@@ -1,4 +1,4 @@
-"""Tests whether padding that has lost its mask changes the loss.
+"""This module tests whether padding that has lost its mask changes the loss.
 
 It does just when the loss has a gradient at the padded steps. The backward pass works that out
 anyway, so the test is exact, costs a training step nothing, and sees every batch.

@@ -1,4 +1,4 @@
-"""Steps with several updates: `SafeModel.minimize`, and the optimizers that it chooses among."""
+"""This module implements `SafeModel.minimize`, for steps with several updates and optimizers."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -213,7 +213,7 @@ def _listed(weights: Any) -> list[Any]:
 
 
 def _parts(model: KerasModel, weights: Any) -> _Parts:
-    """For each layer, and for the loose variables of each layer, a name and what is trained."""
+    """Group the weights that `minimize` got by layer, and return each group with its name."""
     layers = [x for x in _listed(weights) if isinstance(x, keras.layers.Layer)]
     loose = {id(x): x for x in _listed(weights) if not isinstance(x, keras.layers.Layer)}
     parts = [(f"layer '{layer.name}'", layer.trainable_variables) for layer in layers]

@@ -1,4 +1,4 @@
-"""What is known of a model for as long as one `compile` holds."""
+"""A model's spec holds what is known of it until the next `compile`."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ _ATTRIBUTE = "_safelayers_spec"
 
 @dataclasses.dataclass
 class PhaseSpec:
-    """What a dry run of a SafeModel's training step, or of its test step, has shown."""
+    """This holds what a dry run of a SafeModel's training step, or of its test step, has shown."""
 
     # A step that runs eagerly needs these, since its tensors have no history.
     heads: dict[tuple[int, int], Head] = dataclasses.field(default_factory=dict)
@@ -28,7 +28,10 @@ class PhaseSpec:
 
 
 class ModelSpec:
-    """Keras does not look inside this object, so none of it is saved."""
+    """This holds what is known of a compiled model.
+
+    Keras does not look inside, so saves none of it.
+    """
 
     def __init__(self, model: KerasModel) -> None:
         self.model, self._token = model, internals.compile_token(model)

@@ -1,4 +1,4 @@
-"""What a SafeModel minimises: the terms of `compute_step` and the penalties, and their logs.
+"""This module sums and logs a SafeModel's loss: the terms of `compute_step`, and the penalties.
 
 Penalties are the regularisers and the `add_loss` terms.
 """
@@ -167,7 +167,7 @@ def step_scope(model: KerasModel) -> Iterator[None]:
 def _weighted_by_rows(
     _: KerasMetric, update: Callable[..., Any], value: Tensor, sample_weight: Any = None
 ) -> Any:
-    """Keras 3 weighs each output's logged loss by the static batch size, which may be None."""
+    """Weigh an output's logged loss by the real batch size. Keras 3's static one may be None."""
     if sample_weight is None and (step := context.current().step) is not None:
         sample_weight = finite_checks.batch_size(step.data)
     return update(value, sample_weight=sample_weight)

@@ -1,4 +1,4 @@
-"""Ragged labels, padded with -1 before Keras pads them with 0, which is a class."""
+"""This module pads ragged labels with -1 before Keras pads them with 0, which is a class."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def takes_transcripts(loss: Any) -> bool:
 
 
 def losses_at(loss: Any, path: structures.Path) -> list[Any]:
-    """The compiled losses that may get the labels at `path`."""
+    """Return the compiled losses that may get the labels at `path`."""
     try:
         return tree.flatten(structures.at(loss, path))
     except (TypeError, LookupError):
@@ -22,7 +22,10 @@ def losses_at(loss: Any, path: structures.Path) -> list[Any]:
 
 
 def _at_risk(loss: Any, y: Any) -> list[structures.Path]:
-    """Keras's own losses expect Keras's own padding. Only to CTC is a sparse tensor ragged."""
+    """Return the paths of the ragged labels that go to one of our losses, and so need -1.
+
+    Keras's own losses expect Keras's own padding. Only CTC takes a sparse tensor for ragged.
+    """
     if isinstance(y, list) and y and not hasattr(y[0], "shape"):
         return []
     return [
@@ -42,7 +45,7 @@ def _filled(y: Any, paths: list[structures.Path]) -> Any:
 
 
 def padded(loss: Any, x: Any, y: Any) -> tuple[Any, Any]:
-    """The `x` and `y` of `fit` or `evaluate`, for a model compiled with `loss`."""
+    """Return the `x` and `y` of `fit` or `evaluate`, with ragged labels padded to suit `loss`."""
     if not is_dataset(x):
         return x, _filled(y, _at_risk(loss, y))
     spec = x.element_spec
@@ -51,7 +54,7 @@ def padded(loss: Any, x: Any, y: Any) -> tuple[Any, Any]:
 
 
 def padded_data(loss: Any, data: Any) -> Any:
-    """Likewise for `validation_data`, which `fit` reads before it calls `evaluate`."""
+    """Pad the labels of `validation_data`, which `fit` reads before it calls `evaluate`."""
     if isinstance(data, tuple | list) and len(data) > 1:
         return (*padded(loss, *data[:2]), *data[2:])
     return padded(loss, data, None)[0]

@@ -1,4 +1,4 @@
-"""A Model whose training step cannot be put together wrongly."""
+"""A SafeModel is a Model whose training step cannot be put together wrongly."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -204,7 +204,8 @@ class SafeModel(GuardedClass, steps.Steps):
     def build_from_config(self, config: dict[str, Any]) -> None:
         own = {key: value for key, value in config.items() if key != "layers"}
         shapes = config.get("layers", [])
-        if type(self).build is keras.Model.build:  # else that method may make or build the layers
+        if type(self).build is keras.Model.build:
+            # Otherwise the model's `build` may make or build the layers.
             build_configs.build_layers(self, shapes)
         if own:
             super().build_from_config(own)
@@ -218,7 +219,7 @@ class SafeModel(GuardedClass, steps.Steps):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SafeModel":
-        # A subclass's constructor need not take it.
+        # `check_masks` is set afterwards, since a subclass's constructor need not take it.
         config = dict(config)
         check_masks = config.pop("check_masks", True)
         model = super().from_config(config, custom_objects)

@@ -1,4 +1,4 @@
-"""A SafeModel's steps of training and testing, in the form that each backend's trainer calls."""
+"""This module holds a SafeModel's steps, in the form that each backend's trainer calls."""
 
 import contextlib
 import functools
@@ -81,7 +81,7 @@ def _tested(model: KerasModel, forward: Forward) -> tuple[Tensor, Any]:
 
 
 class _StepsOnVariables(Trainer):
-    """The steps on TensorFlow and torch, which write to the variables."""
+    """These are the steps on TensorFlow and torch, which write to the variables."""
 
     def train_step(self, data: Any) -> Any:
         return _train(self, data)
@@ -94,7 +94,10 @@ class _StepsOnVariables(Trainer):
 
 
 class _StepsOnValues(Trainer):
-    """The steps on JAX. Keras's own serve, unless ours assigns weights that they hold constant."""
+    """These are the steps on JAX.
+
+    They are Keras's own, unless the step assigns trainable weights.
+    """
 
     def train_step(self, state: Any, data: Any) -> Any:
         if not ModelSpec.of(self).minimized and not _assigns_weights(self, True):
@@ -111,9 +114,9 @@ class _StepsOnValues(Trainer):
         return ctc_outputs.with_blank_padding(self, outputs), state
 
     def stateless_call(
-        self, trainable_variables: Any, *args: Any, training: Any = None, **kwargs: Any
+        self, trainable_variables: Tensors, *args: Any, training: Any = None, **kwargs: Any
     ) -> Any:
-        """Keras goes straight to `call` here, past `__call__`, where the flag is settled."""
+        """Settle the training flag, since Keras goes straight to `call` here, past `__call__`."""
         with forward_pass(self, training, trainable_variables):
             if internals.takes_flag(self):
                 kwargs["training"] = internals.current_flag()
@@ -121,9 +124,9 @@ class _StepsOnValues(Trainer):
 
     def compute_loss_and_updates(
         self,
-        trainable_variables: Any,
-        non_trainable_variables: Any,
-        metrics_variables: Any,
+        trainable_variables: Tensors,
+        non_trainable_variables: Tensors,
+        metrics_variables: Tensors,
         x: Any,
         y: Any,
         sample_weight: Any,
@@ -174,7 +177,7 @@ def _on_variables(
 
 
 def _masks_on_values(loss: Tensor, y_pred: Any) -> tuple[Tensor, Any]:
-    """Out of JAX's gradient the metrics get the bare values, to which no mask is attached."""
+    """Copy each output's mask to its bare value, which the metrics get outside JAX's gradient."""
     for output in tree.flatten(y_pred):
         if native.primal(output) is not output and (mask := get_mask(output)) is not None:
             set_mask(native.primal(output), mask)
@@ -182,7 +185,11 @@ def _masks_on_values(loss: Tensor, y_pred: Any) -> tuple[Tensor, Any]:
 
 
 def _with_backward_pass(forward: Forward) -> tuple[Tensor, Any]:
-    """What a model does only in inference, such as a search, need have no gradient."""
+    """Run `forward` with a backward pass, so that the hooks on lost masks see their gradients.
+
+    The backward pass may fail, since what a model does only in inference, such as a search, need
+    have no gradient.
+    """
 
     def listed(anchors: list[Tensor]) -> tuple[list[Tensor], Any]:
         loss, rest = forward(anchors[0])
@@ -193,7 +200,7 @@ def _with_backward_pass(forward: Forward) -> tuple[Tensor, Any]:
     except ValueError as error:
         if isinstance(error, SafeLayersError) or not native.has_stateless_steps:
             raise
-        return forward(None)  # JAX finds out at once, as of a callback to the host
+        return forward(None)  # JAX fails already in the forward pass, as on a callback to the host.
     try:
         pull([ops.ones_like(loss)])
     except (ValueError, LookupError, RuntimeError, NotImplementedError) as error:

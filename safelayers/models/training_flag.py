@@ -1,4 +1,4 @@
-"""Whom the phase's training flag reaches: the model's own forward pass, and `compute_step`."""
+"""This module gives the phase's training flag to a model's forward pass and to `compute_step`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +8,7 @@ import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
+    KerasLayer,
     KerasModel,
     internals,
     introspection,
@@ -23,7 +24,7 @@ Scope = contextlib.AbstractContextManager[Any]
 _SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
 
 
-def _entering(layer: Any, flag: Any) -> None:
+def _entering(layer: KerasLayer, flag: Any) -> None:
     if flag is not None and not isinstance(flag, (bool, np.bool_)):
         raise SafeLayersError(
             f"Layer '{layer.name}' was called with training={flag!r:.80}, but the flag is True, "
@@ -33,27 +34,31 @@ def _entering(layer: Any, flag: Any) -> None:
         before_layer(layer)
 
 
-def phase(training: bool | None = None, layer: Any = None) -> Scope:
-    """Give this flag to every layer that is called without one. None keeps it, or is inference.
+def phase(training: bool | None = None, layer: KerasLayer | None = None) -> Scope:
+    """Give this flag to every layer that is called without one.
 
-    With `layer`, the scope holds one call of that layer and nothing else.
+    None keeps the present flag, or means inference if there is none. With `layer`, the scope holds
+    one call of that layer and nothing else.
     """
     flag = bool(internals.current_flag()) if training is None else training
     return internals.phase(flag, _entering, context.current().before_layer is not None, layer)
 
 
 @contextlib.contextmanager
-def frozen_statistics() -> Iterator[list[Any]]:
-    """BatchNorm uses its moving statistics, and `add_loss` stays as it is. Lists the layers run."""
-    called: list[Any] = []
+def frozen_statistics() -> Iterator[list[KerasLayer]]:
+    """Have BatchNorm use its moving statistics, and keep the `add_loss` terms as they are.
+
+    The list that is yielded gets the layers that run inside the block.
+    """
+    called: list[KerasLayer] = []
     seen: set[int] = set()
     outer = context.current().before_layer
     with contextlib.ExitStack() as undo:
 
-        def observe(layer: Any) -> None:
+        def observe(layer: KerasLayer) -> None:
             if outer is not None:
                 outer(layer)
-            # Children too: TimeDistributed and the RNNs run theirs without the usual call.
+            # Children count too, since TimeDistributed and the RNNs run theirs without `__call__`.
             for child in () if id(layer) in seen else introspection.layers_in(layer):
                 if id(child) in seen:
                     continue
@@ -132,8 +137,11 @@ def _scoring(_: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 @contextlib.contextmanager
-def own_scores_exempt(model: Any) -> Iterator[None]:
-    """`compute_step` may call the losses and metrics that the model holds, by themselves."""
+def own_scores_exempt(model: KerasModel) -> Iterator[None]:
+    """Keep the training flag from the custom losses and metrics that the model holds.
+
+    `compute_step` may call them directly, and a network inside them must run as it does in Keras.
+    """
     parts: list[Any] = []
     for value in vars(model).values():
         group = value.values() if isinstance(value, Mapping) else value

@@ -1,4 +1,4 @@
-"""The check that Keras's colour layers in a model get images in their `value_range`."""
+"""This module checks that Keras's colour layers in a model get images in their `value_range`."""
 
 import contextlib
 import functools

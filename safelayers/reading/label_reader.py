@@ -1,11 +1,11 @@
-"""The one reading of labels against outputs that the losses and the metrics share."""
+"""The losses and the metrics all read labels against outputs through this module."""
 
 import dataclasses
 import numbers
 from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, native, ops, to_float
+from safelayers.frameworks import KerasLoss, Tensor, native, ops, to_float
 from safelayers.guarding import context, faults
 from safelayers.reading import broadcasting, builtin_specs, labels
 from safelayers.reading.head_inference import Head
@@ -17,13 +17,13 @@ TASKS = ("sparse", "categorical", "multilabel", "binary")
 
 
 class LabeledLogits(NamedTuple):
-    """Labels and logits with the classes last. Binary tasks have a position for each unit."""
+    """This holds labels and logits, classes last. Binary tasks have a position for each unit."""
 
     task: str
     logits: Tensor
-    targets: Tensor  # int32 ids, else floats in [0, 1]; 0 where not `scored`
-    real: Tensor  # not masked, ignored or padded
-    scored: Tensor  # real, with a valid label and a weight other than 0
+    targets: Tensor  # These are int32 ids or floats in [0, 1], and are 0 where not `scored`.
+    real: Tensor  # A real position is not masked, ignored or padded.
+    scored: Tensor  # A scored position is real, and has a valid label and a weight other than 0.
     weights: Tensor | None
     fault: Tensor
     lost_logits: bool
@@ -45,7 +45,8 @@ class _Request(NamedTuple):
 def _share(request: _Request, reading: LabeledLogits) -> None:
     """Keep a reading for the rest of a guarded step's metrics."""
     if (step := context.current().step) is not None and faults.can_report(reading.logits):
-        bare = LabeledLogits(*map(native.primal, reading))  # they run outside JAX's gradient
+        # The metrics run outside JAX's gradient.
+        bare = LabeledLogits(*map(native.primal, reading))
         step.shared.setdefault("readings", []).append((request, bare))
 
 
@@ -63,8 +64,11 @@ def _shared(request: _Request) -> LabeledLogits | None:
     return None
 
 
-def reader_of(loss: Any, y_pred: Tensor) -> "LabelReader | None":
-    """That of an output's compiled loss, or else of one of ours that the user's code called."""
+def reader_of(loss: KerasLoss | None, y_pred: Tensor) -> "LabelReader | None":
+    """Return the reader of an output's compiled loss, or None.
+
+    If that loss has none, return the reader of one of our losses that the user's code called on it.
+    """
     if isinstance(own := getattr(loss, "reader", None), LabelReader):
         return own
     bare = native.primal(y_pred)
@@ -78,7 +82,7 @@ class LabelReader:
     task: str | None
     from_logits: bool | None
     ignore_class: int | None
-    axis: Any  # an integer; a metric may leave it to the loss
+    axis: Any  # This is an integer, or None where a metric leaves it to the loss.
 
     @classmethod
     def of(
@@ -97,7 +101,7 @@ class LabelReader:
         return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, axis)
 
     def completed_by(self, other: "LabelReader") -> "LabelReader":
-        """This reader, with the settings that it leaves open taken from `other`."""
+        """Return this reader, with the settings that it leaves open taken from `other`."""
         open_ones = [name for name, value in self.config().items() if value is None]
         return dataclasses.replace(self, **{name: getattr(other, name) for name in open_ones})
 
@@ -105,7 +109,7 @@ class LabelReader:
         return {k: v for k, v in vars(self).items() if k != "owner"}
 
     def read(self, y_true: Any, y_pred: Any, sample_weight: Any) -> LabeledLogits:
-        """For a loss: check the labels and the head, and line them up."""
+        """Check a loss's labels and the output's head, and return them lined up."""
         reading = self._read(y_true, y_pred, sample_weight)
         if (earlier := context.current().label_readers) is not None:
             earlier.append((self, y_pred))
@@ -115,15 +119,15 @@ class LabelReader:
     def read_for_metric(
         self, y_true: Any, y_pred: Any, sample_weight: Any, order_only: bool = False
     ) -> LabeledLogits:
-        """`read`, with no gradient, and with the open settings of the same output's loss.
+        """Do as `read` does, with no gradient, and take open settings from the output's loss.
 
         With `order_only` the logits need only rank the classes rightly. A position with an
         invalid label counts as padding if the step's own sample weight for it is 0.
         """
         loss, step_weights = beside(y_pred)
         if (other := reader_of(loss, y_pred)) is None:
-            said = builtin_specs.loss_spec(loss, Head(), (), ())
-            other = LabelReader(said.name, None, None, said.ignore_class, said.axis)
+            loss_spec = builtin_specs.loss_spec(loss, Head(), (), ())
+            other = LabelReader(loss_spec.name, None, None, loss_spec.ignore_class, loss_spec.axis)
         reader = self.completed_by(other)
         step_weights = None if step_weights is sample_weight else step_weights
         request = _Request(reader.config(), y_true, y_pred, sample_weight, step_weights, order_only)
@@ -242,7 +246,7 @@ class LabelReader:
         return x if task == "binary" else ops.moveaxis(x, -1, self.axis)
 
     def _line_up(self, task: str, y: Tensor, output: Tensor) -> tuple[Tensor, ...]:
-        """The labels laid out as the logits, a tensor of the positions' shape, a fault flag."""
+        """Return the labels lined up, a tensor of the positions' shape, and a fault flag."""
         if task in ("categorical", "multilabel") and len(y.shape) == len(output.shape):
             y = self._classes_last(task, y)
         output = self._classes_last(task, ops.stop_gradient(output))

@@ -1,6 +1,6 @@
-"""What a model's output no longer says about itself, recovered from the step that made it.
+"""This module recovers an output's head, mask and loss from the step that made it.
 
-A tensor that was computed eagerly has no history, so the step is rehearsed once per compile.
+A tensor that was computed eagerly has no history, so the step gets one dry run for each compile.
 """
 
 import contextlib
@@ -32,14 +32,14 @@ from safelayers.guarding import context, dry_runs
 from safelayers.guarding.context import ForwardPass
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind, head_of
 
-# For a model's compile token, the heads of its outputs in training and in inference.
+# For a model's compile token, this holds the heads of its outputs in training and in inference.
 _model_heads: weakref.WeakKeyDictionary[Any, dict[bool, list[Head]]] = weakref.WeakKeyDictionary()
 # These torch models have been given hooks to carry their logits.
 carrying: weakref.WeakSet[KerasModel] = weakref.WeakSet()
 
 
 class HeadsByOutput:
-    """The head of each tensor that a step's losses and metrics score, as a dry run has shown it.
+    """This holds the head of each tensor that a step scores, as a dry run has shown it.
 
     A tensor is known by its rank, and by how many other tensors of that rank were scored before it.
     So it does not matter how many parts read one tensor.
@@ -82,7 +82,7 @@ def output_head(y_pred: Tensor) -> Head:
 
 
 def _for_eager_steps(head: Head, y_pred: Tensor) -> Head:
-    """What a rehearsal has shown, without its tensors."""
+    """Return a head that a dry run has shown, without its tensors, for eager steps to use."""
     loose = (
         native.carrying_logits() is not None
         and head.kind in SOFTMAX_OR_SIGMOID
@@ -140,7 +140,10 @@ def model_heads(model: KerasModel, x: Any, training: bool) -> list[Head]:
 
 
 def _head_by_attached_logits(y_pred: Tensor) -> Head:
-    """Keras attaches the logits to a softmax and to a sigmoid alike. The values tell which."""
+    """Return the head of an output to which Keras has attached logits.
+
+    Keras does that for a softmax and a sigmoid alike, so the values must tell which it is.
+    """
     logits = attached_logits(y_pred)
     if logits is None:
         return Head()
@@ -199,7 +202,7 @@ def as_in_the_step(y_pred: Tensor) -> Iterator[None]:
 
 
 def output_mask(y_pred: Any) -> Tensor | None:
-    """The mask of `y_pred`. Stock `fit` on JAX loses it on the way to the metrics."""
+    """Return the mask of `y_pred`, even where Keras's `fit` on JAX has lost it before a metric."""
     mask = get_mask(y_pred)
     if (
         mask is not None
@@ -218,9 +221,9 @@ def output_mask(y_pred: Any) -> Tensor | None:
 
 
 def beside(y_pred: Tensor) -> tuple[Any, Tensor | None]:
-    """What a metric is not told of the output that a step has handed it, or None for each.
+    """Return the compiled loss and the sample weights of a metric's output, or None for each.
 
-    That is its compiled loss, and the sample weights, which Keras keeps from unweighted metrics.
+    Keras tells no metric of the loss, and keeps the weights from unweighted metrics.
     """
     if not (names := stack.scoring()):
         return None, None
@@ -240,5 +243,5 @@ WEIGHED_TWICE = (
 
 
 def weighted_by_class() -> bool:
-    """Whether the running step's sample weights were made by Keras's `class_weight` argument."""
+    """Return whether Keras made the running step's sample weights from `class_weight`."""
     return bool(stack.loop().get("class_weight"))

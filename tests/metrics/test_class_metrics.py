@@ -200,7 +200,7 @@ def test_one_large_batch_counts_as_exactly_as_small_ones():
 
     def tallies(y, z, weights):
         reading = sl.AutoF1(from_logits=True).reader.read_for_metric(y, z[..., None], weights)
-        return metric.tally(reading, 2)[0]
+        return metric.batch_totals(reading, 2)[0]
 
     metric = sl.AutoF1()
     true_positives = np.float64(weights[0]) * ((y == 1) & (z > 0)).sum()

@@ -1,1 +1,1 @@
-"""The history of a tensor: each framework's operations, in one vocabulary."""
+"""This package describes how a tensor was made, in one vocabulary for all frameworks."""

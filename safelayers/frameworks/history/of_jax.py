@@ -1,4 +1,4 @@
-"""The history of a JAX tracer under `jit`.
+"""This module reads the history of a JAX tracer under `jit`.
 
 Under `grad`, a tracer is a value with a tangent, and each has a history of its own. The two are
 walked in step, so that the logits behind a softmax come back with their gradient.
@@ -37,13 +37,13 @@ _OPS = vocabulary(
     MAXIMUM="max",
     CLIP="min clamp",
 )
-# Library functions whose insides would mislead: a resizing is made of matmuls.
+# These functions are read whole, since their insides mislead: a resizing is made of matmuls.
 _FUNCTIONS = vocabulary(LOG_SOFTMAX="log_softmax", POOL="_resize", RELU="relu relu6")
 
 
 @dataclasses.dataclass
 class _Value:
-    """A value and the equation that made it, whether a tracer or inside a nested jaxpr."""
+    """This pairs a value, a tracer or one inside a nested jaxpr, with the equation that made it."""
 
     key: Any
     aval: Any
@@ -51,7 +51,7 @@ class _Value:
     index: int = 0
     inputs: Any = tuple
     tracer: Any = None
-    number: Any = None  # of a literal
+    number: Any = None  # Only a scalar literal has a number.
 
     @property
     def primitive(self) -> str | None:
@@ -70,7 +70,7 @@ def _traced(x: Any) -> _Value:
 
 
 def _by_recipe(x: Any) -> _Value:
-    """A tangent before JAX 0.7, which holds even the calls that are marked to be inlined."""
+    """Read a tangent of JAX before 0.7, whose recipe keeps even the calls marked as inline."""
     if not hasattr(recipe := x.recipe, "in_tracers"):
         return _Value(id(x), x.aval, tracer=x)
     index = next(i for i, output in enumerate(recipe.out_tracer_refs) if output() is x)
@@ -81,7 +81,7 @@ def _by_recipe(x: Any) -> _Value:
 
 
 def _by_frame(x: Any) -> _Value:
-    """A value from when only the trace as a whole knew the equations."""
+    """Read a tracer of an older JAX, in which only the trace as a whole knows the equations."""
     frame: Any = getattr(getattr(x, "_trace", None), "frame", None)
     if not hasattr(frame, "tracer_to_var"):
         return _Value(id(x), jax.core.get_aval(x), tracer=x)
@@ -105,7 +105,7 @@ def _scalar(literal: Any) -> Any:
 
 
 def _inside(call: _Value, jaxpr: Any) -> _Value:
-    """The result of a nested call, as its body computes it."""
+    """Return the result of a nested call, as its body computes it."""
     arguments = dict(zip(jaxpr.invars, call.inputs(), strict=True))
     makers = {var: (e, i) for e in jaxpr.eqns for i, var in enumerate(e.outvars)}
 
@@ -124,7 +124,7 @@ def _inside(call: _Value, jaxpr: Any) -> _Value:
 
 
 def _operand(value: _Value | None, *primitives: str) -> _Value | None:
-    """The first operand of the first operand..., if each step was made by the given primitive."""
+    """Follow first operands back through these primitives. Return None if another is on the way."""
     for primitive in primitives:
         if value is None or value.primitive != primitive:
             return None
@@ -133,7 +133,7 @@ def _operand(value: _Value | None, *primitives: str) -> _Value | None:
 
 
 def _as_softmax(value: _Value) -> tuple[_Value, tuple[int, ...]] | None:
-    """The logits and axes of `exp(z - max(z)) / sum(exp(z - max(z)))`."""
+    """Return the logits and axes if `value` is `exp(z - max(z)) / sum(exp(z - max(z)))`."""
     logits = _operand(value, "div", "exp", "sub")
     if logits is None:
         return None
@@ -149,14 +149,20 @@ def _as_softmax(value: _Value) -> tuple[_Value, tuple[int, ...]] | None:
 
 
 def _tangent_behind_softmax(tangent: _Value) -> _Value | None:
-    """From JAX 0.12 it is `p (dz - sum(p dz))`. Before, it follows each operation."""
+    """Return the tangent `dz` of the logits, given the tangent of their softmax.
+
+    From JAX 0.12 the latter is `p (dz - sum(p dz))`. Before, it follows each operation.
+    """
     if tangent.primitive == "mul":
         return _operand(list(tangent.inputs())[1], "sub")
     return _operand(tangent, "add_any", "div", "mul")
 
 
 def _tangent_behind_sigmoid(tangent: _Value) -> _Value | None:
-    """From JAX 0.12 a call of the library stays whole, and takes the tangent last."""
+    """Return the tangent of the logits, given the tangent of their sigmoid.
+
+    From JAX 0.12 the call of `sigmoid` stays whole, and takes that tangent last.
+    """
     if tangent.primitive == "vjp_node[jit]" and tangent.equation.params.get("name") == "sigmoid":
         return list(tangent.inputs())[-1]
     return _operand(tangent, "mul")
@@ -168,7 +174,7 @@ def _is_mean(total: _Value, divisor: _Value) -> bool:
     return summed is not None and divisor.number == summed.aval.size / max(total.aval.size, 1)
 
 
-# For each enclosing derivative, innermost first: its tracer, and the tangent at this value.
+# Each enclosing derivative, the innermost first, has its tracer and its tangent at this value.
 _Tangents = list[tuple[Any, _Value | None]]
 
 
@@ -195,7 +201,8 @@ def _node(value: _Value, tangents: _Tangents) -> Node:
         return x
 
     cast = _operand(value, "convert_element_type")
-    if cast is not None and cast.number is not None:  # as of the 1 in `x + 1`
+    if cast is not None and cast.number is not None:
+        # A literal may be cast, as the 1 in `x + 1` is.
         value = dataclasses.replace(value, equation=None, number=cast.number)
     op = Op.ZERO if value.number == 0 else Op.LEAF
     node = Node(op, value.key, value.aval.shape, tensor=tensor, literal=value.number is not None)
@@ -207,7 +214,8 @@ def _node(value: _Value, tangents: _Tangents) -> Node:
     body = params.get("jaxpr", params.get("call_jaxpr"))
     if body is not None and name != "scan" and params.get("name") not in _FUNCTIONS:
         result = _inside(value, getattr(body, "jaxpr", body))
-        is_softmax = name == "custom_jvp_call" and _as_softmax(result)  # as from JAX 0.12
+        # A softmax has this form from JAX 0.12.
+        is_softmax = name == "custom_jvp_call" and _as_softmax(result)
         inner = _node(result, tangents if is_softmax else lost)
         return dataclasses.replace(node, op=Op.SAME, inputs=lambda: [inner], redo=lambda x: x[0])
 

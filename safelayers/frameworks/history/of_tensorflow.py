@@ -1,4 +1,4 @@
-"""The history of a tensor in a TensorFlow graph. An eager tensor has none."""
+"""This module reads the history of a tensor in a TensorFlow graph. An eager tensor has none."""
 
 import functools
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def node_of(x: Tensor) -> Node | None:
 
 
 class _Call:
-    """A call of a nested function, whose tensors can be made again in the calling graph."""
+    """This is a call of a nested function, whose tensors can be made again in the calling graph."""
 
     def __init__(self, op: Any, caller: "_Call | None") -> None:
         self.op, self.caller = op, caller
@@ -59,7 +59,7 @@ class _Call:
             return _reach(self.arguments[x.ref()], self.caller)
         if x.ref() not in self.made:
             if x.op.type != "ReadVariableOp" and x.op.op_def.is_stateful:
-                raise LookupError(x.op.type)  # a second run would give other values
+                raise LookupError(x.op.type)  # A second run would give other values.
             self.made[x.ref()] = _apply(x, [self.remake(y) for y in x.op.inputs])
         return self.made[x.ref()]
 
@@ -69,7 +69,7 @@ def _reach(x: Tensor, call: _Call | None) -> Tensor:
 
 
 def _apply(x: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """The operation that made `x`, on other inputs. A gradient tape sees it."""
+    """Apply the operation that made `x` to other inputs, in a way that a gradient tape sees."""
     op = x.op
     if op.type == "Const":
         return tf.constant(tf.get_static_value(x), x.dtype)

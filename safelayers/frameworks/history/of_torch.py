@@ -1,4 +1,7 @@
-"""The history of a torch tensor, from its `grad_fn`. That keeps no logits, so they are carried."""
+"""This module reads the history of a torch tensor from its `grad_fn`.
+
+That history holds no logits, so `CarryLogits` attaches them to their probabilities.
+"""
 
 import functools
 import re
@@ -54,7 +57,8 @@ def _node(function: Any, index: int) -> Node:
     if function is None:
         return Node(Op.LEAF, None, (), literal=True)
     name = _name(type(function).__name__)
-    edges = [*function.next_functions, *[(None, 0)] * (name == "Rsub")]  # its number has none
+    # The number in `1 - x` has no edge, so one is added for it.
+    edges = [*function.next_functions, *[(None, 0)] * (name == "Rsub")]
     node = Node(
         _OPS.get(name, Op.OPAQUE),
         key=(function, index),
@@ -81,7 +85,7 @@ def _node(function: Any, index: int) -> Node:
 def _scales_by_noise(product: Any, shape: tuple[int | None, ...]) -> bool:
     try:
         noise = product._saved_other
-    except RuntimeError:  # freed by the backward pass
+    except RuntimeError:  # The backward pass has freed the saved tensors.
         return False
     if not torch.is_tensor(noise) or noise.requires_grad or tuple(noise.shape) != shape:
         return False
@@ -100,7 +104,7 @@ _MOVES = vocabulary(
 
 
 class CarryLogits(torch.overrides.TorchFunctionMode):
-    """Moves a head's logits along with its probabilities."""
+    """This mode keeps logits attached to their probabilities through reshapes and the like."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -117,7 +121,7 @@ class CarryLogits(torch.overrides.TorchFunctionMode):
 
 
 class KeepHistory(torch.overrides.TorchFunctionMode):
-    """Gives even frozen layers a `grad_fn` to read, and spares torch's own statistics."""
+    """This mode gives even frozen layers a `grad_fn`, and protects BatchNorm's statistics."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__
@@ -125,7 +129,7 @@ class KeepHistory(torch.overrides.TorchFunctionMode):
             args = [tracked(argument) for argument in args]
         elif name == "batch_norm":
             args = [x.clone() if torch.is_tensor(x) else x for x in args]
-        elif name in ("add", "to", "reshape"):  # a frozen bias would pass for a plain number
+        elif name in ("add", "to", "reshape"):  # A frozen bias would pass for a plain number.
             args = [tracked(x) if isinstance(x, torch.nn.Parameter) else x for x in args]
         return func(*args, **(kwargs or {}))
 
