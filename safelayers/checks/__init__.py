@@ -16,10 +16,11 @@ from safelayers.checks.finding_text import summarize_error
 from safelayers.checks.fit_config import FitConfig
 from safelayers.checks.report import Finding, NotRun, Report
 from safelayers.checks.rules import STAGES
-from safelayers.checks.user_code import HookError, UserCodeError, unwrap
+from safelayers.checks.user_code import UserCodeError, unwrap
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, check_support, keras
 from safelayers.frameworks.base_classes import refuse_other_generation
+from safelayers.guarding.hook_errors import HookError
 from safelayers.inputs import stream_state
 from safelayers.models.guarded import guard
 from safelayers.reading import outputs

@@ -9,7 +9,7 @@ import numpy as np
 
 from safelayers.checks import forward_pass, isolation
 from safelayers.checks.slicing import Batch
-from safelayers.checks.user_code import UserCodeError, hook_code, user_code
+from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.frameworks import (
     KerasLayer,
     KerasLoss,
@@ -32,6 +32,7 @@ from safelayers.frameworks import (
     wrap_method,
 )
 from safelayers.guarding import dry_runs, optimizers, snapshots
+from safelayers.guarding.hook_errors import hook_code
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.losses.base import SafeLoss
 from safelayers.models import SafeModel, analysis

@@ -11,7 +11,7 @@ import numpy as np
 
 from safelayers.checks import isolation
 from safelayers.checks.layer_kinds import is_embedding
-from safelayers.checks.user_code import UserCodeError, hook_code, user_code
+from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.frameworks import (
     KerasLayer,
     KerasModel,
@@ -32,6 +32,7 @@ from safelayers.frameworks import (
     tree,
 )
 from safelayers.guarding import dry_runs, snapshots
+from safelayers.guarding.hook_errors import hook_code
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.reading import outputs
 from safelayers.reading.head_inference import Head

@@ -9,21 +9,11 @@ import contextlib
 from collections.abc import Iterator
 
 from safelayers.checks.report import NotRun
+from safelayers.guarding.hook_errors import HookError
 
 
 class UserCodeError(Exception):
     """The user's program raised `failure`."""
-
-    def __init__(self, failure: Exception) -> None:
-        super().__init__(failure)
-        self.failure = failure
-
-
-class HookError(BaseException):
-    """Our own code raised `failure` while the user's program was calling it.
-
-    This is no `Exception`, so neither Keras nor `user_code` takes it for the program's failure.
-    """
 
     def __init__(self, failure: Exception) -> None:
         super().__init__(failure)
@@ -39,15 +29,6 @@ def user_code() -> Iterator[None]:
         raise
     except Exception as failure:
         raise UserCodeError(failure) from failure
-
-
-@contextlib.contextmanager
-def hook_code() -> Iterator[None]:
-    """Run our own code inside the user's, as a hook on a layer or on an optimizer does."""
-    try:
-        yield
-    except Exception as failure:
-        raise HookError(failure) from failure
 
 
 def unwrap(error: BaseException) -> BaseException:

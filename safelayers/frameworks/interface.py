@@ -153,6 +153,10 @@ class Framework(abc.ABC):
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         """Run `function(*data)` on placeholders that record a history. No state changes."""
 
+    def inlining_functions(self) -> contextlib.AbstractContextManager[None]:
+        """Run the user's compiled functions as Python, so that none keeps a dry run's trace."""
+        return contextlib.nullcontext()
+
     def run_on_values(
         self, function: Callable[..., T], data: Any, variables: Sequence[KerasVariable]
     ) -> T:

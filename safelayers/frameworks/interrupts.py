@@ -2,6 +2,7 @@
 
 # The `signal` module wraps this one in conversions to enums, which would slow a small step by 5%.
 import _signal  # type: ignore[import-not-found]
+import contextlib
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -46,5 +47,6 @@ class deferred:
 
     def _deliver(self) -> None:
         pending, self._pending = self._pending, []
-        for number, frame in pending:
-            self._handlers[number](number, frame)
+        with contextlib.ExitStack() as handlers:  # Each one runs, even if an earlier one raises.
+            for number, frame in reversed(pending):
+                handlers.callback(self._handlers[number], number, frame)

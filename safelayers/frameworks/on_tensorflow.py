@@ -1,5 +1,6 @@
 """This module implements the primitives on TensorFlow. `interface.py` says what each does."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import keras as keras3
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
@@ -21,6 +23,7 @@ from safelayers.frameworks.interface import (
     on_tensors,
     refuse_second_derivative,
 )
+from safelayers.frameworks.patching import wrap_method
 
 
 class Native(Framework):
@@ -136,6 +139,12 @@ class Native(Framework):
         specs = on_tensors(spec_of, data)
         with keras3.StatelessScope():
             tf.function(function, autograph=False).get_concrete_function(*specs)
+
+    def inlining_functions(self) -> contextlib.AbstractContextManager[None]:
+        def inline(function: Function, _: object, /, *args: Any, **kwargs: Any) -> Any:
+            return function.python_function(*args, **kwargs)
+
+        return wrap_method([Function], inline, "__call__")
 
     def vjp(self, function: Any, inputs: Tensors) -> tuple[list[Tensor], Any, Pullback]:
         # The tape watches copies, so that what `function` captures from outside is constant.

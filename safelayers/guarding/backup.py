@@ -11,6 +11,8 @@ class Backup:
     def __init__(self) -> None:
         self._trace = native.current_trace()
         self._saved: dict[int, tuple[KerasVariable, Tensor]] = {}
+        # A step may call another model's `train_on_batch`, which its own fault must undo too.
+        self.outer: Backup | None = None
         # These undo changes to state that is not held in variables, as a torch optimizer's is.
         self.undos: list[Callable[[], None]] = []
         # A function that the step calls may be traced only once. Later steps will not see it
@@ -24,6 +26,8 @@ class Backup:
         """Copy each variable that has no copy yet. Call this before the step writes to it."""
         is_inner = native.current_trace() is not self._trace
         for variable in variables:
+            if self.outer is not None and native.is_variable(variable):
+                self.outer.keep([variable])
             local = native.local_variable(variable)
             if id(local) in self._saved:
                 continue

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from safelayers.frameworks import KerasModel, internals, introspection, native
 from safelayers.frameworks.stack import hand_back_jax_state
 from safelayers.guarding import context, snapshots
+from safelayers.guarding.hook_errors import HookError
 
 T = TypeVar("T")
 
@@ -52,6 +53,8 @@ def failure_of(function: Callable[[], object]) -> Exception | None:
     """
     try:
         function()
+    except HookError as ours:
+        raise ours.failure from None
     except Exception as failure:
         return failure
     return None

@@ -16,6 +16,11 @@ class GuardState:
     # This sentence tells the user where the call stopped. `{}` stands for the step's number.
     location: str
     thread: int = dataclasses.field(default_factory=threading.get_ident)
+    # `Guard` has opened this state in the middle of a call, so nothing closes it after an error.
+    is_unwrapped: bool = False
+    callback: object = None  # This callback of a `fit` also follows its validation.
+    epoch: int | None = None
+    skips_before_epoch: int = 0
     max_skips: int = 0
     skips_left: int = 0
     steps_begun: int = 0

@@ -97,7 +97,8 @@ class Runner(StepRunner):
         rnn_states, taken = self._rnn_states[state.task], [next(batches)]
         if state.record is None:
             state.record = jax_trainer.new_array(fault_record.fresh(self.skips_of(state)))
-        extras = [*(v.value for v in rnn_states), state.record]
+        # The step destroys what it is given, and the user may still hold an RNN's state.
+        extras = [*(jax_trainer.copy_state(v.value) for v in rnn_states), state.record]
         given = (*before[:-1], [*before[-1], *extras])
         if model.steps_per_execution > 1 and not jax_trainer.runs_in_one_call(taken[0]):
             given = jax_trainer.copy_state(
@@ -105,7 +106,7 @@ class Runner(StepRunner):
             )  # The first step uses it up, and the next may fail.
         noted = (taken.append(x) or x for x in batches)  # type: ignore[func-returns-value]
         # A compiled step destroys the old state, so no interrupt may come before the new is stored.
-        with interrupts.deferred(may_abort=self._still_has_old_state):
+        with interrupts.deferred(may_abort=self._can_stop_without_losing_state):
             logs, after = function(given, itertools.chain(taken[:1], noted))
             *rnn_values, state.record = after[-1][-len(extras) :]
             after = (*after[:-1], after[-1][: -len(extras)])
@@ -120,7 +121,7 @@ class Runner(StepRunner):
         for variable, value in zip(rnn_states, values, strict=True):
             variable.assign(value)
 
-    def _still_has_old_state(self) -> bool:
+    def _can_stop_without_losing_state(self) -> bool:
         is_compiled = self.model.jit_compile and not self.model.run_eagerly
         return not is_compiled or native.current_trace() is not None
 

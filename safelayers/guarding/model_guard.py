@@ -159,6 +159,8 @@ class ModelGuard:
         if dry_runs.in_dry_run() or (outer is not None and outer.model is self.model):
             return method(*args)
         state = self.running(task)
+        if state is not None and state.is_unwrapped and not state.is_executing:
+            state = None  # Its call may have ended long ago.
         # An export calls `predict_step` too, and its graph must hold nothing of the guard's.
         if task is Task.PREDICT and not (state is not None and state.is_executing):
             return method(*args)

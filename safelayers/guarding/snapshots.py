@@ -4,11 +4,11 @@ Not only values are put back but attributes too, so what was unbuilt or untraced
 """
 
 import contextlib
-import functools
 import random
 import sys
 import threading
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,6 +19,7 @@ from safelayers.frameworks import (
     KerasModel,
     KerasVariable,
     check_support,
+    keras,
     native,
     ops,
     random_state,
@@ -95,7 +96,7 @@ def _keep_items(x: Any, kind: Any) -> Undo:
 
     def undo() -> None:
         kind.clear(x)
-        (kind.extend if kind is list else kind.update)(x, saved)
+        (kind.extend if kind in (list, deque) else kind.update)(x, saved)
 
     return undo
 
@@ -164,18 +165,25 @@ def kept(
     return _undone(_keep(list(roots), values or Values(), tensors))
 
 
-def attributes_kept(model: KerasModel) -> contextlib.AbstractContextManager[None]:
-    """Undo what happens to the counters, lists and dicts that a user's code keeps on a model."""
-    own = vars(model)
-    undos: list[Undo] = []
-    for name, value in list(own.items()):
-        is_public = not name.startswith("_") and name != "built"
-        kind = next((k for k in (list, dict, set) if issubclass(type(value), k)), None)
-        if type(value) in (int, float) or (is_public and type(value) is bool):
-            undos.append(functools.partial(own.__setitem__, name, value))
-        elif is_public and kind is not None:
-            undos.append(_keep_items(value, kind))
-    return _undone(undos)
+@contextlib.contextmanager
+def attributes_kept(model: KerasModel) -> Iterator[None]:
+    """Undo what a user's code does to a model's own attributes, but keep what it has built."""
+    # Keras's own state has private names, but for `built`. A private number is the user's.
+    before = {
+        name: value
+        for name, value in vars(model).items()
+        if type(value) in (int, float) or not (name.startswith("_") or name == "built")
+    }
+    kinds = list, dict, set, deque
+    with _undone(
+        [_keep_items(x, k) for x in before.values() for k in kinds if issubclass(type(x), k)]
+    ):
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if not isinstance(vars(model).get(name), keras.layers.Layer):
+                    vars(model)[name] = value
 
 
 @contextlib.contextmanager

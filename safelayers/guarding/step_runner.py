@@ -56,7 +56,7 @@ class StepRunner(abc.ABC):
         self.model, self.sites = model, CheckSites()
         self.model_scope: StepScope = contextlib.nullcontext
         self.can_skip = False  # A training step pays for skips only if it was made for them.
-        self._written_in_inner_traces: dict[int, KerasVariable] = {}
+        self._written_in_inner_traces: dict[Task, dict[int, KerasVariable]] = {}
 
     # The fault record
 
@@ -149,6 +149,9 @@ class StepRunner(abc.ABC):
     def checking(self, step: Step) -> Iterator[None]:
         """Turn on all the checks of a step."""
         passes: list[ForwardPass] = []
+        outer = context.current().step
+        if outer is not None and outer.backup is not step.backup:
+            step.backup.outer = outer.backup
 
         def note_pass(call: LayerCall) -> Any:
             outputs = call.run()
@@ -174,14 +177,18 @@ class StepRunner(abc.ABC):
 
     def call_method(self, step: Step) -> Any:
         """Call the step's method, which writes to variables, and make the last checks."""
-        statistics = updates.statistics(step.layers)
+        # Outside training the statistics stay as they are, and another thread may be training them.
+        statistics = (updates.statistics if step.training else introspection.recurrent_states)(
+            step.layers
+        )
+        written = self._written_in_inner_traces.setdefault(step.task, {})
         may_not_track = step.is_hand_written and not step.predicting
         tracker = internals.loss_tracker(self.model) if may_not_track else None
         count_before = None if tracker is None else native.snapshot(native.read(tracker.count))
-        step.backup.keep([*statistics, *self._written_in_inner_traces.values()])
+        step.backup.keep([*statistics, *written.values()])
         with updates.watch_variables(step):
             logs = native.with_autograph(step.method)(*step.args)
-        self._written_in_inner_traces |= {id(v): v for v in step.backup.written_in_inner_traces}
+        written |= {id(v): v for v in step.backup.written_in_inner_traces}
         if step.predicting:
             return logs
 

@@ -4,6 +4,8 @@ A graph for training or testing writes its fault record to a variable, so that a
 later steps too. A graph for prediction returns its record, so that many threads can share it.
 """
 
+import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Generator
@@ -23,6 +25,12 @@ from safelayers.guarding.step_runner import Method, StepRunner, logs_after_verdi
 class _Prediction(NamedTuple):
     outputs: Any
     records: Tensor  # Keras joins these as it joins outputs: a row for each step and replica.
+
+
+@dataclasses.dataclass
+class _PredictionRecords:
+    rows_read: int = 0
+    unread: list[Tensor] = dataclasses.field(default_factory=list)
 
 
 class _RecordVariable:
@@ -69,7 +77,7 @@ class Runner(StepRunner):
 
     def reset(self, state: GuardState) -> None:
         if state.task is Task.PREDICT:
-            state.record = 0, []  # These are the rows that have been read, and those that wait.
+            state.record = _PredictionRecords()
         elif native.current_trace() is None:
             state.record = fault_record.fresh(self.skips_of(state))
             self._variable(state).load(state, force=True)
@@ -77,13 +85,13 @@ class Runner(StepRunner):
     def read(self, state: GuardState) -> Outcome:
         if state.task is not Task.PREDICT:
             return self.sites.read(self._variable(state).read(state))
-        done, waiting = state.record
+        done, waiting = state.record.rows_read, state.record.unread
         rows = [row for records in waiting for row in records.numpy().tolist()]
         replicas = self.model.distribute_strategy.num_replicas_in_sync
         for index, row in enumerate(rows, done):
             if fault_record.has_stopped(row):
                 return self.sites.read(row)._replace(steps=index // replicas + 1)
-        state.record = done + len(rows), []
+        state.record = _PredictionRecords(done + len(rows))
         return Outcome((done + len(rows)) // replicas)
 
     def execute(self, state: GuardState, function: Method, *args: Any) -> Any:
@@ -102,7 +110,7 @@ class Runner(StepRunner):
         result = function(batches)
         if not isinstance(result, _Prediction):
             return result
-        state.record[1].append(result.records)
+        state.record.unread.append(result.records)
         return result.outputs
 
     def _train_or_test(self, state: GuardState, function: Method, batches: Any) -> Any:
@@ -117,7 +125,9 @@ class Runner(StepRunner):
                 record.taps[spec] = BatchTap(batches, record.variable)
             state.batches.last_in_graph = record.taps[spec].last
             batches = record.taps[spec].on(batches)
-        with record.lock:
+        # An eager step does not use the variable, and its replicas would wait for the lock.
+        is_eager = self.model.run_eagerly or tf.config.functions_run_eagerly()
+        with contextlib.nullcontext() if is_eager else record.lock:
             record.load(state)
             logs = function(batches)
         if batch is not None:
@@ -131,14 +141,18 @@ class Runner(StepRunner):
             return super().run(state, task, method, *args)
         if task is Task.PREDICT:
             return self._trace_prediction(method, *args)
-        variable = native.local_variable(self._variable(state).variable)
-        before = native.read(variable)
+        # Nobody reads the record of a step that the user compiles, so it must not stop later ones.
+        variable = state.record and native.local_variable(self._variable(state).variable)
+        before = (
+            native.read(variable) if state.record else ops.zeros((fault_record.SIZE,), "float32")
+        )
         stopped, skips = fault_record.has_stopped(before), fault_record.skips_left(before)
         step = Step(self.model, task, method, args, stopped, skips)
         with self.transaction(step):
             logs = self.call_method(step)
             after, undo = self.sites.advance(before, step)
-            variable.assign(after)
+            if state.record:
+                variable.assign(after)
             step.backup.rollback_if(undo, step.needs_no_rollback())
             return logs_after_verdict(step, logs, fault_record.has_stopped(after))
 

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras as keras3
+
 from safelayers.frameworks import (
     KerasLayer,
     KerasOptimizer,
@@ -77,6 +79,8 @@ def statistics(layers: list[KerasLayer]) -> list[KerasVariable]:
 
 def _write(variable: KerasVariable, write: Method, /, *args: Any, **kwargs: Any) -> Any:
     current = context.current()
+    if current.finding_flag and not isinstance(variable, keras3.Variable):
+        return variable  # The dry run's `StatelessScope` has no hold on TensorFlow's own variables.
     is_real = not (current.in_update or current.dry_run or internals.in_stateless_scope())
     if current.step is not None and is_real and native.is_variable(variable):
         current.step.backup.keep([variable])

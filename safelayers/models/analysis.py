@@ -23,7 +23,7 @@ from safelayers.frameworks import (
     ops,
     tree,
 )
-from safelayers.guarding import context, dry_runs, updates
+from safelayers.guarding import context, dry_runs, replicas, updates
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.guarding.step import Step
 from safelayers.models import batch_checks, mask_analysis, minimizing, objective
@@ -110,7 +110,7 @@ def _run_phase(model: KerasModel, training: bool, batch: Any) -> tuple[PhaseSpec
             record_calls(introspection.user_layers(model), masks.on_call),
             record_calls([model], note_pass),
             context.updated(scored_tensors=masks.scored),
-            objective.step_scope(model),
+            objective.losses_and_metrics_scope(model),
         ):
             _, y_pred = objective.total_loss(model, x, y, sample_weight, training)
         masks.outputs = mask_analysis.floats(y_pred)
@@ -150,8 +150,9 @@ def step_scope(step: Step) -> Iterator[None]:
     heads = phase.heads if is_eager else {}
     with contextlib.ExitStack() as scopes:
         enter = scopes.enter_context
-        enter(objective.step_scope(model))
-        if not native.has_stateless_steps:
+        enter(objective.losses_and_metrics_scope(model))
+        # A test step's writes are seen as they happen, unless replicas make them in another thread.
+        if not native.has_stateless_steps and (step.training or replicas.count() > 1):
             step.backup.keep(objective.assigned_variables(model, step.training))
         if step.training and is_eager and phase.overwritten:
             enter(native.writable(phase.overwritten))

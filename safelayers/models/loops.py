@@ -15,6 +15,7 @@ from safelayers.frameworks import (
     KerasVariable,
     interrupts,
     keras,
+    native,
     tree,
     wrap_method,
 )
@@ -46,57 +47,58 @@ class GuardCallback(Callback):
     def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
         self._guard = ModelGuard.of(model)
-        self._states: dict[Task, GuardState] = {}
-        self._opened: list[GuardState] = []
-        self._epoch: int | None = None
 
-    def _begin(self, task: Task) -> GuardState:
+    def _state(self, task: Task) -> GuardState:
         state = self._guard.running(task)
         if state is None:  # This loop began before the callback had guarded the model.
             state = self._guard.open(task, _location(task))
-            self._opened.append(state)
-        self._states[task] = state
+            state.is_unwrapped = True
         return state
 
     def _end(self, task: Task) -> None:
-        state = self._states.pop(task)
+        state = self._state(task)
         self._guard.raise_if_failed(state)
-        if state in self._opened:
-            self._opened.remove(state)
+        if state.is_unwrapped:
             self._guard.close(state)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._guard.allow_skips(self._begin(Task.TRAIN), self.max_skips)
+        state = self._state(Task.TRAIN)
+        self._guard.allow_skips(state, self.max_skips)
+        if state.is_unwrapped and native.has_stateless_steps:
+            # On JAX, `fit` always ends by finalizing the optimizer, which can then end this block.
+            scopes = contextlib.ExitStack()
+            scopes.enter_context(_finalizing(self._guard.model, then=scopes.close))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        state = self._states[Task.TRAIN]
-        self._epoch, self._skips_left = epoch + 1, state.skips_left
-        self._guard.restart(state, f"fit stopped at step {{}} of epoch {self._epoch}.")
+        state = self._state(Task.TRAIN)
+        state.epoch, state.skips_before_epoch = epoch + 1, state.skips_left
+        self._guard.restart(state, f"fit stopped at step {{}} of epoch {state.epoch}.")
+        state.callback = self
 
     def on_test_begin(self, logs: Any = None) -> None:
-        state = self._begin(Task.TEST)
-        if Task.TRAIN in self._states:
-            self._guard.raise_if_failed(self._states[Task.TRAIN])
-            state.location = f"fit stopped at validation step {{}} of epoch {self._epoch}."
+        state, fit = self._state(Task.TEST), self._guard.running(Task.TRAIN)
+        if fit is not None and fit.callback is self:
+            self._guard.raise_if_failed(fit)
+            state.location = f"fit stopped at validation step {{}} of epoch {fit.epoch}."
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        self._begin(Task.PREDICT)
+        self._state(Task.PREDICT)
 
     # A hook at the end of a batch would make Keras fetch the logs before the next step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._guard.poll(self._states[Task.TRAIN], batch)
+        self._guard.poll(self._state(Task.TRAIN), batch)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._guard.poll(self._states[Task.TEST], batch)
+        self._guard.poll(self._state(Task.TEST), batch)
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._guard.poll(self._states[Task.PREDICT], batch)
+        self._guard.poll(self._state(Task.PREDICT), batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        state = self._states[Task.TRAIN]
+        state = self._state(Task.TRAIN)
         self._guard.raise_if_failed(state)
         if self.max_skips and logs is not None:
-            logs["skipped_steps"] = self._skips_left - state.skips_left
+            logs["skipped_steps"] = state.skips_before_epoch - state.skips_left
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end(Task.TRAIN)
@@ -168,22 +170,28 @@ def run_override(
 
 @contextlib.contextmanager
 def _looping(model: KerasModel, task: Task) -> Iterator[GuardState]:
+    with (
+        _named_errors(model),
+        ModelGuard.of(model).call(task, _location(task)) as state,
+        _finalizing(model) if task is Task.TRAIN else contextlib.nullcontext(),
+    ):
+        yield state
+
+
+def _finalizing(
+    model: KerasModel, then: Callable[[], None] = lambda: None
+) -> contextlib.AbstractContextManager[None]:
+    """Let `fit` put the weights' moving average in their place only if it ends with no error."""
     handled = sys.exception()
 
     def finalize(_: KerasOptimizer, method: Method, weights: list[KerasVariable]) -> None:
-        # On JAX, `fit` would put the weights' moving average in their place even after an error.
+        then()
         if sys.exception() is handled:
             with interrupts.deferred():
                 minimizing.finalize_averages(model, method, weights)
 
     name, optimizer = "finalize_variable_values", getattr(model, "optimizer", None)
-    averaging = [optimizer] if task is Task.TRAIN and hasattr(optimizer, name) else []
-    with (
-        _named_errors(model),
-        ModelGuard.of(model).call(task, _location(task)) as state,
-        wrap_method(averaging, finalize, name),
-    ):
-        yield state
+    return wrap_method([optimizer] if hasattr(optimizer, name) else [], finalize, name)
 
 
 def _with_guard_callback(model: KerasModel, callbacks: Any) -> Any:

@@ -21,6 +21,7 @@ from safelayers.frameworks import (
 )
 from safelayers.frameworks.history.node import Node, Op
 from safelayers.frameworks.tensors import attached_logits
+from safelayers.guarding.hook_errors import hook_code
 from safelayers.guarding.layer_calls import CallKey, LayerCall
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, head_of
 from safelayers.reading.masked_normalization import normalises_steps
@@ -101,10 +102,12 @@ class MaskAnalysis:
         self.scored: list[Tensor] = []
 
     def on_call(self, call: LayerCall) -> Any:
-        self._masks.note([call.args, call.kwargs])
-        inputs = [(x, get_mask(x) is not None) for x in floats([call.args, call.kwargs])]
+        with hook_code():
+            self._masks.note([call.args, call.kwargs])
+            inputs = [(x, get_mask(x) is not None) for x in floats([call.args, call.kwargs])]
         outputs = call.run()
-        self._calls.append(_Call(call.layer, call.key, inputs, floats(outputs)))
+        with hook_code():
+            self._calls.append(_Call(call.layer, call.key, inputs, floats(outputs)))
         return outputs
 
     def gap(self) -> str | None:

@@ -154,7 +154,7 @@ def assigned_variables(model: KerasModel, training: bool) -> list[KerasVariable]
 
 
 @contextlib.contextmanager
-def step_scope(model: KerasModel) -> Iterator[None]:
+def losses_and_metrics_scope(model: KerasModel) -> Iterator[None]:
     """Surround a step, for the sake of the losses and the metrics that it calls."""
     with contextlib.ExitStack() as scopes:
         if introspection.overrides(model, "compute_step"):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,7 +78,7 @@ def _test(model: KerasModel, data: Any) -> Any:
 def _tested(model: KerasModel, forward: Forward) -> tuple[Tensor, Any]:
     """Run a test step's forward pass, and a backward pass only if it has lost masks to test."""
     has_lost_masks = mask_gradients.lost_masks(model, False)
-    return _with_backward_pass(forward) if has_lost_masks else forward(None)
+    return _with_backward_pass(model, forward) if has_lost_masks else forward(None)
 
 
 class _StepsOnVariables(Trainer):
@@ -184,7 +185,7 @@ def _masks_on_values(loss: Tensor, y_pred: Any) -> tuple[Tensor, Any]:
     return loss, y_pred
 
 
-def _with_backward_pass(forward: Forward) -> tuple[Tensor, Any]:
+def _with_backward_pass(model: KerasModel, forward: Forward) -> tuple[Tensor, Any]:
     """Run `forward` with a backward pass, so that the hooks on lost masks see their gradients.
 
     The backward pass may fail, since what a model does only in inference, such as a search, need
@@ -200,10 +201,25 @@ def _with_backward_pass(forward: Forward) -> tuple[Tensor, Any]:
     except ValueError as error:
         if isinstance(error, SafeLayersError) or not native.has_stateless_steps:
             raise
+        _log_unchecked(model, error)
         return forward(None)  # JAX fails already in the forward pass, as on a callback to the host.
     try:
         pull([ops.ones_like(loss)])
     except (ValueError, LookupError, RuntimeError, NotImplementedError) as error:
         if isinstance(error, SafeLayersError):
             raise
+        _log_unchecked(model, error)
     return loss, rest
+
+
+def _log_unchecked(model: KerasModel, error: Exception) -> None:
+    """Say once that `evaluate` cannot test lost masks. It is no warning, since `fit` still does."""
+    spec = ModelSpec.of(model)
+    if not spec.has_warned_of_masks:
+        spec.has_warned_of_masks = True
+        logging.getLogger("safelayers").warning(
+            "The test of lost masks is off in evaluate for the model %r, which has no gradient in "
+            "inference (%.200s). It is still on in training.",
+            model.name,
+            error,
+        )

@@ -1,6 +1,7 @@
 """This module gives the phase's training flag to a model's forward pass and to `compute_step`."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,13 +15,16 @@ from safelayers.frameworks import (
     introspection,
     keras,
     native,
+    tree,
     wrap_method,
 )
 from safelayers.guarding import context, dry_runs, snapshots
 from safelayers.guarding.step import Step
+from safelayers.inputs import stream_state
 from safelayers.models.model_spec import ModelSpec
 
 Scope = contextlib.AbstractContextManager[Any]
+_NOT_IN_A_STEP = "__init__", "call", "test_step", "predict_step"
 _SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
 
 
@@ -73,6 +77,10 @@ def frozen_statistics() -> Iterator[list[KerasLayer]]:
             yield called
 
 
+class _FlagFound(BaseException):
+    """Ends the dry run of `_look_ahead`. It is no `Exception`, which the step might catch."""
+
+
 def hand_written_step(model: KerasModel) -> Step | None:
     """Return the model's step, while the user's own `train_step` or `test_step` is running."""
     current = context.current()
@@ -96,6 +104,8 @@ def note_own_flag(step: Step) -> None:
             "call means: self(x, training=True) or self(x, training=False)."
         )
     spec.passes_own_flag = True
+    if context.current().finding_flag:
+        raise _FlagFound
 
 
 def default_flag(step: Step) -> bool:
@@ -104,20 +114,43 @@ def default_flag(step: Step) -> bool:
         return False
     spec = ModelSpec.of(step.model)
     if spec.passes_own_flag is None:
-        if any(map(introspection.may_use_training_flag, step.layers)):
+        matters = any(map(introspection.may_use_training_flag, step.layers))
+        if matters and _may_pass_flag(step.model):
             _look_ahead(step)
         spec.passes_own_flag = bool(spec.passes_own_flag)
     return not spec.passes_own_flag
 
 
-def _look_ahead(step: Step) -> None:
-    """Make a dry run of the step, to see whether it goes on to pass `training=True` itself.
+def _may_pass_flag(model: KerasModel) -> bool:
+    """Return whether the step's code names the flag, or one of our methods that passes it.
 
-    If the dry run fails before that shows, `note_own_flag` raises in the step itself.
+    If it does not, the step is spared a dry run, which would repeat its side effects in Python. If
+    it passes a flag all the same, `note_own_flag` raises.
+    """
+    classes = filter(introspection.is_custom, type(model).__mro__)
+    methods = [x for cls in classes for name, x in vars(cls).items() if name not in _NOT_IN_A_STEP]
+    helpers = [x for x in vars(model).values() if introspection.is_custom(type(x))]
+    reachable = map(inspect.unwrap, stream_state.reachable(*map(inspect.unwrap, methods), *helpers))
+    pending = [
+        x.__code__ for x in reachable if inspect.isfunction(x) and introspection.is_custom(x)
+    ]
+    for code in pending:
+        pending += filter(inspect.iscode, code.co_consts)
+        words = {x for x in tree.flatten([code.co_consts, code.co_names]) if isinstance(x, str)}
+        if words & {"training", "train_step", "compute_loss_and_updates"}:
+            return True
+    return False
+
+
+def _look_ahead(step: Step) -> None:
+    """Make a dry run of the step, up to the point at which it passes `training=True` itself.
+
+    If the dry run fails before that, `note_own_flag` raises in the step itself.
     """
 
     def run(*args: Any) -> None:
-        dry_runs.failure_of(lambda: native.with_autograph(step.method)(*args))
+        with contextlib.suppress(_FlagFound), native.inlining_functions():
+            dry_runs.failure_of(lambda: native.with_autograph(step.method)(*args))
 
     with context.updated(finding_flag=True), snapshots.attributes_kept(step.model):
         if step.log.trace is None or native.has_stateless_steps:

@@ -30,6 +30,7 @@ from safelayers.frameworks import (
 from safelayers.frameworks.tensors import attached_logits
 from safelayers.guarding import context, dry_runs
 from safelayers.guarding.context import ForwardPass
+from safelayers.guarding.hook_errors import hook_code
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind, head_of
 
 # For a model's compile token, this holds the heads of its outputs in training and in inference.
@@ -55,7 +56,8 @@ class HeadsByOutput:
         index = next((i for i, x in enumerate(earlier) if x is output), len(earlier))
         earlier[index : index + 1] = [output]
         if self._recording:
-            self._heads.setdefault((rank, index), _for_eager_steps(head_of(y_pred), y_pred))
+            with hook_code():
+                self._heads.setdefault((rank, index), _for_eager_steps(head_of(y_pred), y_pred))
         return self._heads.get((rank, index))
 
 

@@ -315,3 +315,56 @@ def test_the_averages_of_a_dict_of_optimizers_are_swapped_in_for_validation():
     callbacks = [keras.callbacks.SwapEMAWeights()]
     logs = model.fit(np.ones((2, 1)), validation_data=(ONE,), callbacks=callbacks, **ONE_BY_ONE)
     close(logs.history["val_loss"], [2 * (0.8 + 0.6) / 2])  # The two terms are each the weight b.
+
+
+@pytest.mark.parametrize("cls", [SafeModel, keras.Model])
+def test_a_fault_in_a_first_fit_leaves_the_trained_weights_and_not_their_average(cls):
+    inputs = keras.Input((1,))
+    model = cls(inputs, unit()(inputs))
+    model.compile(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5), "mse", jit_compile=XLA)
+    x = np.array([[1], [1], [np.nan]])
+    message_of(model.fit, x, np.zeros((3, 1)), callbacks=[Guard()], **ONE_BY_ONE)
+    close(model.get_weights()[0], [[0.64]])
+
+
+@pytest.mark.only("torch")
+def test_a_step_by_hand_raises_after_a_first_fit_has_failed_in_validation():
+    model = compiled(keras.Sequential([keras.Input((1,)), unit()]), "mse")
+    data = np.nan * ONE, ONE
+    message_of(model.fit, ONE, ONE, validation_data=data, verbose=0, callbacks=[Guard()])
+    assert "hold nan" in message_of(model.train_step, tuple(map(ops.convert_to_tensor, data)))
+
+
+@pytest.mark.only("tensorflow", "tf_keras")
+def test_a_step_that_the_user_compiles_goes_on_after_a_bad_batch():
+    import tensorflow as tf
+
+    model = compiled(Stack(unit()), "mse")
+    model(ONE)
+    step = tf.function(model.train_step)
+    assert np.isnan(step((tf.constant(np.nan * ONE), tf.constant(ONE)))["loss"])
+    step((tf.constant(ONE), tf.constant(0 * ONE)))
+    close(model.get_weights()[0], [[0.8]])
+
+
+@pytest.mark.only("torch")
+def test_the_train_on_batch_of_a_guarded_part_is_undone_with_the_step():
+    class Outer(Stack):
+        def train_step(self, x):
+            self.stack[0].train_on_batch(ONE, 0 * ONE)
+            return {"loss": ops.sum(x)}
+
+    inner = compiled(Stack(unit()), "mse")
+    inner(ONE)
+    message_of(compiled(Outer(inner)).fit, LAST_IS_NAN, **ONE_BY_ONE)
+    close(inner.optimizer.iterations * 1, 2)
+
+
+def test_the_state_of_an_rnn_may_be_saved_and_put_back():
+    model, x = compiled(running_sum(), "mse"), np.ones((1, 1, 1))
+    model.predict(x, verbose=0)
+    variable = model.layers[-1].states[0]
+    saved = variable.value if CONFIGURATION == "jax" else to_numpy(variable * 1)
+    model.predict(x, verbose=0)
+    variable.assign(saved)
+    close(model.predict(x, verbose=0), [[2]])

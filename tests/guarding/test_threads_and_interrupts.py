@@ -26,7 +26,8 @@ ONE_BY_ONE = {"batch_size": 1, "shuffle": False, "verbose": 0}
 def tagger(cls=SafeModel):
     keras.utils.set_random_seed(0)
     tokens = keras.Input((2,), dtype="int32")
-    model = cls(tokens, layers.Dense(3)(layers.Flatten()(layers.Embedding(5, 2)(tokens))))
+    x = layers.BatchNormalization(epsilon=0.1)(layers.Embedding(5, 2)(tokens))
+    model = cls(tokens, layers.Dense(3)(layers.Flatten()(x)))
     return compiled(model, AutoCrossentropy())
 
 
@@ -112,25 +113,50 @@ def counter(cls):
     return model
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+class PressingCtrlC(keras.callbacks.Callback):
+    """Python drops an interrupt that lands in a finalizer, so this presses again, as users do."""
+
+    def __init__(self, delay):
+        super().__init__()
+        self.delay, self.done = delay, threading.Event()
+
+    def on_train_begin(self, logs=None):
+        threading.Thread(target=self.press).start()
+
+    def press(self):
+        while not self.done.wait(self.delay):
+            os.kill(os.getpid(), signal.SIGINT)
+            self.delay = 5
+
+
+@pytest.mark.usefixtures("_ctrl_c")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("cls", [SafeModel, keras.Model])
 def test_ctrl_c_at_any_moment_leaves_the_weights_of_a_whole_step(cls):
     model, x = counter(cls), np.ones((50, 1), "float32")
     options = {"validation_data": (x[:5], x[:5]), **ONE_BY_ONE}
     model.fit(x, x, **options)
-
-    class Interrupting(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-
-    for delay in np.linspace(0.02, 0.12, 16):  # noqa: B007
-        with pytest.raises(KeyboardInterrupt):
-            model.fit(x, x, epochs=10**4, callbacks=[Interrupting()], **options)
+    for user in map(PressingCtrlC, np.linspace(0.02, 0.12, 16)):
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                model.fit(x, x, epochs=1000, callbacks=[user], **options)
+        finally:
+            user.done.set()
         steps = to_numpy(model.optimizer.iterations * 1)
         assert np.ravel(model.get_weights()).tolist() == [-steps] * 4
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert "hold nan" in message_of(model.fit, np.nan * x, x, verbose=0)
 
 
+@pytest.mark.usefixtures("_ctrl_c")
 @pytest.mark.parametrize(("signals", "weight"), [(1, 0.64), (2, 0.8)])
 def test_a_second_ctrl_c_undoes_the_step_that_the_first_would_finish(signals, weight):
     def interrupting(y, y_pred):
@@ -189,8 +215,8 @@ def test_a_fault_in_a_callbacks_own_call_does_not_stop_fit():
     class Probing(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             with pytest.raises(SafeLayersError, match="got the id 5"):
-                self.model.predict_on_batch(BAD)
+                self.model.predict(BAD, verbose=0, callbacks=[guard])
 
-    model = tagger()
-    model.fit(X[:4], Y[:4], callbacks=[Probing()], **ONE_BY_ONE)
+    model, guard = tagger(), Guard()
+    model.fit(X[:4], Y[:4], callbacks=[guard, Probing()], **ONE_BY_ONE)
     close(model.optimizer.iterations * 1, 4)

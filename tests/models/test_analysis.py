@@ -77,3 +77,51 @@ def test_a_step_that_later_passes_its_own_flag_is_an_error():
         model.fit(np.ones((5, 1), "float32"), batch_size=1, verbose=0)
     assert model.steps == 3
     close(model.optimizer.iterations * 1, 2)
+
+
+@pytest.mark.only("tensorflow", "tf_keras", "torch")
+def test_a_step_that_never_names_the_flag_runs_once_a_batch():
+    calls = []
+
+    class ByHand(Stack):
+        def train_step(self, x):
+            calls.append(x)
+            return {
+                "sum": descend(self.optimizer, lambda: ops.sum(self(x)), self.trainable_weights)
+            }
+
+    model = ByHand(unit(), layers.Dropout(1 - 1e-6))
+    model(ONE)
+    history = compiled(model, run_eagerly=True).fit(ONE, epochs=2, verbose=0).history
+    assert (len(calls), history["sum"]) == (2, [0, 0])
+
+
+@pytest.mark.only("tensorflow", "tf_keras")
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_looking_ahead_leaves_no_empty_trace_in_a_tf_function(eagerly):
+    import tensorflow as tf
+
+    steps = tf.Variable(0.0)
+
+    class ByHand(Stack):
+        @tf.function
+        def update(self, gradient):
+            self.optimizer.apply_gradients([(gradient, self.trainable_weights[0])])
+
+        def train_step(self, x):
+            y = self(x)
+            steps.assign_add(1.0)
+            self.update(x)
+            return {"inference": y[0, 0], "training": self(x, training=True)[0, 0]}
+
+    model = ByHand(unit(), layers.Dropout(1 - 1e-6))
+    model(ONE)
+    history = compiled(model, run_eagerly=eagerly).fit(ONE, epochs=2, verbose=0).history
+    close([history["inference"], history["training"]], [[1, 0.9], [0, 0]])
+    close(steps * 1, 2)
+
+
+def test_an_error_in_the_analysis_itself_comes_out(monkeypatch):
+    monkeypatch.setattr("safelayers.models.mask_analysis.MaskCache.note", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        compiled(Stack(unit()), "mse").fit(ONE, ONE, verbose=0)
