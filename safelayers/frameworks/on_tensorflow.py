@@ -12,7 +12,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from safelayers.frameworks.config import KerasModel, KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_tensorflow
@@ -31,8 +31,9 @@ class Native(Framework):
     variable_writers = (
         *Framework.variable_writers,
         *(
-            (BaseResourceVariable, name)
-            for name in vars(BaseResourceVariable)
+            (cls, name)
+            for cls in (BaseResourceVariable, ResourceVariable)
+            for name in vars(cls)
             if name.startswith(("assign", "scatter_", "batch_scatter_"))
         ),
     )

@@ -134,7 +134,7 @@ class Runner(StepRunner):
         before, extras = (*given[:-1], given[-1][:count]), given[-1][count:]
         # A step that the user calls has no extras, and its faults show only as a loss of NaN.
         *rnn_values, record = extras or [ops.zeros((fault_record.SIZE,), "float32")]
-        rnn_states = self._rnn_states[task] if extras else []
+        rnn_states = self._rnn_states[task] if rnn_values else []
         stopped, skips = fault_record.has_stopped(record), fault_record.skips_left(record)
         if extras and native.current_trace() is None:  # An error must not undo earlier steps too.
             self._store(before, rnn_states, rnn_values)

@@ -37,7 +37,7 @@ def _held_by(x: Any) -> Iterable[Any]:
     if inspect.isroutine(x):  # `x` is a method.
         return [getattr(x, "__func__", None), getattr(x, "__self__", None)]
     if isinstance(x, list | tuple | dict):
-        return [] if len(x) > 64 else dict.values(x) if isinstance(x, dict) else x
+        return [] if len(x) > 64 else list(x.values()) if isinstance(x, dict) else x
     if inspect.ismodule(x) or inspect.isclass(x) or hasattr(type(x), "trainable"):
         return []
     methods = filter(inspect.isfunction, vars(type(x)).values())

@@ -13,8 +13,6 @@ from typing import Any
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     KerasModel,
-    Tensor,
-    get_mask,
     internals,
     introspection,
     is_concrete,
@@ -60,25 +58,38 @@ def analyze_phase(model: KerasModel, batch: Any, training: bool, retry: bool = F
         return phases[training]
     is_hand_written = introspection.overrides(model, "train_step")
     batch_checks.check_batch(batch_checks.declared_inputs(model), batch)
-    was_built = all(layer.built for layer in introspection.layers_in(model))
-    run = functools.partial(_run_phase, model, training)
-    with warnings.catch_warnings():
-        # Layers that `call` does not use, such as a teacher, are built later in this step.
-        warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
-        phase, failure = dry_runs.dry_run(run, batch)
-        if failure is None and not was_built and _may_differ_once_built(model, phase):
-            phase, failure = dry_runs.dry_run(run, batch)
-        # A hand-written step need not suit our objective. Only its forward pass is of interest.
-        is_needed = not is_hand_written or phase.why_masks_are_unknown is not None
-        may_need_values = failure is not None and not isinstance(failure, SafeLayersError)
-        if may_need_values and is_needed and _has_values(batch):
-            phase, failure = dry_runs.dry_run_on_values(run, model, batch)
+    phase, failure = _attempt(model, training, batch, on_values=False)
+    # A hand-written step need not suit our objective. Only its forward pass is of interest.
+    is_needed = not is_hand_written or (phase.why_masks_are_unknown and training not in phases)
+    may_need_values = failure is not None and not isinstance(failure, SafeLayersError)
+    if may_need_values and is_needed and _has_values(batch):
+        phase, failure = _attempt(model, training, batch, on_values=True)
     if isinstance(failure, SafeLayersError) and not is_hand_written:
         raise failure
     if failure is None and type(model).build is keras.Model.build:
         model.built = True  # This holds even if the step calls only the model's layers.
     phases[training] = phase
     return phase
+
+
+def _attempt(
+    model: KerasModel, training: bool, batch: Any, on_values: bool
+) -> tuple[PhaseSpec, Exception | None]:
+    """Make the dry run of one phase, and make it again if it has built the model."""
+
+    def dry_run() -> tuple[PhaseSpec, Exception | None]:
+        run = functools.partial(_run_phase, model, training, on_values)
+        if on_values:
+            return dry_runs.dry_run_on_values(run, model, batch)
+        return dry_runs.dry_run(run, batch)
+
+    was_built = all(layer.built for layer in introspection.layers_in(model))
+    with warnings.catch_warnings():
+        # Layers that `call` does not use, such as a teacher, are built later in this step.
+        warnings.filterwarnings("ignore", "(?s).*it looks like it has unbuilt state")
+        phase, failure = dry_run()
+        may_differ = not was_built and (on_values or _may_differ_once_built(model, phase))
+        return dry_run() if failure is None and may_differ else (phase, failure)
 
 
 def _may_differ_once_built(model: KerasModel, phase: PhaseSpec) -> bool:
@@ -94,7 +105,9 @@ def _has_values(batch: Any) -> bool:
     return all(x is None or (ops.is_tensor(x) and is_concrete(x)) for x in tree.flatten(batch))
 
 
-def _run_phase(model: KerasModel, training: bool, batch: Any) -> tuple[PhaseSpec, Exception | None]:
+def _run_phase(
+    model: KerasModel, training: bool, on_values: bool, batch: Any
+) -> tuple[PhaseSpec, Exception | None]:
     """Run a step with no update, inside a dry run. Return what it showed, and what it raised."""
     phase, masks = PhaseSpec(), mask_analysis.MaskAnalysis()
     finished_passes: list[LayerCall] = []
@@ -121,7 +134,8 @@ def _run_phase(model: KerasModel, training: bool, batch: Any) -> tuple[PhaseSpec
         ModelSpec.of(model).compile_checks.checking(training),
     ):
         failure = dry_runs.failure_of(step)
-    phase.lost_masks, phase.why_masks_are_unknown = masks.lost_masks(), masks.gap()
+    phase.lost_masks = masks.lost_masks()
+    phase.why_masks_are_unknown = masks.gap() if on_values else None
     if failure is None:
         phase.assigned = internals.assigned(model)
         built_in = list(filter(introspection.is_built_in, introspection.layers_in(model)))
@@ -178,15 +192,16 @@ def _must_analyze_in_trace(model: KerasModel) -> bool:
 @contextlib.contextmanager
 def _warning_if_masked(model: KerasModel, spec: ModelSpec, reason: str) -> Iterator[None]:
     """Say that the test of lost masks is off, if the step succeeds and turns out to have masks."""
-    masks: list[Tensor | None] = []
+    masks, results = mask_analysis.MaskCache(), []
 
     def on_call(call: LayerCall) -> Any:
-        masks.extend(map(get_mask, mask_analysis.floats([call.args, call.kwargs])))
-        return call.run()
+        masks.note([call.args, call.kwargs])
+        results.append(call.run())
+        return results[-1]
 
     with record_calls(introspection.user_layers(model), on_call):
         yield
-    if any(mask is not None for mask in masks):
+    if any(masks.of(y) is not None for y in mask_analysis.floats(results)):
         warnings.warn(
             f"The test of lost masks is off for the model {model.name!r}, wholly or in part, since "
             f"{reason}. All other checks are on. Pass check_masks=False to accept that.",

@@ -25,6 +25,7 @@ from safelayers.models.model_spec import ModelSpec
 
 Scope = contextlib.AbstractContextManager[Any]
 _NOT_IN_A_STEP = "__init__", "call", "test_step", "predict_step"
+_FRAMEWORKS = "builtins", "jax", "keras", "safelayers", "tensorflow", "tf_keras", "torch"
 _SCORES = (keras.losses.Loss, "call"), (keras.metrics.Metric, "update_state")
 
 
@@ -127,19 +128,23 @@ def _may_pass_flag(model: KerasModel) -> bool:
     If it does not, the step is spared a dry run, which would repeat its side effects in Python. If
     it passes a flag all the same, `note_own_flag` raises.
     """
-    classes = filter(introspection.is_custom, type(model).__mro__)
+    classes = filter(_is_users, type(model).__mro__)
     methods = [x for cls in classes for name, x in vars(cls).items() if name not in _NOT_IN_A_STEP]
-    helpers = [x for x in vars(model).values() if introspection.is_custom(type(x))]
+    helpers = [x for name, x in vars(model).items() if not name.startswith("_") and _is_users(x)]
     reachable = map(inspect.unwrap, stream_state.reachable(*map(inspect.unwrap, methods), *helpers))
-    pending = [
-        x.__code__ for x in reachable if inspect.isfunction(x) and introspection.is_custom(x)
-    ]
+    pending = [x.__code__ for x in reachable if inspect.isfunction(x) and _is_users(x)]
     for code in pending:
         pending += filter(inspect.iscode, code.co_consts)
         words = {x for x in tree.flatten([code.co_consts, code.co_names]) if isinstance(x, str)}
         if words & {"training", "train_step", "compute_loss_and_updates"}:
             return True
     return False
+
+
+def _is_users(x: object) -> bool:
+    """Return whether a class, a function or an object is from none of the frameworks."""
+    package = str(getattr(x, "__module__", "builtins")).partition(".")[0]
+    return package not in _FRAMEWORKS
 
 
 def _look_ahead(step: Step) -> None:

@@ -54,6 +54,7 @@ def generate(seed):
     penalised = bool(objective) and OBJECTIVES[objective].needs_penalty
     # The float64 reference of a penalty would run the body once more, and so move its state on.
     may_have_state = safety != "parts_only" and not objective
+    may_have_state &= not style.startswith("subclassed")  # Keras cannot build such a state late.
     body, kind, mask = _body(dice, SOURCES[source].kind, padding, penalised, may_have_state)
     has_state = any(PARTS[name].stateful for name in body)
     if CONFIGURATION == "jax" and policy == "mixed_float16" and {*body} & _ATTENTIONS:

@@ -1,5 +1,7 @@
 """A model that a dry run cannot follow is tried on real values, and no check goes off unsaid."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -40,9 +42,9 @@ def test_where_no_history_shows_a_bare_operation_the_check_says_once_that_it_is_
     if CONFIGURATION == "torch":  # Its eager tensors do have a history.
         assert "mask is lost" in message_of(model.fit, TOKENS, LABELS, verbose=0)
         return
-    with pytest.warns(UserWarning, match="test of lost masks is off") as warnings:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         model.fit(TOKENS, LABELS, epochs=2, verbose=0)
-    assert sum("lost masks" in str(warning.message) for warning in warnings) == 1
+    assert sum("test of lost masks is off" in str(warning.message) for warning in caught) == 1
     assert "label 2" in message_of(model.fit, TOKENS, LABELS + 1, verbose=0)
 
 
