@@ -38,7 +38,8 @@ class deferred:
                     _signal.signal(number, handler)
         finally:
             self._is_open = False
-        self._deliver()
+        if self._pending:
+            self._deliver()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._pending.append((number, frame))

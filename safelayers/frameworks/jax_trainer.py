@@ -28,6 +28,7 @@ TAKES_STATE = "_get_jax_state"
 copy_state = jax.jit(lambda state: jax.tree.map(jnp.copy, state))
 
 
+@functools.cache
 def _group_names(count: int) -> list[str]:
     slots, metrics = ["optimizer_variables"] * (count == 4), ["metrics_variables"] * (count > 2)
     return ["trainable_variables", "non_trainable_variables", *slots, *metrics]
@@ -44,7 +45,8 @@ def variable_groups(model: KerasModel, task: str) -> list[list[KerasVariable]]:
 
 def store_state(model: KerasModel, state: State) -> None:
     """Make this the state that Keras will write back to the variables."""
-    model._jax_state = dict(zip(_group_names(len(state)), state, strict=True))
+    # Keras's `__setattr__` would search all the arrays for layers to track, in every step.
+    vars(model)["_jax_state"] = dict(zip(_group_names(len(state)), state, strict=True))
 
 
 def take_state(model: KerasModel, get_state: Callable[..., State], **groups: bool) -> State:

@@ -102,6 +102,12 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "stack": lambda xs, axis=0: (
         torch.stack(xs, axis) if type(xs) is list and all(map(_float, xs)) else None
     ),
+    "matmul": lambda a, b: a @ b if _float(a) and _float(b) else None,
+    "full": lambda shape, value, dtype=None: (
+        torch.full(shape, value, dtype=dtype, device=_default_device())
+        if dtype is torch.float32 and type(value) is float and type(shape) is tuple
+        else None
+    ),
     "cast": _cast,
     "convert_to_tensor": _convert,
     "equal": lambda a, b: a == b if _alike(a, b) else None,

@@ -28,7 +28,7 @@ def checked(layers: list[KerasLayer]) -> contextlib.AbstractContextManager[None]
         if isinstance(layer, keras.layers.Embedding)
         and introspection.is_built_in_code(type(layer).call)
     ]
-    return record_calls(tables, _check_ids)
+    return record_calls(tables, _check_ids) if tables else contextlib.nullcontext()
 
 
 def _check_ids(call: LayerCall) -> Any:

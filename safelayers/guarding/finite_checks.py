@@ -66,6 +66,7 @@ def check_inputs(step: Step) -> contextlib.AbstractContextManager[None]:
     if not is_needed or not _is_made_of_library_layers(step.model):
         return contextlib.nullcontext()
     calls: list[LayerCall] = []
+    lone_input = step.unpacked()[0]
 
     def on_call(call: LayerCall) -> Any:
         x = next(filter(_is_dense_float, tree.flatten(call.args)), None)
@@ -74,8 +75,11 @@ def check_inputs(step: Step) -> contextlib.AbstractContextManager[None]:
             calls.append(call)
             if (mask := get_mask(x)) is not None and len(mask.shape) == len(x.shape) - 1:
                 x = ops.where(ops.cast(mask, "bool")[..., None], x, ops.zeros_like(x))
-            are_finite = ~_any_not_finite(screen(input_sums))
-            _report(step, "loss", screen([ops.stop_gradient(x)]), str, unless=are_finite)
+            if x is lone_input:
+                _report(step, "loss", input_sums[0], str)
+            else:  # An overflow inside the network is for the check of the loss to find.
+                are_finite = ~faults.either(*map(_any_not_finite, input_sums))
+                _report(step, "loss", _row_sum(x), str, unless=are_finite)
         return call.run()
 
     layers = filter(introspection.is_library_layer, introspection.user_layers(step.model))
@@ -215,9 +219,16 @@ def _is_dense_float(x: object) -> bool:
 
 def _row_sums(data: Any) -> list[Tensor]:
     """Return sums that are finite just when their rows are. This takes one pass over the data."""
-    leaves = (ops.convert_to_tensor(x) for x in tree.flatten(data) if _is_dense_float(x))
-    floats = (ops.stop_gradient(to_float(x)) * SHRINK for x in leaves)
-    return [ops.sum(x, tuple(range(1, len(x.shape)))) if len(x.shape) > 1 else x for x in floats]
+    return [_row_sum(ops.convert_to_tensor(x)) for x in tree.flatten(data) if _is_dense_float(x)]
+
+
+def _row_sum(x: Tensor) -> Tensor:
+    """Sum each row, shrunk so that a mask value such as -3.4e38 does not overflow."""
+    x, shape = ops.stop_gradient(to_float(x)), tuple(x.shape)[1:]
+    if not shape or not all(isinstance(size, int) and size for size in shape):
+        return ops.sum(x * SHRINK, tuple(range(1, len(x.shape)))) if shape else x + 0
+    size = math.prod(shape)  # A product shrinks and sums in one pass, with no second tensor.
+    return ops.matmul(ops.reshape(x, (-1, size)), ops.full((size,), SHRINK, x.dtype))
 
 
 def _first_bad_row(row_sums: Tensors) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -55,6 +56,12 @@ class Step:
         self.training, self.predicting = self.task is Task.TRAIN, self.task is Task.PREDICT
         self.is_hand_written = introspection.overrides(self.model, f"{self.task.value}_step")
         self.layers = introspection.layers_in(self.model)
+
+    @functools.cached_property
+    def runs_user_code(self) -> bool:
+        """Return whether the user wrote the model's class, or that of one of its layers."""
+        is_patched = introspection.is_custom(getattr(self.method, "__func__", self.method))
+        return is_patched or any(map(introspection.runs_user_code, self.layers))
 
     @property
     def data(self) -> Any:

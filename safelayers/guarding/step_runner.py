@@ -166,10 +166,12 @@ class StepRunner(abc.ABC):
             if not step.predicting:  # NaN is the right prediction for an input of NaN.
                 finite_checks.check_batch(step)
                 step.scales_loss = step.training and optimizers.scales_loss(self.model)
+                was_built = all(layer.built for layer in step.layers)
                 enter(self.model_scope(step))
-                step.layers = introspection.layers_in(self.model)  # Building may have added some.
+                if not was_built:  # Building may have added layers.
+                    step.layers = introspection.layers_in(self.model)
                 enter(finite_checks.check_inputs(step))
-                enter(updates.watch_optimizers())
+                enter(updates.watch_optimizers(step))
             enter(embedding_ids.checked(step.layers))
             if step.is_hand_written and step.log.trace is None:
                 enter(record_calls([self.model], note_pass))

@@ -34,17 +34,18 @@ Gradients = list[Any]
 
 
 @contextlib.contextmanager
-def watch_optimizers() -> Iterator[None]:
+def watch_optimizers(step: Step) -> Iterator[None]:
     """Check the update of every optimizer that runs inside the block."""
-    classes = internals.optimizer_classes()
-    wrappers = {internals.apply: _apply}
+    wrappers: dict[str, Method] = {internals.apply: _apply}
     if native.has_stateless_steps:
         wrappers["stateless_apply"] = _stateless_apply
     with contextlib.ExitStack() as scopes:
         for name, wrapper in wrappers.items():
-            scopes.enter_context(
-                wrap_method([x for x in classes if name in vars(x)], wrapper, name)
-            )
+            if step.runs_user_code:
+                owners = [cls for cls in internals.optimizer_classes() if name in vars(cls)]
+            else:  # Only the compiled optimizer can run, and to wrap one instance is quicker.
+                owners = [step.model.optimizer] if step.training else []
+            scopes.enter_context(wrap_method(owners, wrapper, name))
         yield
 
 
@@ -64,7 +65,7 @@ def watch_assignments(step: Step) -> Iterator[None]:
     """Back up each variable just before the step first assigns to it."""
     with contextlib.ExitStack() as scopes:
         # Keras's own layers write only to their statistics, so a model of those pays nothing.
-        if any(map(introspection.runs_user_code, step.layers)):
+        if step.runs_user_code:
             for cls, name in native.variable_writers:
                 scopes.enter_context(wrap_method([cls], _write, name))
         yield

@@ -41,8 +41,12 @@ def _loop_wrappers() -> Wrappers:
 
 def _step_wrappers(scope: StepScope, compute_loss: Method) -> Wrappers:
     """Return the wrappers of the steps and of `compute_loss`, which must surround any override."""
-    wrappers: Wrappers = {f"{x.value}_step": functools.partial(_step, x, scope) for x in Task}
-    return wrappers | {"compute_loss": functools.partial(_checked_loss, compute_loss)}
+    wrappers: Wrappers = {
+        f"{x.value}_step": native.uncompiled(functools.partial(_step, x, scope)) for x in Task
+    }
+    return wrappers | {
+        "compute_loss": native.uncompiled(functools.partial(_checked_loss, compute_loss))
+    }
 
 
 def _make_function(task: Task, model: KerasModel, make: Method, force: bool = False) -> Any:
@@ -70,7 +74,6 @@ def _require_same_weights(model: KerasModel) -> None:
         )
 
 
-@native.uncompiled
 def _step(
     task: Task, scope: StepScope, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -92,6 +95,7 @@ def _checked_loss(
     return loss
 
 
+@native.uncompiled
 def _as_in_keras(_: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     return training_flag.as_in_keras(method, *args, **kwargs)
 
@@ -107,7 +111,7 @@ class GuardedClass:
         super().__init_subclass__(**kwargs)
         wrappers = _step_wrappers(analysis.step_scope, objective.run_compute_loss)
         for name, wrapper in (wrappers | {"compute_metrics": _as_in_keras}).items():
-            _override(cls, name, native.uncompiled(wrapper))
+            _override(cls, name, wrapper)
 
 
 def _override(cls: Any, name: str, wrapper: Method) -> None:

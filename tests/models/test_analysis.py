@@ -125,5 +125,5 @@ def test_looking_ahead_leaves_no_empty_trace_in_a_tf_function(eagerly):
 
 def test_an_error_in_the_analysis_itself_comes_out(monkeypatch):
     monkeypatch.setattr("safelayers.models.mask_analysis.MaskCache.note", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(Exception, match="division by zero"):  # Autograph changes the type.
         compiled(Stack(unit()), "mse").fit(ONE, ONE, verbose=0)
