@@ -52,6 +52,12 @@ def scales_loss(model: KerasModel) -> bool:
     return any(isinstance(x, keras.mixed_precision.LossScaleOptimizer) for x in compiled)
 
 
+def has_averages(optimizer: KerasOptimizer) -> bool:
+    """Return whether an optimizer, or one inside it, keeps moving averages of the weights."""
+    several = getattr(inner(optimizer), "optimizers", [inner(optimizer)])
+    return any(getattr(each, "use_ema", False) for each in several)
+
+
 def inner(optimizer: KerasOptimizer) -> KerasOptimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 

@@ -16,9 +16,10 @@ from safelayers.frameworks import (
     internals,
     introspection,
     is_concrete,
+    is_dense,
     keras,
     native,
-    ops,
+    to_tensor,
     tree,
 )
 from safelayers.guarding import context, dry_runs, replicas, updates
@@ -80,7 +81,8 @@ def _attempt(
     def dry_run() -> tuple[PhaseSpec, Exception | None]:
         run = functools.partial(_run_phase, model, training, on_values)
         if on_values:
-            return dry_runs.dry_run_on_values(run, model, batch)
+            tensors = tree.map_structure(lambda x: x if x is None else to_tensor(x), batch)
+            return dry_runs.dry_run_on_values(run, model, tensors)
         return dry_runs.dry_run(run, batch)
 
     was_built = all(layer.built for layer in introspection.layers_in(model))
@@ -102,7 +104,7 @@ def _may_differ_once_built(model: KerasModel, phase: PhaseSpec) -> bool:
 
 
 def _has_values(batch: Any) -> bool:
-    return all(x is None or (ops.is_tensor(x) and is_concrete(x)) for x in tree.flatten(batch))
+    return all(x is None or (is_dense(x) and is_concrete(x)) for x in tree.flatten(batch))
 
 
 def _run_phase(

@@ -16,9 +16,11 @@ from safelayers.frameworks import (
     interrupts,
     keras,
     native,
+    ops,
     tree,
     wrap_method,
 )
+from safelayers.guarding import optimizers
 from safelayers.guarding.guard_state import GuardState
 from safelayers.guarding.model_guard import ModelGuard
 from safelayers.guarding.step import Task
@@ -189,6 +191,10 @@ def _finalizing(
         if sys.exception() is handled:
             with interrupts.deferred():
                 minimizing.finalize_averages(model, method, weights)
+                if native.has_stateless_steps and optimizers.has_averages(model.optimizer):
+                    # A weight now shares its average's array, which JAX cannot donate twice.
+                    for weight in weights:
+                        weight.assign(ops.copy(weight.value))
 
     name, optimizer = "finalize_variable_values", getattr(model, "optimizer", None)
     return wrap_method([optimizer] if hasattr(optimizer, name) else [], finalize, name)

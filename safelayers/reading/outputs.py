@@ -197,7 +197,7 @@ def as_in_the_step(y_pred: Tensor) -> Iterator[None]:
         and not losses.built
         and not introspection.overrides(model, "compute_loss")
     ):
-        losses.build(names["y"], names["y_pred"])
+        losses.build(stack.scoring()["y"], stack.scoring()["y_pred"])
     heads = model_heads(model, names["x"], False)
     with with_known_heads(lambda _: heads[index] if heads else None):
         yield

@@ -162,7 +162,7 @@ PARTS = {
     "gru": _forward(layers.GRU),
     "simple_rnn": _forward(layers.SimpleRNN),
     "two_lstms": _forward(layers.LSTM, layers.LSTM),
-    "stateful_rnn": Part(_stateful, ("steps",), loops=True, stateful=True, odds=1.5),
+    "stateful_rnn": Part(_stateful, ("steps",), loops=True, stateful=True, odds=4),
     "attention": _attention(causal=False),
     "causal_attention": _attention(causal=True),
     "kept_conv": _keep_mask(lambda kit: _conv1d(kit, "same")),

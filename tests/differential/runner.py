@@ -73,6 +73,12 @@ def _named(phase, logs):
     return {f"{name} of {phase}": float(value) for name, value in logs.items()}
 
 
+def _reset_states(model):
+    for layer in model.context.network.layers:
+        if isinstance(layer, pieces.WithTrackedStates):
+            layer.rnn.reset_states()
+
+
 def _run(program, ours, training, test):
     model = models.compiled(program, ours)
     logs = {}
@@ -81,7 +87,9 @@ def _run(program, ours, training, test):
         logs |= _named(f"training {index}", each)
     x, y, sample_weight = arguments(program, test)
     options = {"batch_size": BATCH, "verbose": 0}
+    _reset_states(model)
     tested = model.evaluate(x, y, sample_weight=sample_weight, return_dict=True, **options)
+    _reset_states(model)  # The float64 loss is of these predictions, so they must begin alike.
     predictions = model.predict(x, **options)
     if "wraps_predictions" in program.overrides:
         predictions = predictions["wrapped"]
