@@ -1,5 +1,6 @@
 """These functions convert the tensors of any framework, and read their masks and values."""
 
+import functools
 from typing import Any
 
 import keras as keras3
@@ -31,8 +32,12 @@ def attached_logits(y_pred: Tensor) -> Tensor | None:
     return None if logits is None else to_float(ops.convert_to_tensor(logits))
 
 
+# An eager step asks for dozens of names, and Keras works each one out from strings.
+_dtype_name = functools.lru_cache(maxsize=None, typed=True)(keras3.backend.standardize_dtype)
+
+
 def dtype_of(x: Tensor) -> str:
-    return keras3.backend.standardize_dtype(x.dtype)
+    return _dtype_name(x.dtype)
 
 
 def compute_dtype(dtype: Any) -> str:
@@ -45,7 +50,13 @@ def compute_dtype(dtype: Any) -> str:
 
 def is_symbolic(x: Any) -> bool:
     """Return whether `x` is a functional model's placeholder, of either generation."""
-    return any(cls.__name__ == "KerasTensor" for cls in type(x).__mro__)
+    cls: type = type(x)
+    return _is_placeholder_class(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_placeholder_class(cls: type) -> bool:
+    return any(base.__name__ == "KerasTensor" for base in cls.__mro__)
 
 
 def is_dense(x: Any) -> bool:

@@ -29,9 +29,9 @@ def _default_device() -> str:
 
 
 def _plain(x: Any, dtype: Any = None) -> bool:
-    return (
-        type(x) is torch.Tensor and x.device.type == _default_device() and dtype in (None, x.dtype)
-    )
+    if type(x) is not torch.Tensor or (dtype is not None and x.dtype is not dtype):
+        return False
+    return ("cpu" if x.is_cpu else x.device.type) == _default_device()
 
 
 def _float(x: Any) -> bool:
@@ -53,9 +53,8 @@ def _reduction(name: str, *dtypes: Any) -> Callable[..., Tensor | None]:
             or (axis is None and keepdims)
         ):
             return None
-        return (getattr(x, name)() if axis is None else getattr(x, name)(axis, keepdims)).to(
-            x.dtype
-        )
+        result = getattr(x, name)() if axis is None else getattr(x, name)(axis, keepdims)
+        return result if result.dtype is x.dtype else result.to(x.dtype)
 
     return reduce
 
@@ -96,6 +95,7 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "all": _reduction("all", torch.bool),
     "any": _reduction("any", torch.bool),
     "sum": _reduction("sum", torch.float32, torch.int32),
+    "count_nonzero": lambda x, **rest: x.count_nonzero().int() if _plain(x) and not rest else None,
     "argmax": lambda x, axis=None, **rest: x.argmax(axis).int() if _float(x) and not rest else None,
     "abs": lambda x: x.abs() if _float(x) else None,
     "reshape": lambda x, shape: x.reshape(shape) if _plain(x) and type(shape) is tuple else None,

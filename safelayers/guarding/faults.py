@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, is_concrete, native, ops, to_numpy
+from safelayers.frameworks import Tensor, dtype_of, is_concrete, native, ops, to_numpy
 from safelayers.guarding import context, dry_runs
 from safelayers.guarding.fault_log import Check, Describe, Stage
 from safelayers.guarding.fault_log import either as either
@@ -102,7 +102,10 @@ def poison(value: Tensor, found: Tensor) -> Tensor:
 
     Unlike a product with NaN, this has a gradient of 0 there.
     """
-    return value if found is False else ops.where(found, ops.cast(math.nan, value.dtype), value)
+    if found is False:
+        return value
+    nan = math.nan if dtype_of(value) == "float32" else ops.cast(math.nan, value.dtype)
+    return ops.where(found, nan, value)
 
 
 def first_index(bad: Tensor) -> Tensor:

@@ -172,7 +172,8 @@ def _first_not_finite(values: Tensor) -> Tensor:
 
 
 def _any_not_finite(values: Tensor) -> Tensor:
-    return ~ops.all(ops.isfinite(values))
+    finite = ops.isfinite(values)
+    return ~(ops.all(finite) if len(values.shape) else finite)
 
 
 def _report(

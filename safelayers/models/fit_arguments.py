@@ -1,7 +1,7 @@
 """These checks refuse arguments of `fit` that do not suit the labels or what was compiled."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,11 @@ ONE_OUTPUT_ONLY = (
     "class_weight was passed to fit, which takes it for one output only. Give each output's loss "
     "its own: loss=[AutoCrossentropy(class_weight=...), ...]"
 )
+
+
+def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `fit` by name, however they were passed."""
+    return {**dict(zip(OF_FIT, args, strict=False)), **kwargs}
 
 
 def check_fit(model: KerasModel, given: Mapping[str, Any]) -> None:

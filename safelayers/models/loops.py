@@ -1,6 +1,7 @@
 """This module runs `fit`, `evaluate` and `predict` for a guarded model, a SafeModel or not."""
 
 import contextlib
+import functools
 import itertools
 import re
 import sys
@@ -114,18 +115,25 @@ class GuardCallback(Callback):
 
 def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Run Keras's own `fit`, `evaluate` or `predict` with a GuardCallback among its callbacks."""
+    arguments, loss = list(args), getattr(model, "loss", None)
+
+    def replace(name: str, position: int, change: Callable[[Any], Any]) -> Any:
+        if position < len(arguments):
+            value = arguments[position] = change(arguments[position])
+        else:
+            value = kwargs[name] = change(kwargs.get(name))
+        return value
+
     if task is not Task.PREDICT:
-        args, kwargs = _with_padded_labels(getattr(model, "loss", None), *args, **kwargs)
+        arguments, kwargs = _with_padded_labels(loss, *args, **kwargs)
     if task is Task.TRAIN:
-        fit_arguments.check_fit(model, dict(zip(fit_arguments.OF_FIT, args, strict=False)) | kwargs)
-    position = _CALLBACKS_AT[task]
-    if len(args) > position:
-        callbacks = _with_guard_callback(model, args[position])
-        args = (*args[:position], callbacks, *args[position + 1 :])
-    else:
-        callbacks = kwargs["callbacks"] = _with_guard_callback(model, kwargs.get("callbacks"))
+        position = fit_arguments.OF_FIT.index("validation_data")
+        replace("validation_data", position, functools.partial(ragged_labels.padded_data, loss))
+        fit_arguments.check_fit(model, fit_arguments.by_name(arguments, kwargs))
+    with_guard = functools.partial(_with_guard_callback, model)
+    callbacks = replace("callbacks", _CALLBACKS_AT[task], with_guard)
     with builtin_callbacks.adapted(model, callbacks), _looping(model, task):
-        return method(*args, **kwargs)
+        return method(*arguments, **kwargs)
 
 
 def run_batch(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -216,9 +224,7 @@ def _with_guard_callback(model: KerasModel, callbacks: Any) -> Any:
 def _with_padded_labels(
     loss: Any, /, x: Any = None, y: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    if (data := kwargs.get("validation_data")) is not None:
-        kwargs["validation_data"] = ragged_labels.padded_data(loss, data)
-    return (*ragged_labels.padded(loss, x, y), *args), kwargs
+    return [*ragged_labels.padded(loss, x, y), *args], kwargs
 
 
 @contextlib.contextmanager

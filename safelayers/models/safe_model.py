@@ -23,6 +23,7 @@ from safelayers.models import (
     batch_checks,
     build_configs,
     ctc_outputs,
+    fit_arguments,
     minimizing,
     objective,
     steps,
@@ -143,7 +144,8 @@ class SafeModel(GuardedClass, steps.Steps):
     # The loops
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        batch_checks.check_source(batch_checks.declared_inputs(self), kwargs.get("validation_data"))
+        validation_data = fit_arguments.by_name((x, y, *args), kwargs).get("validation_data")
+        batch_checks.check_source(batch_checks.declared_inputs(self), validation_data)
         has_own_loss = introspection.overrides(self, "compute_step", "compute_loss", "train_step")
         if getattr(self, "loss", None) and not has_own_loss:
             batch_checks.refuse_mixing(self)

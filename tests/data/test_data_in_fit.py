@@ -125,7 +125,7 @@ def test_padding_of_one_hot_rows_adds_nothing_to_a_stock_loss(smoothing):
 
 
 @spread
-@pytest.mark.parametrize("form", ["arrays", "dataset", "validation"])
+@pytest.mark.parametrize("form", ["arrays", "dataset", "validation", "positional validation"])
 def test_ragged_labels_are_not_padded_with_class_0(form):
     import tensorflow as tf
 
@@ -136,6 +136,8 @@ def test_ragged_labels_are_not_padded_with_class_0(form):
     if form == "validation":
         history = model.fit(dataset, validation_data=data, verbose=0).history
         found = history["loss"] + history["val_loss"]
+    elif form == "positional validation":
+        found = model.fit(dataset, None, None, 1, 0, None, 0.0, data).history["val_loss"]
     else:
         found = model.evaluate(*(data if form == "arrays" else [dataset]), verbose=0)
     padded = [row + [-1] * (3 - len(row)) for row in rows]
