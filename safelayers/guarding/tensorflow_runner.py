@@ -116,8 +116,11 @@ class Runner(StepRunner):
     def _train_or_test(self, state: GuardState, function: Method, batches: Any) -> Any:
         record, strategy = self._variable(state), self.model.distribute_strategy
         batch = None
-        is_single = isinstance(batches, Generator) or self.model.steps_per_execution == 1
-        if internals.takes_python_iterators and is_single:
+        # In tf_keras `steps_per_execution` is a variable. To compare it would take an operation in
+        # each step, and TensorFlow aborts if Ctrl-C arrives while it converts a variable.
+        if internals.takes_python_iterators and (
+            isinstance(batches, Generator) or self.model.steps_per_execution == 1
+        ):
             batch = next(batches)  # This is also quicker than Keras's three operations.
             batches = iter([batch])
         elif isinstance(batches, tf.data.Iterator):  # Any other has batches on several devices.
