@@ -92,24 +92,27 @@ class _WrappedMethod:
 
     def __init__(self, owner: Any, name: str) -> None:
         self.registrations: tuple[_Registration, ...] = ()
+        self._name = name
         self._original: Any = vars(owner).get(name)
         if LEGACY and name == "call" and hasattr(owner, "_autographed_call"):
             self._original = owner._autographed_call()  # Autograph would stop at our function.
 
         def on_instance(*args: Any, **kwargs: Any) -> Any:
-            # The class's method is looked up late, since it may be wrapped too.
-            method = self._original or getattr(type(owner), name).__get__(owner)
-            return self._call(owner, method, args, kwargs)
+            return self._call(owner, False, args, kwargs)
 
         def on_class(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            return self._call(instance, self._original.__get__(instance), args, kwargs)
+            return self._call(instance, True, args, kwargs)
 
         replacement = on_class if isinstance(owner, type) else on_instance
         vars(replacement)["wrapped_method"] = self
         self.patch = _Patch(owner, name, replacement)
 
     @uncompiled
-    def _call(self, owner: object, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call(self, owner: object, is_on_class: bool, args: Any, kwargs: Any) -> Any:
+        if is_on_class:
+            method = self._original.__get__(owner)
+        else:  # The class's method is looked up late, since it may be wrapped too.
+            method = self._original or getattr(type(owner), self._name).__get__(owner)
         thread = threading.get_ident()
         for registration in self.registrations:
             if registration.thread in (thread, None):

@@ -95,7 +95,6 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "all": _reduction("all", torch.bool),
     "any": _reduction("any", torch.bool),
     "sum": _reduction("sum", torch.float32, torch.int32),
-    "count_nonzero": lambda x, **rest: x.count_nonzero().int() if _plain(x) and not rest else None,
     "argmax": lambda x, axis=None, **rest: x.argmax(axis).int() if _float(x) and not rest else None,
     "abs": lambda x: x.abs() if _float(x) else None,
     "reshape": lambda x, shape: x.reshape(shape) if _plain(x) and type(shape) is tuple else None,

@@ -16,7 +16,7 @@ def true_classes(reading: LabeledLogits) -> Tensor:
 def weight_of(positions: Tensor, reading: LabeledLogits) -> Tensor:
     # The count is in integers, since one batch may hold more than 2^24.
     if reading.weights is None:
-        return ops.cast(ops.count_nonzero(positions), "float32")
+        return ops.cast(ops.sum(ops.cast(positions, "int32")), "float32")
     return ops.cast(ops.sum(ops.where(positions, reading.weights, 0.0)), "float32")
 
 

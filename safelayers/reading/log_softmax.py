@@ -22,7 +22,7 @@ def below(logits: Tensor, largest: Tensor) -> Tensor:
     """
     finite = ops.isfinite(largest)
     # A number says so, since a flag for each row would halve the speed for few classes.
-    bound = ops.where(finite, ops.full_like(largest, math.inf), math.nan)
+    bound = ops.where(finite, ops.ones_like(largest) * math.inf, math.nan)
     return ops.where(logits <= bound, logits, math.inf) - ops.where(finite, largest, 0.0)
 
 
