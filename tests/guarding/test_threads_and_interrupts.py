@@ -131,6 +131,14 @@ class PressingCtrlC(keras.callbacks.Callback):
     def on_train_begin(self, logs=None):
         threading.Thread(target=self.press).start()
 
+    # With these two hooks, Keras runs no callback in a pool of threads. An interrupt can leave a
+    # lock of Python's pool held for good, and the process would then never exit.
+    def on_train_batch_end(self, batch, logs=None):
+        pass
+
+    def on_test_batch_end(self, batch, logs=None):
+        pass
+
     def press(self):
         while not self.done.wait(self.delay):
             os.kill(os.getpid(), signal.SIGINT)
