@@ -6,7 +6,7 @@ This module keeps that state safe from errors. Importing it imports JAX.
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -73,10 +73,18 @@ def write_back_state(model: KerasModel) -> None:
     model._jax_state, model._jax_state_synced = None, True
 
 
-def tracking(model: KerasModel, variables: list[KerasVariable]) -> Scope:
+@contextlib.contextmanager
+def tracking(model: KerasModel, variables: list[KerasVariable]) -> Iterator[None]:
     """Count these among the model's non-trainable variables inside the block."""
+    # Keras 3.10 keeps a list of their shardings, in which it looks each one up by its position.
+    name = "_non_trainable_variable_shardings"
+    known = zip(model.non_trainable_variables, getattr(model, name, None) or (), strict=False)
+    by_id = {id(v): v.value.sharding for v in variables} | {id(v): x for v, x in known}
     own = [*model._non_trainable_variables, *variables]
-    return patch_attributes(model, _non_trainable_variables=own)
+    with patch_attributes(model, _non_trainable_variables=own):
+        shardings = [by_id.get(id(v)) for v in model.non_trainable_variables]
+        with patch_attributes(model, **{name: shardings}):
+            yield
 
 
 def with_more_arrays(model: KerasModel, task: str, variables: list[KerasVariable]) -> Scope:
