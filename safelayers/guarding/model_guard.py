@@ -29,6 +29,7 @@ class ModelGuard:
     def __init__(self, model: KerasModel) -> None:
         self.model, self.runner = model, Runner(model)
         self._running: deque[GuardState] = deque()
+        self._tasks_done: set[Task] = set()
         self._single_steps: Counter[str] = Counter()
         self._step_methods: dict[Task, Method] = {}
 
@@ -68,6 +69,8 @@ class ModelGuard:
             state = self.open(task, location)
             try:
                 yield state
+                if state.executions:
+                    self._tasks_done.add(task)
             except BaseException:
                 self.runner.restore_model()
                 raise
@@ -101,7 +104,9 @@ class ModelGuard:
     def poll(self, state: GuardState, steps: int) -> None:
         """Read the record now and then. A count decides, since all processes must stop together."""
         state.steps_begun, state.executions = steps, state.executions + 1
-        if state.executions % _POLL_EVERY == 0 or state.executions in (2, 4, 8, 16):
+        # Most faults show in a model's first steps. Later calls are spared these waits.
+        is_early = state.executions in (2, 4, 8, 16) and state.task not in self._tasks_done
+        if is_early or state.executions % _POLL_EVERY == 0:
             self.raise_if_failed(state)
 
     def raise_if_failed(self, state: GuardState) -> None:
