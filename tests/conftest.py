@@ -26,6 +26,7 @@ else:
 import hypothesis
 import pytest
 
+from safelayers.frameworks import native
 from tests.support import CONFIGURATION, EVERYWHERE, is_on_gpu, keras, ops
 
 COMPILING = "jax", "tensorflow", "tf_keras"
@@ -91,6 +92,17 @@ def seeded_float32():
     keras.utils.set_random_seed(0)
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+def in_blocks(on_cpu, on_accelerator, *tensors):
+    return on_accelerator(*tensors)
+
+
+@pytest.fixture(params=["by platform", pytest.param("blocks", marks=pytest.mark.only(*COMPILING))])
+def either_lattice(request, monkeypatch):
+    """Run a test as it is, and again through the CTC loss that a GPU gets."""
+    if request.param == "blocks":
+        monkeypatch.setattr(native, "by_platform", in_blocks)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,12 +1,13 @@
 """The few things that a test needs to run unchanged in all four configurations."""
 
+import functools
 import os
 
 import keras as keras3
 import numpy as np
 import pytest
 
-from safelayers.frameworks import FRAMEWORK, LEGACY, keras, ops, to_numpy, to_tensor
+from safelayers.frameworks import FRAMEWORK, LEGACY, keras, native, ops, to_numpy, to_tensor
 
 CONFIGURATION = "tf_keras" if LEGACY else FRAMEWORK
 XLA = FRAMEWORK != "torch"
@@ -62,11 +63,16 @@ def is_on_gpu(tensor):
 
 def jit(function):
     """`function` of arrays, under XLA where there is one."""
-    if FRAMEWORK == "tensorflow":
-        function = tf.function(function, jit_compile=True)
-    elif FRAMEWORK == "jax":
-        function = jax.jit(function)
-    return lambda *arrays: function(*map(to_tensor, arrays))
+
+    @functools.cache
+    def compiled(
+        _by_platform,
+    ):  # Each choice of `either_lattice` needs its own trace.
+        if FRAMEWORK == "tensorflow":
+            return tf.function(function, jit_compile=True)
+        return jax.jit(lambda *tensors: function(*tensors)) if FRAMEWORK == "jax" else function
+
+    return lambda *arrays: compiled(native.by_platform)(*map(to_tensor, arrays))
 
 
 def value_and_grad(function):

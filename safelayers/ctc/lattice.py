@@ -52,18 +52,34 @@ ALL_PATHS = Paths(lambda gap: ops.tanh(0.5 * gap), _gain)
 BEST_PATH = Paths(lambda gap: 2 * ops.cast(gap >= 0, gap.dtype) - 1, lambda lean: 0.0)
 
 
+def _join(first: Tensor, second: Tensor, paths: Paths) -> tuple[Tensor, Tensor]:
+    lean = paths.lean(first - second)
+    return ops.where(lean >= 0, first, second) + paths.gain(lean), lean
+
+
+def log_probability(logit: Tensor, largest: Tensor, norm: Tensor, closed: Tensor) -> Tensor:
+    """Return a logit's log-probability, given the rest of its frame from `Lattice.frames`."""
+    # The choice keeps XLA from fusing the difference with a product: see `log_softmax.py`.
+    value = ops.where(logit <= largest, logit, largest) - largest - norm
+    return ops.where(value > NEVER, value, NEVER - closed)
+
+
 class Lattice:
     """A lattice holds the slots of a batch of labels, `(B, L)`.
 
-    XLA vectorises along the last axis alone. So a frame's states are `(B, L + 1)`, but for a wide
-    batch `(L + 1, B)`, which on a CPU is up to a quarter faster.
+    A state is a pair of tensors, for the blanks and for the labels. XLA vectorises along the last
+    axis alone. So each is `(B, L + 1)`, but for a wide batch `(L + 1, B)`, which on a CPU is up to
+    a quarter faster.
     """
+
+    transposes_wide_batches = True
 
     def __init__(self, ids: Tensor) -> None:
         # The last slot holds no label.
         self.labels = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)
         batch = ids.shape[0]
-        self.axis = 0 if isinstance(batch, int) and batch >= 32 else 1
+        is_wide = isinstance(batch, int) and batch >= 32
+        self.axis = 0 if is_wide and self.transposes_wide_batches else 1
         labels = self.laid(self.labels)
         self.empty = labels == PAD
         self.repeats = labels == self._previous(labels, PAD)
@@ -81,31 +97,49 @@ class Lattice:
 
         `logits - largest - norm` are the log-probabilities.
         """
-        nowhere = ops.full(ops.shape(self.empty), NEVER, logits.dtype)
-        absent = ops.where(self.empty, nowhere, 0.0)
-
-        def join(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-            lean = paths.lean(first - second)
-            return ops.where(lean >= 0, first, second) + paths.gain(lean), lean
+        absent = ops.where(self.empty, ops.cast(NEVER, logits.dtype), 0.0)
 
         def step(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
-            blanks, emitted = state
-            of_labels, of_blank, largest, norm, closed = frame
-
-            def log_prob(logit: Tensor) -> Tensor:
-                # The choice keeps XLA from fusing the difference with a product: see
-                # `log_softmax.py`.
-                value = ops.where(logit <= largest, logit, largest) - largest - norm
-                return ops.where(value > NEVER, value, NEVER - closed)
-
-            arrived, blank_lean = join(blanks, self._previous(emitted, NEVER) + closed)
-            ready, label_lean = join(emitted, ops.where(self.repeats, blanks, arrived) + closed)
+            of_labels, of_blank, *rest = frame
+            (arrived, ready), leans = self.joined(state, rest[-1], paths)
             # Precision is best near 0, so that is where the likeliest state is kept.
             peak = self._peak(arrived)
-            blanks = arrived + (log_prob(of_blank) - peak)
-            emitted = ready + (log_prob(of_labels) - peak + absent)
-            return (blanks, emitted), (peak, blank_lean, label_lean)
+            blanks = arrived + (log_probability(of_blank, *rest) - peak)
+            emitted = ready + (log_probability(of_labels, *rest) - peak + absent)
+            return (blanks, emitted), (peak, *leans)
 
+        frames = self.frames(logits, largest, norm, real, blank)
+        state, (peaks, *leans) = native.scan(step, self.start(logits.dtype), frames)
+        offset = ops.sum(peaks, axis=(0, 1 + self.axis))
+        total, last_lean = self.total(state, offset, norm, real, paths)
+        return total, (*leans, last_lean)
+
+    def backward(self, saved: Tensors) -> Tensor:
+        """Return the probability that each frame emits each slot's label: states, stacked by frame.
+
+        The rest is the blank's, and a skipped frame's has no meaning.
+        """
+        return self.backward_through(lambda emitted: emitted, saved)
+
+    def backward_through(self, digest: Callable[[Tensor], Tensor], saved: Tensors) -> Tensor:
+        """Do as `backward` does, but stack what `digest` makes of each frame's probabilities."""
+        *leans, last_lean = saved
+        repeats = ops.cast(self.repeats, last_lean.dtype)
+
+        def step(mass: Tensors, leans: Tensors) -> tuple[Tensors, Tensors]:
+            return self.poured(mass, leans, repeats), [digest(mass[1])]
+
+        _, (stacked,) = native.scan(step, self.final_mass(last_lean), leans, reverse=True)
+        return stacked
+
+    # These are the parts of a pass. A state may have more axes in front.
+
+    def frames(
+        self, logits: Tensor, largest: Tensor, norm: Tensor, real: Tensor, blank: int
+    ) -> Tensors:
+        """Return, frame by frame, the logits of the labels and of the blank, `largest`, `norm`,
+        and `closed`, which is NEVER in a skipped frame and else 0.
+        """
         # A skipped frame lets no path move, and its log-probabilities come to 0 whatever it holds.
         # Numbers say so, since flags would keep XLA from vectorising the step.
         skipping = ops.where(real, norm, float("inf")), ops.where(real, ops.zeros_like(norm), NEVER)
@@ -115,48 +149,55 @@ class Lattice:
         # With an index for every element, XLA writes the result in order and transposes nothing.
         columns = ops.maximum(self.labels, 0) + ops.zeros_like(by_frame[0], "int32")
         of_labels = native.take(ops.swapaxes(logits, 0, 1), columns)
-        frames = [self.laid(x) for x in (of_labels, *by_frame)]
-        start = self._previous(nowhere, 0.0), nowhere
-        (blanks, emitted), (peaks, *leans) = native.scan(step, start, frames)
-        arrived, last_lean = join(blanks, self._previous(emitted, NEVER))
-        total = ops.sum(ops.where(self.final, arrived, 0.0), axis=self.axis)
-        total += ops.sum(peaks, axis=(0, 1 + self.axis))
+        return [self.laid(x) for x in (of_labels, *by_frame)]
+
+    def start(self, dtype: str) -> Tensors:
+        nowhere = ops.full(ops.shape(self.empty), NEVER, dtype)
+        return self._previous(nowhere, 0.0), nowhere
+
+    def joined(self, state: Tensors, closed: Tensor, paths: Paths) -> tuple[Tensors, Tensors]:
+        """Return the next state before its frame's log-probabilities are added, and its leans."""
+        blanks, emitted = state
+        arrived, blank_lean = _join(blanks, self._previous(emitted, NEVER) + closed, paths)
+        entering = ops.where(self.repeats, blanks, arrived) + closed
+        ready, label_lean = _join(emitted, entering, paths)
+        return (arrived, ready), (blank_lean, label_lean)
+
+    def total(
+        self, state: Tensors, offset: Tensor, norm: Tensor, real: Tensor, paths: Paths
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's log-probability, from the last state and what has been taken from it,
+        and the last lean.
+        """
+        arrived, last_lean = _join(state[0], self._previous(state[1], NEVER), paths)
+        total = ops.sum(ops.where(self.final, arrived, 0.0), axis=self.axis) + offset
         total = ops.where(total < NEVER / 10, float("-inf"), ops.where(total > 0, 0.0, total))
         broken = ops.any(real & ops.isnan(norm), axis=1)
-        return ops.where(broken, float("nan"), total), (*leans, last_lean)
+        return ops.where(broken, float("nan"), total), last_lean
 
-    def backward(self, leans: Tensors, digest: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Return the probability that each frame emits each slot's label: states, stacked by frame.
+    def final_mass(self, last_lean: Tensor) -> Tensors:
+        return self._split(ops.cast(self.final, last_lean.dtype), last_lean)
 
-        The rest is the blank's, and a skipped frame's has no meaning. With `digest`, what that
-        makes of each frame's is stacked instead.
-        """
-        *by_frame, last_lean = leans
-        repeats = ops.cast(self.repeats, last_lean.dtype)
+    def poured(self, mass: Tensors, leans: Tensors, repeats: Tensor) -> Tensors:
+        """Return the mass one frame earlier. `repeats` is `self.repeats` as numbers."""
+        (blanks, emitted), (blank_lean, label_lean) = mass, leans
+        stayed = emitted * (0.5 + 0.5 * label_lean)
+        entered = emitted - stayed
+        repeated = entered * repeats
+        blanks, left = self._split(blanks + (entered - repeated), blank_lean)
+        return blanks + repeated, stayed + left
 
-        def split(arrived: Tensor, lean: Tensor) -> tuple[Tensor, Tensor]:
-            blanks = arrived * (0.5 + 0.5 * lean)
-            return blanks, self._moved(arrived - blanks, slice(1, None), (0, 1), 0.0)
-
-        def step(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
-            blanks, emitted = state
-            blank_lean, label_lean = frame
-            stayed = emitted * (0.5 + 0.5 * label_lean)
-            entered = emitted - stayed
-            repeated = entered * repeats
-            blanks, left = split(blanks + (entered - repeated), blank_lean)
-            return (blanks + repeated, stayed + left), [digest(emitted) if digest else emitted]
-
-        end = split(ops.cast(self.final, last_lean.dtype), last_lean)
-        _, (stacked,) = native.scan(step, end, by_frame, reverse=True)
-        return stacked
+    def _split(self, arrived: Tensor, lean: Tensor) -> tuple[Tensor, Tensor]:
+        blanks = arrived * (0.5 + 0.5 * lean)
+        return blanks, self._moved(arrived - blanks, slice(1, None), (0, 1), 0.0)
 
     def _previous(self, x: Tensor, first: float) -> Tensor:
         return self._moved(x, slice(-1), (1, 0), first)
 
     def _moved(self, x: Tensor, kept: slice, widths: tuple[int, int], value: float) -> Tensor:
         if self.axis:
-            return ops.pad(x[:, kept], [(0, 0), widths], constant_values=value)
+            others = [(0, 0)] * (len(x.shape) - 1)
+            return ops.pad(x[..., kept], [*others, widths], constant_values=value)
         return ops.pad(x[kept], [widths, (0, 0)], constant_values=value)
 
     def _peak(self, x: Tensor) -> Tensor:

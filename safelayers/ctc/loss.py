@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safelayers.ctc.blocked_lattice import BlockedLattice
 from safelayers.ctc.frames import Frames, read_frames
 from safelayers.ctc.host import on_host
 from safelayers.ctc.lattice import ALL_PATHS, Lattice
@@ -91,9 +92,14 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
     if native.ctc_kernel is not None:
         halves = native.ctc_kernel(logits, blank)
         return native.with_gradient(*halves, logits, targets.real, targets.ids)
-    return native.with_gradient(
-        functools.partial(_forward, blank=blank),
-        functools.partial(_backward, blank=blank),
+
+    def losses(kind: type[Lattice], *tensors: Tensor) -> Tensor:
+        halves = (functools.partial(x, blank=blank, kind=kind) for x in (_forward, _backward))
+        return native.with_gradient(*halves, *tensors)
+
+    return native.by_platform(
+        functools.partial(losses, Lattice),
+        functools.partial(losses, BlockedLattice),
         native.pad_for_reuse(logits, 1, 0),
         native.pad_for_reuse(targets.real, 1, False),
         native.pad_for_reuse(targets.ids, 1, PAD),
@@ -101,23 +107,31 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
 
 
 @native.compiled
-def _forward(logits: Tensor, real: Tensor, ids: Tensor, *, blank: int) -> tuple[Tensor, Tensors]:
+def _forward(
+    logits: Tensor, real: Tensor, ids: Tensor, *, blank: int, kind: type[Lattice]
+) -> tuple[Tensor, Tensors]:
     largest = largest_of(logits)
     powers = ops.exp(below(logits, largest))  # XLA makes the gradient in their place.
     sums = ops.sum(powers, -1)
-    total, leans = Lattice(ids).forward(logits, largest, log_of(sums), real, blank, ALL_PATHS)
-    return 0.0 - total, (total, powers, sums, *leans)
+    total, saved = kind(ids).forward(logits, largest, log_of(sums), real, blank, ALL_PATHS)
+    return 0.0 - total, (total, powers, sums, *saved)
 
 
 @native.compiled
 def _backward(
-    upstream: Tensor, _: Tensor, real: Tensor, ids: Tensor, *saved: Tensor, blank: int
+    upstream: Tensor,
+    _: Tensor,
+    real: Tensor,
+    ids: Tensor,
+    *saved: Tensor,
+    blank: int,
+    kind: type[Lattice],
 ) -> Tensor:
     """Return the gradient of a frame's logits: their softmax, less what the alignments
     emit there.
     """
-    total, powers, sums, *leans = saved
-    lattice, (batch, frames, classes) = Lattice(ids), ops.shape(powers)
+    total, powers, sums, *of_lattice = saved
+    lattice, (batch, frames, classes) = kind(ids), ops.shape(powers)
     used = real & ~ops.isinf(total)[:, None]
     # Empty slots add 0, each to another class: sums into one place would wait for each other.
     places = ops.arange(ops.shape(lattice.labels)[1], dtype="int32")
@@ -130,8 +144,9 @@ def _backward(
         return ops.where(used[..., None], powers * (scale / sums[..., None]) - scale * emitted, 0.0)
 
     slots = lattice.labels.shape[1]
-    if classes > 8 * (slots if isinstance(slots, int) else 64):  # Most classes are never emitted.
-        emitted = lattice.backward(leans)
+    is_sparse = classes > 8 * (slots if isinstance(slots, int) else 64)  # Few classes are emitted.
+    if is_sparse or kind is BlockedLattice:
+        emitted = lattice.backward(of_lattice)
         scales = lattice.laid(ops.transpose(ops.where(used, -upstream[:, None], 0.0))[..., None])
         index = rows, ops.arange(frames, dtype="int32")[:, None, None], columns
         less = ops.where(scales == 0, 0.0, scales * emitted)
@@ -140,5 +155,5 @@ def _backward(
     def by_class(emitted: Tensor) -> Tensor:
         return native.segment_sum(emitted, rows * classes + columns, batch * classes)
 
-    emitted = ops.reshape(lattice.backward(leans, by_class), (frames, batch, classes))
+    emitted = ops.reshape(lattice.backward_through(by_class, of_lattice), (frames, batch, classes))
     return gradient(ops.swapaxes(emitted, 0, 1), ops.sum(emitted, -1))

@@ -139,6 +139,16 @@ class Framework(abc.ABC):
         """
         return function
 
+    def by_platform(
+        self, on_cpu: Callable[..., T], on_accelerator: Callable[..., T], *tensors: Tensor
+    ) -> T:
+        """Call the function that suits the device on which XLA will run the work.
+
+        Both must give the same result. A CPU pays for arithmetic, and a GPU for each kernel that
+        it launches.
+        """
+        return on_cpu(*tensors)
+
     uncompiled = staticmethod(uncompiled)
 
     def with_autograph(self, function: Function) -> Function:

@@ -79,6 +79,13 @@ class Native(Framework):
 
         return run
 
+    def by_platform(self, on_cpu: Any, on_accelerator: Any, *tensors: Tensor) -> Any:
+        if self.has_values(tensors[0]) and all(map(self.has_values, tensors)):
+            (platform,) = {device.platform for device in self.primal(tensors[0]).devices()}
+            return (on_cpu if platform == "cpu" else on_accelerator)(*tensors)
+        # A trace may be compiled or exported for any device, so both are traced.
+        return jax.lax.platform_dependent(*tensors, cpu=on_cpu, default=on_accelerator)
+
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         specs = on_tensors(lambda x: keras3.KerasTensor(tuple(x.shape), x.dtype), data)
         keras3.src.backend.compute_output_spec(function, *specs)

@@ -127,6 +127,12 @@ class Native(Framework):
 
         return run
 
+    def by_platform(self, on_cpu: Any, on_accelerator: Any, *tensors: Tensor) -> Any:
+        # A graph's operation names a device only under `tf.device`. Else it goes to the best one.
+        kind = tf.DeviceSpec.from_string(tf.identity(tensors[0]).device).device_type
+        kinds = {kind} if kind else {x.device_type for x in tf.config.list_logical_devices()}
+        return (on_cpu if kinds == {"CPU"} else on_accelerator)(*tensors)
+
     def assert_in_graph(self, found: Tensor, describe: Any, evidence: Any) -> Tensor:
         def fail() -> Tensor:
             values = [self.ops.cast(value, "float64") for value in evidence()]

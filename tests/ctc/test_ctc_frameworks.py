@@ -17,7 +17,7 @@ from safelayers import (
 from tests.ctc_reference import batch_alpha_beta, masked, peak, random_batch
 from tests.support import close, once_a_framework, ops, spread, to_numpy, value_and_grad
 
-pytestmark = spread
+pytestmark = [spread, pytest.mark.usefixtures("either_lattice")]
 
 on_tensorflow = pytest.mark.only("tensorflow", "tf_keras")
 ZERO_FIRST = np.repeat(peak([0, 3, 1, 3], 4), 2, axis=0)
@@ -137,6 +137,8 @@ def test_jax_sparse_labels_keep_class_zero():
 @pytest.mark.only("jax")
 def test_lowers_for_cuda_with_no_branch_and_no_host_call():
     import jax
+    from jax.interpreters import mlir
+    from jaxlib.mlir.passmanager import PassManager
 
     def step(logits, labels, real):
         loss = jax.value_and_grad(lambda x: CTCLoss()(labels, masked(x, real)))(logits)
@@ -144,6 +146,11 @@ def test_lowers_for_cuda_with_no_branch_and_no_host_call():
 
     labels, logits, real = random_batch(4, 20, 5, 6)
     text = jax.export.export(jax.jit(step), platforms=["cuda"])(logits, labels, real).mlir_module()
+    # The choice by platform is a branch on a constant, which is folded before XLA sees it.
+    with mlir.make_ir_context():
+        module = mlir.ir.Module.parse(text)
+        PassManager.parse("builtin.module(canonicalize)").run(module.operation)
+        text = str(module)
     assert "stablehlo.while" in text
     assert not any(word in text for word in ["callback", "stablehlo.case", "stablehlo.if"])
 

@@ -18,7 +18,7 @@ from tests.support import (
     value_and_grad,
 )
 
-pytestmark = spread
+pytestmark = [spread, pytest.mark.usefixtures("either_lattice")]
 
 PEAK = peak([1, 0, 2, 0], 4)
 PEAK_LOSS = -total(all_paths(PEAK[0])[1, 2])
