@@ -4,8 +4,16 @@ from safelayers.ctc import hashes
 from safelayers.ctc.lattice import NEVER
 from safelayers.ctc.lexicon import Trie, code_bits
 from safelayers.ctc.transcripts import PAD
+from safelayers.ctc.unrolling import rounded_up, unrolled_scan
 from safelayers.frameworks import Tensor, Tensors, native, ops
 from safelayers.reading import sequences
+
+# A prefix has its last symbol, its node in the lexicon, and two halves each of its own fingerprint
+# and of its parent's.
+_MARKS = 6
+# Up to this width, comparing every pair of prefixes for each symbol costs less than a scatter.
+_NARROW = 16
+_UNROLL = 8
 
 
 class AnySymbol:
@@ -29,7 +37,8 @@ class AnySymbol:
         top, ids = frame
         return ids[:, None], top[:, None], None, *stays
 
-    def follow(self, edges: Tensor, place: Tensor, grows: Tensor, node: Tensor) -> Tensor:
+    def follow(self, edges: Tensor, place: Tensor, node: Tensor) -> Tensor:
+        """Return the node of each prefix that grows by the offer at `place`."""
         return node
 
     def ends(self, node: Tensor) -> Tensor:
@@ -70,8 +79,8 @@ class InLexicon(AnySymbol):
         stays = tuple(ops.where(rows[..., 3 + n] <= left, x, NEVER) for n, x in enumerate(stays))
         return ids, of_ids, edges, *stays
 
-    def follow(self, edges: Tensor, place: Tensor, grows: Tensor, node: Tensor) -> Tensor:
-        return ops.where(grows, _look_up(self.trie.targets, native.take(_flat(edges), place)), node)
+    def follow(self, edges: Tensor, place: Tensor, node: Tensor) -> Tensor:
+        return _look_up(self.trie.targets, native.take(_flat(edges), place))
 
     def ends(self, node: Tensor) -> Tensor:
         return ops.take(self.trie.nodes, node, axis=0)[..., 3] == 0
@@ -91,8 +100,11 @@ def beam_search(
     entries, tried = ops.arange(width, dtype="int32"), ways.tried
 
     def step(beam: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
+        # The beam is packed into two tensors, since a GPU launches a kernel for each that changes.
+        masses, marks = beam
         # These are each prefix's paths that end in a blank, and those that end in its last symbol.
-        closed, running, last, own, parents, node = beam
+        closed, running = masses[..., 0], masses[..., 1]
+        last, node, own, parents = marks[..., 0], marks[..., 1], marks[..., 2:4], marks[..., 4:]
         of_class, is_real, *about = frame
         total = _add(closed, running)
         alive = total > NEVER / 2
@@ -115,10 +127,15 @@ def beam_search(
 
         # These prefixes grow by a symbol, unless the result is in the beam already.
         shared = edges is None
-        from_parent = last[..., None] == (ids if shared else sequences.take(ids, parent))
-        taken = native.add_at(ops.cast(from_parent & adopted[..., None], "int32"), parent, width)
+        if width <= _NARROW:
+            is_child = (parent[:, None] == entries[:, None]) & adopted[:, None]
+            taken = ops.any(is_child[:, :, None] & (ids[..., None] == last[:, None, None]), axis=-1)
+        else:
+            from_parent = last[..., None] == (ids if shared else sequences.take(ids, parent))
+            children = ops.cast(from_parent & adopted[..., None], "int32")
+            taken = native.add_at(children, parent, width) > 0
         grown = ops.where(last[..., None] == ids, closed[..., None], total[..., None]) + of_ids
-        grown = _flat(ops.where(taken > 0, NEVER, grown))
+        grown = _flat(ops.where(taken, NEVER, grown))
 
         scores, chosen = native.top_k(
             ops.concatenate([_add(stay_closed, stay_running), grown], 1), width
@@ -129,41 +146,57 @@ def beam_search(
         # With `scores[:, :1]`, XLA would merge the slices, lose sight of `top_k`, and sort them
         # all.
         peak = ops.maximum(native.row_max(scores), NEVER / 4)
-        source_print = _take_prints(own, source)
-        after = (
+        new_masses = [
             ops.where(grows, NEVER, native.take(stay_closed, source) - peak),
             ops.where(grows, scores, native.take(stay_running, source)) - peak,
-            ops.where(grows, symbol, native.take(last, source)),
-            ops.where(grows[..., None], hashes.extend(source_print, symbol), source_print),
-            ops.where(grows[..., None], source_print, _take_prints(parents, source)),
-            node if shared else ways.follow(edges, place, grows, native.take(node, source)),
-        )
+        ]
+        kept = [native.take(marks[..., n], source) for n in range(_MARKS)]
+        extended = hashes.extend(ops.stack(kept[2:4], axis=-1), symbol)
+        next_node = ways.follow(edges, place, kept[1])
+        if_grown = [symbol, next_node, extended[..., 0], extended[..., 1], *kept[2:4]]
+        new_marks = [ops.where(grows, *pair) for pair in zip(if_grown, kept, strict=True)]
+
         is_real = is_real[:, None]
-        beam = tuple(
-            ops.where(is_real if len(old.shape) == 2 else is_real[..., None], new, old)
-            for new, old in zip(after, beam, strict=True)
-        )
-        return beam, (
-            ops.where(is_real, peak, 0.0),
+        record = [
             ops.where(is_real, source, entries),
             ops.where(is_real & grows, symbol, PAD),
+            ops.where(is_real, peak, ops.zeros_like(scores)),
+        ]
+        beam = tuple(
+            ops.where(is_real[..., None], ops.stack(new, axis=-1), old)
+            for new, old in ((new_masses, masses), (new_marks, marks))
         )
+        return beam, [ops.stack([ops.cast(x, scores.dtype) for x in record], axis=-1)]
+
+    nowhere = ops.full((batch, width), NEVER, log_probs.dtype)
+    zeros = ops.zeros((batch, width), "int32")
+    start = (
+        ops.stack([ops.where(entries == 0, 0.0, nowhere), nowhere], axis=-1),
+        ops.stack([zeros + PAD, *[zeros] * (_MARKS - 1)], axis=-1),
+    )
+    about = ways.frames(ops.where(is_blank, 2 * NEVER, log_probs), real)
+    frames = [ops.swapaxes(x, 0, 1) for x in (log_probs, real, *about)]
+    (masses, marks), (history,) = native.scan(step, start, frames)
+    scores = _add(masses[..., 0], masses[..., 1]) + ops.sum(history[:, :, :1, 2], axis=0)
+    scores = ops.where((scores > NEVER / 10) & ways.ends(marks[..., 1]), scores, float("-inf"))
+    return _traced_back(history, (zeros + entries)[:, :results]), scores[:, :results]
+
+
+def _traced_back(history: Tensor, ends: Tensor) -> Tensor:
+    """Return the symbols that the frames added to these entries of the last beam, `(B, n, T)`."""
 
     def step_back(state: Tensors, frame: Tensors) -> tuple[Tensors, Tensors]:
         source, symbol = (native.take(x, state[0]) for x in frame)
         return (source,), (symbol,)
 
-    nowhere = ops.full((batch, width), NEVER, log_probs.dtype)
-    empty = ops.zeros((batch, width, 2), "int32")
-    zeros = empty[..., 0]
-    start = ops.where(entries == 0, 0.0, nowhere), nowhere, zeros + PAD, empty, empty, zeros
-    about = ways.frames(ops.where(is_blank, 2 * NEVER, log_probs), real)
-    frames = [ops.swapaxes(x, 0, 1) for x in (log_probs, real, *about)]
-    (closed, running, *_, node), (peaks, *history) = native.scan(step, start, frames)
-    _, (symbols,) = native.scan(step_back, ((zeros + entries)[:, :results],), history, reverse=True)
-    scores = _add(closed, running) + ops.sum(peaks, axis=0)
-    scores = ops.where((scores > NEVER / 10) & ways.ends(node), scores, float("-inf"))
-    return ops.transpose(symbols, (1, 2, 0)), scores[:, :results]
+    # The first frame is repeated to fill the last trip up. What that gives is not used.
+    frames = ops.shape(history)[0]
+    rounded = ops.arange(0, rounded_up(frames, _UNROLL), 1, dtype="int32")
+    backwards = ops.take(history, ops.maximum(frames - 1 - rounded, 0), axis=0)
+    columns = [ops.cast(backwards[..., n], "int32") for n in range(2)]
+    _, (symbols,) = unrolled_scan(step_back, (ends,), columns, _UNROLL)
+    forwards = frames - 1 - ops.arange(0, frames, 1, dtype="int32")
+    return ops.transpose(ops.take(symbols, forwards, axis=0), (1, 2, 0))
 
 
 def _add(first: Tensor, second: Tensor) -> Tensor:
@@ -176,7 +209,3 @@ def _flat(x: Tensor) -> Tensor:
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
     return ops.reshape(native.take(table, ops.reshape(indices, (-1,))), ops.shape(indices))
-
-
-def _take_prints(prints: Tensor, indices: Tensor) -> Tensor:
-    return ops.stack([native.take(prints[..., half], indices) for half in range(2)], axis=-1)

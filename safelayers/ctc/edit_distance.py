@@ -2,12 +2,18 @@
 shape.
 """
 
+import numpy as np
+
 from safelayers.ctc import hashes
 from safelayers.ctc.decoding import greedy, pack
 from safelayers.ctc.transcripts import PAD, count
-from safelayers.frameworks import Tensor, Tensors, native, ops
+from safelayers.ctc.unrolling import rounded_up
+from safelayers.frameworks import Tensor, Tensors, native, ops, to_tensor
 
-_FAR = 2**29
+# A word of this many bits can be added to another with no overflow of an int32.
+_BITS = 30
+_FULL = 2**_BITS - 1
+_UNROLL = 4
 
 
 @native.compiled
@@ -20,7 +26,7 @@ def greedy_edits(
     """
     readings = greedy(logits, real, blank)
     (truth, length), (guess, guessed) = (_tokens(ids, separator) for ids in (labels, readings))
-    return _distance(truth, length, guess, guessed), length
+    return _distance(truth, to_tensor(length), guess, to_tensor(guessed)), length
 
 
 def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
@@ -42,30 +48,53 @@ def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
 
 
 def _distance(truth: Tensor, length: Tensor, guess: Tensor, guessed: Tensor) -> Tensor:
-    """Fill Levenshtein's table by anti-diagonals, whose cells do not depend on each other.
+    """Return Levenshtein's distance, by Myers's bit-vector algorithm (J. ACM 46, 1999).
 
-    Cell `i` of diagonal `d` compares the first `i` of `truth` with the first `d - i` of `guess`.
+    A row of the table belongs to a token of `truth`. It is held as the steps from cell to cell,
+    in two bits for each token of `guess`: one for a rise by 1, and one for a fall. The bits lie in
+    words, and each word needs a result of the one before it. So word `w` runs `w` rows behind the
+    first, and all words advance at once.
     """
-    width = ops.shape(truth)[1]
-    cells = ops.arange(width, dtype="int32")
-    truth = _push(truth[:, 0], truth)
-    incoming = ops.swapaxes(ops.pad(guess, [(0, 0), (0, width), (0, 0)]), 0, 1)
-    diagonals = ops.arange(ops.shape(incoming)[0], dtype="int32") + 1
-    far = ops.zeros_like(truth[..., 0]) + _FAR
+    batch, size, _ = ops.shape(guess)
+    words = ops.arange(0, rounded_up(size, _BITS) // _BITS, 1, dtype="int32")
+    places = _BITS * words[:, None] + ops.arange(_BITS, dtype="int32")
+    guess = ops.take(guess, ops.minimum(places, size - 1), axis=1)
+    values = to_tensor(2 ** np.arange(_BITS, dtype="int32"))
+    last_row = ops.shape(truth)[1] - 1
 
-    def step(state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        older, old, facing, result = state
-        token, diagonal = inputs
-        facing = _push(token, facing)
-        replaced = _push(far[:, 0], older) + ops.cast(ops.any(truth != facing, axis=-1), "int32")
-        new = ops.minimum(replaced, ops.minimum(old, _push(far[:, 0], old)) + 1)
-        corner = (cells == length[:, None]) & (diagonal == length + guessed)[:, None]
-        return (old, new, facing, ops.where(corner, new, result)), ()
+    def steps(state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        rows = inputs[0] + ops.arange(_UNROLL, dtype="int32")[:, None] - words
+        tokens = ops.take(truth, ops.clip(rows, 0, last_row), axis=1)
+        are_equal = ops.all(tokens[..., None, :] == guess[:, None], axis=-1)
+        matches = ops.sum(ops.where(are_equal, values, 0), axis=-1)
+        for n in range(_UNROLL):
+            is_due = (rows[n] >= 0) & (rows[n] < length[:, None])
+            state = _next_row(state, matches[:, n], is_due)
+        return state, ()
 
-    start = far, ops.where(cells == 0, 0, far), ops.zeros_like(truth), ops.zeros_like(far)
-    (*_, result), _ = native.scan(step, start, (incoming, diagonals))
-    return ops.sum(result, axis=1)
+    zeros = ops.zeros((batch, ops.shape(words)[0]), "int32")
+    firsts = ops.arange(0, last_row + ops.shape(words)[0], _UNROLL, dtype="int32")
+    (rises, falls, _), _ = native.scan(steps, (zeros + _FULL, zeros, zeros), [firsts])
+    rises, falls = (ops.cast((x[..., None] & values) > 0, "int32") for x in (rises, falls))
+    is_guessed = places < guessed[:, None, None]
+    return length + ops.sum(ops.where(is_guessed, rises - falls, 0), axis=(1, 2))
 
 
-def _push(first: Tensor, rows: Tensor) -> Tensor:
-    return ops.concatenate([first[:, None], rows[:, :-1]], axis=1)
+def _next_row(state: Tensors, matches: Tensor, is_due: Tensor) -> Tensors:
+    """Advance the words that are due by one row.
+
+    Beside its rises and falls, each word passes on by how much its last cell has grown: -1, 0 or 1.
+    """
+    rises, falls, passed = state
+    # The table's first column counts the rows, so it grows by 1.
+    growth = ops.pad(passed[:, :-1], [(0, 0), (1, 0)], constant_values=1)
+    grew, shrank = ops.cast(growth > 0, "int32"), ops.cast(growth < 0, "int32")
+    # A cell equals its upper left neighbour if its bit is set in either of these two.
+    level, matches = matches | falls, matches | shrank
+    diagonal = ((((matches & rises) + rises) ^ rises) | matches) & _FULL
+    grown, shrunk = falls | (_FULL ^ (diagonal | rises)), rises & diagonal
+    top = 2 ** (_BITS - 1)
+    passed = ops.cast(grown >= top, "int32") - ops.cast(shrunk >= top, "int32")
+    grown, shrunk = (2 * grown + grew) & _FULL, (2 * shrunk + shrank) & _FULL
+    after = shrunk | (_FULL ^ (level | grown)), grown & level
+    return ops.where(is_due, after[0], rises), ops.where(is_due, after[1], falls), passed
