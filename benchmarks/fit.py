@@ -32,12 +32,44 @@ def residual():
     return inputs, layers.Dense(10, "softmax")(x)
 
 
-NETWORKS = [("784-256-10", dense, 100), ("convnet", convnet, 8), ("150 blocks", residual, 30)]
+def deep():
+    x = inputs = keras.Input((32,))
+    for _ in range(50):
+        x = layers.Dense(32, "relu")(x)
+    return inputs, layers.Dense(10, "softmax")(x)
+
+
+NETWORKS = [
+    ("784-256-10", dense, 100),
+    ("convnet", convnet, 8),
+    ("51 layers", deep, 30),
+    ("150 blocks", residual, 30),
+]
+
+
+def operations_of_a_step(model, x, y):
+    """Count what torch dispatches for one more step of `fit` on this batch."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += 1
+            return function(*args, **(kwargs or {}))
+
+    def operations(steps):
+        with Counting() as mode:
+            model.fit(np.concatenate([x] * steps), np.concatenate([y] * steps), len(x), verbose=0)
+        return mode.count
+
+    operations(1)  # This builds the model.
+    return operations(7) - operations(6)
 
 
 def main(jit_compile, copies=3):
     """Two copies of one model can differ by a tenth in every turn, so there are several."""
-    rows = []
+    rows, models = [], {}
     for name, network, steps in NETWORKS:
         steps = (
             max(steps // 8, 2)
@@ -51,6 +83,7 @@ def main(jit_compile, copies=3):
         def epoch(cls, loss, metric, network=network, x=x, y=y):
             model = cls(*network())
             model.compile("adam", loss, metrics=[metric], jit_compile=jit_compile)
+            models[cls] = model
             return lambda: model.fit(x, y, batch_size=128, verbose=0)
 
         peers = {}
@@ -64,7 +97,11 @@ def main(jit_compile, copies=3):
         )
         times = [f"{np.median(each) / steps * 1e3:.2f}" for each in (stock, ours)]
         rows.append([name, *times, f"{paired_ratio(ours, stock):.2f}"])
-    table(["Network", "Stock, ms a step", "Ours", "Time / stock"], rows)
+        if keras.backend.backend() == "torch":
+            pair = (models[cls] for cls in (keras.Model, SafeModel))
+            rows[-1] += [operations_of_a_step(model, x[:128], y[:128]) for model in pair]
+    header = ["Network", "Stock, ms a step", "Ours", "Time / stock", "Stock's operations", "Ours"]
+    table(header[: len(rows[0])], rows)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ if "--gpu" in sys.argv or "SAFELAYERS_TEST_GPU" in os.environ:
     os.environ["SAFELAYERS_TEST_GPU"] = "1"  # for pytest-xdist's workers, which get no arguments
     # Otherwise the first process to start JAX takes three quarters of the memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    # TensorFloat-32 would round every matmul to 1e-3, and the tests are tighter than that.
-    os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
+    # TensorFloat-32 would round every matmul to 1e-3, and most tests are tighter than that.
+    if "SAFELAYERS_DEFAULT_PRECISION" not in os.environ:
+        os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
 else:
     # The models are tiny, so the time goes into LLVM. XLA's own passes still run.
     flags = "--xla_backend_optimization_level=0"
@@ -94,15 +95,19 @@ def seeded_float32():
     keras.mixed_precision.set_global_policy("float32")
 
 
-def in_blocks(on_cpu, on_accelerator, *tensors):
+def as_on_a_gpu(on_cpu, on_accelerator, *tensors):
     return on_accelerator(*tensors)
 
 
-@pytest.fixture(params=["by platform", pytest.param("blocks", marks=pytest.mark.only(*COMPILING))])
-def either_lattice(request, monkeypatch):
-    """Run a test as it is, and again through the CTC loss that a GPU gets."""
-    if request.param == "blocks":
-        monkeypatch.setattr(native, "by_platform", in_blocks)
+if "SAFELAYERS_AS_ON_A_GPU" in os.environ:
+    native.by_platform = as_on_a_gpu
+
+
+@pytest.fixture(params=["by platform", "as on a GPU"])
+def either_platform(request, monkeypatch):
+    """Run a test as it is, and again through the code that a GPU gets."""
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(native, "by_platform", as_on_a_gpu)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -67,7 +67,7 @@ def jit(function):
     @functools.cache
     def compiled(
         _by_platform,
-    ):  # Each choice of `either_lattice` needs its own trace.
+    ):  # Each choice of `either_platform` needs its own trace.
         if FRAMEWORK == "tensorflow":
             return tf.function(function, jit_compile=True)
         return jax.jit(lambda *tensors: function(*tensors)) if FRAMEWORK == "jax" else function

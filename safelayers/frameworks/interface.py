@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -142,12 +143,37 @@ class Framework(abc.ABC):
     def by_platform(
         self, on_cpu: Callable[..., T], on_accelerator: Callable[..., T], *tensors: Tensor
     ) -> T:
-        """Call the function that suits the device on which XLA will run the work.
+        """Call the function that suits the device on which the work will run.
 
         Both must give the same result. A CPU pays for arithmetic, and a GPU for each kernel that
         it launches.
         """
         return on_cpu(*tensors)
+
+    def branch(
+        self, flag: Tensor, if_true: Callable[..., T], if_false: Callable[..., T], *tensors: Tensor
+    ) -> T:
+        """Return the results of one of two pure functions, with no wait for the device.
+
+        On a GPU that takes running both. JAX runs only one on a CPU.
+        """
+        pick = functools.partial(self.ops.where, flag)
+        return keras3.tree.map_structure(pick, if_true(*tensors), if_false(*tensors))
+
+    def rows_after_branch(
+        self,
+        flag: Tensor,
+        convert: Callable[..., Tensor],
+        rows: Callable[..., Tensor],
+        x: Tensor,
+        *constants: Tensor,
+    ) -> Tensor:
+        """Return `rows(convert(x, *constants) if flag else x, *constants)`.
+
+        Each result may depend only on its own part of `x`, along the leading axes. On a CPU, JAX
+        puts the gradient inside the branch too, so that neither way stores a copy of `x`.
+        """
+        return rows(self.ops.where(flag, convert(x, *constants), x), *constants)
 
     uncompiled = staticmethod(uncompiled)
 
@@ -310,12 +336,19 @@ class Framework(abc.ABC):
         """Return the value of `x` in a form that later updates in place cannot change."""
         return x
 
+    def copies(self, variables: Sequence[KerasVariable]) -> Tensors:
+        """Return a copy of each variable, in the form that `rollback_if` takes."""
+        return list(map(self.read, variables))
+
+    def value_of_copy(self, variable: KerasVariable, copy: Tensor) -> Tensor:
+        return copy
+
     def rollback_if(
         self, stop: Tensor, variables: Sequence[KerasVariable], before: Tensors
     ) -> None:
-        """Restore the snapshots `before` if `stop` is true, without telling the host.
+        """Restore the copies `before` if `stop` is true, without telling the host.
 
-        This may overwrite the snapshots, so they cannot be used again.
+        This may overwrite the copies, so they cannot be used again.
         """
         for variable, value in zip(variables, before, strict=True):
             variable.assign(self.ops.where(stop, value, self.read(variable)))
@@ -323,6 +356,10 @@ class Framework(abc.ABC):
     def touched(self, variable: KerasVariable, gradient: Any) -> Any:
         """Return the part of a variable that plain SGD changes with this gradient."""
         return variable
+
+    def start_fetch(self, x: Tensor) -> Callable[[], Tensor]:
+        """Return a function that gives `x` so that reading it waits for no later work."""
+        return lambda: x
 
     # Replicas. JAX's arrays are global already.
 

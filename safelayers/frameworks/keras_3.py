@@ -18,6 +18,7 @@ from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
 from safelayers.frameworks.call_context import Observer, ScopedContext
 from safelayers.frameworks.config import (
+    FRAMEWORK,
     KerasLayer,
     KerasMetric,
     KerasModel,
@@ -95,6 +96,18 @@ class Keras3:
     def frozen(self, layer: KerasLayer) -> Scope:
         """Freeze a BatchNorm's statistics. Setting `trainable` would freeze its weights too."""
         return patch_attributes(layer, _trainable=False)
+
+    def without_cudnn(self, rnn: KerasLayer) -> Scope:
+        """Have an RNN run its plain loop. The second name is that of tf_keras."""
+        return patch_attributes(rnn, use_cudnn=False, _could_use_gpu_kernel=False)
+
+    def needs_right_padding(self, rnn: KerasLayer) -> bool:
+        """Return whether an RNN will hand its mask to cuDNN, which takes no other padding.
+
+        Only Keras 3 on TensorFlow does that unchecked. It gives up XLA for just those layers.
+        """
+        is_fused = isinstance(rnn, keras3.layers.LSTM | keras3.layers.GRU)
+        return FRAMEWORK == "tensorflow" and is_fused and not rnn.supports_jit
 
     # The state of layers
 
@@ -226,6 +239,10 @@ class Keras3:
         """Call the model's `compute_loss`, with the training flag if an override takes it."""
         return model._compute_loss(*batch, training)
 
+    def shards_weights(self) -> bool:
+        """Return whether the weights may be spread over several devices."""
+        return isinstance(keras3.distribution.distribution(), keras3.distribution.ModelParallel)
+
     # Optimizers
 
     def optimizer_classes(self) -> list[type]:
@@ -259,6 +276,9 @@ class Keras3:
     def optimizer_state(self, optimizer: KerasOptimizer) -> list[KerasVariable]:
         """Return every variable that an update may change, except the weights."""
         return list(optimizer.variables)
+
+    def iterations(self, optimizer: KerasOptimizer) -> KerasVariable:
+        return optimizer._iterations
 
     def is_built(self, optimizer: KerasOptimizer) -> bool:
         return optimizer.built

@@ -41,6 +41,10 @@ class Native(Framework):
         sums = jnp.zeros((size, *values.shape[2:]), values.dtype)
         return sums.at[indices].add(values, **_IN_BOUNDS)
 
+    def add_at(self, values: Tensor, indices: Tensor, size: Any) -> Tensor:
+        """Keep the rows on an axis of their own, along which XLA can shard the work."""
+        return jax.vmap(lambda x, i: self.segment_sum(x[None], i[None], size))(values, indices)
+
     def add_to(self, x: Tensor, index: Tensors, values: Tensor) -> Tensor:
         return x.at[*index].add(values, **_IN_BOUNDS)
 
@@ -80,11 +84,47 @@ class Native(Framework):
         return run
 
     def by_platform(self, on_cpu: Any, on_accelerator: Any, *tensors: Tensor) -> Any:
-        if self.has_values(tensors[0]) and all(map(self.has_values, tensors)):
-            (platform,) = {device.platform for device in self.primal(tensors[0]).devices()}
+        if all(map(self.has_values, tensors)):
+            with jax.ensure_compile_time_eval():
+                first = jnp.asarray(self.primal(tensors[0]))  # It may be NumPy's.
+            (platform,) = {device.platform for device in first.devices()}
             return (on_cpu if platform == "cpu" else on_accelerator)(*tensors)
         # A trace may be compiled or exported for any device, so both are traced.
         return jax.lax.platform_dependent(*tensors, cpu=on_cpu, default=on_accelerator)
+
+    def branch(self, flag: Tensor, if_true: Any, if_false: Any, *tensors: Tensor) -> Any:
+        if self.has_values(flag):
+            return (if_true if flag else if_false)(*tensors)
+        return self.by_platform(
+            lambda flag, *x: jax.lax.cond(flag, if_true, if_false, *x),
+            lambda flag, *x: Framework.branch(self, flag, if_true, if_false, *x),
+            flag,
+            *tensors,
+        )
+
+    def rows_after_branch(
+        self, flag: Tensor, convert: Any, rows: Any, x: Tensor, *constants: Tensor
+    ) -> Tensor:
+        ways = (lambda x, *rest: rows(convert(x, *rest), *rest)), rows
+
+        def with_gradient(way: Any, x: Tensor, *constants: Tensor) -> Tensors:
+            values, pull = jax.vjp(lambda x: way(x, *constants), x)
+            return values, *pull(jnp.ones_like(values))
+
+        def with_tangent(inputs: Tensors, tangents: Tensors) -> Tensors:
+            both = (functools.partial(with_gradient, way) for way in ways)
+            values, gradient = jax.lax.cond(inputs[0], *both, *inputs[1:])
+            return values, jnp.sum(gradient * tangents[1], tuple(range(values.ndim, x.ndim)))
+
+        on_cpu = jax.custom_jvp(lambda flag, *x: jax.lax.cond(flag, *ways, *x))
+        on_cpu.defjvp(with_tangent)
+        return self.by_platform(
+            on_cpu,
+            lambda flag, *x: Framework.rows_after_branch(self, flag, convert, rows, *x),
+            flag,
+            x,
+            *constants,
+        )
 
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         specs = on_tensors(lambda x: keras3.KerasTensor(tuple(x.shape), x.dtype), data)

@@ -1,6 +1,7 @@
 """This module implements the primitives on torch. `interface.py` says what each does."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed
 from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
 
-from safelayers.frameworks import torch_ctc
+from safelayers.frameworks import torch_backups, torch_ctc
 from safelayers.frameworks.config import KerasModel, KerasOptimizer, KerasVariable, Tensor, Tensors
 from safelayers.frameworks.history import of_torch
 from safelayers.frameworks.interface import (
@@ -22,6 +23,8 @@ from safelayers.frameworks.interface import (
 )
 from safelayers.frameworks.patching import patch_attributes
 from safelayers.frameworks.torch_shortcuts import Operations
+
+_NUMBERS_AT_ONCE = 2**20
 
 
 class Native(Framework):
@@ -53,8 +56,15 @@ class Native(Framework):
         return indices.int(), values.isnan()
 
     def peaks(self, tensors: Tensors) -> Tensor:
-        ends = [end for x in tensors for end in (x if x.numel() else x.sum()).detach().aminmax()]
-        return torch.stack(ends).abs().view(-1, 2).amax(1)
+        with torch.no_grad():
+            filled = [x if x.numel() else x.sum() for x in tensors]
+            if not filled[0].is_cpu:
+                return torch.stack(torch._foreach_norm(filled, torch.inf))
+            # On a CPU that norm takes ten times as long. The groups bound the memory of `abs`.
+            ends = itertools.accumulate(x.numel() for x in filled)
+            groups = itertools.groupby(filled, lambda _: next(ends) // _NUMBERS_AT_ONCE)
+            magnitudes = (torch._foreach_abs(list(group)) for _, group in groups)
+            return torch.stack([x for group in map(torch._foreach_max, magnitudes) for x in group])
 
     def scan(
         self, step: Any, state: Tensors, inputs: Tensors, reverse: bool = False
@@ -64,6 +74,9 @@ class Native(Framework):
             state, outputs = step(state, slices)
             rows.append(outputs)
         return state, [torch.stack(x) for x in zip(*rows[::order], strict=True)]
+
+    def by_platform(self, on_cpu: Any, on_accelerator: Any, *tensors: Tensor) -> Any:
+        return (on_cpu if tensors[0].is_cpu else on_accelerator)(*tensors)
 
     def run_on_placeholders(self, function: Callable[..., None], data: Any) -> None:
         def ones(x: Tensor) -> Tensor:
@@ -178,17 +191,22 @@ class Native(Framework):
     def snapshot(self, x: Tensor) -> Tensor:
         return x.detach().clone()
 
-    def rollback_if(
-        self, stop: Tensor, variables: Sequence[KerasVariable], before: Tensors
-    ) -> None:
-        factor = stop.int()
-        for variable, old in zip(variables, before, strict=True):
-            new = variable.value.detach()
-            if new.numel() < 4096 or new.dtype != torch.float32:
-                torch.where(stop, old, new, out=new)
-            else:  # This is exact on the bits, and four times as fast as `where` on a CPU.
-                bits = new.view(torch.int32)
-                bits.addcmul_(old.view(torch.int32).sub_(bits), factor)
+    copies = staticmethod(torch_backups.copies)
+    value_of_copy = staticmethod(torch_backups.value_of_copy)
+    rollback_if = staticmethod(torch_backups.rollback_if)
+
+    def start_fetch(self, x: Tensor) -> Callable[[], Tensor]:
+        """Queue the copy to the host now. Made later, it would wait for the whole stream."""
+        if not getattr(x, "is_cuda", False):
+            return lambda: x
+        on_host = x.detach().to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(x.device).record_event()
+
+        def fetch() -> Tensor:
+            copied.synchronize()
+            return on_host
+
+        return fetch
 
     def replicas(self, model: KerasModel | None = None) -> int:
         ddp = _ddp(model)

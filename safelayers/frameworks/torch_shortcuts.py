@@ -2,7 +2,8 @@
 
 With nothing compiled, a step pays for each operation's Python: Keras spends 10 to 50 microseconds
 on conversions and dtype rules, where torch needs 3. Each shortcut takes only arguments for which
-those rules change nothing, and gives None for all others.
+those rules change nothing, and gives None for all others. None makes a tensor from nothing, since
+only Keras knows on which device that belongs.
 """
 
 import functools
@@ -20,18 +21,13 @@ _DTYPES |= {dtype: dtype for dtype in _DTYPES.values()}
 
 
 @functools.cache
-def _default_device() -> str:
-    """Return the type of device on which Keras puts tensors.
-
-    It is not looked up on import, which must not start CUDA.
-    """
-    return keras3.ops.zeros(()).device.type
+def _default_device() -> torch.device:
+    """Return the device on which Keras puts tensors. An import must not start CUDA to find it."""
+    return keras3.ops.zeros(()).device
 
 
 def _plain(x: Any, dtype: Any = None) -> bool:
-    if type(x) is not torch.Tensor or (dtype is not None and x.dtype is not dtype):
-        return False
-    return ("cpu" if x.is_cpu else x.device.type) == _default_device()
+    return type(x) is torch.Tensor and dtype in (None, x.dtype) and x.device == _default_device()
 
 
 def _float(x: Any) -> bool:
@@ -60,11 +56,7 @@ def _reduction(name: str, *dtypes: Any) -> Callable[..., Tensor | None]:
 
 
 def _cast(x: Any, dtype: Any) -> Tensor | None:
-    if dtype not in _DTYPES:
-        return None
-    if type(x) in (int, float) and _DTYPES[dtype] is torch.float32:
-        return torch.full((), x, dtype=torch.float32, device=_default_device())
-    return x.to(_DTYPES[dtype]) if _plain(x) else None
+    return x.to(_DTYPES[dtype]) if dtype in _DTYPES and _plain(x) else None
 
 
 def _convert(x: Any, dtype: Any = None, sparse: Any = None) -> Tensor | None:
@@ -95,6 +87,9 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
     "all": _reduction("all", torch.bool),
     "any": _reduction("any", torch.bool),
     "sum": _reduction("sum", torch.float32, torch.int32),
+    "min": lambda x, *more, **rest: (
+        x.amin() if _float(x) and x.numel() and not more and not rest else None
+    ),
     "argmax": lambda x, axis=None, **rest: x.argmax(axis).int() if _float(x) and not rest else None,
     "abs": lambda x: x.abs() if _float(x) else None,
     "reshape": lambda x, shape: x.reshape(shape) if _plain(x) and type(shape) is tuple else None,
@@ -102,11 +97,6 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | None]] = {
         torch.stack(xs, axis) if type(xs) is list and all(map(_float, xs)) else None
     ),
     "matmul": lambda a, b: a @ b if _float(a) and _float(b) else None,
-    "full": lambda shape, value, dtype=None: (
-        torch.full(shape, value, dtype=dtype, device=_default_device())
-        if dtype is torch.float32 and type(value) is float and type(shape) is tuple
-        else None
-    ),
     "cast": _cast,
     "convert_to_tensor": _convert,
     "equal": lambda a, b: a == b if _alike(a, b) else None,

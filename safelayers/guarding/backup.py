@@ -25,6 +25,7 @@ class Backup:
     def keep(self, variables: Iterable[KerasVariable]) -> None:
         """Copy each variable that has no copy yet. Call this before the step writes to it."""
         is_inner = native.current_trace() is not self._trace
+        new: dict[int, KerasVariable] = {}
         for variable in variables:
             if self.outer is not None and native.is_variable(variable):
                 self.outer.keep([variable])
@@ -32,19 +33,23 @@ class Backup:
             if id(local) in self._saved:
                 continue
             if not is_inner:
-                self._saved[id(local)] = local, native.snapshot(native.read(local))
+                new[id(local)] = local
             elif (value := native.read_in(self._trace, local)) is not None:
                 self._saved[id(local)] = local, value
                 self.written_in_inner_traces.append(variable)
+        for local, copy in zip(new.values(), native.copies([*new.values()]), strict=True):
+            self._saved[id(local)] = local, copy
 
     def values_before(self, variables: Iterable[KerasVariable]) -> list[Tensor]:
-        """Return the copies of these variables, or the present value of one that has none."""
-        local = map(native.local_variable, variables)
-        return [self._saved[id(v)][1] if id(v) in self._saved else native.read(v) for v in local]
+        """Return the old values of these variables, or the present one of any that has no copy."""
+        return [
+            native.value_of_copy(*self._saved[id(v)]) if id(v) in self._saved else native.read(v)
+            for v in map(native.local_variable, variables)
+        ]
 
     def rollback(self) -> None:
-        for variable, value in self._saved.values():
-            variable.assign(value)
+        for variable, copy in self._saved.values():
+            variable.assign(native.value_of_copy(variable, copy))
         for undo in reversed(self.undos):
             undo()
 

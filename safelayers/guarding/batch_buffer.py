@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from safelayers.frameworks import Tensor, to_numpy, tree
+from safelayers.frameworks import Tensor, native, to_numpy, tree
 
 _MOST_VALUES = 2**26  # These take 256 MB in float32.
 
@@ -18,7 +18,7 @@ _MOST_VALUES = 2**26  # These take 256 MB in float32.
 class _Execution:
     batches: list[Any]  # Each is a batch, or a function that cuts it out of a stack of batches.
     values: int
-    loss: Tensor | None  # It is NaN once a step has failed.
+    loss: Callable[[], Tensor] | None  # This gives the loss, which is NaN once a step has failed.
 
 
 class BatchBuffer:
@@ -39,12 +39,15 @@ class BatchBuffer:
             return
         values = sum(math.prod(n or 1 for n in getattr(x, "shape", ())) for x in tree.flatten(data))
         loss = logs.get("loss") if isinstance(logs, dict) else None
-        self._executions.append(_Execution(batches, values, loss))
+        fetch = None if loss is None else native.start_fetch(loss)
+        self._executions.append(_Execution(batches, values, fetch))
         self._values += values
         # The loss of a step that is long over can be read with little or no wait.
         while self._values > _MOST_VALUES and len(self._executions) > 2 and not self._holds_fault:
             oldest = self._executions[0]
-            self._holds_fault = oldest.loss is not None and math.isnan(to_numpy(oldest.loss).sum())
+            self._holds_fault = oldest.loss is not None and math.isnan(
+                to_numpy(oldest.loss()).sum()
+            )
             if not self._holds_fault:
                 self._executions.popleft()
                 self._first += len(oldest.batches)

@@ -6,9 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from safelayers.frameworks import Tensor, native, to_numpy
+from safelayers.frameworks import Tensor, native, ops, to_numpy
 
 MAX_EVIDENCE = 6
+# XLA copies a chain of scalar operations into every kernel that reads its result. That is free for
+# a few checks. More are reduced in a kernel of their own, or they would take long to compile.
+MANY_CHECKS = 10
 
 # This turns the evidence of a check, as Python floats, into the message of its fault.
 Describe = Callable[..., str]
@@ -58,4 +61,8 @@ class FaultLog:
 def either(*flags: Tensor) -> Tensor:
     """Return whether any flag is true. A plain `False` adds no operation to the graph."""
     possible = [flag for flag in flags if flag is not False]
+    if len(possible) > MANY_CHECKS:
+        # XLA would turn `any` of a stack back into a chain.
+        stacked = ops.stack([ops.zeros((), "bool"), *possible])
+        return ops.argmax(ops.cast(stacked, "int32")) > 0
     return functools.reduce(operator.or_, possible) if possible else False

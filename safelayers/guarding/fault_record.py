@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from safelayers.frameworks import Tensor, native, ops
+from safelayers.frameworks import Tensor, Tensors, native, ops
 from safelayers.guarding import replicas
-from safelayers.guarding.fault_log import MAX_EVIDENCE, Describe, Fault, Stage
+from safelayers.guarding.fault_log import MANY_CHECKS, MAX_EVIDENCE, Describe, Fault, Stage
 from safelayers.guarding.step import Step
 
 SIZE = 2 + MAX_EVIDENCE
@@ -37,6 +37,19 @@ def skips_left(record: Tensor) -> Tensor | None:
     return record[SIZE] if record.shape[0] > SIZE else None
 
 
+def _first_row(flags: Tensors, rows: Sequence[Tensors]) -> Tensor:
+    """Return the row of the first flag that is true, or zeros."""
+    if len(flags) > MANY_CHECKS:
+        found = ops.stack(flags)
+        is_first = found & (ops.arange(len(flags)) == ops.argmax(ops.cast(found, "int32")))
+        table = ops.reshape(ops.stack([x for row in rows for x in row]), (-1, SIZE))
+        return ops.sum(ops.where(is_first[:, None], table, 0.0), axis=0)
+    first = ops.zeros((SIZE,), "float32")
+    for flag, row in zip(flags[::-1], rows[::-1], strict=True):
+        first = ops.where(flag, ops.stack(row), first)
+    return first
+
+
 class CheckSites:
     """This numbers the checks of all of a model's traces, and keeps their wording on the host."""
 
@@ -47,18 +60,20 @@ class CheckSites:
     def advance(self, record: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """Return the record after this step, and whether the step must be undone."""
         # A row holds the check's distance from the step's end, its site and its evidence.
-        row, zero = ops.zeros((SIZE,), "float32"), ops.zeros((), "float32")
-        for distance, check in enumerate(reversed(step.log.checks), 1):
+        rows, zero = [], ops.zeros((), "float32")
+        for index, check in enumerate(step.log.checks):
             site, evidence = next(self._numbers), check.evidence()
             self._sites[site] = check.describe, len(evidence), check.stage
             padding = [zero] * (MAX_EVIDENCE - len(evidence))
+            distance = len(step.log.checks) - index
             place = [ops.convert_to_tensor(n, "float32") for n in (distance, site)]
-            row = ops.where(step.stops_run(check), ops.stack([*place, *evidence, *padding]), row)
+            rows.append([*place, *evidence, *padding])
+        row = _first_row(list(map(step.stops_run, step.log.checks)), rows)
         if replicas.count() > 1 and not step.predicting:
             # The earliest check names the cause. The other replicas see only its NaN.
             is_mine = ops.equal(ops.arange(replicas.count()), native.replica_index())
-            rows = replicas.total(ops.where(is_mine[:, None], row[None], 0.0))
-            row = rows[ops.argmax(rows[:, 0])]
+            of_all = replicas.total(ops.where(is_mine[:, None], row[None], 0.0))
+            row = of_all[ops.argmax(of_all[:, 0])]
         skips, undo = record[SIZE:], has_stopped(record) | (row[1] > 0)
         if step.skips is not None:
             is_skipped = (replicas.total(ops.cast(step.has_failed(), "float32")) > 0) & ~undo

@@ -48,7 +48,8 @@ def report(
     """Report a fault where the scalar `found` is true, and return `found` for `poison`.
 
     `evidence(*of)` gives at most `MAX_EVIDENCE` scalars, and `describe` makes the message of them,
-    as Python floats. Neither function may hold a tensor of the batch, since both outlast the step.
+    as Python floats. `describe` outlasts the step, so it may hold no tensor. `evidence` may run
+    after later steps, so pass in `of` any tensor that could have been overwritten by then.
     A layer passes `assertion=False`: an assertion calls Python, which an exported graph cannot.
     """
     if dry_runs.in_dry_run():
@@ -108,17 +109,25 @@ def poison(value: Tensor, found: Tensor) -> Tensor:
     return ops.where(found, nan, value)
 
 
+def _flat(x: Tensor, spare: float) -> Tensor:
+    """Flatten a tensor. If it may be empty, which no reduction can take, append `spare`.
+
+    XLA can share one kernel among reductions only if they have one shape, so others get nothing.
+    """
+    is_filled = all(isinstance(size, int) and size > 0 for size in x.shape)
+    flat = ops.reshape(x, (-1,))
+    return flat if is_filled else ops.pad(flat, [[0, 1]], constant_values=spare)
+
+
 def first_index(bad: Tensor) -> Tensor:
-    """Return the flat index of the first true element, or the size of `bad` if there is none."""
-    flags = ops.pad(ops.cast(ops.reshape(bad, (-1,)), "int32"), [[0, 1]], constant_values=1)
-    return ops.cast(ops.argmax(flags), "int32")
+    """Return the flat index of the first true element, or 0 if there is none."""
+    return ops.cast(ops.argmax(_flat(ops.cast(bad, "int32"), 0)), "int32")
 
 
 def first(bad: Tensor, values: Tensor) -> Tensor:
-    """Return the first of `values` where `bad`, of the same shape, is true, or else 0."""
+    """Return the first of `values` where `bad`, of the same shape, is true, or else the first."""
     # With a slice, TensorFlow's XLA would take the data for a constant, and compile every step.
-    flat = ops.pad(ops.reshape(values, (-1,)), [[0, 1]])
-    return native.take(flat, first_index(bad)[None])[0]
+    return native.take(_flat(values, 0), first_index(bad)[None])[0]
 
 
 def number(value: float) -> str:
@@ -131,8 +140,6 @@ def extremes(values: Tensor, where: Tensor) -> list[Tensor]:
     values = ops.cast(values, "float32")
 
     def greatest(x: Tensor) -> Tensor:
-        flat = ops.reshape(ops.where(where, x, -math.inf), (-1,))
-        # The padding keeps the tensor from being empty.
-        return ops.max(ops.pad(flat, [[0, 1]], constant_values=-math.inf))
+        return ops.max(_flat(ops.where(where, x, -math.inf), -math.inf))
 
     return [-greatest(-values), greatest(values)]

@@ -22,7 +22,7 @@ from safelayers.frameworks import (
     tree,
 )
 from safelayers.guarding import faults, replicas
-from safelayers.guarding.all_finite import SHRINK, screen
+from safelayers.guarding.all_finite import SHRINK, FirstBad, first_bad, screen
 from safelayers.guarding.fault_log import Fault, Stage, Unexplained
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.guarding.step import Step
@@ -76,10 +76,10 @@ def check_inputs(step: Step) -> contextlib.AbstractContextManager[None]:
             if (mask := get_mask(x)) is not None and len(mask.shape) == len(x.shape) - 1:
                 x = ops.where(ops.cast(mask, "bool")[..., None], x, ops.zeros_like(x))
             if x is lone_input:
-                _report(step, "loss", input_sums[0], str)
+                _report(step, "loss", _any_not_finite(input_sums[0]), str)
             else:  # An overflow inside the network is for the check of the loss to find.
-                are_finite = ~faults.either(*map(_any_not_finite, input_sums))
-                _report(step, "loss", _row_sum(x), str, unless=are_finite)
+                in_inputs = faults.either(*map(_any_not_finite, input_sums))
+                _report(step, "loss", in_inputs & _any_not_finite(_row_sum(x)), str)
         return call.run()
 
     layers = filter(introspection.is_library_layer, introspection.user_layers(step.model))
@@ -92,11 +92,12 @@ def check_loss(step: Step, loss: Tensor, name: str = "The loss") -> None:
 
     step.has_checked_loss = True
     total = ops.stop_gradient(to_float(to_tensor(loss)))
-    _report(step, "loss", ops.sum(total) if len(total.shape) else total, symptom, lambda x: x)
+    total = ops.sum(total) if len(total.shape) else native.snapshot(total)
+    _report(step, "loss", _any_not_finite(total), symptom, total)
 
 
 def check_gradients(
-    step: Step, screened: Tensor, weights: Sequence[KerasVariable], scale: Tensor | None
+    step: Step, gradients: FirstBad, weights: Sequence[KerasVariable], scale: Tensor | None
 ) -> Tensor:
     """Return whether any gradient is not finite. Under a loss scale above 1 that is no fault."""
     scaling = " The loss scale has fallen to 1, so scaling cannot help." * (scale is not None)
@@ -105,14 +106,16 @@ def check_gradients(
         name = internals.variable_name(weights[int(index)])
         return Unexplained(f"The gradient of {name} is not finite, though the loss is.{scaling}")
 
-    nans = ops.where(ops.isnan(screened), screened, 0.0)
-    return _report(step, "gradient", nans, symptom, unless=None if scale is None else scale > 1)
+    found = gradients.is_not_finite()
+    is_fault = found if scale is None else found & ~(scale > 1)
+    _report(step, "gradient", is_fault, symptom, gradients.code)
+    return found
 
 
 def check_statistics(step: Step, before: Tensors, after: Tensors) -> None:
     if changed := _changed(before, after):
         message = Unexplained("A layer's statistics are not finite.")
-        _report(step, "loss", _screen_changes(before, after, changed), lambda _: message)
+        _report(step, "loss", _first_bad_change(before, after, changed).is_bad(), lambda _: message)
 
 
 def check_weights(
@@ -130,7 +133,8 @@ def check_weights(
         )
 
     if changed:
-        _report(step, "update", _screen_changes(before, after, changed), symptom)
+        first = _first_bad_change(before, after, changed)
+        _report(step, "update", first.is_bad(), symptom, first.code)
 
 
 def check_update(
@@ -138,14 +142,17 @@ def check_update(
 ) -> None:
     """Check what an optimizer has made of the weights and of its own slots."""
     if changed := _changed(before, after):
-        terms = _screen_changes(before, after, changed)
-        report_update(terms, [variables[i] for i in changed], rate)
+        first = _first_bad_change(before, after, changed)
+        report_update(first.is_bad(), first.code, [variables[i] for i in changed], rate)
 
 
-def report_update(terms: Tensor, variables: Sequence[KerasVariable], rate: Tensor | None) -> None:
-    """Report an update. `terms` has a number for each variable, finite if its update is."""
+def report_update(
+    found: Tensor, code: Tensor, variables: Sequence[KerasVariable], rate: Tensor | None
+) -> None:
+    """Report an update that is not finite. `code` is that of a `FirstBad` among the variables."""
 
-    def describe(index: float, *rates: float) -> str:
+    def describe(code: float, *rates: float) -> str:
+        name = internals.variable_name(variables[int(code) % len(variables)])
         fix = (
             "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
             "do: scale the inputs and the targets. Else look for a huge learning rate, an epsilon "
@@ -156,19 +163,12 @@ def report_update(terms: Tensor, variables: Sequence[KerasVariable], rate: Tenso
         )
         told = "".join(f"The learning rate is {rate:.3g}. " for rate in rates)
         return (
-            f"The optimizer's update of {internals.variable_name(variables[int(index)])} is not "
-            f"finite, though the loss and the gradients are. {told}{fix}"
+            f"The optimizer's update of {name} is not finite, though the loss and the gradients "
+            f"are. {told}{fix}"
         )
 
-    def evidence(terms: Tensor, *rates: Tensor) -> list[Tensor]:
-        return [_first_not_finite(terms), *rates]
-
     rates = [] if rate is None else [rate]
-    faults.report(_any_not_finite(terms), describe, evidence, terms, *rates, stage="update")
-
-
-def _first_not_finite(values: Tensor) -> Tensor:
-    return faults.first_index(~ops.isfinite(values))
+    faults.report(found, describe, lambda: [code, *rates], stage="update")
 
 
 def _any_not_finite(values: Tensor) -> Tensor:
@@ -177,19 +177,14 @@ def _any_not_finite(values: Tensor) -> Tensor:
 
 
 def _report(
-    step: Step,
-    stage: Stage,
-    values: Tensor,
-    symptom: Callable[[float], str],
-    detail: Callable[[Tensor], Tensor] = _first_not_finite,
-    unless: Tensor | None = None,
-) -> Tensor:
-    """Report `values` that are not finite, and return whether there are any.
+    step: Step, stage: Stage, found: Tensor, symptom: Callable[[float], str], *detail: Tensor
+) -> None:
+    """Report numbers that are not finite, if `found` is true.
 
-    If the batch holds NaN or inf, the message names that. Else it is `symptom(detail(values))`.
+    If the batch holds NaN or inf, the message names that. Else it is `symptom(detail)`.
     """
 
-    def describe(row: float, value: float, other_row: float, other: float, at: float) -> str:
+    def describe(row: float, value: float, other_row: float, other: float, at: float = 0) -> str:
         if row < 0 and other_row < 0:
             return symptom(at)
         what = "inputs"
@@ -203,15 +198,13 @@ def _report(
 
     row_sums, bad_rows = step.row_sums, step.shared.setdefault("bad rows", {})
 
-    def evidence(values: Tensor) -> list[Tensor]:
+    def evidence() -> list[Tensor]:
         trace = native.current_trace()  # A tensor of one branch cannot be used outside it.
         if id(trace) not in bad_rows:
             bad_rows[id(trace)] = trace, [x for sums in row_sums for x in _first_bad_row(sums)]
-        return [*bad_rows[id(trace)][1], detail(values)]
+        return [*bad_rows[id(trace)][1], *detail]
 
-    bad = _any_not_finite(values)
-    faults.report(bad if unless is None else bad & ~unless, describe, evidence, values, stage=stage)
-    return bad
+    faults.report(found, describe, evidence, stage=stage)
 
 
 def _is_dense_float(x: object) -> bool:
@@ -229,7 +222,7 @@ def _row_sum(x: Tensor) -> Tensor:
     if not shape or not all(isinstance(size, int) and size for size in shape):
         return ops.sum(x * SHRINK, tuple(range(1, len(x.shape)))) if shape else x + 0
     size = math.prod(shape)  # A product shrinks and sums in one pass, with no second tensor.
-    return ops.matmul(ops.reshape(x, (-1, size)), ops.full((size,), SHRINK, x.dtype))
+    return ops.matmul(ops.reshape(x, (-1, size)), ops.ones((size,), x.dtype) * SHRINK)
 
 
 def _first_bad_row(row_sums: Tensors) -> list[Tensor]:
@@ -248,13 +241,13 @@ def _changed(before: Tensors, after: Tensors) -> list[int]:
     return [i for i, (old, new) in pairs if new is not old and _is_dense_float(new)]
 
 
-def _screen_changes(before: Tensors, after: Tensors, changed: list[int]) -> Tensor:
-    """Screen for NaN or inf that is new. A bias may have held -inf on purpose all along."""
+def _first_bad_change(before: Tensors, after: Tensors, changed: list[int]) -> FirstBad:
+    """Look for NaN or inf that is new. A bias may have held -inf on purpose all along."""
     old, new = ([values[i] for i in changed] for values in (before, after))
     if native.current_trace() is None:  # With no compiler to fuse it, a choice takes long.
-        return ops.where(ops.isfinite(screen(old)), screen(new), 0.0)
+        return FirstBad.among(ops.where(ops.isfinite(screen(old)), screen(new), 0.0))
     pairs = zip(old, new, strict=True)
-    return screen([ops.where(ops.equal(a, b), 0.0, b) for a, b in pairs])
+    return first_bad([ops.where(ops.equal(a, b), 0.0, b) for a, b in pairs])
 
 
 def _is_made_of_library_layers(layer: KerasLayer) -> bool:

@@ -19,6 +19,7 @@ from safelayers.frameworks import (
     ops,
     patch_attributes,
 )
+from safelayers.guarding.all_finite import FirstBad
 from safelayers.guarding.optimizer_dict import OptimizerDict
 
 _WRITES = {"assign": lambda _, new: new, "assign_add": operator.add, "assign_sub": operator.sub}
@@ -109,16 +110,16 @@ def overflow_factor(optimizer: KerasOptimizer, rate: Tensor) -> Tensor:
     return ops.where(ops.isfinite(rate), rate, 0.0) * 2.0**-63
 
 
-def largest_terms(
-    optimizer: KerasOptimizer, gradients: Tensors, screened: Tensor, rate: Tensor
-) -> Tensor:
-    """Return a number for each gradient that is finite if its update is.
+def find_overflow(
+    optimizer: KerasOptimizer, gradients: Tensors, first: FirstBad, rate: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return whether an update will not be finite, and the code of the first gradient at fault.
 
-    `screened` is what `screen` gives for the gradients and `overflow_factor`.
+    `first` is what `first_bad` gives for the gradients and `overflow_factor`.
     """
     if optimizer.global_clipnorm and not optimizer.clipnorm:
-        screened = ops.cumsum(ops.stack([ops.sum(ops.square(x)) for x in gradients]))
-    return screened + rate * rate
+        first = FirstBad.among(ops.cumsum(ops.stack([ops.sum(ops.square(x)) for x in gradients])))
+    return first.is_bad() | ~ops.isfinite(rate * rate), first.code
 
 
 @contextlib.contextmanager

@@ -45,6 +45,9 @@ class Step:
     skipped_slots: tuple[list[KerasVariable], int] = dataclasses.field(
         default_factory=lambda: ([], 0)
     )
+    # A runner may offer to make a provably finite update itself, once the step's verdict is known.
+    # This takes the optimizer, gradients, weights and the update, and says whether it will.
+    postpone_update: Callable[..., bool] | None = None
     # Losses and metrics leave results here, so that the others need not compute them again.
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -60,8 +63,12 @@ class Step:
     @functools.cached_property
     def runs_user_code(self) -> bool:
         """Return whether the user wrote the model's class, or that of one of its layers."""
-        is_patched = introspection.is_custom(getattr(self.method, "__func__", self.method))
-        return is_patched or any(map(introspection.runs_user_code, self.layers))
+        return self.has_custom_method or any(map(introspection.runs_user_code, self.layers))
+
+    @property
+    def has_custom_method(self) -> bool:
+        """Return whether the user wrote the step, on the model's class or on the model itself."""
+        return introspection.is_custom(getattr(self.method, "__func__", self.method))
 
     @property
     def data(self) -> Any:

@@ -4,13 +4,28 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safelayers.frameworks import Tensor, interrupts, introspection, native, on_torch, ops, to_numpy
+from safelayers.frameworks import (
+    KerasOptimizer,
+    KerasVariable,
+    Tensor,
+    Tensors,
+    containers,
+    internals,
+    interrupts,
+    introspection,
+    native,
+    on_torch,
+    ops,
+    to_numpy,
+    torch_updates,
+)
 from safelayers.guarding import context, replicas
 from safelayers.guarding.fault_log import FaultLog, either
 from safelayers.guarding.fault_record import Outcome
@@ -33,6 +48,64 @@ class _Record:
     stopped: Tensor = False
     steps: int = 0
     unread: list[_UnreadStep] = dataclasses.field(default_factory=list)
+
+
+class _PostponedUpdate:
+    """This holds a step's update until its verdict, so that no weight or slot needs a copy."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._pending: tuple[KerasOptimizer, Callable[[], object]] | None = None
+        step.postpone_update = self._take
+
+    def _take(
+        self,
+        optimizer: KerasOptimizer,
+        gradients: Tensors,
+        weights: list[KerasVariable],
+        update: Callable[[], object],
+    ) -> bool:
+        if self._pending is not None or not self._is_last_use_of_weights(optimizer):
+            return False
+        if not torch_updates.can_void(optimizer, gradients, weights):
+            return False
+        self._step.backup.keep([internals.iterations(optimizer)])
+        self._pending = optimizer, update
+        return True
+
+    def _is_last_use_of_weights(self, optimizer: KerasOptimizer) -> bool:
+        """Return whether the rest of the step runs no code of the user's, which might read them."""
+        step, model = self._step, self._step.model
+        metrics = containers.given_metrics(internals.metric_container(model))
+        return not (
+            step.is_hand_written
+            or step.has_custom_method
+            or step.backup.outer is not None
+            or context.current().compute_step is not None  # More follows a call of `minimize`.
+            or optimizer is not model.optimizer
+            or introspection.overrides(model, "compute_metrics", "get_metrics_result")
+            or any(_is_custom_metric(metric) for metric in metrics)
+        )
+
+    def make_unless(self, stop: Tensor) -> None:
+        # The step refers to this object, and a cycle would keep its tensors alive.
+        self._step.postpone_update = None
+        if self._pending is not None:
+            optimizer, update = self._pending
+            with (
+                torch.no_grad(),
+                context.updated(in_update=True),
+                torch_updates.voided_if(stop, optimizer),
+            ):
+                update()
+
+
+def _is_custom_metric(metric: Any) -> bool:
+    if metric is None or isinstance(metric, str):
+        return False
+    return introspection.is_custom(
+        metric if inspect.isfunction(metric) else introspection.function_of(metric)
+    )
 
 
 class Runner(StepRunner):
@@ -65,6 +138,7 @@ class Runner(StepRunner):
         step = Step(self.model, task, method, args, record.stopped, record.skips)
         # A hand-written step may change state that the device cannot put back, so it stops at once.
         step.log.deferred = self.has_other_processes(task) or not step.is_hand_written
+        update = _PostponedUpdate(step)
         with self.transaction(step):
             logs = self.call_method(step)
             undo = stopped = _in_any_process(step.has_failed())
@@ -74,6 +148,7 @@ class Runner(StepRunner):
                 record.skips = step.skips - ops.cast(undo & ~stopped, "int32")
             if undo is not False:
                 with interrupts.deferred():  # Not even a second interrupt may cut this short.
+                    update.make_unless(undo)
                     step.backup.rollback_if(undo)
                 logs = logs_after_verdict(step, logs, stopped)
         record.stopped, record.steps, state.last_logs = stopped, record.steps + 1, logs

@@ -24,7 +24,7 @@ from safelayers.frameworks import (
     wrap_method,
 )
 from safelayers.guarding import context, dry_runs, finite_checks, optimizers, replicas
-from safelayers.guarding.all_finite import screen
+from safelayers.guarding.all_finite import first_bad, screen
 from safelayers.guarding.backup import Backup
 from safelayers.guarding.step import Step
 
@@ -146,32 +146,36 @@ def _checked_update(
     is_provable = rate is not None and optimizers.is_provably_finite(optimizer, owners)
     is_reachable = native.current_trace() is step.log.trace  # No check can leave an inner trace.
 
-    screened = screen(values, optimizers.overflow_factor(optimizer, rate) if is_provable else 0.0)
+    first = first_bad(values, optimizers.overflow_factor(optimizer, rate) if is_provable else 0.0)
     if step.on_gradients is not None:
-        step.on_gradients(owners, screened)
+        step.on_gradients(owners, screen(values))
     scale = internals.loss_scale(optimizer)
-    overflow = finite_checks.check_gradients(step, screened, owners, scale)
+    overflow = finite_checks.check_gradients(step, first, owners, scale)
     if scale is not None:
         step.scales_loss = True
         if native.adds_up_gradients and replicas.count() > 1:
             gradients = _overflow_on_all_replicas(gradients, overflow)
+
+    if is_reachable:
+        step.checked_weights.update(map(id, weights))
+    if is_provable:
+        found, code = optimizers.find_overflow(optimizer, values, first, rate)
+        finite_checks.report_update(found, code, owners, rate)
+        postpone = step.postpone_update
+        if postpone is not None and postpone(optimizer, values, owners, lambda: run(gradients)):
+            return None
 
     is_first_update = not any(variable in backup for variable in state)
     slots, touched = [v for v in state if len(v.shape)], weights
     if optimizers.is_plain_sgd(optimizer) and not step.is_hand_written and is_reachable:
         touched = list(map(native.touched, weights, gradients))
     backup.keep([*touched, *state])
-    if is_reachable:
-        step.checked_weights.update(map(id, weights))
-
     if not is_provable:
         before = backup.values_before([*touched, *slots])
         result = run(gradients)
         after = list(map(native.read, [*touched, *slots]))
         finite_checks.check_update([*weights, *slots], before, after, rate)
         return result
-    terms = optimizers.largest_terms(optimizer, values, screened, rate)
-    finite_checks.report_update(terms, owners, rate)
     is_alone = is_first_update and is_reachable and not step.is_hand_written
     if not (native.in_xla() and is_alone and replicas.count() == 1):
         return run(gradients)

@@ -163,6 +163,7 @@ def test_each_shortcut_equals_the_operation_of_keras():
     unary = "convert_to_tensor exp log isnan isfinite stop_gradient ones_like zeros_like"
     calls = [(name, x) for name in unary.split() for x in things[:-2]]
     calls += [(name, x, *axis) for name in ("all", "any", "sum") for x in tensors for axis in axes]
+    calls += [("min", x, *axis) for x in tensors[:2] for axis in axes[:2]]
     calls += [("argmax", x, *axis) for x in tensors[:2] for axis in axes[:2]]
     calls += [("full_like", x, 2.0) for x in tensors[:3]]
     calls += [("cast", x, dtype) for x in things for dtype in ("float32", "int32", torch.bool)]
