@@ -90,6 +90,10 @@ def ours(logits, labels, label_length, input_length):
     return ctc_loss(labels, logits, 0, label_length, input_length, from_logits=True)
 
 
+def told_nothing(logits, labels, label_length, input_length):
+    return ctc_loss(labels, logits, 0, label_length, input_length)
+
+
 def stock(logits, labels, label_length, input_length):
     return ops.ctc_loss(labels, logits, label_length, input_length)
 
@@ -136,6 +140,7 @@ def speed():
         data = make_batch(*shape)
         others = peers(data)
         runs = {"ours": on_backend(ours, data), **others}
+        runs["ours, told nothing"] = on_backend(told_nothing, data)
         if FRAMEWORK == "tensorflow":
             runs["ours, no jit_compile"] = on_tensorflow(ours, data, xla=False)
         seconds = interleaved(runs, rounds=41 if shape == SMALL else 7)

@@ -8,11 +8,14 @@ from safelayers.ctc.unrolling import rounded_up, unrolled_scan
 from safelayers.frameworks import Tensor, Tensors, native, ops
 from safelayers.reading import sequences
 
-# A prefix has its last symbol, its node in the lexicon, and two halves each of its own fingerprint
-# and of its parent's.
-_MARKS = 6
-# Up to this width, comparing every pair of prefixes for each symbol costs less than a scatter.
-_NARROW = 16
+# These are the columns of a prefix's marks: its last symbol, its node in the lexicon, and the two
+# halves each of its own fingerprint and of its parent's.
+_LAST, _NODE, _OWN, _PARENT, _MARKS = 0, 1, slice(2, 4), slice(4, 6), 6
+# A frame's history has, for each new prefix, its entry in the old beam, the symbol that it has
+# gained, and what has been taken from all log-probabilities to keep them near 0.
+_SOURCE, _SYMBOL, _PEAK = range(3)
+# Up to this width, a GPU compares every pair of prefixes for each symbol, to spare a scatter.
+_NARROW = 32
 _UNROLL = 8
 
 
@@ -104,7 +107,7 @@ def beam_search(
         masses, marks = beam
         # These are each prefix's paths that end in a blank, and those that end in its last symbol.
         closed, running = masses[..., 0], masses[..., 1]
-        last, node, own, parents = marks[..., 0], marks[..., 1], marks[..., 2:4], marks[..., 4:]
+        last, node, own, parents = (marks[..., x] for x in (_LAST, _NODE, _OWN, _PARENT))
         of_class, is_real, *about = frame
         total = _add(closed, running)
         alive = total > NEVER / 2
@@ -127,13 +130,8 @@ def beam_search(
 
         # These prefixes grow by a symbol, unless the result is in the beam already.
         shared = edges is None
-        if width <= _NARROW:
-            is_child = (parent[:, None] == entries[:, None]) & adopted[:, None]
-            taken = ops.any(is_child[:, :, None] & (ids[..., None] == last[:, None, None]), axis=-1)
-        else:
-            from_parent = last[..., None] == (ids if shared else sequences.take(ids, parent))
-            children = ops.cast(from_parent & adopted[..., None], "int32")
-            taken = native.add_at(children, parent, width) > 0
+        compare = _taken_by_comparing if width <= _NARROW else _taken_by_scatter
+        taken = native.by_platform(_taken_by_scatter, compare, ids, last, parent, adopted)
         grown = ops.where(last[..., None] == ids, closed[..., None], total[..., None]) + of_ids
         grown = _flat(ops.where(taken, NEVER, grown))
 
@@ -151,9 +149,9 @@ def beam_search(
             ops.where(grows, scores, native.take(stay_running, source)) - peak,
         ]
         kept = [native.take(marks[..., n], source) for n in range(_MARKS)]
-        extended = hashes.extend(ops.stack(kept[2:4], axis=-1), symbol)
-        next_node = ways.follow(edges, place, kept[1])
-        if_grown = [symbol, next_node, extended[..., 0], extended[..., 1], *kept[2:4]]
+        extended = hashes.extend(ops.stack(kept[_OWN], axis=-1), symbol)
+        next_node = ways.follow(edges, place, kept[_NODE])
+        if_grown = [symbol, next_node, extended[..., 0], extended[..., 1], *kept[_OWN]]
         new_marks = [ops.where(grows, *pair) for pair in zip(if_grown, kept, strict=True)]
 
         is_real = is_real[:, None]
@@ -177,9 +175,23 @@ def beam_search(
     about = ways.frames(ops.where(is_blank, 2 * NEVER, log_probs), real)
     frames = [ops.swapaxes(x, 0, 1) for x in (log_probs, real, *about)]
     (masses, marks), (history,) = native.scan(step, start, frames)
-    scores = _add(masses[..., 0], masses[..., 1]) + ops.sum(history[:, :, :1, 2], axis=0)
-    scores = ops.where((scores > NEVER / 10) & ways.ends(marks[..., 1]), scores, float("-inf"))
+    scores = _add(masses[..., 0], masses[..., 1]) + ops.sum(history[:, :, :1, _PEAK], axis=0)
+    scores = ops.where((scores > NEVER / 10) & ways.ends(marks[..., _NODE]), scores, float("-inf"))
     return _traced_back(history, (zeros + entries)[:, :results]), scores[:, :results]
+
+
+def _taken_by_scatter(ids: Tensor, last: Tensor, parent: Tensor, adopted: Tensor) -> Tensor:
+    """Flag each prefix's offers, `(B, width, tried)`, that would give a prefix of the beam."""
+    of_parent = ids if ids.shape[1] == 1 else sequences.take(ids, parent)
+    children = ops.cast((last[..., None] == of_parent) & adopted[..., None], "int32")
+    return native.add_at(children, parent, last.shape[1]) > 0
+
+
+def _taken_by_comparing(ids: Tensor, last: Tensor, parent: Tensor, adopted: Tensor) -> Tensor:
+    """Do as `_taken_by_scatter` does, with `width` times the work but no kernel of its own."""
+    entries = ops.arange(last.shape[1], dtype="int32")
+    is_child = (parent[:, None] == entries[:, None]) & adopted[:, None]
+    return ops.any(is_child[:, :, None] & (ids[..., None] == last[:, None, None]), axis=-1)
 
 
 def _traced_back(history: Tensor, ends: Tensor) -> Tensor:
@@ -193,7 +205,7 @@ def _traced_back(history: Tensor, ends: Tensor) -> Tensor:
     frames = ops.shape(history)[0]
     rounded = ops.arange(0, rounded_up(frames, _UNROLL), 1, dtype="int32")
     backwards = ops.take(history, ops.maximum(frames - 1 - rounded, 0), axis=0)
-    columns = [ops.cast(backwards[..., n], "int32") for n in range(2)]
+    columns = [ops.cast(backwards[..., n], "int32") for n in (_SOURCE, _SYMBOL)]
     _, (symbols,) = unrolled_scan(step_back, (ends,), columns, _UNROLL)
     forwards = frames - 1 - ops.arange(0, frames, 1, dtype="int32")
     return ops.transpose(ops.take(symbols, forwards, axis=0), (1, 2, 0))

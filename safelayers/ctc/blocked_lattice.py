@@ -35,6 +35,7 @@ class BlockedLattice(Lattice):
         self, logits: Tensor, largest: Tensor, norm: Tensor, real: Tensor, blank: int, paths: Paths
     ) -> tuple[Tensor, Tensors]:
         of_labels, of_blank, *rest = self.frames(logits, largest, norm, real, blank)
+        closed = rest[-1]
         of_blank = log_probability(of_blank, *rest)
         of_labels = ops.where(self.empty, NEVER, log_probability(of_labels, *rest))
         # Precision is best near 0, so that is where each frame's likeliest emission is kept.
@@ -43,7 +44,7 @@ class BlockedLattice(Lattice):
         size = block_size(logits.shape[1])
         frames = [
             _in_blocks(x, size, skipped)
-            for x, skipped in ((of_blank - best, 0.0), (of_labels, 0.0), (rest[-1], NEVER))
+            for x, skipped in ((of_blank - best, 0.0), (of_labels, 0.0), (closed, NEVER))
         ]
         transitions = self._transitions(frames, size)
 

@@ -103,7 +103,7 @@ def ctc_decode(
 
 
 def decode(frames: Frames, search: Search) -> Decoded:
-    logits, real, blank, fault = frames
+    logits, real, blank, fault, _ = frames
     batch, length, classes = ops.shape(logits)
     logits, tried = ops.stop_gradient(logits), 0
     trie: tuple[Tensor, ...] = ()

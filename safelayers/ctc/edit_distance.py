@@ -66,7 +66,7 @@ def _distance(truth: Tensor, length: Tensor, guess: Tensor, guessed: Tensor) -> 
         rows = inputs[0] + ops.arange(_UNROLL, dtype="int32")[:, None] - words
         tokens = ops.take(truth, ops.clip(rows, 0, last_row), axis=1)
         are_equal = ops.all(tokens[..., None, :] == guess[:, None], axis=-1)
-        matches = ops.sum(ops.where(are_equal, values, 0), axis=-1)
+        matches = ops.cast(ops.sum(ops.where(are_equal, values, 0), axis=-1), "int32")
         for n in range(_UNROLL):
             is_due = (rows[n] >= 0) & (rows[n] < length[:, None])
             state = _next_row(state, matches[:, n], is_due)

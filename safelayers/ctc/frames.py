@@ -13,7 +13,7 @@ from safelayers.frameworks import Tensor, is_symbolic, ops, to_float, to_tensor
 from safelayers.guarding import faults
 from safelayers.inputs.ragged import in_foreign_graph
 from safelayers.reading.broadcasting import fits, sample_weights
-from safelayers.reading.output_logits import class_logits
+from safelayers.reading.output_logits import Undecided, class_logits
 from safelayers.reading.outputs import output_mask
 
 
@@ -22,6 +22,7 @@ class Frames(NamedTuple):
     real: Tensor  # This is (B, T), and false where a frame is to be skipped.
     blank: int  # This runs from 0 to C - 1.
     fault: Tensor
+    undecided: Undecided | None
 
 
 def read_frames(
@@ -44,8 +45,8 @@ def read_frames(
         mask = to_tensor(~marking.marked(outputs if is_array else tensor, blank))
     real, bad_length = real_frames(tensor, mask, input_length, owner)
     real = to_tensor(real)
-    logits, bad_values = class_logits(outputs, from_logits, owner, real, order_only)
-    return Frames(logits, real, blank, faults.either(bad_length, bad_values))
+    logits, bad_values, undecided = class_logits(outputs, from_logits, owner, real, order_only)
+    return Frames(logits, real, blank, faults.either(bad_length, bad_values), undecided)
 
 
 def frame_tensor(outputs: Any, owner: str) -> Tensor:

@@ -86,12 +86,18 @@ def read_targets(
 
 
 def row_losses(frames: Frames, targets: Targets) -> Tensor:
-    logits, blank = frames.logits, frames.blank
+    losses = functools.partial(_row_losses, blank=frames.blank)
+    if frames.undecided is not None:
+        return frames.undecided.rows(losses, targets.real, targets.ids)
+    return losses(frames.logits, targets.real, targets.ids)
+
+
+def _row_losses(logits: Tensor, real: Tensor, ids: Tensor, blank: int) -> Tensor:
     if 0 in tuple(logits.shape):
         return ops.sum(logits, axis=(1, 2))
     if native.ctc_kernel is not None:
         halves = native.ctc_kernel(logits, blank)
-        return native.with_gradient(*halves, logits, targets.real, targets.ids)
+        return native.with_gradient(*halves, logits, real, ids)
 
     def losses(kind: type[Lattice], *tensors: Tensor) -> Tensor:
         halves = (functools.partial(x, blank=blank, kind=kind) for x in (_forward, _backward))
@@ -101,8 +107,8 @@ def row_losses(frames: Frames, targets: Targets) -> Tensor:
         functools.partial(losses, Lattice),
         functools.partial(losses, BlockedLattice),
         native.pad_for_reuse(logits, 1, 0),
-        native.pad_for_reuse(targets.real, 1, False),
-        native.pad_for_reuse(targets.ids, 1, PAD),
+        native.pad_for_reuse(real, 1, False),
+        native.pad_for_reuse(ids, 1, PAD),
     )
 
 

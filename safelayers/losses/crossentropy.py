@@ -116,7 +116,12 @@ class AutoCrossentropy(SafeLoss):
         maths: Any = focal if gamma else kernels
         settings = (smoothing, gamma) if gamma else (smoothing,)
         if task == "sparse":
-            values = maths.sparse(logits, targets, *settings)
+
+            def sparse(logits: Tensor, ids: Tensor) -> Tensor:
+                return maths.sparse(self.widened(logits), ids, *settings)
+
+            undecided = reading.undecided
+            values = undecided.rows(sparse, targets) if undecided else sparse(logits, targets)
             return values if table is None else values * ops.take(table, targets)
         if task == "categorical":
             mass = targets if table is None else targets * table

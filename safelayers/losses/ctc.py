@@ -44,7 +44,8 @@ class CTCLoss(SafeLoss):
 
     def terms(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Terms:
         frames = read_frames(y_pred, self.blank, None, self.from_logits, "CTCLoss")
-        frames = frames._replace(logits=self.widened(frames.logits))
+        if (logits := self.widened(frames.logits)) is not frames.logits:
+            frames = frames._replace(logits=logits, undecided=None)
         weights, bad_weights = row_weights(sample_weight, frames.real, "CTCLoss")
         wanted = None if weights is None else weights != 0
         targets = read_targets(y_true, frames, None, self.infeasible, wanted, "CTCLoss")

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from safelayers.frameworks import Tensor, native, ops
 from safelayers.reading.log_softmax import below, largest_of, shifted
 
+_FEW = 2**14  # To store so many logits once more costs less than a kernel does.
+
 
 def _least_loss(shifted: Tensor) -> Tensor:
     """Return `-log p` of the likeliest class.
@@ -37,12 +39,17 @@ def sparse_with_gradient(
     """Return `sparse`, and its gradient as a function of the upstream one, for a caller that does
     both.
     """
-    largest = largest_of(logits)
-    powers, classes = ops.exp(below(logits, largest)), logits.shape[-1]
+    largest, classes = largest_of(logits), logits.shape[-1]
+    lowered = below(logits, largest)
+    powers = ops.exp(lowered)
     total = ops.sum(powers, -1)
-    chosen = native.take(logits, ids[..., None])
+    # To gather from `lowered` saves operations, but may make XLA store it.
+    is_large = not all(isinstance(n, int) for n in logits.shape) or math.prod(logits.shape) > _FEW
+    source = logits if native.in_xla() and is_large else lowered
+    chosen = native.take(source, ids[..., None])
     if smoothing:
-        chosen = (1 - smoothing) * chosen + smoothing * ops.mean(logits, -1, keepdims=True)
+        chosen = (1 - smoothing) * chosen + smoothing * ops.mean(source, -1, keepdims=True)
+    chosen = below(chosen, largest) if source is logits else chosen
 
     def gradient(upstream: Tensor) -> Tensor:
         is_label = ops.equal(ops.arange(classes, dtype="int32"), ids[..., None])
@@ -51,7 +58,7 @@ def sparse_with_gradient(
         finite = ops.where(powers < math.inf, powers, 0.0)
         return finite * (upstream / total)[..., None] - ops.where(is_label, *shares)
 
-    return ops.log(total) - below(chosen, largest)[..., 0], gradient
+    return ops.log(total) - chosen[..., 0], gradient
 
 
 def categorical(logits: Tensor, mass: Tensor, smoothing: float) -> Tensor:

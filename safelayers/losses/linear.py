@@ -27,8 +27,10 @@ from safelayers.reading import broadcasting
 from safelayers.reading import labels as label_checks
 
 _OWNER = "linear_crossentropy"
-# A chunk has at least so many rows, to keep the matmuls fast, and so many logits.
-_LEAST_ROWS, _LEAST_LOGITS = 128, 2**17
+_LEAST_ROWS = 128  # A chunk has at least so many rows, to keep the matmuls fast.
+# It also has at least so many logits: on a CPU few enough for its cache, and on a GPU enough that
+# each kernel takes much longer than its launch.
+_LOGITS_ON_CPU, _LOGITS_ON_GPU = 2**17, 2**25
 
 
 @native.uncompiled
@@ -157,10 +159,24 @@ def _summed(
     hidden: Tensor, kernel: Tensor, bias: Tensor, ids: Tensor, *, smoothing: float, wanted: Any
 ) -> tuple[Tensor, Tensors]:
     """Return the sum of the rows' losses, and its `wanted` gradients."""
+    on_cpu = functools.partial(_in_chunks, _LOGITS_ON_CPU, smoothing, wanted)
+    on_gpu = functools.partial(_in_chunks, _LOGITS_ON_GPU, smoothing, wanted)
+    return native.by_platform(on_cpu, on_gpu, hidden, kernel, bias, ids)
+
+
+def _in_chunks(
+    least_logits: int,
+    smoothing: float,
+    wanted: Any,
+    hidden: Tensor,
+    kernel: Tensor,
+    bias: Tensor,
+    ids: Tensor,
+) -> tuple[Tensor, Tensors]:
     dtype = "float64" if "float64" in map(dtype_of, (hidden, kernel, bias)) else "float32"
     kernel, bias = ops.cast(kernel, dtype), ops.cast(bias, dtype)
     (depth, classes), rows = kernel.shape, ops.shape(ids)[0]
-    chunks, size = _chunking(rows, depth, classes)
+    chunks, size = _chunking(rows, depth, least_logits // classes)
     spare = chunks * size - rows
     hidden = ops.reshape(ops.pad(hidden, [(0, spare), (0, 0)]), (chunks, size, depth))
     ids = ops.reshape(ops.pad(ids, [(0, spare)], constant_values=-1), (chunks, size))
@@ -188,12 +204,12 @@ def _summed(
     return ops.sum(losses), [*of_hidden, *sums]
 
 
-def _chunking(rows: Any, depth: int, classes: int) -> tuple[Any, int]:
+def _chunking(rows: Any, depth: int, least_rows: int) -> tuple[Any, int]:
     """Return the number of chunks and their size.
 
     Each adds to the kernel's gradient, so few are better.
     """
-    most = max(_LEAST_ROWS, depth // 2, _LEAST_LOGITS // classes)
+    most = max(_LEAST_ROWS, depth // 2, least_rows)
     if not isinstance(rows, int):
         return ops.maximum(-(-rows // most), 1), most
     least = max(-(-rows // most), 1)

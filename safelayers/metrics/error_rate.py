@@ -29,7 +29,7 @@ class _ErrorRate(LowerIsBetter, Ratio):
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
         owner = type(self).__name__
-        logits, real, blank, fault = read_frames(
+        logits, real, blank, fault, _ = read_frames(
             y_pred, self.blank, None, self.from_logits, owner, order_only=True
         )
         loss, excuse = beside(y_pred)

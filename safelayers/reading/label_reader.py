@@ -9,7 +9,7 @@ from safelayers.frameworks import KerasLoss, Tensor, native, ops, to_float
 from safelayers.guarding import context, faults
 from safelayers.reading import broadcasting, builtin_specs, labels
 from safelayers.reading.head_inference import Head
-from safelayers.reading.output_logits import Output, check_from_logits
+from safelayers.reading.output_logits import Output, Undecided, check_from_logits
 from safelayers.reading.output_spec import OutputSpec
 from safelayers.reading.outputs import beside, output_mask
 
@@ -27,6 +27,7 @@ class LabeledLogits(NamedTuple):
     weights: Tensor | None
     fault: Tensor
     lost_logits: bool
+    undecided: Undecided | None
 
     @property
     def has_classes(self) -> bool:
@@ -137,7 +138,7 @@ class LabelReader:
             known = None if weighted is None or sample_weight is not None else weighted.fault
             reading = reader._read(y_true, y_pred, sample_weight, step_weights, order_only, known)
             _share(request, reading)
-        return reading._replace(logits=ops.stop_gradient(reading.logits))
+        return reading._replace(logits=ops.stop_gradient(reading.logits), undecided=None)
 
     def _read(
         self,
@@ -192,7 +193,15 @@ class LabelReader:
         targets = ops.cast(y, "int32" if task == "sparse" else logits.dtype)
         fault = faults.either(misfit, label_fault, head_fault)
         return LabeledLogits(
-            task, logits, targets, real, scored, weights, fault, output.lost_logits
+            task,
+            logits,
+            targets,
+            real,
+            scored,
+            weights,
+            fault,
+            output.lost_logits,
+            output.undecided,
         )
 
     def _task(self, given: tuple[Any, ...], output: Output) -> str:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, is_concrete, ops, to_float, to_tensor
+from safelayers.frameworks import Tensor, is_concrete, native, ops, to_float, to_tensor
 from safelayers.guarding import faults
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
 from safelayers.reading.output_spec import refuse_dropped_probabilities, refuse_single_unit_softmax
@@ -26,6 +27,25 @@ def check_from_logits(from_logits: Any, owner: str) -> bool | None:
     return None if from_logits is None else bool(from_logits)
 
 
+class Undecided(NamedTuple):
+    """This is an output of which only the running step will show whether it holds logits."""
+
+    are_probabilities: Tensor
+    values: Tensor  # The classes lie along the last axis.
+    real: Tensor
+
+    def rows(self, loss: Callable[..., Tensor], *constants: Tensor) -> Tensor:
+        """Return `loss(logits, *constants)`, at little cost if the values are the logits."""
+        return native.rows_after_branch(
+            self.are_probabilities,
+            lambda values, real, *_: _logits_of(values, real, -1),
+            lambda logits, _, *constants: loss(logits, *constants),
+            self.values,
+            self.real,
+            *constants,
+        )
+
+
 @dataclasses.dataclass
 class Output:
     """This holds a model's output, with what is known about the head that made it."""
@@ -36,6 +56,7 @@ class Output:
     is_array: bool  # The output was a NumPy array or a list, so no model made it.
     owner: str
     lost_logits: bool = False  # This is set if `logits` had to invert a softmax or sigmoid.
+    undecided: Undecided | None = None  # `logits` sets this if a trace must judge by the values.
 
     @classmethod
     def read(cls, y_pred: Any, from_logits: bool | None, owner: str) -> "Output":
@@ -120,7 +141,7 @@ class Output:
         proven = kind is Kind.LOGITS and not (self.head.doubtful and axis is not None)
         if self.from_logits is None and (proven or (order_only and axis is not None)):
             return values, no_fault
-        plausible = ~ops.any(_cannot_be_probabilities(values, axis) & real)
+        plausible, unnormalized = _judge_by_values(values, real, axis)
         if self.from_logits is None and kind is Kind.LOGITS:
             return values, self._report_undecided(plausible & ops.any(real))
         if self.from_logits:
@@ -131,9 +152,11 @@ class Output:
             return values, self._report_undecided(plausible & ops.any(real))
         fault: Tensor = no_fault
         if axis is not None:
-            fault = self._report_undecided(~plausible & _may_be_unnormalized(values, real, axis))
+            fault = self._report_undecided(unnormalized)
         if is_concrete(plausible):
             return (_logits_of(values, real, axis) if plausible else values), fault
+        if axis in (-1, len(values.shape) - 1):
+            self.undecided = Undecided(plausible, values, real)
         return ops.where(plausible, _logits_of(values, real, axis), values), fault
 
     def _report_probabilities_as_logits(self, found: Tensor) -> Tensor:
@@ -165,8 +188,29 @@ class Output:
         return faults.report(found, lambda: message)
 
 
+def _judge_by_values(values: Tensor, real: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    """Tell whether these can be probabilities, and whether only their sums deny it."""
+
+    def in_full(values: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        plausible = ~ops.any(_cannot_be_probabilities(values, axis) & real)
+        if axis is None:
+            return plausible, False
+        return plausible, ~plausible & _may_be_unnormalized(values, real, axis)
+
+    if axis is None or axis % len(values.shape) == 0:
+        return in_full(values, real)
+    # The first sample of logits nearly always proves them to be so, which spares three passes.
+    values, no = ops.stop_gradient(values), ops.zeros((), "bool")
+    is_proved = ops.any(_outside(values[:1]) & real[:1])
+    return native.branch(is_proved, lambda *_: (no, no), in_full, values, real)
+
+
+def _outside(values: Tensor) -> Tensor:
+    return (values < -_RANGE_TOLERANCE) | (values > 1 + _RANGE_TOLERANCE)
+
+
 def _cannot_be_probabilities(values: Tensor, axis: int | None) -> Tensor:
-    outside = (values < -_RANGE_TOLERANCE) | (values > 1 + _RANGE_TOLERANCE)
+    outside = _outside(values)
     if axis is None:
         return outside
     sums = ops.sum(ops.where(outside, 2.0, values), axis, keepdims=True)
@@ -209,8 +253,11 @@ def report_saturation(logits: Tensor, wanted: Tensor, unwanted: Tensor, owner: s
 
 def class_logits(
     y_pred: Any, from_logits: bool | None, owner: str, real: Tensor, order_only: bool
-) -> tuple[Tensor, Tensor]:
-    """Return logits over the last axis, and the fault flag. `real` marks the rows that count."""
+) -> tuple[Tensor, Tensor, Undecided | None]:
+    """Return logits over the last axis, the fault flag, and `Output.undecided`.
+
+    `real` marks the rows that count.
+    """
     output = Output.read(y_pred, check_from_logits(from_logits, owner), owner)
     output.expect_classes(-1)
-    return output.logits(real[..., None], -1, order_only)
+    return *output.logits(real[..., None], -1, order_only), output.undecided

@@ -112,7 +112,7 @@ def _as_the_loss_reads(
             good = ~labels.bad_sums(ops.sum(y, -1))
     scored = good if real is True else good & real
     weights = broadcasting.sample_weights(batch.weights, scored, "accuracy")
-    return LabeledLogits(task, logits, y, scored, scored, weights, False, False)
+    return LabeledLogits(task, logits, y, scored, scored, weights, False, False, None)
 
 
 def _add(metric: KerasMetric, reading: LabeledLogits) -> None:

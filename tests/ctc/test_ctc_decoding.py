@@ -18,7 +18,7 @@ from tests.ctc_reference import (
 )
 from tests.support import close, jit, keras, once_a_framework, ops, spread, to_numpy
 
-pytestmark = spread
+pytestmark = [spread, pytest.mark.usefixtures("either_platform")]
 
 
 def small_batch(seed):

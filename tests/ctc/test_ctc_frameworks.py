@@ -17,7 +17,7 @@ from safelayers import (
 from tests.ctc_reference import batch_alpha_beta, masked, peak, random_batch
 from tests.support import close, once_a_framework, ops, spread, to_numpy, value_and_grad
 
-pytestmark = [spread, pytest.mark.usefixtures("either_lattice")]
+pytestmark = [spread, pytest.mark.usefixtures("either_platform")]
 
 on_tensorflow = pytest.mark.only("tensorflow", "tf_keras")
 ZERO_FIRST = np.repeat(peak([0, 3, 1, 3], 4), 2, axis=0)
@@ -182,3 +182,25 @@ def test_second_derivatives_are_refused_on_torch():
     (slope,) = torch.autograd.grad(ctc_loss([[1, 2]], x).sum(), x, create_graph=True)
     with pytest.raises(SafeLayersError, match="stop_gradient"):
         (slope**2).sum().backward()
+
+
+@pytest.mark.only("jax")
+def test_jax_differentiates_by_an_array_of_numpy():
+    import jax
+
+    labels, logits, real = random_batch(2, 9, 5, 3)
+    gradient = jax.grad(lambda x: ctc_loss(labels, x, from_logits=True).sum())(logits)
+    close(gradient, batch_alpha_beta(labels, logits, real | True)[1])
+
+
+@pytest.mark.only("jax")
+def test_float64_on_jax():
+    import jax
+
+    labels, logits, real = random_batch(2, 9, 5, 3)
+    rate = CharacterErrorRate()(labels, logits)
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64():
+        loss = jax.jit(CTCLoss(dtype="float64"))(labels, logits)
+        close(loss, batch_alpha_beta(labels, logits, real | True)[0].mean(), 1e-7)
+        close(loss, jax.jit(CTCLoss(dtype="float64", from_logits=True))(labels, logits), 1e-12)
+        close(CharacterErrorRate()(labels, logits), to_numpy(rate))

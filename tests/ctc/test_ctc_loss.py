@@ -5,7 +5,15 @@ import pytest
 
 from safelayers import CTCLoss, SafeLayersError, ctc_loss, loss_gradient
 from safelayers.frameworks import to_tensor
-from tests.ctc_reference import all_paths, batch_alpha_beta, masked, peak, random_batch, total
+from tests.ctc_reference import (
+    all_paths,
+    batch_alpha_beta,
+    log_softmax,
+    masked,
+    peak,
+    random_batch,
+    total,
+)
 from tests.support import (
     XLA,
     close,
@@ -18,7 +26,7 @@ from tests.support import (
     value_and_grad,
 )
 
-pytestmark = [spread, pytest.mark.usefixtures("either_lattice")]
+pytestmark = [spread, pytest.mark.usefixtures("either_platform")]
 
 PEAK = peak([1, 0, 2, 0], 4)
 PEAK_LOSS = -total(all_paths(PEAK[0])[1, 2])
@@ -268,6 +276,34 @@ def test_fit_takes_the_true_step(activation, xla, tmp_path):
     assert keras.models.load_model(tmp_path / "model.keras").loss.get_config() == (
         model.loss.get_config()
     )
+
+
+@pytest.mark.parametrize("frames", [1, 7, 9, 47, 49, 193])  # on either side of a block's size
+def test_any_number_of_frames(frames):
+    labels, logits, real = random_batch(3, 200, 6, 5)
+    labels, logits, real = labels[:, : (frames + 1) // 2], logits[:, :frames], real[:, :frames]
+    real[:] = True
+    loss, gradient = loss_and_gradient(logits, labels, real)
+    losses, expected = batch_alpha_beta(labels, logits, real)
+    close(loss, losses.sum())
+    close(gradient, expected)
+
+
+@pytest.mark.parametrize("kind", ["logits", "logits after a level sample", "probabilities"])
+def test_a_bare_tensor_is_judged_by_its_values_inside_xla(kind):
+    labels, logits, real = random_batch(3, 20, 5, 4)
+    logits[0] *= kind == "logits"
+    weights = np.float32([1, 2, 0])
+    given = np.exp(log_softmax(logits)).astype("float32") if kind == "probabilities" else logits
+
+    def weighted(x, labels, real):
+        return ops.sum(ctc_loss(labels, masked(x, real)) * to_tensor(weights))
+
+    loss, gradient = jit(value_and_grad(weighted))(given, labels, real)
+    losses, expected = batch_alpha_beta(labels, logits, real)
+    close(loss, weights @ losses)
+    by_logits = to_numpy(gradient) * (given if kind == "probabilities" else 1)
+    close(by_logits, weights[:, None, None] * expected)
 
 
 def test_tensors_and_arrays_mix():

@@ -33,6 +33,7 @@ def check_ranking(decoded, logits, real, words, separator, blank=0):
 
 @spread
 @pytest.mark.parametrize(("words", "separator"), [(None, None), (WORDS, None), (WORDS, 3)])
+@pytest.mark.usefixtures("either_platform")
 def test_the_n_best_are_those_of_all_paths(words, separator):
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(12, 5, 4)).astype("float32")
@@ -57,6 +58,7 @@ def test_random_lexicons_with_the_blank_last(seed):
 
 @spread
 @pytest.mark.parametrize(("classes", "width"), [(6, 1), (200, 3)])
+@pytest.mark.usefixtures("either_platform")
 def test_a_narrow_beam_ends_in_whole_words(classes, width):
     # With 200 classes, the start has more edges than a prefix tries.
     rng = np.random.default_rng(0)

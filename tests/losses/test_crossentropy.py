@@ -331,3 +331,16 @@ def test_accuracy_counts_single_positions_beyond_two_to_the_24():
     for _ in range(50):
         update(np.array([1], "int32"), z)
     close(accuracy.result(), 2**24 / (2**24 + 50), 1e-7)
+
+
+@pytest.mark.usefixtures("either_platform")
+@pytest.mark.parametrize("kind", ["logits", "logits after a level sample", "probabilities"])
+def test_the_gradient_of_a_bare_tensor_that_is_judged_by_its_values(kind):
+    labels, logits, weights = ids(5, 4, 3), normal(4, 3, 5), np.float32([1, 2, 0, 3])
+    logits[0] *= kind == "logits"
+    given = softmax(logits).astype("float32") if kind == "probabilities" else logits
+    loss = AutoCrossentropy(reduction="sum")
+    value, gradient = jit(value_and_grad(lambda x, y, w: loss(y, x, w)))(given, labels, weights)
+    close(value, weights @ sparse_terms(labels, logits).sum(1))
+    by_logits = to_numpy(gradient) * (given if kind == "probabilities" else 1)
+    close(by_logits, weights[:, None, None] * (softmax(logits) - np.eye(5)[labels]))

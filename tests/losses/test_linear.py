@@ -41,6 +41,7 @@ def with_gradients(labels, real, *inputs, scale=1.0, **options):
 
 
 @spread
+@pytest.mark.usefixtures("either_platform")
 @pytest.mark.parametrize(
     ("positions", "smoothing", "dtype"),
     [((1, 263), 0.1, "float32"), ((3, 100), 0.0, "float16"), ((2, 3, 5), 0.0, "bfloat16")],
@@ -113,8 +114,11 @@ def test_a_layers_variables_train_and_a_lost_mask_is_a_fault():
 
 
 @pytest.mark.only("jax")
-def test_scratch_memory_does_not_grow_with_the_rows():
+def test_scratch_memory_does_not_grow_with_the_rows(monkeypatch):
     import jax
+
+    # `tests/gpu_compile` has the same test for a GPU's larger chunks.
+    monkeypatch.setattr(native, "by_platform", lambda on_cpu, _, *x: on_cpu(*x))
 
     def scratch(rows):
         step = jax.jit(jax.value_and_grad(linear_crossentropy, (1, 2, 3)))

@@ -57,7 +57,7 @@ def test_crossentropy(precision):
 
 
 @once_a_framework
-@pytest.mark.usefixtures("either_lattice")
+@pytest.mark.usefixtures("either_platform")
 def test_ctc(precision):
     z, labels = normal(1, 5, 3), np.array([[1, 1, 2]], "int32")
     total, visits, best = 0, np.zeros((5, 3)), 0

@@ -40,6 +40,19 @@ def test_rates_match_an_independent_edit_distance(seed):
         close(metric.result(), expected)
 
 
+@pytest.mark.parametrize(("frames", "width"), [(29, 40), (30, 29), (200, 130)])
+def test_long_readings_and_labels_that_nearly_agree(frames, width):
+    """The distance keeps 30 tokens in a word, and such rows carry from word to word."""
+    rng = np.random.default_rng(frames)
+    paths = rng.integers(1, 3, (6, frames)).cumsum(1) % 3 + 1  # No symbol follows itself.
+    labels = np.pad(paths, [(0, 0), (0, width)], "wrap")[:, 1 : width + 1]
+    labels = np.where(rng.random(labels.shape) < rng.random((6, 1)) ** 2, 1, labels)
+    logits, real = 5 * np.eye(4, dtype="float32")[paths], np.ones(paths.shape, bool)
+    weights = rng.random(6)
+    for metric, expected in zip(both(), true_rates(labels, logits, real, weights), strict=True):
+        close(metric(labels, logits, weights), expected)
+
+
 def test_words_differ_by_the_order_of_their_letters_and_not_by_their_spacing():
     reading = peak([3, 1, 2, 3, 0, 3, 2, 1, 3], 4)
     rates = [both()[1](ALPHABET.encode([text]), reading) for text in ["ab ba", "ba ba", "abba"]]
