@@ -121,19 +121,20 @@ class AutoAUC(ClassMetric):
         columns = odds.shape[-1]
         bins = _bins(self.curve, columns)
         places = _places(odds, bins * _STEPS)
-        cells = (truth * columns + ops.arange(columns, dtype="int32")) * bins + places // _STEPS
+        cells = truth * bins + places // _STEPS
         offsets = places % _STEPS - _STEPS // 2
-        moments = sums(cells, 2 * columns * bins, reading, None, offsets, offsets * offsets)
+        moments = sums(cells, 2 * bins, reading, None, offsets, offsets * offsets)
         if self.curve == "PR" and reading.weights is None:
             moments.append(moments[0])
         # The squared weights tell among how many a bin's weight is shared.
         elif self.curve == "PR":
             squared = reading._replace(weights=ops.square(reading.weights))
-            moments += sums(cells, 2 * columns * bins, squared, None)
+            moments += sums(cells, 2 * bins, squared, None)
         unreadable = ops.isnan(odds)
         if reading.task != "multilabel":
             unreadable = ops.any(unreadable, -1)
-        return ops.reshape(ops.stack(moments), (len(moments), 2, columns, bins)), unreadable
+        totals = ops.reshape(ops.stack(moments), (len(moments), columns, 2, bins))
+        return ops.swapaxes(totals, 1, 2), unreadable
 
     def averaged(self, totals: Tensor) -> Tensor:
         # The totals are then that class's alone.

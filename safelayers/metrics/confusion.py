@@ -1,6 +1,7 @@
 """Precision, recall, F1 and IoU are each a line of arithmetic on the same three counts."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,46 @@ from safelayers.reading.label_reader import LabeledLogits
 
 # Up to here one pass fills a whole confusion matrix. Beyond, two passes fill its margins.
 _FEW_CLASSES = 64
+
+
+def _by_scatter(truth: Tensor, predicted: Tensor, reading: LabeledLogits, classes: int) -> Tensor:
+    """Return each class's true positives, false positives and false negatives, `(3, classes)`."""
+    if reading.task == "multilabel":
+        (table,) = sums(truth * 2 + predicted, 4, reading, None)
+        tp, fp, fn = table[:, 3], table[:, 1], table[:, 2]
+    elif classes <= _FEW_CLASSES:
+        (cells,) = sums(truth * classes + predicted, classes**2, reading, None)
+        matrix = ops.reshape(cells, (classes, classes))
+        right = matrix * ops.eye(classes, dtype="float32")
+        tp, fp, fn = ops.sum(right, 0), ops.sum(matrix - right, 0), ops.sum(matrix - right, 1)
+    else:
+        wrong = ops.cast(ops.not_equal(truth, predicted), "int32") * classes
+        by_truth, by_predicted = (
+            sums(x + wrong, 2 * classes, reading, None) for x in (truth, predicted)
+        )
+        tp, fp, fn = by_truth[0][:classes], by_predicted[0][classes:], by_truth[0][classes:]
+    return ops.stack([tp, fp, fn])
+
+
+def _by_reduction(truth: Tensor, predicted: Tensor, reading: LabeledLogits, classes: int) -> Tensor:
+    """Do as `_by_scatter` does, by sums over the positions."""
+    scored, weights = reading.scored, reading.weights
+    if reading.task == "multilabel":
+        is_true, is_said = truth > 0, predicted > 0
+    else:
+        ids = ops.arange(classes, dtype="int32")
+        is_true, is_said = ops.equal(truth[..., None], ids), ops.equal(predicted[..., None], ids)
+        scored, weights = scored[..., None], None if weights is None else weights[..., None]
+
+    def total(flags: Tensor) -> Tensor:
+        # With no weights the count is in integers, since one batch may hold more than 2^24.
+        flags = flags & scored
+        amounts = ops.cast(flags, "int32") if weights is None else ops.where(flags, weights, 0.0)
+        return ops.cast(ops.sum(ops.reshape(amounts, (-1, classes)), 0), "float32")
+
+    return ops.stack(
+        [total(x) for x in (is_true & is_said, is_said & ~is_true, is_true & ~is_said)]
+    )
 
 
 class Confusion(ClassMetric):
@@ -79,22 +120,19 @@ class Confusion(ClassMetric):
 
     def _counts(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         (predicted, unreadable), truth = self._predicted(reading, classes), true_classes(reading)
-        if reading.task == "multilabel":
-            cells = (truth * 2 + predicted) * classes + ops.arange(classes, dtype="int32")
-            table = ops.reshape(sums(cells, 4 * classes, reading, None)[0], (4, classes))
-            tp, fp, fn = table[3], table[1], table[2]
-        elif classes <= _FEW_CLASSES:
-            (cells,) = sums(truth * classes + predicted, classes**2, reading, None)
-            matrix = ops.reshape(cells, (classes, classes))
-            right = matrix * ops.eye(classes, dtype="float32")
-            tp, fp, fn = ops.sum(right, 0), ops.sum(matrix - right, 0), ops.sum(matrix - right, 1)
-        else:
-            wrong = ops.cast(ops.not_equal(truth, predicted), "int32") * classes
-            by_truth, by_predicted = (
-                sums(x + wrong, 2 * classes, reading, None) for x in (truth, predicted)
-            )
-            tp, fp, fn = by_truth[0][:classes], by_predicted[0][classes:], by_truth[0][classes:]
-        return ops.stack([tp, fp, fn]), unreadable
+        weights = [] if reading.weights is None else [reading.weights]
+
+        def counting(count: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            def run(truth: Tensor, predicted: Tensor, scored: Tensor, *weights: Tensor) -> Tensor:
+                own = reading._replace(scored=scored, weights=weights[0] if weights else None)
+                return count(truth, predicted, own, classes)
+
+            return run
+
+        # On a GPU, the pixels of a large background would queue up to add to one cell.
+        tensors = truth, predicted, reading.scored, *weights
+        counts = native.by_platform(counting(_by_scatter), counting(_by_reduction), *tensors)
+        return counts, unreadable
 
     def scores(self, totals: Tensor, pooled: bool) -> tuple[Tensor, Tensor, Tensor]:
         totals = ops.sum(totals, 1, keepdims=True) if pooled else totals

@@ -20,22 +20,29 @@ def sums(
 ) -> list[Tensor]:
     """Return, for each factor, the sum at each place of the scored positions' weights times it.
 
-    `places` and the factors are int32. They may have one more axis than the positions.
+    `places` and the factors are int32. If they have a last axis of classes, each class is summed
+    apart, and so on its own device if they are sharded. The result is then `(classes, size)`.
     """
     amounts = reading.scored
     if reading.weights is not None:
         amounts = ops.where(amounts, ops.cast(reading.weights, "float32"), 0.0)
     else:
         amounts = ops.cast(amounts, "int32")
+    has_columns = len(places.shape) > len(amounts.shape) or reading.task == "multilabel"
     if len(places.shape) > len(amounts.shape):
         amounts = ops.broadcast_to(amounts[..., None], ops.shape(places))
     # A factor is at most 2^12, so fewer than 2^19 of them fit an int32.
     is_small = None not in places.shape and math.prod(places.shape) < 2**19
-    places = ops.reshape(places, (1, -1))
+    columns = places.shape[-1] if has_columns else 1
+
+    def in_rows(x: Tensor) -> Tensor:
+        return ops.transpose(ops.reshape(x, (-1, columns)))
+
+    places = in_rows(places)
 
     def scattered(values: Tensor) -> Tensor:
-        values = native.segment_sum(ops.reshape(values, (1, -1)), places, size)
-        return ops.cast(values, "float32")
+        values = ops.cast(native.add_at(in_rows(values), places, size), "float32")
+        return values if has_columns else values[0]
 
     def summed(factor: Tensor | None) -> Tensor:
         if reading.weights is None and (factor is None or is_small):

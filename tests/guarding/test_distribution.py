@@ -42,6 +42,11 @@ def test_two_devices(tmp_path):
 
 
 @pytest.mark.only("jax")
+def test_a_sharded_vocabulary():
+    output_of(python("tests/programs/sharded_vocabulary.py"))
+
+
+@pytest.mark.only("jax")
 @pytest.mark.skipif(KERAS < (3, 12), reason="this Keras takes only tf.data from several processes")
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:

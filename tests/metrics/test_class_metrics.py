@@ -32,6 +32,7 @@ def in_two_batches(metric, data):
 
 @on_torch
 @sweep
+@pytest.mark.usefixtures("either_platform")
 def test_the_counted_metrics(problem):
     data, classes = problem.draw(), max(UNITS[problem.kind], 2)
     said = data.p.argmax(-1) if problem.exclusive else (data.p > 0.5).reshape(data.truth.shape)
@@ -178,6 +179,7 @@ def test_an_output_of_nan_shows_only_where_it_is_scored():
 
 
 @on_torch
+@pytest.mark.usefixtures("either_platform")
 def test_counts_go_on_beyond_float32():
     for make, expected in (
         (sl.AutoPrecision, 2**24 / (2**24 + 50)),
@@ -194,6 +196,7 @@ def test_counts_go_on_beyond_float32():
 
 @spread
 @once_a_framework
+@pytest.mark.usefixtures("either_platform")
 def test_one_large_batch_counts_as_exactly_as_small_ones():
     y, z = ids(2, 4, 2**16), np.sign(normal(4, 2**16) + 2)
     weights = np.full(4, 0.1, "float32")
