@@ -1,5 +1,6 @@
 """`KeepMask` carries a mask through the layers that drop it."""
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -9,6 +10,8 @@ from safelayers.frameworks import (
     KerasLayer,
     Tensor,
     get_mask,
+    internals,
+    introspection,
     is_symbolic,
     keras,
     ops,
@@ -16,6 +19,7 @@ from safelayers.frameworks import (
     set_mask,
     to_float,
     tree,
+    wrap_method,
 )
 from safelayers.layers.masking_base import MaskingLayer, placeholder
 from safelayers.layers.reshaping import Shape
@@ -69,7 +73,8 @@ class _Recurrent(_MaskAdapter):
     def run(self, x: Tensor, mask: Tensor, **arguments: Any) -> Any:
         # JAX lines a mask up with the last axes of a ConvLSTM's state, unless it has their rank.
         flags = sequences.over(mask, x) if len(x.shape) > 3 else mask
-        with warnings.catch_warnings():
+        on_cudnn = filter(internals.needs_right_padding, introspection.layers_in(self.layer))
+        with warnings.catch_warnings(), wrap_method(on_cudnn, _by_padding, "inner_loop"):
             # Keras 3.16 warns that the mask ends here, which is no longer so.
             warnings.filterwarnings("ignore", ".* was passed an input with a mask attached")
             outputs = self.layer(sequences.fill(x, mask), mask=flags, **arguments)
@@ -86,6 +91,18 @@ class _Recurrent(_MaskAdapter):
         if not self.layer.return_sequences:
             return 0
         return 2 if getattr(self.layer, "merge_mode", "") is None else 1
+
+
+def _by_padding(rnn: KerasLayer, cudnn_loop: Any, *, mask: Tensor, **arguments: Any) -> Any:
+    """Run cuDNN's loop if each row begins with its real steps, and else the plain loop."""
+    plain_loop = functools.partial(keras.layers.RNN.inner_loop, rnn)
+
+    def run(loop: Any) -> Any:
+        last, outputs, states = loop(mask=mask, **arguments)
+        return last, outputs, list(states)
+
+    suits_cudnn = ops.all(mask[:, 0]) & ~ops.any(mask[:, 1:] & ~mask[:, :-1])
+    return ops.cond(suits_cudnn, lambda: run(cudnn_loop), lambda: run(plain_loop))
 
 
 class _Global(_MaskAdapter):

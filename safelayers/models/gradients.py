@@ -68,7 +68,7 @@ class Linearization:
                 set_mask(copy, get_mask(leaf))
             with (
                 context.updated(on_inner_derivative=on_inner_derivative),
-                training_flag.frozen_statistics() as layers,
+                training_flag.for_input_gradients() as layers,
             ):
                 y = f(self.pack(inputs))
             dtypes = [layer.compute_dtype for layer in layers] + [*map(dtype_of, inputs)]

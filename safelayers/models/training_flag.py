@@ -50,10 +50,12 @@ def phase(training: bool | None = None, layer: KerasLayer | None = None) -> Scop
 
 
 @contextlib.contextmanager
-def frozen_statistics() -> Iterator[list[KerasLayer]]:
-    """Have BatchNorm use its moving statistics, and keep the `add_loss` terms as they are.
+def for_input_gradients() -> Iterator[list[KerasLayer]]:
+    """Set the layers up for a pass that is differentiated by its inputs.
 
-    The list that is yielded gets the layers that run inside the block.
+    BatchNorm uses its moving statistics, and the `add_loss` terms stay as they are. RNNs do without
+    cuDNN, whose gradient can be neither batched nor differentiated again. The list that is yielded
+    gets the layers that run inside the block.
     """
     called: list[KerasLayer] = []
     seen: set[int] = set()
@@ -73,6 +75,8 @@ def frozen_statistics() -> Iterator[list[KerasLayer]]:
                     undo.enter_context(internals.losses_kept(child))
                     if isinstance(child, keras.layers.BatchNormalization):
                         undo.enter_context(internals.frozen(child))
+                    elif isinstance(child, keras.layers.RNN):
+                        undo.enter_context(internals.without_cudnn(child))
 
         with context.updated(before_layer=observe), phase():
             yield called

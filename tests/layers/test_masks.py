@@ -323,3 +323,37 @@ def test_a_normalisation_over_the_steps_leaves_the_padding_out(name):
     y = wrapped(padded)
     close(y[:, :7], expected)
     assert to_numpy(get_mask(y)).sum() == 7
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize(("rows", "by_cudnn"), [([0, 2, 5], 2), ([0, 3], 0), ([4], 0), ([1, 6], 0)])
+def test_cudnn_gets_only_the_masks_that_it_can_take(rows, by_cudnn, graph, monkeypatch):
+    import tensorflow as tf
+    from keras.src.backend.tensorflow import rnn
+
+    plain, calls = layers.Bidirectional(layers.LSTM(2, return_sequences=True)), tf.Variable(0)
+    x, mask = batch(2)[rows], MASK[rows]
+    expected = to_numpy(KeepMask(plain)(to_tensor(x), mask=to_tensor(mask)))
+
+    def as_cudnn(self, sequences, initial_state, mask, training=False):
+        rnn._assert_valid_mask(mask)
+        calls.assign_add(1)
+        return layers.RNN.inner_loop(self, sequences, initial_state, mask, training)
+
+    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
+    monkeypatch.setattr(layers.LSTM, "inner_loop", as_cudnn)
+    wrapper = KeepMask(layers.Bidirectional(layers.LSTM(2, return_sequences=True)))
+    wrapper.build(x.shape)
+    wrapper.built = True
+    wrapper.set_weights(plain.get_weights())
+
+    def run(x, mask):
+        with tf.GradientTape() as tape:
+            y = wrapper(x, mask=mask)
+        return y, tape.gradient(y, wrapper.trainable_weights)
+
+    y, gradients = (tf.function(run) if graph else run)(to_tensor(x), to_tensor(mask))
+    close(y, expected)
+    assert all(np.isfinite(to_numpy(g)).all() for g in gradients)
+    assert int(calls) == by_cudnn

@@ -1,5 +1,7 @@
 """Input gradients, against closed forms and finite differences."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ from safelayers import (
 )
 from tests.models.test_safe_model import ONE, compiled, stepping, unit
 from tests.references import ids, normal, sigmoid, softmax
-from tests.support import XLA, afresh, close, jit, keras, ops, spread, to_numpy
+from tests.support import KERAS, XLA, afresh, close, jit, keras, ops, spread, to_numpy
 
 pytestmark = spread
 
@@ -236,3 +238,18 @@ def test_the_sparse_crossentropy_has_its_true_second_derivative():
     z, y, loss = normal(4, 3), ids(3, 4), AutoCrossentropy(None, True, None, None, 0.1, -1, "none")
     p = softmax(z)
     close(jit(lambda z, y: laplacian(lambda z: loss(y, z), z))(z, y), (p * (1 - p)).sum(-1))
+
+
+@pytest.mark.only("jax")
+@pytest.mark.skipif(KERAS < (3, 16), reason="this Keras has no cuDNN on JAX")
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_jacobian_through_an_lstm_that_would_use_cudnn(bidirectional, monkeypatch):
+    rnn = layers.Bidirectional(layers.LSTM(3)) if bidirectional else layers.LSTM(3)
+    model, x = keras.Sequential([keras.Input((2, 1)), rnn]), normal(1, 2, 1)
+    units = range(model.output_shape[-1])
+    expected = [differences(lambda x, n=n: to_numpy(model(x))[0, n], x)[0] for n in units]
+    monkeypatch.setattr("keras.src.backend.jax.rnn._is_gpu_available", lambda: True)
+    monkeypatch.setattr("jax.experimental.rnn.lstm", mock.Mock(side_effect=OSError("no cuDNN")))
+    with pytest.raises(OSError, match="no cuDNN"):  # A plain call now takes cuDNN.
+        jit(model)(x)
+    close(jit(lambda x: jacobian(model, x))(x)[0], expected, 1e-3)
