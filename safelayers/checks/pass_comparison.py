@@ -1,19 +1,52 @@
 """This module tells whether two forward passes agree, and at which layer they first differ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from safelayers.checks.check_context import CheckContext
+from safelayers.checks.check_context import CheckContext, computed_once
 from safelayers.checks.finding_text import describe
 from safelayers.checks.forward_pass import ForwardPass, LayerRecord
-from safelayers.frameworks import introspection
+from safelayers.frameworks import dtype_of, introspection
+from safelayers.guarding import snapshots
+
+
+def _has_half_precision(context: CheckContext) -> bool:
+    return any("float16" in str(x.compute_dtype) for x in introspection.layers_in(context.model))
 
 
 def tolerance(context: CheckContext) -> float:
-    """Return what rounding may change, relative to the largest value."""
-    layers = introspection.layers_in(context.model)
-    return 3e-2 if any("float16" in str(x.compute_dtype) for x in layers) else 1e-4
+    """Return what rounding may change between two runs of the same kernels, relative to the
+    largest value.
+    """
+    return 3e-2 if _has_half_precision(context) else 1e-4
+
+
+def beyond_rounding(context: CheckContext, changes: Iterable[float]) -> float:
+    """Return the largest of the outputs' changes that another kernel's rounding cannot explain.
+
+    A GPU picks its kernels by shape, and by default some of them round float32 to 10 bits (TF32).
+    """
+    real = (x for n, x in enumerate(changes) if x and x > _rounding_limits(context)[n])
+    return max(real, default=0.0)
+
+
+@computed_once
+def _rounding_limits(context: CheckContext) -> list[float]:
+    """Return how far rounding may move each output, by moving the kernels as far as it would."""
+    error, most = (2.0**-8, 0.3) if _has_half_precision(context) else (2.0**-11, 0.03)
+    factors, generator = np.array([1 - error, 1 + error], "float32"), np.random.default_rng(0)
+    with context.rolled_back():
+        for weight in context.model.weights:
+            if len(weight.shape) > 1 and "float" in dtype_of(weight):
+                value = snapshots.read(weight)
+                signs = generator.integers(2, size=value.shape, dtype="int8")
+                weight.assign((value * factors[signs]).astype(value.dtype))
+        moved = context.forward(context.batch.x)
+    return [
+        min(8 * max_difference(a, b, 0), most * max_difference(a, np.zeros_like(a), 0))
+        for a, b in zip(context.inference_pass.outputs, moved.outputs, strict=True)
+    ]
 
 
 def max_difference(a: np.ndarray, b: np.ndarray, tolerance: float) -> float:

@@ -10,8 +10,9 @@ import pytest
 
 from safelayers.checks.rules import STAGES
 from tests.programs import correct, correct_runs, runs, twins
-from tests.programs.parts import checked
-from tests.support import EVERYWHERE
+from tests.programs.parts import amounts, checked, mlp, stack
+from tests.support import EVERYWHERE, keras
+from tests.tf32 import tf32
 
 RULES = [rule for rules in STAGES.values() for rule in rules]
 COMPILED = {
@@ -80,3 +81,35 @@ def test_every_rule_has_a_faulty_program():
 def test_each_name_that_is_shared_out_is_a_program():
     known = {program.__name__ for program in programs(twins, runs, correct, correct_runs)}
     assert set(" ".join(COMPILED.values()).split()) <= known
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_the_rounding_of_a_gpu_is_no_finding(policy, seed):
+    keras.utils.set_random_seed(seed)
+    keras.mixed_precision.set_global_policy(policy)
+    x, y = amounts()
+    with tf32():
+        assert_clean(checked(mlp(x, 1, None, loss="mse"), x, y))
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    "program",
+    [x for x in programs(twins, runs) if x.__name__.startswith(("batch_size", "linear", "reload"))],
+)
+def test_the_rounding_of_a_gpu_hides_no_fault(program):
+    with tf32():
+        report = checked(*program(bug=True))
+    assert [f.code for f in report.findings[:1]] == [program.__name__.partition("__")[0]], report
+
+
+@pytest.mark.only("torch")
+def test_large_statistics_do_not_pass_a_fault_off_as_rounding():
+    x, y = amounts()
+    by_size = keras.layers.Lambda(lambda x: x * (1 + 0.5 / x.shape[0]), lambda shape: shape)
+    scaling = keras.layers.Normalization()
+    scaling.adapt(x + 2000)
+    model = stack(x, scaling, by_size, keras.layers.Dense(1), loss="mse")
+    assert "batch_size" in [f.code for f in checked(model, x + 2000, y).findings]

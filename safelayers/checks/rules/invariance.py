@@ -197,8 +197,9 @@ def batch_size(context: CheckContext) -> Iterator[Finding]:
         yield error(f"The model takes a batch size of {size}, but not of 1. {reason}", fix)
         return
     differ = _leading_rows(1, size, 10 * pass_comparison.tolerance(context))
-    change = max(
-        differ(a, np.atleast_1d(b)) for a, b in zip(first.outputs, alone.outputs, strict=True)
+    pairs = zip(first.outputs, alone.outputs, strict=True)
+    change = pass_comparison.beyond_rounding(
+        context, (differ(a, np.atleast_1d(b)) for a, b in pairs)
     )
     if change and not context.found("mixed_samples") and not _pairs_samples(context, size):
         how = "has another shape" if math.isinf(change) else f"changes by {change:.2g}"

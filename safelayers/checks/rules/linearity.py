@@ -108,7 +108,8 @@ def _is_affine(context: CheckContext) -> bool:
         )
         if not is_head and not (head.kind in SOFTMAX_OR_SIGMOID and head.source() is Kind.LOGITS):
             tried.append(output)
-    tolerance = pass_comparison.tolerance(context)
+    # A GPU's products round to 1e-3 (TF32). On such large numbers any activation bends far more.
+    tolerance = max(pass_comparison.tolerance(context), 1e-2)
     return all(
         x.dtype.kind == "f"
         and x.shape[:1] == (size,)

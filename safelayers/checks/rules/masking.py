@@ -159,10 +159,11 @@ def _same_without_padding(context: CheckContext, mask: np.ndarray, tolerance: fl
     except UserCodeError:  # The model may take sequences of one length only.
         return False
     expected = [cut(y) if y.ndim > 2 else y[None, row] for y in outputs]
-    return len(expected) == len(alone.outputs) and not any(
-        pass_comparison.max_difference(a, b, tolerance)
-        for a, b in zip(expected, alone.outputs, strict=True)
-    )
+    if len(expected) != len(alone.outputs):
+        return False
+    pairs = zip(expected, alone.outputs, strict=True)
+    changes = (pass_comparison.max_difference(a, b, tolerance) for a, b in pairs)
+    return not pass_comparison.beyond_rounding(context, changes)
 
 
 def _scores_padding(scored: ScoredOutput, masks: list[np.ndarray]) -> bool:
