@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONFIGURATIONS := tf_keras tensorflow jax torch
+COMPILING := jax tensorflow
 
 # How each configuration is chosen. Both variables are set, whatever the caller's shell holds.
 tensorflow := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=0
@@ -13,7 +14,7 @@ CORE := $(addprefix tests/,frameworks guarding reading models losses metrics ctc
 # A GPU machine has its own builds of the frameworks, so these two targets install nothing.
 GPU_BACKEND ?= jax
 
-.PHONY: setup demo test quick soak lint test-gpu bench bench-gpu
+.PHONY: setup demo test quick soak lint test-gpu-compile launches test-gpu bench bench-gpu
 
 setup: .venv/installed
 
@@ -44,8 +45,27 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# XLA's compiler for GPUs, which needs none. The plugin's version must be that of jaxlib.
+build/cuda: .venv/installed
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+	touch $@
+
+test-gpu-compile:
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(COMPILING:%=gpu-compile-%)
+
+$(COMPILING:%=gpu-compile-%): gpu-compile-%: build/cuda
+	$($*) PYTHONPATH=build/cuda $(BIN)/python -m pytest -q -p no:cacheprovider \
+		-p benchmarks.gpu_compiler tests/gpu_compile
+
+launches: build/cuda
+	$(jax) PYTHONPATH=build/cuda $(BIN)/python -m benchmarks.launches
+
 test-gpu:
 	$($(GPU_BACKEND)) $(PYTHON) -m pytest -q --gpu -m "not needs_tensorflow"
+	$($(GPU_BACKEND)) SAFELAYERS_DEFAULT_PRECISION=1 $(PYTHON) -m pytest -q --gpu \
+		-m "not needs_tensorflow" tests/checks/test_check_programs.py tests/test_default_precision.py
 
 bench: setup
 	for topic in fit minimize crossentropy linear metrics ctc second_order images check; do for backend in tensorflow jax; do \
