@@ -110,23 +110,22 @@ def _initial_weights(program):
 
 @contextlib.contextmanager
 def _compiling_quickly():
-    """Only our side has to stand up to XLA's optimisations."""
-    with contextlib.ExitStack() as scope:
-        if CONFIGURATION == "jax":
-            import jax
+    import jax
 
-            option = "jax_disable_most_optimizations"
-            scope.callback(jax.config.update, option, jax.config.values[option])
-            jax.config.update(option, True)
+    option = "jax_disable_most_optimizations"
+    before = jax.config.values[option]
+    jax.config.update(option, True)
+    try:
         yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _run_stock(program, training, test):
     """Its result, and the float64 loss."""
     try:
-        with _compiling_quickly():
-            stock = _run(program, False, training, test)
-            exact = reference.loss(stock.context, test, stock.predictions)
+        stock = _run(program, False, training, test)
+        exact = reference.loss(stock.context, test, stock.predictions)
         same_values("loss", stock.logs["loss of evaluate"], exact, TOLERANCES[program.policy][0])
         if not np.isfinite(list(stock.logs.values())).all():
             raise Disagreement(f"not finite: {stock.logs}")
@@ -172,4 +171,9 @@ def check(program):
             with contextlib.suppress(Disagreement, StockIsWrong):
                 eager = dataclasses.replace(program, mode="eager", steps_per_execution=1)
                 return _compare(eager, ours, *rows)
+        if CONFIGURATION == "jax":
+            # So is agreement with quickly compiled stock Keras. XLA's optimisations change the
+            # rounding, which can break a tie in a maximum the other way.
+            with contextlib.suppress(Disagreement, StockIsWrong), _compiling_quickly():
+                return _compare(program, ours, *rows)
         _compare(program, ours, *rows)
