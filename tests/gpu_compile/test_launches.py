@@ -35,6 +35,7 @@ def test_a_guarded_step(case, ratio):
     assert costs["ours"].launches <= ratio * costs["Keras"].launches
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")  # by Keras's own MeanIoU
 @pytest.mark.parametrize("case", ["precision", "iou"])
 def test_counts_over_pixels_use_no_atomic_adds(case):
     assert " scatter(" not in getattr(launches, case)()["ours"].text
