@@ -137,22 +137,21 @@ def test_jax_sparse_labels_keep_class_zero():
 @pytest.mark.only("jax")
 def test_lowers_for_cuda_with_no_branch_and_no_host_call():
     import jax
-    from jax.interpreters import mlir
-    from jaxlib.mlir.passmanager import PassManager
+    import jax.export
 
     def step(logits, labels, real):
         loss = jax.value_and_grad(lambda x: CTCLoss()(labels, masked(x, real)))(logits)
         return loss, ctc_decode(logits, beam_width=2), ctc_align(labels, logits)
 
     labels, logits, real = random_batch(4, 20, 5, 6)
-    text = jax.export.export(jax.jit(step), platforms=["cuda"])(logits, labels, real).mlir_module()
-    # The choice by platform is a branch on a constant, which is folded before XLA sees it.
-    with mlir.make_ir_context():
-        module = mlir.ir.Module.parse(text)
-        PassManager.parse("builtin.module(canonicalize)").run(module.operation)
-        text = str(module)
-    assert "stablehlo.while" in text
-    assert not any(word in text for word in ["callback", "stablehlo.case", "stablehlo.if"])
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jax.jit(step), platforms=["cuda"], disabled_checks=anywhere)
+    exported = export(logits, labels, real)
+    assert "callback" not in exported.mlir_module()
+    # The choice by platform is a branch on a constant, which only the compiler removes.
+    text = jax.jit(exported.call).lower(logits, labels, real).compile().as_text()
+    assert " while(" in text
+    assert " conditional(" not in text
 
 
 @pytest.mark.only("jax")

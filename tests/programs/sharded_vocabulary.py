@@ -15,7 +15,7 @@ import pytest
 import safelayers as sl
 from safelayers.frameworks import jax_trainer
 from tests.references import ids, normal
-from tests.support import close, keras
+from tests.support import KERAS, close, keras
 
 ROWS, STEPS, WIDTH, CLASSES = 8, 7, 4, 202
 TOKENS, LABELS = ids(20, 2 * ROWS, STEPS), ids(CLASSES + 1, 2 * ROWS, STEPS) - 1
@@ -63,21 +63,23 @@ def fused():
 
 
 def gathered_logits(model, task):
-    """The shapes that a step gathers which are as large as the logits of one device's rows."""
+    """The shapes that a step gathers which hold all classes of all steps of a row."""
+    if KERAS < (3, 11):  # Its loops note the shardings for their steps.
+        model._record_training_state_sharding_spec()
     state = [[v.value for v in group] for group in jax_trainer.variable_groups(model, task)]
     by_rows = jax.NamedSharding(MESH.backend_mesh, jax.sharding.PartitionSpec("batch"))
     batch = jax.device_put((TOKENS[:ROWS], LABELS[:ROWS]), by_rows)
     text = jax.jit(getattr(model, f"{task}_step")).lower(tuple(state), batch).compile().as_text()
     gathered = " ".join(re.findall(r"= (.*?) all-gather(?:-start)?\(", text))
     shapes = {tuple(map(int, x.split(","))) for x in re.findall(r"\[([\d,]+)\]", gathered)}
-    return {x for x in shapes if math.prod(x) >= ROWS // 2 * STEPS * CLASSES}
+    return {x for x in shapes if math.prod(x) % (STEPS * CLASSES) == 0}
 
 
 with sharded():  # The search finds a gather where there is one.
     model = Language()
     whole = jax.NamedSharding(MESH.backend_mesh, jax.sharding.PartitionSpec())
     model.compile("sgd", lambda y, z: keras.ops.sort(jax.lax.with_sharding_constraint(z, whole)))
-    model.test_on_batch(TOKENS[:ROWS], LABELS[:ROWS])
+    model.evaluate(TOKENS, LABELS, ROWS, verbose=0)
     assert gathered_logits(model, "test")
 
 for make in with_logits, fused:
