@@ -64,10 +64,8 @@ def is_on_gpu(tensor):
 def jit(function):
     """`function` of arrays, under XLA where there is one."""
 
-    @functools.cache
-    def compiled(
-        _by_platform,
-    ):  # Each choice of `either_platform` needs its own trace.
+    @functools.cache  # Each choice of `either_platform` needs its own trace.
+    def compiled(_by_platform):
         if FRAMEWORK == "tensorflow":
             return tf.function(function, jit_compile=True)
         return jax.jit(lambda *tensors: function(*tensors)) if FRAMEWORK == "jax" else function

@@ -140,6 +140,7 @@ class Framework(abc.ABC):
         """
         return function
 
+    @abc.abstractmethod
     def by_platform(
         self, on_cpu: Callable[..., T], on_accelerator: Callable[..., T], *tensors: Tensor
     ) -> T:
@@ -148,7 +149,6 @@ class Framework(abc.ABC):
         Both must give the same result. A CPU pays for arithmetic, and a GPU for each kernel that
         it launches.
         """
-        return on_cpu(*tensors)
 
     def branch(
         self, flag: Tensor, if_true: Callable[..., T], if_false: Callable[..., T], *tensors: Tensor

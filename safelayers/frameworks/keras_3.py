@@ -277,9 +277,6 @@ class Keras3:
         """Return every variable that an update may change, except the weights."""
         return list(optimizer.variables)
 
-    def iterations(self, optimizer: KerasOptimizer) -> KerasVariable:
-        return optimizer._iterations
-
     def is_built(self, optimizer: KerasOptimizer) -> bool:
         return optimizer.built
 

@@ -1,6 +1,7 @@
 """These functions convert the tensors of any framework, and read their masks and values."""
 
 import functools
+import math
 from typing import Any
 
 import keras as keras3
@@ -46,6 +47,12 @@ def compute_dtype(dtype: Any) -> str:
     return keras3.backend.standardize_dtype(
         dtype.removeprefix("mixed_") if isinstance(dtype, str) else dtype
     )
+
+
+def static_size(x: Tensor) -> int | None:
+    """Return the number of elements, or None if a size is not known until the step runs."""
+    shape = tuple(x.shape)
+    return math.prod(shape) if all(isinstance(size, int) for size in shape) else None
 
 
 def is_symbolic(x: Any) -> bool:

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import Tensor, Tensors, internals, native, ops, to_float, to_tensor
+from safelayers.frameworks import (
+    Tensor,
+    Tensors,
+    internals,
+    native,
+    ops,
+    static_size,
+    to_float,
+    to_tensor,
+)
 
 # Terms are shrunk by this, so that no sum of finite ones overflows.
 SHRINK = 2.0**-40
@@ -51,9 +60,8 @@ def first_bad(tensors: Tensors, factor: Tensor = 0.0) -> FirstBad:
     def one_by_one(factor: Tensor, *tensors: Tensor) -> Tensor:
         return FirstBad.among(screen(tensors, factor)).code
 
-    has_sizes = all(isinstance(size, int) for x in tensors for size in x.shape)
     # To join tensors that are sharded would gather them.
-    if not native.in_xla() or not has_sizes or internals.shards_weights():
+    if not native.in_xla() or None in map(static_size, tensors) or internals.shards_weights():
         return FirstBad(one_by_one(factor, *tensors), len(tensors))
     factor = ops.convert_to_tensor(factor, "float32")
     return FirstBad(native.by_platform(one_by_one, _joined, factor, *tensors), len(tensors))
@@ -103,8 +111,8 @@ def screen(tensors: Tensors, factor: Tensor = 0.0) -> Tensor:
 
     groups: dict[Any, list[int]] = defaultdict(list)
     for index, x in enumerate(floats):
-        shape = tuple(x.shape)
-        groups[shape if None not in shape and math.prod(shape) <= _SMALL else index].append(index)
+        is_small = (size := static_size(x)) is not None and size <= _SMALL
+        groups[tuple(x.shape) if is_small else index].append(index)
     sums = [
         _row_sums(terms(ops.stack([ops.reshape(floats[i], (-1,)) for i in group])))
         if len(group) > 1

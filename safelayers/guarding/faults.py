@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of, is_concrete, native, ops, to_numpy
+from safelayers.frameworks import Tensor, dtype_of, is_concrete, native, ops, static_size, to_numpy
 from safelayers.guarding import context, dry_runs
 from safelayers.guarding.fault_log import Check, Describe, Stage
 from safelayers.guarding.fault_log import either as either
@@ -114,9 +114,8 @@ def _flat(x: Tensor, spare: float) -> Tensor:
 
     XLA can share one kernel among reductions only if they have one shape, so others get nothing.
     """
-    is_filled = all(isinstance(size, int) and size > 0 for size in x.shape)
     flat = ops.reshape(x, (-1,))
-    return flat if is_filled else ops.pad(flat, [[0, 1]], constant_values=spare)
+    return flat if static_size(x) else ops.pad(flat, [[0, 1]], constant_values=spare)
 
 
 def first_index(bad: Tensor) -> Tensor:

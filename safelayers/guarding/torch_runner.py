@@ -24,7 +24,7 @@ from safelayers.frameworks import (
     on_torch,
     ops,
     to_numpy,
-    torch_updates,
+    torch_fused_optimizers,
 )
 from safelayers.guarding import context, replicas
 from safelayers.guarding.fault_log import FaultLog, either
@@ -56,7 +56,8 @@ class _PostponedUpdate:
     def __init__(self, step: Step) -> None:
         self._step = step
         self._pending: tuple[KerasOptimizer, Callable[[], object]] | None = None
-        step.postpone_update = self._take
+        if step.training:
+            step.postpone_update = self._take
 
     def _take(
         self,
@@ -67,9 +68,9 @@ class _PostponedUpdate:
     ) -> bool:
         if self._pending is not None or not self._is_last_use_of_weights(optimizer):
             return False
-        if not torch_updates.can_void(optimizer, gradients, weights):
+        if not torch_fused_optimizers.can_void(optimizer, gradients, weights):
             return False
-        self._step.backup.keep([internals.iterations(optimizer)])
+        self._step.backup.keep([optimizer.iterations])
         self._pending = optimizer, update
         return True
 
@@ -95,13 +96,13 @@ class _PostponedUpdate:
             with (
                 torch.no_grad(),
                 context.updated(in_update=True),
-                torch_updates.voided_if(stop, optimizer),
+                torch_fused_optimizers.voided_if(stop, optimizer),
             ):
                 update()
 
 
 def _is_custom_metric(metric: Any) -> bool:
-    if metric is None or isinstance(metric, str):
+    if isinstance(metric, str):
         return False
     return introspection.is_custom(
         metric if inspect.isfunction(metric) else introspection.function_of(metric)

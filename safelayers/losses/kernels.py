@@ -6,7 +6,7 @@ Classes lie along the last axis.
 import math
 from collections.abc import Callable
 
-from safelayers.frameworks import Tensor, native, ops
+from safelayers.frameworks import Tensor, native, ops, static_size
 from safelayers.reading.log_softmax import below, largest_of, shifted
 
 _FEW = 2**14  # To store so many logits once more costs less than a kernel does.
@@ -44,7 +44,7 @@ def sparse_with_gradient(
     powers = ops.exp(lowered)
     total = ops.sum(powers, -1)
     # To gather from `lowered` saves operations, but may make XLA store it.
-    is_large = not all(isinstance(n, int) for n in logits.shape) or math.prod(logits.shape) > _FEW
+    is_large = (size := static_size(logits)) is None or size > _FEW
     source = logits if native.in_xla() and is_large else lowered
     chosen = native.take(source, ids[..., None])
     if smoothing:

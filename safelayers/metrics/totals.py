@@ -1,11 +1,10 @@
 """These metrics keep running totals for each class, and learn the classes from the first batch."""
 
 import contextlib
-import math
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Metric, Tensor, native, ops, restore_weights_on_error
+from safelayers.frameworks import Metric, Tensor, native, ops, restore_weights_on_error, static_size
 from safelayers.frameworks.base_classes import HigherIsBetter, refuse_other_generation
 from safelayers.guarding import dry_runs, faults
 from safelayers.metrics.ratio import accumulate
@@ -32,7 +31,7 @@ def sums(
     if len(places.shape) > len(amounts.shape):
         amounts = ops.broadcast_to(amounts[..., None], ops.shape(places))
     # A factor is at most 2^12, so fewer than 2^19 of them fit an int32.
-    is_small = None not in places.shape and math.prod(places.shape) < 2**19
+    is_small = (count := static_size(places)) is not None and count < 2**19
     columns = places.shape[-1] if has_columns else 1
 
     def in_rows(x: Tensor) -> Tensor:

@@ -141,23 +141,28 @@ class Output:
         proven = kind is Kind.LOGITS and not (self.head.doubtful and axis is not None)
         if self.from_logits is None and (proven or (order_only and axis is not None)):
             return values, no_fault
-        plausible, unnormalized = _judge_by_values(values, real, axis)
+        says_nothing = self.from_logits is None and kind not in (Kind.LOGITS, Kind.PROBABILITIES)
+        if says_nothing and axis is not None:
+            return self._class_logits_by_values(values, real, axis)
+        plausible = _can_be_probabilities(values, real, axis)
         if self.from_logits is None and kind is Kind.LOGITS:
             return values, self._report_undecided(plausible & ops.any(real))
         if self.from_logits:
             return values, self._report_probabilities_as_logits(plausible & ops.any(real))
         if kind is Kind.PROBABILITIES or self.from_logits is False:
             return _logits_of(values, real, axis), self._report_improbable(~plausible, values, real)
-        if axis is None and not self.is_array:
+        if not self.is_array:
             return values, self._report_undecided(plausible & ops.any(real))
-        fault: Tensor = no_fault
-        if axis is not None:
-            fault = self._report_undecided(unnormalized)
-        if is_concrete(plausible):
-            return (_logits_of(values, real, axis) if plausible else values), fault
-        if axis in (-1, len(values.shape) - 1):
+        return _logits_if(plausible, values, real, axis), no_fault
+
+    def _class_logits_by_values(
+        self, values: Tensor, real: Tensor, axis: int
+    ) -> tuple[Tensor, Tensor]:
+        plausible, unnormalized = _judge_by_values(values, real, axis)
+        fault = self._report_undecided(unnormalized)
+        if not is_concrete(plausible) and axis in (-1, len(values.shape) - 1):
             self.undecided = Undecided(plausible, values, real)
-        return ops.where(plausible, _logits_of(values, real, axis), values), fault
+        return _logits_if(plausible, values, real, axis), fault
 
     def _report_probabilities_as_logits(self, found: Tensor) -> Tensor:
         message = (
@@ -188,16 +193,14 @@ class Output:
         return faults.report(found, lambda: message)
 
 
-def _judge_by_values(values: Tensor, real: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+def _judge_by_values(values: Tensor, real: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Tell whether these can be probabilities, and whether only their sums deny it."""
 
     def in_full(values: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        plausible = ~ops.any(_cannot_be_probabilities(values, axis) & real)
-        if axis is None:
-            return plausible, False
+        plausible = _can_be_probabilities(values, real, axis)
         return plausible, ~plausible & _may_be_unnormalized(values, real, axis)
 
-    if axis is None or axis % len(values.shape) == 0:
+    if axis % len(values.shape) == 0:
         return in_full(values, real)
     # The first sample of logits nearly always proves them to be so, which spares three passes.
     values, no = ops.stop_gradient(values), ops.zeros((), "bool")
@@ -209,12 +212,12 @@ def _outside(values: Tensor) -> Tensor:
     return (values < -_RANGE_TOLERANCE) | (values > 1 + _RANGE_TOLERANCE)
 
 
-def _cannot_be_probabilities(values: Tensor, axis: int | None) -> Tensor:
-    outside = _outside(values)
-    if axis is None:
-        return outside
-    sums = ops.sum(ops.where(outside, 2.0, values), axis, keepdims=True)
-    return ops.abs(sums - 1) > SUM_TOLERANCE
+def _can_be_probabilities(values: Tensor, real: Tensor, axis: int | None) -> Tensor:
+    impossible = _outside(values)
+    if axis is not None:
+        sums = ops.sum(ops.where(impossible, 2.0, values), axis, keepdims=True)
+        impossible = ops.abs(sums - 1) > SUM_TOLERANCE
+    return ~ops.any(impossible & real)
 
 
 def _may_be_unnormalized(values: Tensor, real: Tensor, axis: int) -> Tensor:
@@ -225,6 +228,12 @@ def _may_be_unnormalized(values: Tensor, real: Tensor, axis: int) -> Tensor:
     inside = ops.all(((values >= 0) & (values <= 1)) | ~real)
     first = ops.take(values, [0], axis)
     return inside & ops.any((ops.abs(values - first) > _LEVEL) & real)
+
+
+def _logits_if(are_probabilities: Tensor, values: Tensor, real: Tensor, axis: int | None) -> Tensor:
+    if is_concrete(are_probabilities):
+        return _logits_of(values, real, axis) if are_probabilities else values
+    return ops.where(are_probabilities, _logits_of(values, real, axis), values)
 
 
 def _logits_of(probabilities: Tensor, real: Tensor, axis: int | None) -> Tensor:

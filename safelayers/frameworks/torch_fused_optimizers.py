@@ -71,7 +71,7 @@ def _adam(
     weights: Sequence[KerasVariable],
     rate: Tensor,
 ) -> Callable[..., None]:
-    step = (optimizer._iterations.value + 1).float()
+    step = (optimizer.iterations.value + 1).float()
     # Keras corrects the bias in the rate, and torch before it adds epsilon. So torch's correction
     # is turned off, by a step so late that it has none.
     rate = rate * (1 - optimizer.beta_2**step).sqrt() / (1 - optimizer.beta_1**step)
