@@ -96,6 +96,20 @@ def test_the_decoder(device, policy):
 
 
 @pytest.mark.only("jax")
+def test_the_ctc_functions_have_no_branch():
+    import jax
+
+    def step(logits, labels):
+        loss = jax.value_and_grad(lambda x: sl.CTCLoss()(labels, x))(logits)
+        return loss, sl.ctc_decode(logits, beam_width=2), sl.ctc_align(labels, logits)
+
+    cost = gpu_compiler.cost(step, normal(4, 20, 5), ids(4, 4, 6) + 1)
+    assert " while(" in cost.text
+    assert " conditional(" not in cost.text
+    assert (cost.host_calls, cost.waits) == (0, 0)
+
+
+@pytest.mark.only("jax")
 def test_the_counts_see_launches_waits_and_calls_of_the_host():
     import jax
 

@@ -122,7 +122,10 @@ def _ctrl_c():
 
 
 class PressingCtrlC(keras.callbacks.Callback):
-    """Python drops an interrupt that lands in a finalizer, so this presses again, as users do."""
+    """This presses until `fit` ends, as users do.
+
+    An interrupt is dropped if it lands in a finalizer, or while Keras turns the logs into floats.
+    """
 
     def __init__(self, delay):
         super().__init__()
@@ -155,7 +158,7 @@ def test_ctrl_c_at_any_moment_leaves_the_weights_of_a_whole_step(cls):
     for user in map(PressingCtrlC, np.linspace(0.02, 0.12, 16)):
         try:
             with pytest.raises(KeyboardInterrupt):
-                model.fit(x, x, epochs=1000, callbacks=[user], **options)
+                model.fit(x, x, epochs=10**6, callbacks=[user], **options)
         finally:
             user.done.set()
         steps = to_numpy(model.optimizer.iterations * 1)
