@@ -56,12 +56,29 @@ def segmenter():
     return model
 
 
+def forecaster():
+    steps = keras.Input((None, 2))
+    model = sl.SafeModel(steps, layers.Dense(2)(layers.Masking()(steps)))
+    metrics = [sl.AutoRMSE("pooled"), sl.AutoR2("variance_weighted")]
+    model.compile("sgd", "mse", metrics=metrics, jit_compile=XLA)
+    return model
+
+
 # Flipping leaves these as they are, so training and inference have the same loss.
 SYMMETRIC = ids(256, 4, 4, 2, 1)[:, :, [0, 1, 1, 0]].astype("float32") / 255
-MODELS = {"classifier": classifier, "reader": reader, "segmenter": segmenter}
+MODELS = {
+    "classifier": classifier,
+    "reader": reader,
+    "segmenter": segmenter,
+    "forecaster": forecaster,
+}
 DATA = {
     "classifier": (SYMMETRIC, np.array([0, 1, -1, 2], "int32")),
     "segmenter": (normal(2, 2, 3, 2), ids(4, 2, 2, 3) - 1),
+    "forecaster": (
+        normal(2, 3, 2) * np.float32([[1, 1, 0], [1, 1, 1]])[..., None],
+        normal(2, 3, 2)[::-1] + 1,
+    ),
     "reader": (
         [normal(2, 8, 2), np.array([8, 5], "int32")],
         np.array([[0, 2, 1], [1, -1, -1]], "int32"),

@@ -30,6 +30,7 @@ ORDER = [
     {"guarding"},
     {"frameworks"},
     {"errors"},
+    {"codes"},
 ]
 PRIVATE_PATH = re.compile(r"keras\.src|\.src\.|tensorflow\.python|\b(jax|torch|numpy)[\w.]*\._")
 PRIVATE_ATTRIBUTES = {"src", "__internal__"}

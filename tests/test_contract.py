@@ -52,6 +52,7 @@ def test_config_round_trip(name):
 def test_training_then_reloading(name, tmp_path):
     model, (x, y) = MODELS[name](), DATA[name]
     shapes = {"classifier": (None, 3), "reader": (None, None, 4), "segmenter": (None, 2, 3, 3)}
+    shapes["forecaster"] = None, None, 2
     assert model.output_shape == shapes[name]
     history = model.fit(x, y, epochs=5, verbose=0).history["loss"]
     assert history[-1] < history[0]

@@ -1,10 +1,12 @@
 """The `Guard` callback turns a fault inside a compiled step into its error."""
 
+import difflib
+from collections.abc import Iterable
 from numbers import Integral
 
+from safelayers.codes import CODES
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, stack
-from safelayers.models import fit_arguments
 from safelayers.models.guarded import guard
 from safelayers.models.loops import GuardCallback
 
@@ -20,27 +22,50 @@ class Guard(GuardCallback):
         max_skips: So many training steps of one `fit` whose loss, gradient or update is not finite
             are taken back and passed over. The logs count them as `skipped_steps`. A wrong label
             is never skipped.
+        allow: The codes of refusals that you mean, as their messages give them. They stay allowed
+            for as long as the model is guarded, and `check` leaves them out too.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
     >>> model.compile("sgd", AutoCrossentropy())
     >>> model.fit(np.ones((1, 2)), np.array([3]), callbacks=[Guard()], verbose=0)
     Traceback (most recent call last):
     safelayers.SafeLayersError: AutoCrossentropy got the label 3, ...
+    Error code: label_range
     fit stopped at step 1 of epoch 1. That step changed no weight.
     """
 
-    def __init__(self, max_skips: int = 0) -> None:
+    def __init__(self, max_skips: int = 0, allow: str | Iterable[str] | None = ()) -> None:
         super().__init__()
         if isinstance(max_skips, bool) or not isinstance(max_skips, Integral) or max_skips < 0:
             raise SafeLayersError(
                 f"Guard got max_skips={max_skips!r}. Pass the number of steps that may be passed "
-                "over, or 0 to stop at the first."
+                "over, or 0 to stop at the first.",
+                "invalid_argument",
             )
         self.max_skips = min(int(max_skips), 2**24)  # The fault record counts in float32.
+        codes = allow if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+        self.allow = frozenset(() if allow is None else map(_checked_code, codes))
 
     def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
         guard(model)
-        # The first `fit` began before the model was guarded, so its arguments are checked here.
-        if (names := stack.loop()).get("function") == "fit" and names["self"] is model:
-            fit_arguments.check_fit(model, names)
+        names = stack.loop()
+        if names.get("function") in ("fit", "evaluate") and names["self"] is model:
+            self.adopt_loop(names)
+
+
+def _checked_code(code: object) -> str:
+    if not isinstance(code, str) or code not in CODES:
+        (nearest,) = difflib.get_close_matches(str(code).lower(), CODES, n=1, cutoff=0)
+        raise SafeLayersError(
+            f"Guard got {code!r} in allow, which is no code. The nearest is {nearest!r}. Copy the "
+            "code from the last line of the error.",
+            "invalid_argument",
+        )
+    if not CODES[code].can_be_allowed:
+        raise SafeLayersError(
+            f"Guard cannot allow {code!r}, since no right result is possible then. "
+            f"{CODES[code].meaning} Mend that, as its error says.",
+            "invalid_argument",
+        )
+    return code

@@ -56,15 +56,18 @@ class ImageSummary(Callback):
         super().__init__()
         if every != "epoch" and not is_count(every):
             raise SafeLayersError(
-                f'ImageSummary got every={every!r}. Pass "epoch", or a number of steps from 1 up.'
+                f'ImageSummary got every={every!r}. Pass "epoch", or a number of steps from 1 up.',
+                "invalid_argument",
             )
         if not is_count(max_images):
             raise SafeLayersError(
-                f"ImageSummary got max_images={max_images!r}. Pass a whole number from 1 up."
+                f"ImageSummary got max_images={max_images!r}. Pass a whole number from 1 up.",
+                "invalid_argument",
             )
         if augment is not None and data is None:
             raise SafeLayersError(
-                "ImageSummary got `augment` but no `data` to run it on. Pass data=images too."
+                "ImageSummary got `augment` but no `data` to run it on. Pass data=images too.",
+                "invalid_argument",
             )
         self.log_dir = os.fspath(log_dir)
         self.every = every
@@ -167,7 +170,8 @@ class ImageSummary(Callback):
             raise SafeLayersError(
                 f"ImageSummary has nothing to show: the model {model.name!r} has no ImageTap, and "
                 'no `data` was given. Put ImageTap(name="inputs") where the images pass, or use '
-                "ImageSummary(log_dir, data=images)."
+                "ImageSummary(log_dir, data=images).",
+                "invalid_argument",
             )
         if sum(tap.reserve(self.max_images) for tap in self._taps):
             model.make_train_function(force=True)

@@ -20,9 +20,13 @@ from safelayers.checks.user_code import UserCodeError, unwrap
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, check_support, keras
 from safelayers.frameworks.base_classes import refuse_other_generation
+from safelayers.guarding import faults
 from safelayers.guarding.hook_errors import HookError
+from safelayers.guarding.model_guard import ModelGuard
 from safelayers.inputs import stream_state
+from safelayers.models import fit_arguments
 from safelayers.models.guarded import guard
+from safelayers.models.loops import allowed_by
 from safelayers.reading import outputs
 
 __all__ = ["Finding", "Report", "check"]
@@ -70,10 +74,13 @@ def check(
     """
     refuse_other_generation(check, model)
     if not isinstance(model, keras.Model):
-        raise SafeLayersError(f"check got a {type(model).__name__}. Pass a compiled keras.Model.")
+        raise SafeLayersError(
+            f"check got a {type(model).__name__}. Pass a compiled keras.Model.", "invalid_argument"
+        )
     if seconds is not None and not (isinstance(seconds, Real) and seconds >= 0):
         raise SafeLayersError(
-            f"check got seconds={seconds!r}. Pass 0 or more, or None for no limit."
+            f"check got seconds={seconds!r}. Pass 0 or more, or None for no limit.",
+            "invalid_argument",
         )
     clock = Clock(seconds)
     config = FitConfig(
@@ -110,6 +117,9 @@ def check(
                 scopes.enter_context(stream_state.kept(*stream_state.python_code(source)))
         if config.has_callback(Guard):
             guard(model)
+            ModelGuard.of(model).allow(allowed_by(callbacks))
+        fit_arguments.note_padding(model, x, validation_data)
+        scopes.enter_context(ModelGuard.of(model).settings())
         report = _run_rules(context, show)
     context.release()
     show(report.summary)
@@ -122,9 +132,12 @@ def _run_rules(context: CheckContext, show: Callable[[str], None]) -> Report:
         show(stage)
         for rule in rules:
             code, reason = rule.__name__, None
+            if faults.is_allowed(code):
+                not_run[code] = "a Guard allows it"
+                continue
             try:
                 for finding in rule(context):
-                    context.findings.append(dataclasses.replace(finding, code=code))
+                    context.findings.append(dataclasses.replace(finding, code=finding.code or code))
             except OutOfTime:
                 reason = f"the time ran out (seconds={context.clock.seconds:g})"
             except NotRun as refusal:
@@ -143,4 +156,4 @@ def _run_rules(context: CheckContext, show: Callable[[str], None]) -> Report:
                 passed.append(code)
             else:
                 not_run[code] = reason
-    return Report(context.findings, passed, not_run)
+    return Report(context.findings, [x for x in passed if not context.found(x)], not_run)

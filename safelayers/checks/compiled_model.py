@@ -259,10 +259,12 @@ def losses(
     places = {id(output): index for index, output in enumerate(result.outputs)}
     with user_code():  # The labels may be nested otherwise than the outputs.
         rows = internals.compiled_losses(model, y, result.structure, weights)
+    proxies, _ = containers.with_proxies(container) if rows else ([], {})
     return [
         LossInput(loss, labels, places[id(output)], weight)
-        for loss, labels, output, weight in rows
-        if id(output) in places and labels is not None
+        for (loss, labels, output, weight), proxy in zip(rows, proxies, strict=False)
+        # An output whose loss has a weight of 0 often has dummy labels.
+        if id(output) in places and labels is not None and not proxy.has_no_weight
     ]
 
 

@@ -143,14 +143,17 @@ def check_readable(x: Any) -> None:
     if isinstance(x, Iterator) and not hasattr(x, "__getitem__"):
         _generator_recipe(x)
     elif is_stream(x) and not isinstance(x, Iterable) and not hasattr(x, "__getitem__"):
-        raise SafeLayersError(f"check got {type(x).__name__} as data. Pass what you pass to fit.")
+        raise SafeLayersError(
+            f"check got {type(x).__name__} as data. Pass what you pass to fit.", "invalid_argument"
+        )
 
 
 def _generator_recipe(generator: Any) -> tuple[Any, dict[str, Any]]:
     """Return the function and the arguments that make a copy of a generator that has not begun."""
     refusal = SafeLayersError(
         f"check got a {type(generator).__name__}, and would use up batches that training needs. "
-        "Pass a generator that has not been started, a dataset, or some arrays."
+        "Pass a generator that has not been started, a dataset, or some arrays.",
+        "invalid_argument",
     )
     if not inspect.isgenerator(generator) or inspect.getgeneratorstate(generator) != "GEN_CREATED":
         raise refusal
@@ -206,7 +209,8 @@ def _batch_of(element: Any) -> Batch:
     if any(not len(leaf.shape) for leaf in leaves(batch)):
         raise SafeLayersError(
             f"The data is not batched: an element has the shapes {batch.shapes}. Make each "
-            "element a batch of samples, as dataset.batch(32) does."
+            "element a batch of samples, as dataset.batch(32) does.",
+            "unbatched_data",
         )
     return batch.rows(slice(None))
 
@@ -222,7 +226,8 @@ def first_batches(
         if batches and not batch.size:
             raise SafeLayersError(
                 "It yields an empty batch, whose loss is NaN. A PyDataset's __len__ must be "
-                "math.ceil(samples / batch_size)."
+                "math.ceil(samples / batch_size).",
+                "unreadable_data",
             )
         batches.append(batch)
         values += count_values(batch)

@@ -2,7 +2,7 @@
 
 import re
 
-from safelayers.errors import SafeLayersError
+from safelayers.errors import SafeLayersError, without_code
 from safelayers.frameworks import KerasLayer
 
 
@@ -12,10 +12,8 @@ def describe(layer: KerasLayer) -> str:
 
 def summarize_error(failure: BaseException) -> str:
     """Return an exception's own words, without the stack and the arguments that Keras adds."""
-    text = re.sub(r"\x1b\[\d+m|\u200b", "", str(failure))
-    text = re.split(
-        r"(?:Call a|A)rguments received by|\[\[\{\{node|\n[\w ]+ stopped at step", text
-    )[0]
+    text = re.sub(r"\x1b\[\d+m|\u200b", "", without_code(str(failure)))
+    text = re.split(r"(?:Call a|A)rguments received by|\[\[\{\{node", text)[0]
     text = re.sub(
         r'(?m)^\s*File ".*\n.*\n(?:\s*[~^]+\n)?|in user code:|Detected at node.*', "", text
     )

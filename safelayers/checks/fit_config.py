@@ -39,7 +39,8 @@ class FitConfig:
         if data_sampling.is_stream(x) and (y is not None or weights is not None):
             raise SafeLayersError(
                 "check got a dataset and also y or sample_weight. As for fit, the dataset holds "
-                "those."
+                "those.",
+                "invalid_argument",
             )
         for name in "steps_per_epoch", "validation_steps":
             if getattr(self, name) == -1:  # To tf_keras, -1 means until the data ends.
@@ -48,13 +49,15 @@ class FitConfig:
             value, least = getattr(self, name), int(name not in ("epochs", "initial_epoch"))
             if value is not None and not (isinstance(value, Integral) and int(value) >= least):
                 raise SafeLayersError(
-                    f"check got {name}={value!r}. Pass a whole number, {least} or more."
+                    f"check got {name}={value!r}. Pass a whole number, {least} or more.",
+                    "invalid_argument",
                 )
         split = self.validation_split or 0
         if not isinstance(split, Real | np.floating) or not 0 <= split < 1:
             raise SafeLayersError(
                 f"check got validation_split={split!r}. Pass the share of the rows that is held "
-                "out, such as 0.2."
+                "out, such as 0.2.",
+                "invalid_argument",
             )
 
     @property
@@ -80,14 +83,16 @@ class FitConfig:
         if data is None and data_sampling.is_stream(self.data.x):
             raise SafeLayersError(
                 "validation_split cannot divide a dataset. Pass validation_data, such as the "
-                "second part of safelayers.data.split(dataset, 0.2, seed=0)."
+                "second part of safelayers.data.split(dataset, 0.2, seed=0).",
+                "unreadable_validation",
             )
         if data is None:
             with user_code():
                 training, held_out = slicing.split(self.data, self.split)
             if training is self.data:
                 raise SafeLayersError(
-                    f"validation_split={self.split:g} leaves one side with no row. Pass more data."
+                    f"validation_split={self.split:g} leaves one side with no row. Pass more data.",
+                    "unreadable_validation",
                 )
             return held_out
         data = tuple(data) if isinstance(data, list) else data

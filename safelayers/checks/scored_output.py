@@ -39,8 +39,7 @@ class ScoredOutput:
 
     @property
     def loss_name(self) -> str:
-        function = introspection.function_of(self.loss)
-        return getattr(function, "__name__", type(function).__name__)
+        return introspection.name_of(self.loss)
 
     @property
     def is_ours(self) -> bool:

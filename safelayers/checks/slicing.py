@@ -153,11 +153,14 @@ def count_values(structure: Any) -> int:
 def check_rows(batch: Batch) -> None:
     counts = {shape[0] if shape else 0 for shape in batch.shapes}
     if counts <= {0}:
-        raise SafeLayersError("The data is empty. Look for a filter or a split that leaves no row.")
+        raise SafeLayersError(
+            "The data is empty. Look for a filter or a split that leaves no row.", "unreadable_data"
+        )
     if len(counts) > 1:
         raise SafeLayersError(
             f"The arrays have the shapes {batch.shapes}, so not one number of rows. Give every "
-            "input and label one row a sample."
+            "input and label one row a sample.",
+            "unreadable_data",
         )
 
 

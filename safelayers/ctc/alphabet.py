@@ -9,7 +9,7 @@ import numpy as np
 
 from safelayers.ctc.decoding import Decoded
 from safelayers.ctc.transcripts import PAD, dense_rows
-from safelayers.errors import SafeLayersError
+from safelayers.errors import SafeLayersError, without_code
 from safelayers.frameworks import to_numpy
 
 
@@ -30,21 +30,24 @@ class Alphabet:
         if not isinstance(symbols, Iterable):
             raise SafeLayersError(
                 f"Alphabet got {symbols!r}, but it needs the symbols themselves: a string, or a "
-                "list of strings."
+                "list of strings.",
+                "invalid_argument",
             )
         # A set's order changes from run to run, which would scramble a saved model's classes.
         self.symbols = tuple(sorted(symbols) if isinstance(symbols, set | frozenset) else symbols)
         if not self.symbols or not all(isinstance(s, str) and s for s in self.symbols):
             raise SafeLayersError(
                 f"Alphabet got the symbols {self.symbols[:10]}, but it needs one or more strings "
-                "that are not empty. Leave the blank out: it is added as class 0."
+                "that are not empty. Leave the blank out: it is added as class 0.",
+                "invalid_argument",
             )
         self.symbols = tuple(map(str, self.symbols))  # NumPy's strings would not be saved as such.
         symbol, count = collections.Counter(self.symbols).most_common(1)[0]
         if count > 1:
             raise SafeLayersError(
                 f"Alphabet got the symbol {symbol!r} {count} times, but each must come once. "
-                "Pass set(symbols)."
+                "Pass set(symbols).",
+                "invalid_argument",
             )
         self._ids = {symbol: index for index, symbol in enumerate(self.symbols, 1)}
         self._sizes = sorted(set(map(len, self.symbols)), reverse=True)
@@ -68,7 +71,8 @@ class Alphabet:
         if symbol not in self._ids:
             raise SafeLayersError(
                 f"Alphabet got the symbol {symbol!r}, which is not among its "
-                f"{len(self.symbols)}. Add it to the symbols, or take it out of the text."
+                f"{len(self.symbols)}. Add it to the symbols, or take it out of the text.",
+                "ctc_targets",
             )
         return self._ids[symbol]
 
@@ -79,14 +83,18 @@ class Alphabet:
         """
         if isinstance(texts, str | bytes):
             raise SafeLayersError(
-                "Alphabet.encode got one string, but it needs one a sample. Write encode([text])."
+                "Alphabet.encode got one string, but it needs one a sample. Write encode([text]).",
+                "invalid_argument",
             )
         rows = []
         for number, text in enumerate(texts.numpy() if hasattr(texts, "numpy") else texts):
             try:
                 rows.append([self.index(symbol) for symbol in self._split(text)])
             except SafeLayersError as error:
-                raise SafeLayersError(f"{error} It is in text {number}: {text!r:.80}") from None
+                raise SafeLayersError(
+                    f"{without_code(str(error))} It is in text {number}: {text!r:.80}",
+                    "ctc_targets",
+                ) from None
         return dense_rows(rows, "Alphabet.encode").astype("int32")
 
     def decode(self, labels: Any) -> list[Any]:
@@ -102,7 +110,8 @@ class Alphabet:
         if len(rows.shape) != 2:
             raise SafeLayersError(
                 f"Alphabet.decode got labels of shape {tuple(rows.shape)}, but it needs (batch, "
-                "length). Write decode([row]) for one row, and put logits through ctc_decode."
+                "length). Write decode([row]) for one row, and put logits through ctc_decode.",
+                "shape_mismatch",
             )
         rows = to_numpy(rows)
         unknown = rows[~np.isin(rows, np.arange(PAD, self.num_classes))]
@@ -110,7 +119,8 @@ class Alphabet:
             raise SafeLayersError(
                 f"Alphabet.decode got the label {unknown[0]:g}, but its labels run from 1 to "
                 f"{len(self.symbols)}. Give it the labels from ctc_decode, for a model with "
-                f"num_classes = {self.num_classes} outputs."
+                f"num_classes = {self.num_classes} outputs.",
+                "label_range",
             )
         return ["".join(self.symbols[int(i) - 1] for i in row[row > 0]) for row in rows]
 
@@ -119,7 +129,9 @@ class Alphabet:
             text = text.decode()
         if not isinstance(text, str):
             if not isinstance(text, Iterable):
-                raise SafeLayersError("Alphabet.encode needs strings, or lists of symbols.")
+                raise SafeLayersError(
+                    "Alphabet.encode needs strings, or lists of symbols.", "invalid_argument"
+                )
             yield from text
             return
         start = 0

@@ -31,17 +31,20 @@ class Search:
         if not 1 <= self.width <= MAX_BEAM_WIDTH:
             raise SafeLayersError(
                 f"{owner} got beam_width={width}. Give 1 or more, and at most "
-                f"{MAX_BEAM_WIDTH}: time and memory grow with its square. 10 to 100 is usual."
+                f"{MAX_BEAM_WIDTH}: time and memory grow with its square. 10 to 100 is usual.",
+                "invalid_argument",
             )
         if not 1 <= self.results <= self.width:
             raise SafeLayersError(
                 f"{owner} got top_paths={results} and beam_width={width}, but the results are "
-                "taken from the beam. Give 1 or more, and a beam_width of at least as many."
+                "taken from the beam. Give 1 or more, and a beam_width of at least as many.",
+                "invalid_argument",
             )
         if separator is not None and lexicon is None:
             raise SafeLayersError(
                 f"{owner} got a separator but no lexicon, whose words it would part. Pass "
-                "lexicon too, or leave separator out."
+                "lexicon too, or leave separator out.",
+                "invalid_argument",
             )
 
     def separator_among(self, classes: int, blank: int) -> int | None:
@@ -53,13 +56,15 @@ def separator_id(given: Any, classes: int, blank: int, owner: str) -> int:
     if isinstance(given, str):
         raise SafeLayersError(
             f"{owner} got separator={given!r}, but it needs a class id. "
-            f"Pass alphabet.index({given!r})."
+            f"Pass alphabet.index({given!r}).",
+            "invalid_argument",
         )
     separator = class_id(given, "separator", classes, owner)
     if separator == blank:
         raise SafeLayersError(
             f"{owner} got separator={given}, but that class is the blank, which no reading holds. "
-            "Pass the class of the space."
+            "Pass the class of the space.",
+            "invalid_argument",
         )
     return separator
 

@@ -54,7 +54,8 @@ def frame_tensor(outputs: Any, owner: str) -> Tensor:
     if is_symbolic(outputs):
         raise SafeLayersError(
             f"{owner} got a functional model's placeholder, but it needs values. "
-            "Call it inside a layer (Lambda will do), or on the model's predictions."
+            "Call it inside a layer (Lambda will do), or on the model's predictions.",
+            "invalid_argument",
         )
     tensor = to_tensor(outputs)
     shape = tuple(tensor.shape)
@@ -62,19 +63,23 @@ def frame_tensor(outputs: Any, owner: str) -> Tensor:
         raise SafeLayersError(
             f"{owner} got logits of shape {shape}, but it needs (batch, frames, classes). "
             "One sample is logits[None]; an RNN needs return_sequences=True; "
-            "an image's height belongs with its features."
+            "an image's height belongs with its features.",
+            "shape_mismatch",
         )
     if shape[-1] is None or shape[-1] < 2:
         raise SafeLayersError(
             f"{owner} got logits of shape {shape}, but it needs a known number of classes: one "
-            "for each symbol and one for the blank. End the model in Dense(symbols + 1)."
+            "for each symbol and one for the blank. End the model in Dense(symbols + 1).",
+            "shape_mismatch",
         )
     return tensor
 
 
 def integer(value: Any, name: str, owner: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise SafeLayersError(f"{owner} got {name}={value!r}, but it needs an integer.")
+        raise SafeLayersError(
+            f"{owner} got {name}={value!r}, but it needs an integer.", "invalid_argument"
+        )
     return int(value)
 
 
@@ -83,7 +88,8 @@ def class_id(value: int, name: str, classes: int, owner: str) -> int:
     if not -classes <= integer(value, name, owner) < classes:
         raise SafeLayersError(
             f"{owner} got {name}={value}, but the model has {classes} outputs, so classes run "
-            f"from 0 to {classes - 1}. Give the model one more output, or use -1 for the last."
+            f"from 0 to {classes - 1}. Give the model one more output, or use -1 for the last.",
+            "invalid_argument",
         )
     return int(value) % classes
 
@@ -100,7 +106,8 @@ def real_frames(
             raise SafeLayersError(
                 f"{owner} got logits of shape {tuple(logits.shape)} with a mask of shape "
                 f"{tuple(mask.shape)}, but it needs one flag a frame. Wrap the layers that "
-                "shorten the sequence in KeepMask."
+                "shorten the sequence in KeepMask.",
+                "shape_mismatch",
             )
         return ops.cast(mask, "bool"), False
 
@@ -123,7 +130,8 @@ def one_a_row(lengths: Any, batch: int | None, name: str, owner: str) -> Tensor:
     if not any(fits(shape, form) for form in [(), (batch,), (batch, 1)]):
         raise SafeLayersError(
             f"{owner} got {name} of shape {shape} for a batch of {batch}. "
-            "Give one number, or one a sample."
+            "Give one number, or one a sample.",
+            "shape_mismatch",
         )
     return lengths[:, 0] if len(shape) == 2 else lengths
 
@@ -139,7 +147,7 @@ def leading(
     lengths = xp.broadcast_to(cast(lengths, "float32"), (batch,))
     limit = xp.zeros_like(lengths) + cast(xp.array(size), "float32")
     bad = ~((lengths >= 0) & (lengths <= limit) & (lengths == xp.floor(lengths)))
-    fault = report_first(bad, describe, lengths, limit)
+    fault = report_first(bad, describe, lengths, limit, code="length_range")
     return cast(xp.arange(0, size, 1, dtype="int32"), "float32") < lengths[:, None], fault
 
 
@@ -159,5 +167,7 @@ def row_weights(sample_weight: Any, real: Tensor, owner: str) -> tuple[Tensor | 
         f"{owner} got a sample_weight that differs between the frames of a sample, but it scores "
         "whole sequences. Give one weight a sample."
     )
-    fault = faults.report(ops.any(real & (weights != of_row[:, None])), lambda: message)
+    fault = faults.report(
+        ops.any(real & (weights != of_row[:, None])), lambda: message, code="weight_shape"
+    )
     return ops.where(ops.any(real, axis=1), of_row, 1.0), fault

@@ -11,7 +11,9 @@ from safelayers.frameworks import Tensor, native, ops
 from safelayers.guarding import dry_runs, faults
 
 
-def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | bool:
+def report_first(
+    bad: Any, describe: faults.Describe, *values: Any, code: str = "ctc_targets"
+) -> Tensor | bool:
     """Report the first `bad` element of `(B,)` or `(B, L)`, as `describe(*index, *values there)`.
 
     A clean array gives plain False, which costs an eager framework nothing.
@@ -23,8 +25,8 @@ def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | 
         found = [float(x) for x in (*index, *(value[index] for value in values))]
         # In a trace these are constants, so every step would be at fault.
         if native.current_trace() is not None:
-            raise SafeLayersError(describe(*found))
-        return faults.report(True, describe, lambda: found)
+            raise SafeLayersError(describe(*found), code)
+        return faults.report(True, describe, lambda: found, code=code)
 
     def evidence(bad: Tensor, *values: Tensor) -> list[Tensor]:
         place = [faults.first_index(bad)]
@@ -33,4 +35,4 @@ def report_first(bad: Any, describe: faults.Describe, *values: Any) -> Tensor | 
             place = [place[0] // width, place[0] % width]
         return [*place, *(faults.first(bad, value) for value in values)]
 
-    return faults.report(ops.any(bad), describe, evidence, bad, *values)
+    return faults.report(ops.any(bad), describe, evidence, bad, *values, code=code)

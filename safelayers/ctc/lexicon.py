@@ -92,7 +92,8 @@ def _listed(lexicon: Any, owner: str) -> Any:
         if not is_concrete(lexicon):
             raise SafeLayersError(
                 f"{owner} got a lexicon that is traced, but its trie is built before the search "
-                "is compiled. Pass a list or a NumPy array from outside the compiled function."
+                "is compiled. Pass a list or a NumPy array from outside the compiled function.",
+                "invalid_argument",
             )
         lexicon = to_numpy(lexicon)
     if isinstance(lexicon, str | bytes) or not isinstance(lexicon, Iterable):
@@ -104,7 +105,8 @@ def _listed(lexicon: Any, owner: str) -> Any:
     if not len(words):
         raise SafeLayersError(
             f"{owner} got an empty lexicon, in which nothing can be read. Give it words, or pass "
-            "lexicon=None."
+            "lexicon=None.",
+            "invalid_argument",
         )
     return words
 
@@ -112,7 +114,8 @@ def _listed(lexicon: Any, owner: str) -> Any:
 def _not_words(lexicon: Any, owner: str) -> SafeLayersError:
     return SafeLayersError(
         f"{owner} got {reprlib.repr(lexicon)} as its lexicon, but it needs a row of class ids for "
-        "each word, as in [[1, 2], [3]]. alphabet.encode(words) makes them."
+        "each word, as in [[1, 2], [3]]. alphabet.encode(words) makes them.",
+        "invalid_argument",
     )
 
 
@@ -134,7 +137,8 @@ def checked_words(
             row, place = np.argwhere(bad & inside)[0]
             label = faults.number(float(words[row, place]))
             raise SafeLayersError(
-                f"{owner} got the label {label} in word {row} of its lexicon, {complaint}"
+                f"{owner} got the label {label} in word {row} of its lexicon, {complaint}",
+                "invalid_argument",
             )
     return np.pad(
         np.where(inside, words, PAD).astype("int32"), [(0, 0), (0, 1)], constant_values=PAD

@@ -63,7 +63,9 @@ def ctc_loss(
 
 def check_infeasible(infeasible: str, owner: str) -> str:
     if infeasible not in ("raise", "skip"):
-        raise SafeLayersError(f'{owner} got infeasible={infeasible!r}. Choose "raise" or "skip".')
+        raise SafeLayersError(
+            f'{owner} got infeasible={infeasible!r}. Choose "raise" or "skip".', "invalid_argument"
+        )
     return infeasible
 
 

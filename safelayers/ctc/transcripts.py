@@ -48,7 +48,8 @@ def as_rows(labels: Any, owner: str, pad: int = PAD) -> Tensor:
     if len(shape) != 2:
         raise SafeLayersError(
             f"{owner} got labels of shape {shape}, but it needs class ids of shape (batch, "
-            "length). If they are one-hot, take their argmax, and pad with -1."
+            "length). If they are one-hot, take their argmax, and pad with -1.",
+            "ctc_targets",
         )
     return labels
 
@@ -75,7 +76,8 @@ def _from_host(labels: Any, pad: int, owner: str) -> np.ndarray:
 def _not_ids(what: str, owner: str) -> SafeLayersError:
     return SafeLayersError(
         f"{owner} got {what} as labels, but it needs a row of class ids for each sample. "
-        "Alphabet(symbols).encode(texts) makes them."
+        "Alphabet(symbols).encode(texts) makes them.",
+        "ctc_targets",
     )
 
 
@@ -89,12 +91,14 @@ def read_labels(
         raise SafeLayersError(
             f"{owner} got labels for {rows.shape[0]} samples, but logits of shape "
             f"{tuple(logits.shape)}. Give one row of labels a sample, as in [[1, 2]], and "
-            "logits of shape (batch, frames, classes)."
+            "logits of shape (batch, frames, classes).",
+            "ctc_targets",
         )
     if classes - 1 > EXACT_UP_TO.get(dtype_of(rows), classes):
         raise SafeLayersError(
             f"{owner} got labels in {dtype_of(rows)}, which cannot tell {classes} classes "
-            "apart. Keep them in int32."
+            "apart. Keep them in int32.",
+            "ctc_targets",
         )
 
     def describe(row: float, position: float, value: float) -> str:

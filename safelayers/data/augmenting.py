@@ -64,7 +64,8 @@ def _refuse_python_randomness(function: Any) -> Iterator[None]:
         raise SafeLayersError(
             "`augment` draws from NumPy or Python's random, but it is traced only once, so all "
             "samples would get that one draw in every epoch. Use tf.random, or put the function in "
-            "safelayers.data.py_map."
+            "safelayers.data.py_map.",
+            "repeated_augmentation",
         )
 
 

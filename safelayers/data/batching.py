@@ -69,7 +69,7 @@ def check_shapes(
     """Raise if samples of these shapes, `(samples, rank)` for each part, cannot be padded."""
     for path, found in shapes.items():
         if varying_axis(path, found, any_axis) is not None and padding.value(path, spec) is None:
-            raise SafeLayersError(ambiguous_padding_message(path, spec))
+            raise SafeLayersError(ambiguous_padding_message(path, spec), "unreadable_data")
 
 
 def varying_axis(path: Path, shapes: np.ndarray, any_axis: bool) -> int | None:
@@ -81,7 +81,8 @@ def varying_axis(path: Path, shapes: np.ndarray, any_axis: bool) -> int | None:
         raise SafeLayersError(
             f"Samples differ in shape: {structures.named('sample', path)} is "
             f"{tuple(shapes[0].tolist())} in sample 0 and {tuple(shapes[odd].tolist())} in sample "
-            f"{odd}. {_FIX}"
+            f"{odd}. {_FIX}",
+            "unreadable_data",
         )
     return int(axes[0]) if len(axes) else None
 

@@ -28,7 +28,8 @@ class CacheFolder:
         if "://" in path:
             raise SafeLayersError(
                 f"pipeline got cache={path!r}, but a cache is read in a random order, so it must "
-                "be on a local disk. Pass a local folder."
+                "be on a local disk. Pass a local folder.",
+                "invalid_argument",
             )
         self.path = os.path.abspath(f"{path}-cache" if os.path.isfile(path) else path)
         self.prefix = os.path.join(self.path, "safelayers-")

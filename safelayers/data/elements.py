@@ -32,7 +32,7 @@ def first(dataset: tf.data.Dataset) -> Any:
     with our_errors():
         for element in dataset.take(1):
             return element
-    raise SafeLayersError(EMPTY)
+    raise SafeLayersError(EMPTY, "unreadable_data")
 
 
 def size_of(element: Any) -> tf.Tensor:

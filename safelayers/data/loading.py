@@ -81,7 +81,8 @@ def _refuse_unbatched_mixing(function: Any, role: str) -> Iterator[None]:
                 name = unbatched_mixers[0]
                 raise SafeLayersError(
                     f"`{role}` calls {name} on one sample, where it has nothing to mix. List it "
-                    f"beside the function, to run on batches: augment=[function, {name}()]."
+                    f"beside the function, to run on batches: augment=[function, {name}()].",
+                    "unsafe_augmentation",
                 )
 
 
@@ -98,10 +99,13 @@ def traced(function: Callable[..., Any], role: str, sample: Any, **options: Any)
             raise SafeLayersError(
                 f"`{role}` failed on a symbolic sample: {dataset_assertions.cause(error)}\n"
                 f"Like a function for Dataset.map, it gets tensors, here {given}, with a tuple "
-                "unpacked. For NumPy, PIL or OpenCV code, use safelayers.data.py_map."
+                "unpacked. For NumPy, PIL or OpenCV code, use safelayers.data.py_map.",
+                "unreadable_data",
             ) from error
     if result is None:
-        raise SafeLayersError(f"`{role}` returned None. It must return the sample.")
+        raise SafeLayersError(
+            f"`{role}` returned None. It must return the sample.", "unreadable_data"
+        )
     return tuple(result) if isinstance(result, list) else result
 
 

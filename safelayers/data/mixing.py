@@ -44,7 +44,8 @@ class Mixer:
         if any(type(layer).__name__ == "Mosaic" for layer in layers):
             raise SafeLayersError(
                 "pipeline cannot mix the labels of a Mosaic. Use MixUp or CutMix, or map it over "
-                'the batches yourself, on a dict of "images" and "bounding_boxes".'
+                'the batches yourself, on a dict of "images" and "bounding_boxes".',
+                "unsafe_augmentation",
             )
         paths = [path for path, _ in structures.leaves(spec)]
         is_keras_dict = isinstance(spec, Mapping) and set(paths) == {("images",), ("labels",)}
@@ -61,20 +62,23 @@ class Mixer:
             raise SafeLayersError(
                 f"{self._kind} mixes samples of (image, label) or (image, label, weight), with one "
                 f"class id or one row for a label, but these have the shapes {found}. A mask, a "
-                "box or a second input would stay unmixed, so leave the layer out."
+                "box or a second input would stay unmixed, so leave the layer out.",
+                "unreadable_data",
             )
         size = structures.at(spec, self._paths[0]).shape[1:]
         if not size.is_fully_defined() and any(type(x).__name__ == "CutMix" for x in layers):
             raise SafeLayersError(
                 f"CutMix needs images of a known size, but they have the shape {tuple(size)}. "
-                "Resize them in `load`, or give py_map their `shapes`."
+                "Resize them in `load`, or give py_map their `shapes`.",
+                "shape_mismatch",
             )
         self._labels = structures.at(spec, self._paths[1])
         if self._labels.dtype == tf.string or not self._labels.shape[1:].is_fully_defined():
             raise SafeLayersError(
                 f"{self._kind} needs class ids or rows of one width for labels, but they are "
                 f"{self._labels.dtype.name} of shape {tuple(self._labels.shape[1:])}. Number the "
-                "classes from 0, and give py_map the labels' shape."
+                "classes from 0, and give py_map the labels' shape.",
+                "label_form",
             )
         self._single = self._labels.shape[1:].num_elements() == 1
 
@@ -91,7 +95,8 @@ class Mixer:
         )
         if samples is None:
             raise SafeLayersError(
-                f"{self._kind} cannot count the labels of an endless source. {ask}"
+                f"{self._kind} cannot count the labels of an endless source. {ask}",
+                "invalid_argument",
             )
         labels = map_elements(
             samples, lambda sample: tf.reshape(structures.at(sample, self._paths[1]), ())
@@ -103,7 +108,8 @@ class Mixer:
         if found.max() > 1 and found.min() >= 0 and (found % 1 == 0).all():
             raise SafeLayersError(
                 f"{self._kind} got {found.dtype} labels that are whole numbers up to "
-                f"{found.max():.0f}, which may be class ids or targets. {ask}"
+                f"{found.max():.0f}, which may be class ids or targets. {ask}",
+                "label_form",
             )
         return 1
 
@@ -111,7 +117,8 @@ class Mixer:
         if not self._single and classes != self._labels.shape[1]:
             raise SafeLayersError(
                 f"pipeline got classes={classes}, but the labels are rows of "
-                f"{self._labels.shape[1]}. Leave `classes` out."
+                f"{self._labels.shape[1]}. Leave `classes` out.",
+                "invalid_argument",
             )
 
         def mix(batch: Any, number: tf.Tensor) -> Any:

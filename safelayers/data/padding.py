@@ -21,6 +21,7 @@ class Padding:
     def __init__(self, stated: Any, labels: Collection[str] = ()) -> None:
         self.stated, self._labels = stated, labels
         self.one_hot: list[Path] = []  # These labels were found to be sequences of one-hot rows.
+        self.pads_labels = False  # Labels of varying length were found that get the default of -1.
 
     def check(self, spec: Any) -> None:
         """Raise unless `pad` has the structure of these samples, as far down as it goes."""
@@ -35,8 +36,15 @@ class Padding:
                 example = structures.mapped(lambda _, x: "" if x.dtype == tf.string else 0, spec)
                 raise SafeLayersError(
                     f"pipeline got pad={self.stated!r}, but {structures.named('pad', path)} suits "
-                    f"no part of a sample. Pass one value, or values laid out as in {example}."
+                    f"no part of a sample. Pass one value, or values laid out as in {example}.",
+                    "invalid_argument",
                 )
+
+    def note_labels(self, spec: Any) -> None:
+        self.pads_labels = any(
+            None in part.shape and self.stated_for(path) is None and self.value(path, spec) == -1
+            for path, part in structures.leaves(spec)
+        )
 
     def stated_for(self, path: Path) -> Any:
         stated = self.stated
@@ -77,7 +85,8 @@ class Padding:
         if not float(value).is_integer():
             raise SafeLayersError(
                 f"pipeline got pad={value} for {structures.named('sample', path)}, which is "
-                f"{dtype.name}. Pad it with a whole number, or cast it to float32."
+                f"{dtype.name}. Pad it with a whole number, or cast it to float32.",
+                "invalid_argument",
             )
         if value in (0, 1) or (dtype.is_integer and dtype.min <= value <= dtype.max):
             return dtype

@@ -83,7 +83,8 @@ def pipeline(
         raise SafeLayersError(
             "The source is already batched, and pipeline would take each batch for one sample. "
             "Pass dataset.unbatch(), or make it with batch_size=None. If each element really is "
-            "one sequence, say how to pad it, as in pad=(0, -1)."
+            "one sequence, say how to pad it, as in pad=(0, -1).",
+            "unbatched_data",
         )
     padding = Padding(pad, label_keys(augment))
     augment, mixers = mixing.split_off_mixers(augment) if training else (None, [])
@@ -137,7 +138,8 @@ class _PipelineBuilder:
         if source.count == tf.data.INFINITE_CARDINALITY and (cache or self.buckets):
             raise SafeLayersError(
                 "`cache` and `buckets` need one whole pass, but the source repeats without end. "
-                "Call .repeat() on the pipeline instead."
+                "Call .repeat() on the pipeline instead.",
+                "invalid_argument",
             )
         with seeded_by_argument(self.seed):
             if isinstance(cache, str | os.PathLike) and cache:
@@ -161,11 +163,12 @@ class _PipelineBuilder:
             # `fit` reads the number of steps from the cardinality.
             batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
         batches, training = batches.prefetch(tf.data.AUTOTUNE), self.shuffler is not None
+        facts = training, self.padding.pads_labels
         if not isinstance(source, ArraySource):
-            return WithOurErrors(batches, shuffles=training)
+            return WithOurErrors(batches, None, *facts)
         stride = max(source.count // 256, 1) if training else 1
         few = columns.select(source.source, np.arange(0, source.count, stride)[:256])
-        return WithOurErrors(batches, lambda: self.build(ArraySource(few)), shuffles=training)
+        return WithOurErrors(batches, lambda: self.build(ArraySource(few)), *facts)
 
     def _batches(self, source: Source, in_memory: bool) -> tf.data.Dataset:
         if self.load is None and self.augment is None:
@@ -184,6 +187,7 @@ class _PipelineBuilder:
         ):
             self.padding.one_hot += rows
             samples = self._samples(source, in_memory)  # Their dtypes no longer need to hold -1.
+        self.padding.note_labels(samples.element_spec)
         shapes = batching.measure(samples) if self.buckets else {}
         batching.check_shapes(shapes, samples.element_spec, self.padding, any_axis=True)
         shapes = {
@@ -282,12 +286,14 @@ def _check_cache_key(cache_key: object, cache: object) -> None:
     if not isinstance(cache_key, str) or not cache_key:
         raise SafeLayersError(
             f"pipeline got cache_key={cache_key!r}. Pass a name for what `load` does, such as "
-            'cache_key="v1", and change it whenever `load` changes.'
+            'cache_key="v1", and change it whenever `load` changes.',
+            "invalid_argument",
         )
     if not isinstance(cache, str | os.PathLike) or not cache:
         raise SafeLayersError(
             f"pipeline got cache_key={cache_key!r} with cache={cache!r}, but only a folder can be "
-            'reused by a later run. Pass one, as in cache="cache", or leave out cache_key.'
+            'reused by a later run. Pass one, as in cache="cache", or leave out cache_key.',
+            "invalid_argument",
         )
 
 
@@ -318,4 +324,4 @@ def _check_arguments(
     }
     for given, (valid, wanted) in expected.items():
         if not valid:
-            raise SafeLayersError(f"pipeline got {given}. Pass {wanted}.")
+            raise SafeLayersError(f"pipeline got {given}. Pass {wanted}.", "invalid_argument")

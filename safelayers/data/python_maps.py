@@ -70,7 +70,7 @@ class _Mapper:
                 if _shows_dtypes(self.example) or (not self._many and row >= _MAX_TRIES):
                     break
         if self._many and not _shows_dtypes(self.example):
-            raise SafeLayersError(columns.EMPTY)
+            raise SafeLayersError(columns.EMPTY, "unreadable_data")
         for path, array in structures.leaves(self.example):
             dtype = tf.string if array.dtype == object else tf.as_dtype(array.dtype)
             try:
@@ -125,13 +125,15 @@ class _Mapper:
         found = structures.mapped(lambda _, x: x.shape[self._many :], self.example)
         return SafeLayersError(
             f"py_map got shapes={shapes}, but the function's first result has the shapes {found}. "
-            "Write `shapes` in that structure, with None for a size that varies."
+            "Write `shapes` in that structure, with None for a size that varies.",
+            "shape_mismatch",
         )
 
     def _error(self, row: Any, flat: Any, problem: str) -> SafeLayersError:
         name = getattr(self._fn, "__name__", "the function")
         return SafeLayersError(
-            f"In py_map, {name} failed on sample {int(row)} ({storage.describe(flat)}): {problem}"
+            f"In py_map, {name} failed on sample {int(row)} ({storage.describe(flat)}): {problem}",
+            "unreadable_data",
         )
 
     def _result(self, row: Any, flat: Any) -> Any:

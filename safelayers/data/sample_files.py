@@ -94,7 +94,7 @@ class SampleFile:
                 self.write(chunk)
                 yield chunk
         if not len(self):
-            raise SafeLayersError(EMPTY)
+            raise SafeLayersError(EMPTY, "unreadable_data")
 
     def fill(self, samples: tf.data.Dataset) -> None:
         """Write all the samples."""
@@ -118,7 +118,8 @@ class SampleFile:
                     if got != size:
                         raise SafeLayersError(
                             "The pipeline's cache file was cut short while it was in use. Make "
-                            "the pipeline again."
+                            "the pipeline again.",
+                            "unreadable_data",
                         )
         return chunk
 

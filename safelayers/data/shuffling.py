@@ -96,7 +96,8 @@ class Shuffler:
                 raise SafeLayersError(
                     "pipeline cannot shuffle this source: it has no end, and may repeat more than "
                     f"the {size} samples that fit in memory. Call .repeat() on the pipeline "
-                    f"instead, or shuffle each part whole before its .repeat(). {_OR_BUFFER}"
+                    f"instead, or shuffle each part whole before its .repeat(). {_OR_BUFFER}",
+                    "invalid_argument",
                 )
         return keys.shuffle(size, self.seed)
 

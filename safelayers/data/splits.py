@@ -32,11 +32,14 @@ def split(
     ((8, 3), (2, 3), True)
     """
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
-        raise SafeLayersError(f"split got fraction={fraction!r}. Pass a number between 0 and 1.")
+        raise SafeLayersError(
+            f"split got fraction={fraction!r}. Pass a number between 0 and 1.", "invalid_argument"
+        )
     if not isinstance(seed, numbers.Integral):
         raise SafeLayersError(
             f"split got seed={seed!r}. Pass a whole number, so that a resumed run holds out the "
-            "same samples."
+            "same samples.",
+            "invalid_argument",
         )
     if isinstance(source, tf.data.Dataset):
         return _split_dataset(source, fraction, int(seed) % 2**63, stratify, groups)
@@ -44,7 +47,8 @@ def split(
         if len({part.shape for part in source}) == 1:
             raise SafeLayersError(
                 f"split got a list of {len(source)} arrays of shape {source[0].shape}. If they are "
-                "columns such as x and y, pass a tuple; if they are samples, np.stack them."
+                "columns such as x and y, pass a tuple; if they are samples, np.stack them.",
+                "unreadable_data",
             )
         source = tuple(source)
     source, count = columns.counted(source)
@@ -71,7 +75,8 @@ def _part_size(count: int, fraction: float) -> int:
     if count < 2:
         raise SafeLayersError(
             f"split needs at least 2 different samples, but the source has {count}. For a dataset, "
-            "split before .batch(), and make it with from_tensor_slices, not from_tensors."
+            "split before .batch(), and make it with from_tensor_slices, not from_tensors.",
+            "unreadable_data",
         )
     return min(max(round(count * fraction), 1), count - 1)
 
@@ -80,7 +85,9 @@ def _split_dataset(
     dataset: tf.data.Dataset, fraction: float, seed: int, stratify: Any, groups: Any
 ) -> tuple[tf.data.Dataset, tf.data.Dataset]:
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise SafeLayersError("split got a dataset without end. Split before calling .repeat().")
+        raise SafeLayersError(
+            "split got a dataset without end. Split before calling .repeat().", "invalid_argument"
+        )
 
     def digest(*element: Any) -> tf.Tensor:
         parts = map(tf.io.serialize_tensor, tf.nest.flatten(element, expand_composites=True))
@@ -90,20 +97,22 @@ def _split_dataset(
         with dataset_assertions.our_errors():
             chunks = list(dataset.map(digest, tf.data.AUTOTUNE).batch(4096))
         if not chunks:
-            raise SafeLayersError(columns.EMPTY)
+            raise SafeLayersError(columns.EMPTY, "unreadable_data")
         return np.concatenate(chunks)
 
     found, again = digests(), digests()
     if not np.array_equal(np.sort(found), np.sort(again)):
         raise SafeLayersError(
             "split cannot keep this dataset's parts apart, since its elements differ from one pass "
-            "to the next. Split first; augment, batch or take a random subset afterwards."
+            "to the next. Split first; augment, batch or take a random subset afterwards.",
+            "unreadable_data",
         )
     if stratify is not None or groups is not None:
         if not np.array_equal(found, again):
             raise SafeLayersError(
                 "split cannot match `stratify` or `groups` to this dataset, whose order changes "
-                "from one pass to the next. Split first, and shuffle afterwards."
+                "from one pass to the next. Split first, and shuffle afterwards.",
+                "unreadable_data",
             )
         if groups is None and len(np.unique(found)) < len(found):
             groups = found  # Equal elements stay together.

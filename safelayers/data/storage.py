@@ -100,7 +100,8 @@ def _from_records(path: Path, rows: list[Any]) -> Any:
             raise SafeLayersError(
                 f"Sample {index} of {structures.named('source', path)} has the fields "
                 f"{columns.field_names(row)}, but sample 0 has {fields}. Give every sample the "
-                "same fields."
+                "same fields.",
+                "unreadable_data",
             )
     return columns.from_records(rows, lambda key, values: stored((*path, key), values))
 
@@ -116,7 +117,8 @@ def _row(path: Path, index: int, row: Any) -> np.ndarray:
         pass
     raise SafeLayersError(
         f"Sample {index} of {structures.named('source', path)} is {row!r:.80}, which is neither "
-        "text, a number nor a rectangular array. Mend that sample, or leave it out."
+        "text, a number nor a rectangular array. Mend that sample, or leave it out.",
+        "unreadable_data",
     )
 
 
@@ -138,7 +140,8 @@ def stored(path: Path, column: Any) -> Any:
         raise SafeLayersError(
             f"{structures.named('source', path)} is a {type(column).__name__} of {column.dtype}, "
             "but a source holds dense numbers or text. Convert it, as with .toarray() or "
-            '.astype("int64"); give fields as a dict.'
+            '.astype("int64"); give fields as a dict.',
+            "unreadable_data",
         )
     if not isinstance(column, list | range):
         column = as_array(column)
@@ -159,7 +162,8 @@ def stored(path: Path, column: Any) -> Any:
             raise SafeLayersError(
                 f"Sample {index} of {structures.named('source', path)} is {describe(row)}, but "
                 f"sample {model} is {describe(rows[model])}. All samples need one rank, and all "
-                "or none may be text. Mend the odd one."
+                "or none may be text. Mend the odd one.",
+                "unreadable_data",
             )
     even = len({row.shape for row in rows}) == 1
     return DenseColumn(np.stack(rows)) if even else RaggedColumn(rows)

@@ -19,14 +19,16 @@ def numbered(name: str, values: Any, count: int) -> np.ndarray:
     if array.shape[:1] != (count,):
         raise SafeLayersError(
             f"split got {name} of shape {array.shape}, but the source has {count} samples. Pass "
-            "one value for each sample, in the source's order."
+            "one value for each sample, in the source's order.",
+            "invalid_argument",
         )
     rows = array.reshape(count, -1)
     missing = (rows != rows) | (rows == np.array(None) if rows.dtype == object else False)
     if missing.any():
         raise SafeLayersError(
             f"split got {name} with no value for sample {missing.any(axis=1).argmax()}. Give it "
-            "one, or leave it out."
+            "one, or leave it out.",
+            "invalid_argument",
         )
     if rows.dtype == object:
         seen: dict[Any, int] = {}
@@ -42,12 +44,14 @@ def check_classes(classes: np.ndarray, size: int) -> None:
         raise SafeLayersError(
             f"split cannot stratify: sample {(counts[classes] < 2).argmax()} is alone in its "
             "class, which cannot be on both sides. Merge such classes, or put continuous targets "
-            "in bins."
+            "in bins.",
+            "invalid_argument",
         )
     if min(size, len(classes) - size) < len(counts):
         raise SafeLayersError(
             f"split cannot stratify {len(counts)} classes over parts of {len(classes) - size} and "
-            f"{size} samples. Choose a fraction that leaves each part a sample of each class."
+            f"{size} samples. Choose a fraction that leaves each part a sample of each class.",
+            "invalid_argument",
         )
 
 
@@ -98,7 +102,9 @@ def grouped(
     """
     count, totals, parts = groups.max() + 1, np.bincount(classes), _Groups(groups, classes)
     if count < 2:
-        raise SafeLayersError("split needs at least 2 groups, but all samples are of one group.")
+        raise SafeLayersError(
+            "split needs at least 2 groups, but all samples are of one group.", "invalid_argument"
+        )
     held, lacking = np.zeros(count, bool), totals * fraction
     for group in rng.permutation(count):
         its, counts = parts[group]

@@ -32,7 +32,8 @@ def refuse_other_generation(part: Any, *arguments: Any) -> None:
     fix = "Unset TF_USE_LEGACY_KERAS" if LEGACY else "Set TF_USE_LEGACY_KERAS=1"
     raise SafeLayersError(
         f"{type(part).__name__} was made for {ours}, but it is used with {theirs}. "
-        f"{fix} before importing safelayers, or build the model with {ours}."
+        f"{fix} before importing safelayers, or build the model with {ours}.",
+        "keras_version",
     )
 
 

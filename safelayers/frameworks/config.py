@@ -28,12 +28,14 @@ FRAMEWORK: str = keras3.backend.backend()
 if FRAMEWORK not in ("tensorflow", "jax", "torch"):
     raise SafeLayersError(
         f"safelayers runs on tensorflow, jax and torch, but the Keras backend is {FRAMEWORK}. "
-        "Set KERAS_BACKEND to one of those."
+        "Set KERAS_BACKEND to one of those.",
+        "keras_version",
     )
 if LEGACY and FRAMEWORK != "tensorflow":
     raise SafeLayersError(
         f"TF_USE_LEGACY_KERAS=1 selects tf_keras, which needs TensorFlow, but the Keras backend "
-        f"is {FRAMEWORK}. Unset TF_USE_LEGACY_KERAS, or set KERAS_BACKEND=tensorflow."
+        f"is {FRAMEWORK}. Unset TF_USE_LEGACY_KERAS, or set KERAS_BACKEND=tensorflow.",
+        "keras_version",
     )
 
 keras: Any = importlib.import_module("tf_keras") if LEGACY else keras3

@@ -1,5 +1,7 @@
 """This module reads and edits the containers of a compiled model's losses and metrics."""
 
+import itertools
+import numbers
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ from safelayers.frameworks.config import LEGACY, KerasLoss, KerasMetric, Tensor,
 class LossProxy:
     """A proxy takes a loss's place, since `__call__` cannot be wrapped on an instance."""
 
-    def __init__(self, loss: KerasLoss, output: str | None) -> None:
+    def __init__(self, loss: KerasLoss, output: str | None, weight: Any) -> None:
         self.loss, self.output = loss, output  # The output is named only if there are several.
+        self.has_no_weight = isinstance(weight, numbers.Real) and weight == 0
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         return self.score(y_true, y_pred, sample_weight)
@@ -31,8 +34,8 @@ def with_proxies(container: Any) -> tuple[list[LossProxy], dict[str, list[Any]]]
     """Return a proxy for each loss of a built container, and the attributes that put them in."""
     if LEGACY:
         names = container._output_names if len(container._losses) > 1 else [None]
-        pairs = zip(container._losses, names, strict=False)
-        losses = [loss and LossProxy(bare(loss), name) for loss, name in pairs]
+        rows = itertools.zip_longest(container._losses, names, container._loss_weights)
+        losses = [loss and LossProxy(bare(loss), name, weight) for loss, name, weight in rows]
         return list(filter(None, losses)), {"_losses": losses}
 
     def name(row: Any) -> str | None:
@@ -40,10 +43,20 @@ def with_proxies(container: Any) -> tuple[list[LossProxy], dict[str, list[Any]]]
             return None
         return row.name if container.output_names else "/".join(map(str, row.path))
 
-    rows = [
-        row._replace(loss=LossProxy(bare(row.loss), name(row))) for row in container._flat_losses
+    flat = [
+        row._replace(loss=LossProxy(bare(row.loss), name(row), row.loss_weights))
+        for row in container._flat_losses
     ]
-    return [row.loss for row in rows], {"_flat_losses": rows}
+    return [row.loss for row in flat], {"_flat_losses": flat}
+
+
+def unused_losses(container: Any) -> list[KerasLoss]:
+    """Return the losses that a built container drops, since it has no output left for them."""
+    if LEGACY:
+        return [bare(x) for x in container._losses[len(container._output_names) :] if x]
+    structures = container._y_pred_build_structure, container._y_true_build_structure
+    has_one_tensor = not any(map(tree.is_nested, structures))
+    return [bare(row.loss) for row in container._flat_losses[1:]] if has_one_tensor else []
 
 
 def _groups(container: Any) -> list[tuple[Any, bool]]:

@@ -42,6 +42,8 @@ class Framework(abc.ABC):
     )
     # A framework either sums the gradients of its replicas or averages them.
     adds_up_gradients = False
+    # On torch, Keras's binary crossentropy of probabilities fails on a label outside [0, 1].
+    bounds_binary_labels = False
     # This is set where no compiler makes the lattice's loop fast: see `torch_ctc.py`.
     ctc_kernel: Any = None
 
@@ -383,7 +385,8 @@ class Framework(abc.ABC):
 def refuse_second_derivative(*_: Any) -> NoReturn:
     raise SafeLayersError(
         "The gradient of the CTC loss or of linear_crossentropy is being differentiated, which "
-        f"{FRAMEWORK} cannot do. Put ops.stop_gradient round it, or use KERAS_BACKEND=jax."
+        f"{FRAMEWORK} cannot do. Put ops.stop_gradient round it, or use KERAS_BACKEND=jax.",
+        "not_differentiable",
     )
 
 

@@ -1,6 +1,7 @@
 """These functions find the layers of a model, and tell the user's code from Keras's and ours."""
 
 import inspect
+import sys
 from typing import Any
 
 from safelayers.frameworks.config import (
@@ -30,6 +31,15 @@ def is_built_in(layer: KerasLayer) -> bool:
 def is_built_in_code(code: Any) -> bool:
     """Return whether a class or a function is Keras's own."""
     return code.__module__.startswith(("keras.src.", "tf_keras.src."))
+
+
+def is_built_in_function(code: Any) -> bool:
+    """Return whether this is a function or class of Keras's, and no wrapper that has its name."""
+    module = sys.modules.get(getattr(code, "__module__", None) or "")
+    is_original = (
+        module is not None and getattr(module, getattr(code, "__name__", ""), None) is code
+    )
+    return is_original and is_built_in_code(code)
 
 
 def is_custom(code: Any) -> bool:
@@ -86,3 +96,10 @@ def function_of(part: Any) -> Any:
 def arguments_of(part: KerasLoss | KerasMetric) -> dict[str, Any]:
     """Return the settings that one of Keras's own losses or metrics passes to its function."""
     return getattr(part, "_fn_kwargs", {})
+
+
+def name_of(part: KerasLoss | KerasMetric) -> str:
+    """Return the name by which the user knows a loss or a metric."""
+    function = function_of(part)
+    function = getattr(function, "func", function)  # A partial has no name.
+    return getattr(function, "__name__", type(function).__name__)

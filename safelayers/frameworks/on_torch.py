@@ -30,6 +30,7 @@ _NUMBERS_AT_ONCE = 2**20
 class Native(Framework):
     ops = Operations()
     has_xla = False
+    bounds_binary_labels = True
     node_of = staticmethod(of_torch.node_of)
     ctc_kernel = staticmethod(torch_ctc.halves)
     carrying_logits = of_torch.CarryLogits

@@ -52,6 +52,8 @@ class StepContext(NamedTuple):
     dry_run: bool = False
     in_update: bool = False  # An optimizer is running, and may call optimizers inside it.
 
+    allowed: frozenset[str] = frozenset()  # Faults with these codes are not reported.
+    has_padded_labels: bool = False  # A `pipeline` has padded the labels with -1.
     # The message of each fault passes through these, the innermost first.
     annotations: tuple[Callable[[str], str], ...] = ()
     may_assert: bool = True  # An assertion calls Python, which an exported layer cannot do.

@@ -48,7 +48,7 @@ def _check_ids(call: LayerCall) -> Any:
         return call.method(given, *rest, **kwargs)
     ids = ops.cast(given, "int64" if dtype_of(given) == "int64" else "int32")
     bad = (ids >= rows) | (ids < -rows)
-    faults.report_first(bad, describe, ids, assertion=False)
+    faults.report_first(bad, describe, ids, assertion=False, code="embedding_range")
     # A framework's own error would come first, and on a GPU it would end the process.
     vectors = call.method(ops.where(bad, ops.cast(rows - 1, ids.dtype), ids), *rest, **kwargs)
     if faults.can_report(bad):

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, native, ops, to_numpy
 
 MAX_EVIDENCE = 6
@@ -15,13 +16,25 @@ MANY_CHECKS = 10
 
 # This turns the evidence of a check, as Python floats, into the message of its fault.
 Describe = Callable[..., str]
+# This is a fault's code, or a function that chooses it by the evidence.
+Coding = str | Callable[..., str]
 # A stage is the part of a step in which a number was not finite. Only such faults may be skipped.
 Stage = Literal["loss", "gradient", "update"]
 
 
 class Fault(NamedTuple):
     message: str
+    code: str
     stage: Stage | None = None
+
+    @classmethod
+    def of(
+        cls, describe: Describe, code: Coding, stage: Stage | None, evidence: Sequence[float]
+    ) -> "Fault":
+        return cls(describe(*evidence), code if isinstance(code, str) else code(*evidence), stage)
+
+    def error(self, location: str = "") -> SafeLayersError:
+        return SafeLayersError(self.message, self.code, location=location, way_out=True)
 
 
 class Unexplained(str):
@@ -35,10 +48,12 @@ class Check:
     found: Tensor
     describe: Describe
     evidence: Callable[[], Sequence[Tensor]]
+    code: Coding
     stage: Stage | None = None
 
     def fault(self) -> Fault:
-        return Fault(self.describe(*(float(to_numpy(x)) for x in self.evidence())), self.stage)
+        evidence = [float(to_numpy(x)) for x in self.evidence()]
+        return Fault.of(self.describe, self.code, self.stage, evidence)
 
 
 @dataclasses.dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from safelayers.frameworks import Tensor, Tensors, native, ops
 from safelayers.guarding import replicas
-from safelayers.guarding.fault_log import MANY_CHECKS, MAX_EVIDENCE, Describe, Fault, Stage
+from safelayers.guarding.fault_log import MANY_CHECKS, MAX_EVIDENCE, Coding, Describe, Fault, Stage
 from safelayers.guarding.step import Step
 
 SIZE = 2 + MAX_EVIDENCE
@@ -55,7 +55,7 @@ class CheckSites:
 
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
-        self._sites: dict[int, tuple[Describe, int, Stage | None]] = {}
+        self._sites: dict[int, tuple[Describe, int, Coding, Stage | None]] = {}
 
     def advance(self, record: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """Return the record after this step, and whether the step must be undone."""
@@ -63,7 +63,7 @@ class CheckSites:
         rows, zero = [], ops.zeros((), "float32")
         for index, check in enumerate(step.log.checks):
             site, evidence = next(self._numbers), check.evidence()
-            self._sites[site] = check.describe, len(evidence), check.stage
+            self._sites[site] = check.describe, len(evidence), check.code, check.stage
             padding = [zero] * (MAX_EVIDENCE - len(evidence))
             distance = len(step.log.checks) - index
             place = [ops.convert_to_tensor(n, "float32") for n in (distance, site)]
@@ -86,5 +86,5 @@ class CheckSites:
         skips = int(record[SIZE]) if len(record) > SIZE else None
         if not site:
             return Outcome(int(steps), None, skips)
-        describe, count, stage = self._sites[int(site)]
-        return Outcome(int(steps), Fault(describe(*evidence[:count]), stage), skips)
+        describe, count, code, stage = self._sites[int(site)]
+        return Outcome(int(steps), Fault.of(describe, code, stage, evidence[:count]), skips)

@@ -2,7 +2,7 @@
 
 Where the values are at hand, a fault raises at once. In a guarded step it goes into the step's
 log, to be raised once the step is over. Anywhere else the caller gets a flag, and must make its
-result NaN.
+result NaN. A fault whose code the model's guard allows is not reported.
 """
 
 import contextlib
@@ -10,10 +10,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from safelayers.codes import ALL_CODES
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, is_concrete, native, ops, static_size, to_numpy
 from safelayers.guarding import context, dry_runs
-from safelayers.guarding.fault_log import Check, Describe, Stage
+from safelayers.guarding.fault_log import Check, Coding, Describe, Fault, Stage
 from safelayers.guarding.fault_log import either as either
 
 # A deferred step keeps tensors up to this size, so that only a fault pays for its evidence.
@@ -36,12 +37,23 @@ def _annotated(describe: Describe, notes: tuple[Annotation, ...], *evidence: flo
     return message
 
 
+def is_allowed(code: str) -> bool:
+    return code in context.current().allowed
+
+
+def refuse(message: str, code: str) -> None:
+    """Raise for what structure has shown, unless the user has allowed it."""
+    if not is_allowed(code):
+        raise SafeLayersError(message, code, way_out=True)
+
+
 @native.uncompiled
 def report(
     found: Tensor,
     describe: Describe,
     evidence: Callable[..., Sequence[Tensor]] = tuple,
     *of: Tensor,
+    code: Coding,
     assertion: bool = True,
     stage: Stage | None = None,
 ) -> Tensor:
@@ -50,16 +62,17 @@ def report(
     `evidence(*of)` gives at most `MAX_EVIDENCE` scalars, and `describe` makes the message of them,
     as Python floats. `describe` outlasts the step, so it may hold no tensor. `evidence` may run
     after later steps, so pass in `of` any tensor that could have been overwritten by then.
+    Where `code` is a function of the evidence, the caller must leave out what `is_allowed`.
     A layer passes `assertion=False`: an assertion calls Python, which an exported graph cannot.
     """
-    if dry_runs.in_dry_run():
-        return ops.zeros((), "bool")
     current = context.current()
+    if dry_runs.in_dry_run() or code in current.allowed or current.allowed is ALL_CODES:
+        return ops.zeros((), "bool")
     log = None if current.step is None else current.step.log
     if current.annotations:
         describe = functools.partial(_annotated, describe, current.annotations)
     found = native.primal(ops.convert_to_tensor(found))
-    check = Check(found, describe, functools.partial(evidence, *of), stage)
+    check = Check(found, describe, functools.partial(evidence, *of), code, stage)
 
     if is_concrete(found) and not (log is not None and log.deferred):
         if not to_numpy(found):
@@ -68,10 +81,13 @@ def report(
             fault = check.fault()
             if log is not None:
                 log.raised = fault
-            raise SafeLayersError(str(fault.message))
+            raise fault.error()
     if log is None or not can_report(found):
-        may_assert = assertion and current.may_assert
-        return native.assert_in_graph(found, describe, check.evidence) if may_assert else found
+        if not (assertion and current.may_assert):
+            return found
+        return native.assert_in_graph(
+            found, lambda *x: str(Fault.of(describe, code, stage, x).error()), check.evidence
+        )
 
     if log.deferred and all(math.prod(x.shape) <= _SMALL for x in of):
         check.evidence = functools.partial(evidence, *map(native.snapshot, of))
@@ -82,9 +98,13 @@ def report(
     return found
 
 
-def report_first(bad: Tensor, describe: Describe, values: Tensor, assertion: bool = True) -> Tensor:
+def report_first(
+    bad: Tensor, describe: Describe, values: Tensor, *, code: Coding, assertion: bool = True
+) -> Tensor:
     """Report a fault if any of `bad` is true, with the first such of `values` as its evidence."""
-    return report(ops.any(bad), describe, lambda *x: [first(*x)], bad, values, assertion=assertion)
+    return report(
+        ops.any(bad), describe, lambda *x: [first(*x)], bad, values, code=code, assertion=assertion
+    )
 
 
 def can_report(x: Tensor) -> bool:

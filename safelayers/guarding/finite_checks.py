@@ -23,6 +23,7 @@ from safelayers.frameworks import (
 )
 from safelayers.guarding import faults, replicas
 from safelayers.guarding.all_finite import SHRINK, FirstBad, first_bad, screen
+from safelayers.guarding.bad_rows import NonFiniteData
 from safelayers.guarding.fault_log import Fault, Stage, Unexplained
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.guarding.step import Step
@@ -48,10 +49,14 @@ def check_batch(step: Step) -> None:
     x, *rest = step.unpacked()
     size = batch_size(x)
     if not isinstance(size, int) or replicas.count() > 1:
-        faults.report(ops.equal(replicas.total(ops.cast(size, "float32")), 0), lambda: _EMPTY)
+        faults.report(
+            ops.equal(replicas.total(ops.cast(size, "float32")), 0),
+            lambda: _EMPTY,
+            code="unreadable_data",
+        )
     elif size == 0:  # Many layers would fail on it, so this fault cannot wait.
-        step.log.raised = Fault(_EMPTY)
-        raise SafeLayersError(_EMPTY)
+        step.log.raised = Fault(_EMPTY, "unreadable_data")
+        raise SafeLayersError(_EMPTY, "unreadable_data")
     step.row_sums = _row_sums(x), _row_sums(rest)
 
 
@@ -153,14 +158,17 @@ def report_update(
 
     def describe(code: float, *rates: float) -> str:
         name = internals.variable_name(variables[int(code) % len(variables)])
-        fix = (
-            "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
-            "do: scale the inputs and the targets. Else look for a huge learning rate, an epsilon "
-            "of 0, a setting that is NaN, a beta that float32 rounds to 1, or a constraint that "
-            "divides by 0."
-            if all(map(math.isfinite, rates))
-            else "Mend its schedule, whose steps count from 0."
-        )
+        if not all(map(math.isfinite, rates)):
+            fix = "Mend its schedule, whose steps count from 0."
+        elif any(abs(rate) > 1e3 for rate in rates):
+            fix = "Lower that rate."
+        else:
+            fix = (
+                "Gradients above 1e19 overflow when they are squared, as global_clipnorm and Adam "
+                "do: scale the inputs and the targets. Else look at the optimizer's settings for "
+                "an epsilon of 0, a NaN or a beta that float32 rounds to 1, and at the weight's "
+                "constraint for a division by 0."
+            )
         told = "".join(f"The learning rate is {rate:.3g}. " for rate in rates)
         return (
             f"The optimizer's update of {name} is not finite, though the loss and the gradients "
@@ -168,7 +176,7 @@ def report_update(
         )
 
     rates = [] if rate is None else [rate]
-    faults.report(found, describe, lambda: [code, *rates], stage="update")
+    faults.report(found, describe, lambda: [code, *rates], stage="update", code="nonfinite_loss")
 
 
 def _any_not_finite(values: Tensor) -> Tensor:
@@ -187,14 +195,12 @@ def _report(
     def describe(row: float, value: float, other_row: float, other: float, at: float = 0) -> str:
         if row < 0 and other_row < 0:
             return symptom(at)
-        what = "inputs"
-        if row < 0:
-            what, row, value = "labels or sample weights", other_row, other
-        return (
-            f"The {what} hold {value} in row {int(row)} of the batch, so the loss or its "
-            "gradient is not finite. Fill in or drop such values before training, as with "
-            "np.nan_to_num, and pad with 0."
-        )
+        if row >= 0:
+            return NonFiniteData(True, value, int(row))
+        return NonFiniteData(False, other, int(other_row))
+
+    def code(row: float, _: float, other_row: float, *rest: float) -> str:
+        return "nonfinite_loss" if row < 0 and other_row < 0 else "nonfinite_data"
 
     row_sums, bad_rows = step.row_sums, step.shared.setdefault("bad rows", {})
 
@@ -204,7 +210,7 @@ def _report(
             bad_rows[id(trace)] = trace, [x for sums in row_sums for x in _first_bad_row(sums)]
         return [*bad_rows[id(trace)][1], *detail]
 
-    faults.report(found, describe, evidence, stage=stage)
+    faults.report(found, describe, evidence, stage=stage, code=code)
 
 
 def _is_dense_float(x: object) -> bool:

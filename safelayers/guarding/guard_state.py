@@ -4,6 +4,7 @@ import dataclasses
 import threading
 from typing import Any
 
+from safelayers.guarding.bad_rows import GivenData
 from safelayers.guarding.batch_buffer import BatchBuffer
 from safelayers.guarding.step import Task
 
@@ -19,6 +20,7 @@ class GuardState:
     # `Guard` has opened this state in the middle of a call, so nothing closes it after an error.
     is_unwrapped: bool = False
     callback: object = None  # This callback of a `fit` also follows its validation.
+    data: GivenData | None = None  # In this a message can find the row of a value that is NaN.
     epoch: int | None = None
     skips_before_epoch: int = 0
     max_skips: int = 0

@@ -4,12 +4,12 @@ import contextlib
 import importlib
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, native
-from safelayers.guarding import context, dry_runs, nan_trace
+from safelayers.guarding import bad_rows, context, dry_runs, nan_trace
 from safelayers.guarding.batch_buffer import BatchBuffer
 from safelayers.guarding.fault_log import Fault, Unexplained
 from safelayers.guarding.guard_state import GuardState
@@ -28,6 +28,8 @@ class ModelGuard:
 
     def __init__(self, model: KerasModel) -> None:
         self.model, self.runner = model, Runner(model)
+        self.allowed: frozenset[str] = frozenset()  # These codes were given to `Guard(allow=)`.
+        self.has_padded_labels = False  # A `pipeline` has padded the labels of some run with -1.
         self._running: deque[GuardState] = deque()
         self._tasks_done: set[Task] = set()
         self._single_steps: Counter[str] = Counter()
@@ -40,6 +42,27 @@ class ModelGuard:
     def __reduce__(self) -> tuple[Any, ...]:
         """Give a copy of the model a new guard, since locks and traces cannot be copied."""
         return type(self), (self.model,)
+
+    def allow(self, codes: Iterable[str]) -> None:
+        """Accept the faults with these codes from now on."""
+        if not self.allowed.issuperset(codes):
+            self.allowed = self.allowed.union(codes)
+            self._retrace()
+
+    def expect_padded_labels(self) -> None:
+        if not self.has_padded_labels:
+            self.has_padded_labels = True
+            self._retrace()
+
+    def settings(self) -> contextlib.AbstractContextManager[object]:
+        """Tell the checks inside the block what is allowed, and whether labels are padded."""
+        return context.updated(allowed=self.allowed, has_padded_labels=self.has_padded_labels)
+
+    def _retrace(self) -> None:
+        """Drop the traces of the steps, since their checks have changed. A loop may be running."""
+        for task in Task:
+            if getattr(self.model, f"{task.value}_function", None) is not None:
+                getattr(self.model, f"make_{task.value}_function")(force=True)
 
     # The running calls
 
@@ -120,7 +143,7 @@ class ModelGuard:
 
     def _error(self, state: GuardState, fault: Fault, step: int, batch: Any) -> SafeLayersError:
         """End a call after its fault. `batch` is the one that failed, or None if it is lost."""
-        message = fault.message
+        message = bad_rows.with_row_of_data(fault, state.data)
         self.close(state)
         if native.current_trace() is None:
             self.runner.restore_model()
@@ -131,8 +154,8 @@ class ModelGuard:
             self.runner.reset(state)
         if fault.stage and state.max_skips and not state.skips_left:
             message += f" Guard has already skipped max_skips={state.max_skips} steps."
-        location = state.location.format(step)
-        return SafeLayersError(f"{message}\n{location} That step changed no weight.")
+        location = f"{state.location.format(step)} That step changed no weight."
+        return fault._replace(message=message).error(location)
 
     # The methods of the model
 

@@ -55,7 +55,8 @@ class OptimizerDict(keras.optimizers.Optimizer):
         raise SafeLayersError(
             f"A learning rate was set, but the model has the optimizers {self.keys()}. Set each "
             f"one's in a callback of your own: self.model.optimizer[{self.keys()[0]!r}]"
-            f".learning_rate = {rate}"
+            f".learning_rate = {rate}",
+            "invalid_argument",
         )
 
     def build(self, variables: list[KerasVariable]) -> None:

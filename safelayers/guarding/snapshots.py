@@ -4,6 +4,8 @@ Not only values are put back but attributes too, so what was unbuilt or untraced
 """
 
 import contextlib
+import itertools
+import operator
 import random
 import sys
 import threading
@@ -64,6 +66,13 @@ class Values:
         return undo
 
 
+class StatefulValues(Values):
+    """This copies only the variables that a `StatelessScope` does not protect."""
+
+    def keep(self, variables: Iterable[KerasVariable]) -> Undo:
+        return super().keep(v for v in variables if not isinstance(v, keras3.Variable))
+
+
 def _to_assign(value: np.ndarray) -> Any:
     if not value.flags.writeable:
         return ops.zeros(value.shape, value.dtype.name)
@@ -90,11 +99,16 @@ def _keep_items(x: Any, kind: Any) -> Undo:
 
     It bypasses the methods of Keras's tracked subclasses.
     """
-    saved = list(kind.items(x)) if kind is dict else list(kind.__iter__(x))
+    is_dict = kind is dict
+    saved = list(kind.items(x)) if is_dict else list(kind.__iter__(x))
     if _is(x, "collections", "OrderedDict"):
         kind = type(x)
 
     def undo() -> None:
+        now = list(kind.items(x)) if is_dict else list(kind.__iter__(x))
+        flat = (itertools.chain(*each) if is_dict else each for each in (now, saved))
+        if len(now) == len(saved) and all(map(operator.is_, *flat)):
+            return  # Another thread may be reading it, and must not find it empty.
         kind.clear(x)
         (kind.extend if kind in (list, deque) else kind.update)(x, saved)
 
@@ -202,6 +216,6 @@ def global_generators_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def stateless(variables: Iterable[KerasVariable], mapping: Any = None) -> Iterator[None]:
     """Open a `StatelessScope`, and restore tf_keras's variables, which that does not protect."""
-    undo = Values().keep(v for v in variables if not isinstance(v, keras3.Variable))
+    undo = StatefulValues().keep(variables)
     with _undone([undo]), keras3.StatelessScope(mapping, collect_losses=True):
         yield

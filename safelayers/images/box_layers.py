@@ -18,13 +18,15 @@ def check_layer(layer: KerasLayer) -> None:
     name = type(layer).__name__
     if is_a(layer, "RandomElasticTransform"):
         raise SafeLayersError(
-            f"Augment cannot move boxes with {name}, which bends them. Leave it out."
+            f"Augment cannot move boxes with {name}, which bends them. Leave it out.",
+            "unsafe_augmentation",
         )
     ours = is_a(layer, f"CenterCrop RandomCrop RandomFlip {_SHIFTING}")
     if not ours and not hasattr(layer, "transform_bounding_boxes"):
         raise SafeLayersError(
             f"Augment cannot move boxes with tf_keras's {name}, which knows nothing of them. Use "
-            "Keras 3, or only flips, crops and padding."
+            "Keras 3, or only flips, crops and padding.",
+            "unsafe_augmentation",
         )
 
 

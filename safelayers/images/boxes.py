@@ -25,7 +25,8 @@ def agreed_format(layers: Sequence[KerasLayer], stated: str | None) -> str | Non
     if len(formats) > 1 or not set(formats) <= set(FORMATS):
         raise SafeLayersError(
             f"Augment and its layers have the bounding_box_format {' and '.join(formats)}. State "
-            f"the one that the boxes have, out of {', '.join(FORMATS)}."
+            f"the one that the boxes have, out of {', '.join(FORMATS)}.",
+            "invalid_argument",
         )
     return formats[0] if formats else None
 
@@ -62,7 +63,8 @@ class Boxes:
         if len(shape) - frame.batched not in (1, 2) or shape[-1] not in (4, None):
             raise SafeLayersError(
                 f"Augment got boxes of shape {shape}, but takes (boxes, 4) for each image, or a "
-                'dict with that under "boxes" and their classes under "labels".'
+                'dict with that under "boxes" and their classes under "labels".',
+                "shape_mismatch",
             )
         boxes = xp.cast(boxes if frame.batched else boxes[None], "float32")
         boxes = boxes if len(boxes.shape) == 3 else boxes[:, None]

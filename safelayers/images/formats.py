@@ -35,6 +35,7 @@ def checked_range(value_range: Any, owner: str) -> tuple[float, float] | None:
     if not numeric or bounds[0] >= bounds[1]:
         raise SafeLayersError(
             f"{owner} got value_range={value_range!r}, but it takes the values of black and of "
-            "white, in that order: (0, 1), (0, 255) or (-1, 1), say."
+            "white, in that order: (0, 1), (0, 255) or (-1, 1), say.",
+            "invalid_argument",
         )
     return float(bounds[0]), float(bounds[1])

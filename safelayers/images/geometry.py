@@ -39,7 +39,8 @@ class Frame:
                 return self._checked_size(batch, images, key)
         raise SafeLayersError(
             f"Augment got the mask {key!r} of shape {tuple(mask.shape)} for images of shape "
-            f"{tuple(images.shape)[1 - self.batched :]}. {_SAME_SIZE}"
+            f"{tuple(images.shape)[1 - self.batched :]}. {_SAME_SIZE}",
+            "shape_mismatch",
         )
 
     def mask_from_batch(self, mask: Tensor, original: Tensor) -> Tensor:
@@ -94,7 +95,8 @@ class Frame:
         if preprocessing.in_tf_data(images) and not preprocessing.runs_in_tf_data(layer):
             raise SafeLayersError(
                 f"{type(layer).__name__} cannot run in tf.data on this backend, since it does not "
-                "use TensorFlow's operations there. Put it in the model instead."
+                "use TensorFlow's operations there. Put it in the model instead.",
+                "unsafe_augmentation",
             )
         with randomness.seeded(layer, seed), image_layers.in_float32(layer):
             return image_layers.run(layer, images)
@@ -183,6 +185,7 @@ def _checked_fill(fill: float, dtype: str) -> float:
     if (dtype == "bool" or "int" in dtype) and np.array(fill).astype(dtype) != fill:
         raise SafeLayersError(
             f"Augment got mask_fill={fill}, which a mask of dtype {dtype} cannot hold. "
-            "Choose another label, or cast the mask to int32."
+            "Choose another label, or cast the mask to int32.",
+            "invalid_argument",
         )
     return fill

@@ -85,7 +85,8 @@ class PixelRange:
                 raise SafeLayersError(
                     f"{name} has value_range={_text(own)}, but {self._owner} has "
                     f"value_range={_text(self._range)}. Give every colour layer the range of the "
-                    f"images, as in {name}(..., value_range={_text(self._range)})."
+                    f"images, as in {name}(..., value_range={_text(self._range)}).",
+                    "value_range",
                 )
         if self._range is None and any(map(image_layers.clips_to_bytes, layers)):
             self._range, self._owner = (0, 255), "RandomContrast"
@@ -133,7 +134,9 @@ class PixelRange:
         def describe(least: float, most: float) -> str:
             return f"{words[0]}{least:.3g}{words[1]}{most:.3g}{words[2]}"
 
-        return faults.report(bad, describe, lambda: [least, most], assertion=False)
+        return faults.report(
+            bad, describe, lambda: [least, most], assertion=False, code="value_range"
+        )
 
     def run_layer(
         self, layer: KerasLayer, run: Callable[[Tensor], Tensor], images: Tensor

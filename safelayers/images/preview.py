@@ -32,7 +32,9 @@ class Preview:
         self._augment = [layer for layer in self._augment if layer is not None]
         if not all(map(callable, self._augment)):
             raise SafeLayersError(
-                f"ImageSummary got augment={augment!r}. Pass a layer, a list of them or a function."
+                f"ImageSummary got augment={augment!r}. Pass a layer, a list of them or a "
+                "function.",
+                "invalid_argument",
             )
         self._display_ranges: dict[Any, pictures.DisplayRange] = collections.defaultdict(
             lambda: pictures.DisplayRange(value_range)
@@ -123,7 +125,8 @@ def _run_layers(layers: list[KerasLayer], batch: Any, before: Arrays, seed: Any)
     if lost := [path for path in before if path not in after]:
         raise SafeLayersError(
             f"ImageSummary's `augment` returned nothing for {structures.named('data', lost[0])}. "
-            "It must return a batch of the structure that it was given."
+            "It must return a batch of the structure that it was given.",
+            "invalid_argument",
         )
     return {path: samples.as_array(after[path]) for path in before}
 

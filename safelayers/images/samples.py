@@ -95,7 +95,9 @@ def _is_one_image(sample: Any) -> bool:
 def _taken(batches: Iterator[Any], limit: int) -> list[Any]:
     if taken := list(itertools.islice(batches, limit)):
         return taken
-    raise SafeLayersError("ImageSummary got an empty dataset as `data`. Pass one with images.")
+    raise SafeLayersError(
+        "ImageSummary got an empty dataset as `data`. Pass one with images.", "unreadable_data"
+    )
 
 
 def reader(data: Any, count: int) -> Callable[[], Any]:
@@ -103,7 +105,8 @@ def reader(data: Any, count: int) -> Callable[[], Any]:
     if isinstance(data, Iterator):
         raise SafeLayersError(
             f"ImageSummary got a {type(data).__name__} as `data`, and would use up batches that "
-            "training may need. Pass one batch of it instead: data=next(batches)."
+            "training may need. Pass one batch of it instead: data=next(batches).",
+            "invalid_argument",
         )
     if isinstance(data, Mapping | tuple | list | str) or hasattr(data, "shape"):
         *sides, last = getattr(data, "shape", None) or (0,)
@@ -177,6 +180,7 @@ def find(batch: Any, mask_keys: list[str]) -> tuple[list[Path], dict[Path, Path]
         raise SafeLayersError(
             f"ImageSummary found no images in `data`, whose first samples are {shapes}. Images are "
             "(samples, height, width), or have 1, 3 or 4 channels first or last. Load or reshape "
-            "them first."
+            "them first.",
+            "unreadable_data",
         )
     return images, masks

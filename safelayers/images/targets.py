@@ -86,7 +86,7 @@ class Roles:
 
                 require(~flagged, [message])
             elif flagged:
-                raise SafeLayersError(message)
+                raise SafeLayersError(message, "invalid_argument")
 
 
 def _is_no_row_of_classes(part: Any) -> Any:
@@ -128,7 +128,8 @@ def _only(key: str, inputs: Any) -> Path:
         raise SafeLayersError(
             f"Augment needs one entry with the key {key!r}, but found {len(found)}. Its input x "
             f"holds {held or 'a single array'}. Say which part is which, by the keys of a dict or "
-            "by positions in a tuple: Augment(layers, image=0, mask=1)."
+            "by positions in a tuple: Augment(layers, image=0, mask=1).",
+            "invalid_argument",
         )
     return found[0]
 

@@ -78,7 +78,8 @@ def _length(path: Path, column: Any) -> int:
     raise SafeLayersError(
         f"{structures.named('source', path)} is a {type(column).__name__}, but it must have one "
         "row for each sample. Pass arrays or lists, a tuple or dict of them, or a tf.data.Dataset; "
-        "wrap a generator in tf.data.Dataset.from_generator."
+        "wrap a generator in tf.data.Dataset.from_generator.",
+        "unreadable_data",
     )
 
 
@@ -133,10 +134,11 @@ def counted(source: Any) -> tuple[Any, int]:
         sizes = ", ".join(f"{structures.named('source', p)} has {n}" for p, n in lengths.items())
         raise SafeLayersError(
             f"The parts of the source differ in length: {sizes}. Each needs one row for each "
-            "sample, in the same order."
+            "sample, in the same order.",
+            "unreadable_data",
         )
     if not any(lengths.values()):
-        raise SafeLayersError(EMPTY)
+        raise SafeLayersError(EMPTY, "unreadable_data")
     return source, max(lengths.values())
 
 

@@ -49,7 +49,7 @@ def our_errors() -> Iterator[None]:
         yield
     except tf.errors.OpError as error:
         if ours := dataset_message(error.message):
-            raise SafeLayersError(ours) from None
+            raise SafeLayersError(ours, "unreadable_data") from None
         raise
 
 
@@ -57,7 +57,8 @@ class WithOurErrors(datasets.DatasetWithContext):
     """The same dataset. Iterating over it in Python raises a SafeLayersError for a `require`.
 
     `miniature` makes a dataset like it from a few of its samples, which is cheap to copy.
-    `shuffles` says that it is a pipeline for training.
+    `shuffles` says that it is a pipeline for training, and `pads_labels` that it pads labels with
+    -1 unasked.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class WithOurErrors(datasets.DatasetWithContext):
         dataset: tf.data.Dataset,
         miniature: Callable[[], Any] | None = None,
         shuffles: bool = False,
+        pads_labels: bool = False,
     ) -> None:
-        self.miniature, self.shuffles = miniature, shuffles
+        self.miniature, self.shuffles, self.pads_labels = miniature, shuffles, pads_labels
         super().__init__(dataset, our_errors)

@@ -45,7 +45,8 @@ def detached(dataset: tf.data.Dataset, whole: bool = False) -> tf.data.Dataset:
     if not graph.node:
         raise SafeLayersError(
             "ImageSummary cannot copy this dataset, which holds over 2 GB of arrays, and reading "
-            "it would change the order of training. Pass some of the arrays: data=images[:8]."
+            "it would change the order of training. Pass some of the arrays: data=images[:8].",
+            "too_large",
         )
     shufflers = {
         node.input[-1] for node in graph.node if node.op in ("ShuffleDatasetV3", "RandomDatasetV2")

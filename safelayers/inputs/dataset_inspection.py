@@ -29,6 +29,11 @@ def shuffles(dataset: Dataset) -> bool:
     return any(getattr(step, "shuffles", False) for step in _steps(dataset))
 
 
+def pads_labels(dataset: Dataset) -> bool:
+    """Return whether a pipeline anywhere behind a dataset pads labels with its default of -1."""
+    return any(getattr(step, "pads_labels", False) for step in _steps(dataset))
+
+
 def is_never_batched(dataset: Dataset) -> bool:
     """Return whether a dataset starts from tensors, and no step since could have made batches."""
     if any(word in kind(dataset) for word in ("Batch", "Window", "FlatMap", "Interleave")):

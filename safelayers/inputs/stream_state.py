@@ -1,4 +1,4 @@
-"""Reading a stream of batches whose Python code draws or shuffles, and leaving no trace of it."""
+"""Running a user's Python code, such as that of a stream that shuffles, and leaving no trace."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from safelayers.frameworks import keras, native
 from safelayers.frameworks.dataset_steps import is_dataset
 from safelayers.guarding import snapshots
 from safelayers.inputs import dataset_inspection
@@ -60,6 +61,23 @@ def reachable(*roots: Any) -> list[Any]:
             seen.update(new)
             found += new.values()
     return found
+
+
+def state_of(part: Any) -> list[Any]:
+    """Return what a user's loss or metric may change outside itself.
+
+    That is the layers, metrics, variables and random generators that it can reach, and the lists,
+    dicts and sets that its functions name.
+    """
+    found = reachable(part)
+    own = [x for x in found if inspect.isfunction(x) and _is_users(x)]
+    named = [x for function in own for x in _held_by(function) if type(x) in (list, dict, set)]
+    kinds = keras.layers.Layer, keras.metrics.Metric
+    return named + [
+        x
+        for x in found
+        if issubclass(type(x), kinds) or native.is_variable(x) or snapshots.keep_generator(x)
+    ]
 
 
 def _keep_order(x: Any) -> snapshots.Undo | None:

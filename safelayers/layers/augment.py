@@ -102,12 +102,14 @@ class Augment(image_layers.AugmentBase):
         if len(set(keys)) < len(keys):
             raise SafeLayersError(
                 f"Augment got image={image!r}, mask={mask!r}, boxes={boxes!r} and keep={keep!r}. "
-                "Each needs a key of its own."
+                "Each needs a key of its own.",
+                "invalid_argument",
             )
         if boxes is not None and self.bounding_box_format is None:
             raise SafeLayersError(
                 f"Augment got boxes={boxes!r}, but not what their four numbers mean. Pass "
-                'bounding_box_format="xyxy", "xywh", "rel_yxyx" or another of Keras\'s formats.'
+                'bounding_box_format="xyxy", "xywh", "rel_yxyx" or another of Keras\'s formats.',
+                "invalid_argument",
             )
         for step in steps:
             _check_layer(step, bool(self.masks), boxes is not None)
@@ -227,7 +229,8 @@ class Augment(image_layers.AugmentBase):
             raise SafeLayersError(
                 f"{type(layer).__name__} brings in pixels from outside the frame, for which the "
                 f"mask {key!r} has no label. Give Augment the class that the loss ignores, as in "
-                "mask_fill=255, or the background's, as in mask_fill=0."
+                "mask_fill=255, or the background's, as in mask_fill=0.",
+                "unsafe_augmentation",
             )
         return None if layer is None else fill
 
@@ -277,7 +280,8 @@ class Augment(image_layers.AugmentBase):
         if not all(_has_rank(part) for part in parts):
             raise SafeLayersError(
                 "Augment got a tensor of unknown rank. Load it with safelayers.data.py_map, or "
-                "with tf.io.decode_image(..., expand_animations=False), which keep the rank."
+                "with tf.io.decode_image(..., expand_animations=False), which keep the rank.",
+                "unknown_rank",
             )
         shape, *mask_shapes = (tuple(part.shape) for part in parts)
         if len(shape) in (2, 4):
@@ -291,7 +295,9 @@ class Augment(image_layers.AugmentBase):
                 return True
         raise SafeLayersError(
             f"Augment got images of shape {shape}, and cannot tell their axes. Pass (batch, "
-            "height, width, channels): add x[..., None] to grey images, or x[None] to a single one."
+            "height, width, channels): add x[..., None] to grey images, or x[None] to a single "
+            "one.",
+            "shape_mismatch",
         )
 
 
@@ -314,7 +320,8 @@ def flattened(layers: Any) -> list[KerasLayer]:
     if not isinstance(layers, keras.layers.Layer) and not image_layers.mixes(layers):
         raise SafeLayersError(
             f"Augment takes Keras layers, but got {layers!r}. Pass instances, as in "
-            "Augment([keras.layers.RandomFlip()]), and call a function beside Augment."
+            "Augment([keras.layers.RandomFlip()]), and call a function beside Augment.",
+            "invalid_argument",
         )
     return [layers]
 
@@ -324,12 +331,14 @@ def _check_layer(layer: KerasLayer, has_mask: bool, has_boxes: bool) -> None:
     if is_a(layer, "Rescaling Normalization MaxNumBoundingBoxes") or layer.weights:
         raise SafeLayersError(
             f"Augment does nothing in inference, so the samples would miss its {name} there. "
-            "Move that layer into the model, or into `load`."
+            "Move that layer into the model, or into `load`.",
+            "unsafe_augmentation",
         )
     if image_layers.mixes(layer):
         raise SafeLayersError(
             f"{name} mixes samples, and Augment would leave their labels unmixed. Give it to a "
-            f"pipeline beside the Augment: pipeline(..., augment=[augment, {name}()])."
+            f"pipeline beside the Augment: pipeline(..., augment=[augment, {name}()]).",
+            "unsafe_augmentation",
         )
     moves = image_layers.moves_pixels(layer)
     if (has_mask or has_boxes) and not moves and not image_layers.changes_colours_only(layer):
@@ -337,7 +346,8 @@ def _check_layer(layer: KerasLayer, has_mask: bool, has_boxes: bool) -> None:
         raise SafeLayersError(
             f"Augment cannot keep a {what} in step with {name}, as it cannot tell where that layer "
             f"puts each pixel. If it only changes colours, put it in a second Augment, with keep= "
-            f"for the {what}."
+            f"for the {what}.",
+            "unsafe_augmentation",
         )
     if has_boxes and moves:
         box_layers.check_layer(layer)

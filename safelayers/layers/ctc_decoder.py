@@ -97,7 +97,8 @@ class CTCDecoder(Layer):
                 f"CTCDecoder got an input of shape {shape}, but its alphabet has "
                 f"{len(self.alphabet.symbols)} symbols, so with the blank it needs (batch, frames, "
                 f"{self.alphabet.num_classes}). End the model in Dense(alphabet.num_classes), and "
-                "give the alphabet that it was trained with."
+                "give the alphabet that it was trained with.",
+                "shape_mismatch",
             )
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> None:

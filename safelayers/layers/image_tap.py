@@ -120,13 +120,16 @@ class ImageTap(Layer):
         if not single:
             raise SafeLayersError(
                 f"ImageTap {self.name!r} takes one batch of images, but got a structure: {shape}. "
-                "Give each batch a tap of its own."
+                "Give each batch a tap of its own.",
+                "shape_mismatch",
             )
         if not is_image_batch(tuple(shape)):
             raise SafeLayersError(
                 f"ImageTap {self.name!r} got the shape {tuple(shape)}, but images are "
                 "(batch, height, width), or have 1, 3 or 4 channels first or last. "
-                "Put the tap where the images have such a shape, before any Flatten or convolution."
+                "Put the tap where the images have such a shape, before any Flatten or "
+                "convolution.",
+                "shape_mismatch",
             )
         return tuple(shape)
 

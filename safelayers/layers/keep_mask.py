@@ -214,7 +214,8 @@ def _adapter_for(layer: KerasLayer) -> _MaskAdapter:
         if carrier is not _Recurrent and layer.data_format != "channels_last":
             raise SafeLayersError(
                 f"KeepMask carries the mask of axis 1, but for {layer.name!r} that axis holds the "
-                "channels. Give the layer data_format='channels_last', with the steps on axis 1."
+                "channels. Give the layer data_format='channels_last', with the steps on axis 1.",
+                "invalid_argument",
             )
         return carrier(layer)
     if isinstance(layer, NORMALISERS):
@@ -226,7 +227,8 @@ def _adapter_for(layer: KerasLayer) -> _MaskAdapter:
     raise SafeLayersError(
         f"KeepMask got {layer}, and cannot tell what that does to the steps. It takes one RNN, "
         "Bidirectional, convolution or pooling layer: wrap each by itself, and use SafeReshape "
-        "for Reshape."
+        "for Reshape.",
+        "invalid_argument",
     )
 
 

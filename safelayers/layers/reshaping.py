@@ -24,7 +24,8 @@ def read_target(shape: Any) -> tuple[Any, ...]:
     if not all(type(n) is int and (n > 0 or n == -1) for n in plain) or plain.count(-1) > 1:
         raise SafeLayersError(
             f"The target shape is {target}, but it must hold positive integers and at most one -1. "
-            "Leave out the batch axis, and write -1 for a size that is unknown."
+            "Leave out the batch axis, and write -1 for a size that is unknown.",
+            "invalid_argument",
         )
     return target
 
@@ -85,8 +86,10 @@ class Reshaping:
         left = math.prod(rest) // math.prod(size for size, is_free in pairs if not is_free)
         return batch, *(left if is_free else size for size, is_free in pairs)
 
-    def _error(self, reason: str) -> SafeLayersError:
-        return SafeLayersError(f"Cannot reshape {self.shape} to {self.target} a sample: {reason}")
+    def _error(self, reason: str, code: str = "shape_mismatch") -> SafeLayersError:
+        return SafeLayersError(
+            f"Cannot reshape {self.shape} to {self.target} a sample: {reason}", code
+        )
 
     def _batch_in_target(self, reason: str) -> SafeLayersError:
         return self._error(f"{reason} The target leaves out the batch axis: use {self.target[1:]}.")
@@ -114,7 +117,8 @@ class Reshaping:
             raise self._error(
                 "that looks like moved axes, and a reshape would scramble the values. Move them "
                 f"first with keras.layers.Permute({order}). If the values are meant to stay in "
-                "their order, pass check_axes=False."
+                "their order, pass check_axes=False.",
+                "moved_axes",
             )
         if self.target == (self.shape[0], -1) and any(
             border % after[0] and after[0] % border for border in axes.borders(before)

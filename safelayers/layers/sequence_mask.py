@@ -44,6 +44,7 @@ class SequenceMask(MaskingLayer):
             bad,
             lengths,
             assertion=False,
+            code="length_range",
         )
         # Nothing is masked in a row that is at fault, so that its NaN reaches the result.
         mask = (ops.cast(sequences.positions(width), "float32") < lengths) | bad
@@ -79,7 +80,8 @@ def _check_shapes(inputs: Tensor, lengths: Tensor) -> None:
     if len(shape) < 2 or not any(fits(given, form) for form in [(), shape[:1], (shape[0], 1)]):
         raise SafeLayersError(
             f"SequenceMask got an input of shape {shape} and lengths of shape {given}. Pass "
-            "(batch, steps, ...) and one length a sample: (batch,), (batch, 1) or a scalar."
+            "(batch, steps, ...) and one length a sample: (batch,), (batch, 1) or a scalar.",
+            "shape_mismatch",
         )
 
 

@@ -66,7 +66,8 @@ def align(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
         raise SafeLayersError(
             f"align got labels of shape {shapes[0]} and predictions of shape {shapes[1]}. They "
             "must be equal, but for a last axis of size 1. Change the labels or the model's last "
-            "layer so that they agree (class ids need ops.one_hot)."
+            "layer so that they agree (class ids need ops.one_hot).",
+            "broadcast",
         )
     pair = [ops.expand_dims(y, -1) if len(y.shape) < rank else y for y in pair]
     dtypes = {dtype_of(y) for y in pair}

@@ -49,13 +49,15 @@ class SafeLoss(Loss):
         if reduction not in _REDUCTIONS:
             raise SafeLayersError(
                 f"{type(self).__name__} got reduction={reduction!r}. "
-                f"Choose one of {list(_REDUCTIONS)}."
+                f"Choose one of {list(_REDUCTIONS)}.",
+                "invalid_argument",
             )
         super().__init__(_REDUCTIONS[reduction], name)
         self.result_dtype = None if dtype is None else compute_dtype(dtype)
         if self.result_dtype is not None and "float" not in self.result_dtype:
             raise SafeLayersError(
-                f'{type(self).__name__} got dtype={dtype!r}. Pass a float type, such as "float32".'
+                f'{type(self).__name__} got dtype={dtype!r}. Pass a float type, such as "float32".',
+                "invalid_argument",
             )
 
     def widened(self, logits: Tensor) -> Tensor:

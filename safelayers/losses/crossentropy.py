@@ -8,7 +8,7 @@ import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, ops, register
-from safelayers.guarding import faults
+from safelayers.guarding import dry_runs, faults
 from safelayers.losses import focal, kernels
 from safelayers.losses.base import SafeLoss, Terms
 from safelayers.reading.label_reader import LabeledLogits, LabelReader
@@ -64,12 +64,14 @@ class AutoCrossentropy(SafeLoss):
         if not 0 <= label_smoothing <= 1:
             raise SafeLayersError(
                 f"AutoCrossentropy got label_smoothing={label_smoothing}. Pass a number from 0 "
-                "to 1, such as 0.1."
+                "to 1, such as 0.1.",
+                "invalid_argument",
             )
         if not 0 <= focal_gamma < math.inf:
             raise SafeLayersError(
                 f"AutoCrossentropy got focal_gamma={focal_gamma}. Pass a number that is not "
-                "negative, such as 2."
+                "negative, such as 2.",
+                "invalid_argument",
             )
         self.label_smoothing, self.focal_gamma = float(label_smoothing), float(focal_gamma)
         self.class_weight = None if class_weight is None else _plain_weights(class_weight)
@@ -94,8 +96,9 @@ class AutoCrossentropy(SafeLoss):
 
     def _misweighted(self, shape: tuple[Any, ...], reading: LabeledLogits) -> Tensor:
         """Keras's own `class_weight` takes any last axis of the labels for a one-hot row."""
-        if self.class_weight is not None:
-            raise SafeLayersError(WEIGHED_TWICE)
+        # Keras builds a model before it meets the `Guard` that may allow this.
+        if self.class_weight is not None and not dry_runs.in_dry_run():
+            faults.refuse(WEIGHED_TWICE, "class_weight")
         message = (
             "class_weight was passed to fit, which weighs each sample by the argmax of its labels. "
             f"That is wrong for {reading.task} labels of shape {shape}. Give the weights to the "
@@ -105,8 +108,10 @@ class AutoCrossentropy(SafeLoss):
         if len(shape) < 2 or shape[-1] == 1 or (reading.task == "categorical" and classes_last):
             return False
         if reading.task != "multilabel" or not classes_last:
-            raise SafeLayersError(message)
-        return faults.report(ops.any(ops.sum(reading.targets, -1) > 1.5), lambda: message)
+            raise SafeLayersError(message, "class_weight")
+        return faults.report(
+            ops.any(ops.sum(reading.targets, -1) > 1.5), lambda: message, code="class_weight"
+        )
 
     def _values(self, reading: LabeledLogits) -> Tensor:
         task, logits, targets = reading.task, self.widened(reading.logits), reading.targets
@@ -144,13 +149,15 @@ class AutoCrossentropy(SafeLoss):
             if strays:
                 raise SafeLayersError(
                     f"AutoCrossentropy got a class_weight for class {strays[0]}, but the classes "
-                    f"run from 0 to {classes - 1}. Mend its keys."
+                    f"run from 0 to {classes - 1}. Mend its keys.",
+                    "class_weight",
                 )
             weights = [weights.get(k, 1.0) for k in range(classes)]
         if len(weights) != classes:
             raise SafeLayersError(
                 f"AutoCrossentropy got a class_weight of {len(weights)} weights, but there are "
-                f"{classes} classes. Give one a class, or a dict."
+                f"{classes} classes. Give one a class, or a dict.",
+                "class_weight",
             )
         return ops.convert_to_tensor(np.array(weights), dtype=like.dtype)
 
@@ -193,7 +200,8 @@ def _fault(reading: LabeledLogits, owner: str) -> Tensor:
 def _plain_weights(given: Any) -> dict[int, float] | list[float]:
     error = SafeLayersError(
         f"AutoCrossentropy got class_weight={given!r:.200}. Pass a list with a weight for each "
-        "class, or a dict from class id to weight. Weights are finite and not negative."
+        "class, or a dict from class id to weight. Weights are finite and not negative.",
+        "invalid_argument",
     )
     weights: dict[int, float] | list[float]
     try:

@@ -39,7 +39,9 @@ class AutoAccuracy(HigherIsBetter, Ratio):
         super().__init__(name, ("right", "count"))
         self.reader = LabelReader.of("AutoAccuracy", task, from_logits, ignore_class, axis)
         if not is_count(top_k):
-            raise SafeLayersError(f"AutoAccuracy got top_k={top_k!r}. Pass a whole number from 1.")
+            raise SafeLayersError(
+                f"AutoAccuracy got top_k={top_k!r}. Pass a whole number from 1.", "invalid_argument"
+            )
         self.top_k = int(top_k)
 
     @native.uncompiled
@@ -50,7 +52,8 @@ class AutoAccuracy(HigherIsBetter, Ratio):
         if self.top_k > 1 and not reading.has_classes:
             raise SafeLayersError(
                 f"AutoAccuracy got top_k={self.top_k}, but a {reading.task} output says yes or no "
-                "for each unit, and ranks no classes. Remove top_k."
+                "for each unit, and ranks no classes. Remove top_k.",
+                "wrong_metric",
             )
         self.add(*right_and_count(reading, self.top_k))
 

@@ -10,24 +10,36 @@ from typing import Any
 
 import numpy as np
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, native, ops, register
 from safelayers.metrics.totals import ClassMetric, share, sums
 from safelayers.reading.correct_predictions import true_classes
 from safelayers.reading.label_reader import LabeledLogits
 from safelayers.reading.log_softmax import shifted
 
+# The bins of all classes together are at most so many, which take 134 MB for "PR". With fewer than
+# the least number a class, the area would be too coarse.
+_MOST_CELLS, _LEAST_BINS = 2**21, 128
 _STEPS = 128  # A bin is divided into this many steps.
 _TIED = 0.05  # Only rounding makes a spread as small as this, in squared steps.
 
 
 def _bins(curve: str, columns: int) -> int:
-    """Choose the number of bins.
+    """Choose the number of bins, which is a multiple of 16.
 
     Precision turns on the order of the first few. A mean of many classes evens out errors.
     """
-    return (2048 if curve == "ROC" else 8192) // (
-        1 if columns <= 16 else 2 if columns <= 128 else 4
-    )
+    most = 2048 if curve == "ROC" else 8192
+    wanted = most // (1 if columns <= 16 else 2 if columns <= 128 else 4)
+    bins = min(wanted, _MOST_CELLS // columns // 16 * 16)
+    if bins < _LEAST_BINS:
+        raise SafeLayersError(
+            f"AutoAUC got {columns} classes, but its histograms have room for "
+            f"{_MOST_CELLS // _LEAST_BINS}. Score the classes of interest with class_id, or use "
+            "AutoAccuracy(top_k=5).",
+            "too_large",
+        )
+    return bins
 
 
 def _places(odds: Tensor, count: int) -> Tensor:
@@ -119,7 +131,7 @@ class AutoAUC(ClassMetric):
             weights = None if reading.weights is None else reading.weights[..., part]
             reading = reading._replace(scored=reading.scored[..., part], weights=weights)
         columns = odds.shape[-1]
-        bins = _bins(self.curve, columns)
+        bins = self.total.shape[-1] if self.classes else _bins(self.curve, columns)
         places = _places(odds, bins * _STEPS)
         cells = truth * bins + places // _STEPS
         offsets = places % _STEPS - _STEPS // 2

@@ -36,7 +36,8 @@ class _ErrorRate(LowerIsBetter, Ratio):
         if isinstance(loss, CTCLoss) and loss.blank % logits.shape[-1] != blank:
             raise SafeLayersError(
                 f"{owner} has blank={self.blank}, but this output's CTCLoss has "
-                f"blank={loss.blank}. Pass blank={loss.blank} to the metric too."
+                f"blank={loss.blank}. Pass blank={loss.blank} to the metric too.",
+                "wrong_metric",
             )
         weights, bad_weights = row_weights(sample_weight, real, owner)
         # A sample that the loss gives no weight may hold any label.
@@ -110,7 +111,8 @@ class WordErrorRate(_ErrorRate):
         if isinstance(separator, str):
             raise SafeLayersError(
                 f"WordErrorRate got separator={separator!r}, but it needs a class id. "
-                f"Pass alphabet.index({separator!r})."
+                f"Pass alphabet.index({separator!r}).",
+                "invalid_argument",
             )
         self.separator = integer(separator, "separator", "WordErrorRate")
 

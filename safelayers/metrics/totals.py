@@ -4,7 +4,15 @@ import contextlib
 from typing import Any
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Metric, Tensor, native, ops, restore_weights_on_error, static_size
+from safelayers.frameworks import (
+    KerasVariable,
+    Metric,
+    Tensor,
+    native,
+    ops,
+    restore_weights_on_error,
+    static_size,
+)
 from safelayers.frameworks.base_classes import HigherIsBetter, refuse_other_generation
 from safelayers.guarding import dry_runs, faults
 from safelayers.metrics.ratio import accumulate
@@ -61,14 +69,38 @@ def share(part: Tensor, whole: Tensor) -> Tensor:
     return part / ops.where(ops.equal(whole, 0.0), 1.0, whole)
 
 
-class ClassMetric(HigherIsBetter, Metric):
+class LateTotals(Metric):
+    """This metric's variables are made on its first batch, which decides their shapes."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.owner = type(self).__name__
+
+    def error(self, message: str, code: str = "invalid_argument") -> SafeLayersError:
+        return SafeLayersError(f"{self.owner} {message}", code)
+
+    def add_totals(self, shape: tuple[int, ...], *names: str) -> list[KerasVariable]:
+        traced = native.has_stateless_steps and native.current_trace() is not None
+        if traced and not dry_runs.in_dry_run():
+            raise self.error(
+                "learns the output's width from its first batch, which is too late inside a "
+                "step that JAX is compiling. Pass it to compile, or call it once before fit.",
+                "invalid_step",
+            )
+        return [self.add_weight(name=name, shape=shape, initializer="zeros") for name in names]
+
+    def reset_state(self) -> None:
+        for variable in self.variables:
+            variable.assign(ops.zeros(variable.shape, "float32"))
+
+
+class ClassMetric(HigherIsBetter, LateTotals):
     """A subclass says what a batch adds to the totals, and what each class scores by them."""
 
     order_only = False
 
     def __init__(self, name: str, average: Any, class_id: Any, *reading: Any) -> None:
-        super().__init__(name=name, dtype="float32")
-        self.owner = type(self).__name__
+        super().__init__(name)
         self.reader = LabelReader.of(self.owner, *reading)
         if average not in AVERAGES:
             raise self.error(f"got average={average!r}. Choose one of {AVERAGES}.")
@@ -80,9 +112,6 @@ class ClassMetric(HigherIsBetter, Metric):
         self.average, self.class_id = average, None if class_id is None else int(class_id)
         # Both are known once there are totals. One unit counts as two classes.
         self.classes, self.multilabel = 0, False
-
-    def error(self, message: str) -> SafeLayersError:
-        return SafeLayersError(f"{self.owner} {message}")
 
     def batch_totals(self, reading: LabeledLogits, classes: int) -> tuple[Tensor, Tensor]:
         """Return what this batch adds, and which of its positions have an output of NaN."""
@@ -121,16 +150,7 @@ class ClassMetric(HigherIsBetter, Metric):
         accumulate(self.total, self.rest, faults.poison(addend, fault))
 
     def _make_totals(self, shape: tuple[int, ...], classes: int, multilabel: bool) -> None:
-        traced = native.has_stateless_steps and native.current_trace() is not None
-        if traced and not dry_runs.in_dry_run():
-            raise self.error(
-                "learns the number of classes from its first batch, which is too late inside a "
-                "step that JAX is compiling. Pass it to compile, or call it once before fit."
-            )
-        self.total, self.rest = (
-            self.add_weight(name=name, shape=shape, initializer="zeros")
-            for name in ("total", "rest")
-        )
+        self.total, self.rest = self.add_totals(shape, "total", "rest")
         self.classes, self.multilabel = classes, multilabel
 
     @property
@@ -155,10 +175,6 @@ class ClassMetric(HigherIsBetter, Metric):
         weights = ops.where(defined, weights, 0.0)
         mean = share(ops.sum(ops.where(defined, scores, 0.0) * weights), ops.sum(weights))
         return ops.where(ops.any(defined), mean, scores[0])
-
-    def reset_state(self) -> None:
-        for variable in self.variables:
-            variable.assign(ops.zeros(variable.shape, "float32"))
 
     def save_own_variables(self, store: Any) -> None:
         if self.classes:

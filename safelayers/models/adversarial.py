@@ -29,7 +29,8 @@ def _loss_gradient(owner: str, model: KerasModel, x: Any, y: Any) -> Any:
     if not getattr(model, "loss", None):
         raise SafeLayersError(
             f"{owner} got a model with no compiled loss. Call model.compile(loss=...), or use "
-            "gradient with a function that gives each sample's loss."
+            "gradient with a function that gives each sample's loss.",
+            "not_compiled",
         )
     x, y = as_tensors(x), as_tensors(y)
 
@@ -68,10 +69,13 @@ def fgsm(
     """
     if isinstance(epsilon, numbers.Real) and not epsilon >= 0:
         raise SafeLayersError(
-            f"fgsm got epsilon={epsilon}. Pass the change to each input value, 0 or more."
+            f"fgsm got epsilon={epsilon}. Pass the change to each input value, 0 or more.",
+            "invalid_argument",
         )
     if clip is not None and (not tree.is_nested(clip) or len(clip) != 2 or not clip[0] < clip[1]):
-        raise SafeLayersError(f"fgsm got clip={clip!r}. Pass the inputs' range, such as (0, 1).")
+        raise SafeLayersError(
+            f"fgsm got clip={clip!r}. Pass the inputs' range, such as (0, 1).", "invalid_argument"
+        )
 
     def attack(leaf: Tensor, gradient: Tensor) -> Tensor:
         direction = ops.where(ops.isnan(gradient), gradient, ops.sign(gradient))

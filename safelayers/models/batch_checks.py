@@ -50,7 +50,8 @@ def check_source(declared: Any, source: Any) -> None:
         if any(len(shape) and shape[0] == 0 for shape in _shapes(source)):
             raise SafeLayersError(
                 "The data is empty: it has 0 rows. Look for a filter, a slice or a split that "
-                "leaves none."
+                "leaves none.",
+                "unreadable_data",
             )
         return
     spec = source.element_spec
@@ -58,19 +59,22 @@ def check_source(declared: Any, source: Any) -> None:
         raise SafeLayersError(
             "The dataset's elements have an unknown rank, as after tf.numpy_function or "
             "tf.py_function, so no layer can be built on them. Map with safelayers.data.py_map, "
-            "or state each shape in the map: x = tf.ensure_shape(x, [None, None, 3])"
+            "or state each shape in the map: x = tf.ensure_shape(x, [None, None, 3])",
+            "unknown_rank",
         )
     if source.cardinality() == 0:
         raise SafeLayersError(
             "The dataset is empty. Look for a take, a skip, or drop_remainder=True with fewer "
-            "rows than the batch size."
+            "rows than the batch size.",
+            "unreadable_data",
         )
     if isinstance(spec, tuple) and len(spec) in (2, 3):
         inputs, labels = _shapes(spec[0]), _shapes(spec[1])
         if inputs and labels and all(shape.rank == 0 for shape in labels):
             raise SafeLayersError(
                 f"The dataset is not batched: each element has an input of shape {inputs[0]} "
-                f"and a single label. {_BATCH_IT}"
+                f"and a single label. {_BATCH_IT}",
+                "unbatched_data",
             )
     check_batch(declared, spec)
 
@@ -89,30 +93,29 @@ def check_batch(declared: Any, batch: Any) -> None:
         got = f"The model takes batches of shape {wanted}, but got {shape}"
         # Keras adds or drops a last axis of size 1 by itself.
         if fits(shape, wanted[1:]) and not (wanted[-1] == 1 and fits(shape, wanted[:-1])):
-            raise SafeLayersError(f"{got}: one sample, so the data is not batched. {_BATCH_IT}")
+            raise SafeLayersError(
+                f"{got}: one sample, so the data is not batched. {_BATCH_IT}", "unbatched_data"
+            )
         if fits(shape[1:], wanted) and not (shape[-1] == 1 and fits(shape[:-1], wanted)):
             raise SafeLayersError(
                 f"{got}: one axis too many. The data was batched twice, or made with "
-                "from_tensors where from_tensor_slices was meant. Batch it once."
+                "from_tensors where from_tensor_slices was meant. Batch it once.",
+                "unbatched_data",
             )
 
 
 @contextlib.contextmanager
 def predicting(declared: Any, source: Any) -> Iterator[None]:
-    """Surround `predict`, whose rows must keep the source's order and join into one array."""
+    """Surround `predict`, whose rows must join into one array."""
     if is_dataset(source):
-        if dataset_inspection.shuffles(source):
-            raise SafeLayersError(
-                "predict got a pipeline with training=True, which shuffles, so no prediction could "
-                "be matched to its sample. Make one with training=False."
-            )
         spec = source.element_spec
         given = len(_shapes(spec[0])) if isinstance(spec, tuple) else None
         if declared and given is not None and given < len(declared) == len(_shapes(spec)):
             raise SafeLayersError(
                 f"The model has {len(declared)} inputs, but Keras reads a tuple as (x, y), so it "
                 f"got {given}. Put the inputs in a tuple of their own: "
-                "pipeline(((frames, lengths),), ...), or dataset.map(lambda *x: (x,))."
+                "pipeline(((frames, lengths),), ...), or dataset.map(lambda *x: (x,)).",
+                "unreadable_data",
             )
     try:
         yield
@@ -121,7 +124,8 @@ def predicting(declared: Any, source: Any) -> Iterator[None]:
             raise
         raise SafeLayersError(
             "predict cannot join the batches' results, which differ in length. Pad all batches to "
-            "one width: pipeline(..., training=False, buckets=1)."
+            "one width: pipeline(..., training=False, buckets=1).",
+            "unreadable_data",
         ) from error
 
 
@@ -131,7 +135,8 @@ def refuse_mixing(model: KerasModel) -> None:
         name = type(layer).__name__
         raise SafeLayersError(
             f"The layer {layer.name!r} mixes the images inside the model, where it cannot reach "
-            f"their labels. Take it out, and use pipeline(..., augment=[{name}()])."
+            f"their labels. Take it out, and use pipeline(..., augment=[{name}()]).",
+            "unsafe_augmentation",
         )
 
 
@@ -143,14 +148,18 @@ def explain_labels(y: Any) -> SafeLayersError | None:
         return SafeLayersError(
             f"The labels are rows of {min(lengths)} to {max(lengths)} values, but Keras takes only "
             "rectangular arrays. Pad them with -1, or let safelayers.data.pipeline((x, y), 32, "
-            "training=True) do so."
+            "training=True) do so.",
+            "label_form",
         )
     if holds_text(y) if hasattr(y, "shape") else rows and all(isinstance(x, str) for x in y):
         return SafeLayersError(
-            f"The labels are text. {NUMBER_THEM}. For transcripts: Alphabet(symbols).encode(texts)"
+            f"The labels are text. {NUMBER_THEM}. For transcripts: Alphabet(symbols).encode(texts)",
+            "label_form",
         )
     if str(getattr(y, "dtype", "")) == "category":
-        return SafeLayersError("The labels are a pandas category. Pass its codes: y = y.cat.codes")
+        return SafeLayersError(
+            "The labels are a pandas category. Pass its codes: y = y.cat.codes", "label_form"
+        )
     return None
 
 
@@ -162,5 +171,6 @@ def explain(error: Exception, source: Any) -> SafeLayersError | None:
         return None
     return SafeLayersError(
         f"The dataset is not batched, and the model failed on its elements of shape "
-        f"{_shapes(source.element_spec)[0]}. {_BATCH_IT} The failure was:\n{error}"
+        f"{_shapes(source.element_spec)[0]}. {_BATCH_IT} The failure was:\n{error}",
+        "unbatched_data",
     )

@@ -9,15 +9,18 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
+from safelayers.codes import ALL_CODES
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     KerasLayer,
     KerasLoss,
     KerasMetric,
     KerasModel,
+    Loss,
     Metric,
     Tensor,
     containers,
+    dtype_of,
     get_mask,
     internals,
     introspection,
@@ -28,20 +31,30 @@ from safelayers.frameworks import (
     patch_attributes,
     restore_weights_on_error,
     set_mask,
+    to_float,
     tree,
     wrap_method,
 )
 from safelayers.guarding import context, dry_runs, faults
-from safelayers.models import value_ranges
-from safelayers.reading import broadcasting, builtin_specs, label_reader, outputs, string_metrics
+from safelayers.guarding.model_guard import ModelGuard
+from safelayers.models import metric_totals, value_ranges
+from safelayers.reading import (
+    broadcasting,
+    builtin_specs,
+    label_reader,
+    outputs,
+    string_metrics,
+    value_checks,
+)
 from safelayers.reading.head_inference import Head
+from safelayers.reading.laws import Laws
+from safelayers.reading.part_trials import Layout
 from safelayers.reading.static_checks import ACCURACY, Shape, StaticCheck, refuse_beside_ctc
-from safelayers.reading.value_checks import Check, ScoredBatch
+from safelayers.reading.value_checks import Adapt, Check, ScoredBatch
 
+_ARGUMENTS = "y_true", "y_pred", "sample_weight"
 _STEP_METHODS = "train_step", "test_step"
 _OTHER_METHODS = "compute_step", "compute_loss", "compute_metrics"
-# These metrics of Keras's assume nothing, but divide by a spread or take a logarithm.
-_MAY_BE_NAN = ("pearson", "concordance", "poisson")
 
 
 @dataclasses.dataclass
@@ -49,12 +62,13 @@ class _Plan:
     """A plan holds the checks and conversions that a loss or a metric needs on each batch."""
 
     checks: list[Check] = dataclasses.field(default_factory=list)
-    adapt: string_metrics.Adapt | None = None
+    adapt: Adapt | None = None
     update: string_metrics.Update | None = None
     replace_invalid_ids: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
-    def of(cls, static_check: StaticCheck, adapt: string_metrics.Adapt | None = None) -> Self:
+    def of(cls, static_check: StaticCheck, adapt: Adapt | None = None) -> Self:
+        adapt = adapt or static_check.adaptation()
         return cls(static_check.checks(), adapt, replace_invalid_ids=static_check.taming())
 
     def valid_labels(self, labels: Tensor) -> Tensor:
@@ -89,18 +103,19 @@ class CompileChecks:
         self.is_stock = not introspection.overrides(model, *_STEP_METHODS, *_OTHER_METHODS)
         self.specs: dict[int, builtin_specs.BuiltinSpec | None] = {}  # The key is a part's id.
         self.plans: dict[Hashable, _Plan] = {}
-        self.has_mask = False
+        self._laws: dict[Hashable, Laws] = {}
 
         # `sort_metrics` fills these in.
         self.checked: dict[int, tuple[KerasMetric, bool]] | None = None
         self.strings: set[int] = set()
-        self.need_only_the_mask: list[KerasMetric] = []
         self.may_turn_nan: set[int] = set()
 
         is_built = getattr(self.metrics, "built", False)
         compiled = {id(x) for x, _ in containers.metrics_in(self.metrics)} if is_built else set()
         # The model holds these metrics itself, and updates them in a step of its own.
-        self.held = [x for x in model.metrics if id(x) not in compiled and _may_turn_nan(x)]
+        self.held = [
+            x for x in model.metrics if id(x) not in compiled and metric_totals.may_turn_nan(x)
+        ]
         self._colour_layers: list[KerasLayer] | None = None
 
     @contextlib.contextmanager
@@ -109,6 +124,7 @@ class CompileChecks:
         with contextlib.ExitStack() as scopes:
             enter, step = scopes.enter_context, _StepChecks(self, training, scopes)
             enter(context.updated(label_readers=[]))
+            enter(ModelGuard.of(self.model).settings())
             for container, wrap in (
                 (self.losses, step.wrap_losses),
                 (self.metrics, step.wrap_metrics),
@@ -118,7 +134,7 @@ class CompileChecks:
                 elif container is not None:
                     enter(wrap_method([container], functools.partial(_after_build, wrap), "build"))
             if self.held:
-                enter(wrap_method(self.held, _checked_for_nan, "update_state"))
+                enter(wrap_method(self.held, metric_totals.checked_for_nan, "update_state"))
             if training and (self._colour_layers is None or not self.model.built):
                 self._colour_layers = value_ranges.layers_of(self.model)
             if training and self._colour_layers:
@@ -135,7 +151,7 @@ class CompileChecks:
         This may give a metric one more variable, so on JAX it must come before the step.
         """
         if self.checked is None and getattr(self.metrics, "built", False):
-            checked, need_only_the_mask = {}, []
+            checked = {}
             is_beside_ctc = any(x.family == "ctc" for x in stated_losses(self.model))
             for metric, weighted in containers.metrics_in(self.metrics):
                 spec = builtin_specs.builtin_spec(metric)
@@ -147,16 +163,27 @@ class CompileChecks:
                         metric = self._widened(metric)
                     self.strings.add(id(metric))
                 self.specs[id(metric)] = spec
-                if _may_turn_nan(metric):
+                if metric_totals.may_turn_nan(metric):
                     self.may_turn_nan.add(id(metric))
                 is_misplaced = is_beside_ctc and builtin_specs.own_reader(metric)
-                if (spec and not spec.is_idle) or _may_turn_nan(metric) or is_misplaced:
+                if not isinstance(metric, Metric) or is_misplaced:
                     checked[id(metric)] = metric, weighted
-                elif spec and isinstance(metric, keras.metrics.MeanMetricWrapper):
-                    need_only_the_mask.append(metric)
-            # These are set last, so that an error on the way comes again in the next step.
-            self.checked, self.need_only_the_mask = checked, need_only_the_mask
+            # This is set last, so that an error on the way comes again in the next step.
+            self.checked = checked
         return self.checked or {}
+
+    def within_laws(self, part: KerasLoss | KerasMetric, batch: ScoredBatch) -> ScoredBatch:
+        """Refuse what a part that is not ours would score wrongly. Return the batch to give it."""
+        if isinstance(part, Loss | Metric):
+            return batch
+        layout = Layout.of(batch)
+        # Many outputs may each have an instance of one stock part. One trial serves them all.
+        spec, settings = self.specs[id(part)], repr(introspection.arguments_of(part))
+        key: Any = id(part) if spec is None else (type(part), spec, settings), layout.pattern
+        if key not in self._laws:
+            reads_values = self.model.run_eagerly or not self.model.jit_compile
+            self._laws[key] = Laws(part, layout, reads_values)
+        return self._laws[key].enforce(batch)
 
     def _widened(self, metric: KerasMetric) -> KerasMetric:
         families = {loss_spec.family for loss_spec in stated_losses(self.model)}
@@ -177,14 +204,13 @@ class _StepChecks:
         self._loss_calls: list[_LossCall] = []
 
     def wrap_losses(self) -> None:
+        refuse_unused_losses(self._compiled.losses)
         proxies, attributes = self._compiled.proxies
         self._scopes.enter_context(patch_attributes(self._compiled.losses, **attributes))
         self._scopes.enter_context(wrap_method(proxies, self._loss, "score"))
 
     def wrap_metrics(self) -> None:
-        compiled = self._compiled
-        metrics = [metric for metric, _ in compiled.sort_metrics().values()]
-        if metrics := metrics + compiled.need_only_the_mask * compiled.has_mask:
+        if metrics := [metric for metric, _ in self._compiled.sort_metrics().values()]:
             self._scopes.enter_context(wrap_method(metrics, self._metric, "update_state"))
 
     def _plan(
@@ -195,7 +221,7 @@ class _StepChecks:
         *facts: object,
     ) -> _Plan:
         shapes = [(len(x.shape), *x.shape[1:][-1:]) for x in batch[:2]]
-        key = id(owner), self._training, *shapes, *facts
+        key = id(owner), self._training, context.current().allowed, *shapes, *facts
         if dry_runs.in_dry_run() and self._compiled.is_hand_written:
             # A hand-written step may differ from its dry run, so the plan is not kept.
             return make()
@@ -219,19 +245,19 @@ class _StepChecks:
             return score(y, y_pred, weights)
         loss_call = _LossCall(proxy, ScoredBatch(y, y_pred, weights, get_mask(y_pred)))
         self._loss_calls.append(loss_call)
-        if loss_call.batch.mask is not None and not self._compiled.has_mask:
-            self._compiled.has_mask = True
-            self.wrap_metrics()
-        if id(proxy) not in self._compiled.specs:
-            self._compiled.specs[id(proxy)] = builtin_specs.builtin_spec(proxy.loss)
+        if id(proxy.loss) not in self._compiled.specs:
+            self._compiled.specs[id(proxy.loss)] = builtin_specs.builtin_spec(proxy.loss)
         with _on_output(proxy.output):
-            if (spec := self._compiled.specs[id(proxy)]) is not None:
-                plan = self._plan(
-                    proxy, loss_call.batch, functools.partial(_loss_plan, spec, loss_call)
-                )
-                _run(plan.checks, loss_call.batch)
-                y = plan.valid_labels(y)
-            loss = score(y, y_pred, weights)
+            if proxy.has_no_weight:  # Such an output trains nothing, and often has dummy labels.
+                with context.updated(allowed=ALL_CODES):
+                    return score(y, y_pred, weights)
+            plan = _Plan()
+            if (spec := self._compiled.specs[id(proxy.loss)]) is not None:
+                make = functools.partial(_loss_plan, spec, loss_call)
+                plan = self._plan(proxy, loss_call.batch, make)
+            _run(plan.checks, loss_call.batch)
+            batch = self._compiled.within_laws(proxy.loss, loss_call.batch)
+            loss = score(plan.valid_labels(batch.labels), y_pred, batch.weights)
         if self._compiled.is_stock and proxy.output is None and native.in_xla():
             self._check_metrics_early(loss_call)
         return loss
@@ -253,10 +279,11 @@ class _StepChecks:
                 loss_call.checked.add(key)
 
     def _metric(self, metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("y_true", "y_pred", "sample_weight"), args, strict=False)) | kwargs
-        y, y_pred, weights = map(given.get, ("y_true", "y_pred", "sample_weight"))
+        y, y_pred, weights = map(
+            (dict(zip(_ARGUMENTS, args, strict=False)) | kwargs).get, _ARGUMENTS
+        )
         if id(metric) in self._compiled.may_turn_nan:
-            return _checked_for_nan(metric, update, *args, **kwargs)
+            update = functools.partial(metric_totals.checked_for_nan, metric, update)
         if not _can_read(y, y_pred, weights):
             return update(*args, **kwargs)
         bare = native.primal(y_pred)
@@ -266,16 +293,34 @@ class _StepChecks:
         if loss_call is not None and loss_call.batch.mask is not None and get_mask(y_pred) is None:
             # Keras's own training step on JAX loses the mask.
             set_mask(y_pred, loss_call.batch.mask)
+        batch, spec = (
+            ScoredBatch(y, y_pred, weights, get_mask(y_pred)),
+            self._compiled.specs[id(metric)],
+        )
         with _on_output(None if loss_call is None else loss_call.loss.output):
-            plan, batch = self._prepared(
-                metric, ScoredBatch(y, y_pred, weights, get_mask(y_pred)), loss_call
-            )
+            plan, batch = self._prepared(metric, batch, loss_call)
             if plan.update is not None:
                 return plan.update(metric, batch)
-        weights = batch.weights
+            if plan.adapt is None:
+                batch = self._compiled.within_laws(metric, batch)
+        if spec is None:  # The user's metric gets its arguments in the way that they came.
+            changed = {"y_true": batch.labels, "sample_weight": batch.weights}
+            by_position = (changed.get(name, x) for name, x in zip(_ARGUMENTS, args, strict=False))
+            return update(
+                *by_position, **{name: changed.get(name, x) for name, x in kwargs.items()}
+            )
+        _, is_weighted = self._compiled.sort_metrics()[id(metric)]
+        step_weights = None if loss_call is None or is_weighted else loss_call.batch.weights
+        if spec.family == "regression" and step_weights is not None:
+            batch = value_checks.without_missing_targets(spec, batch, step_weights)
+        output, weights = batch.output, batch.weights
+        if spec.takes is builtin_specs.Takes.RANKS and dtype_of(output).endswith("float16"):
+            # Keras casts class ids to the output's dtype, and half precision rounds large ones.
+            output = to_float(output)
+            set_mask(output, batch.mask)
         if weights is None and isinstance(metric, keras.metrics.MeanMetricWrapper):
             weights = batch.mask  # Keras 3.10 reads the mask only if there are weights too.
-        return update(plan.valid_labels(batch.labels), batch.output, weights)
+        return update(plan.valid_labels(batch.labels), output, weights)
 
     def _prepared(
         self, metric: KerasMetric, batch: ScoredBatch, loss_call: _LossCall | None
@@ -302,8 +347,10 @@ class _StepChecks:
         loss_call: _LossCall | None,
     ) -> _Plan:
         spec, shapes = self._compiled.specs[id(metric)], _shapes(batch)
-        if spec is None:  # The metric is one of ours.
-            refuse_beside_ctc(type(metric).__name__, builtin_specs.loss_spec(loss, Head(), *shapes))
+        if spec is None:
+            if isinstance(metric, Metric):
+                loss_spec = builtin_specs.loss_spec(loss, Head(), *shapes)
+                refuse_beside_ctc(type(metric).__name__, loss_spec)
             return _Plan()
         head = Head()
         if spec.takes is not builtin_specs.Takes.ANYTHING:
@@ -323,9 +370,19 @@ class _StepChecks:
 
 def _loss_plan(spec: builtin_specs.BuiltinSpec, loss_call: _LossCall) -> _Plan:
     static_check = StaticCheck(spec, Head(), *_shapes(loss_call.batch))
-    if spec.is_idle and not (static_check.is_readable and static_check.has_ids):
+    if spec.takes is builtin_specs.Takes.ANYTHING:
         return _Plan()  # This spares an eager step the dry run that finds the head.
     return _Plan.of(dataclasses.replace(static_check, head=loss_call.head))
+
+
+def refuse_unused_losses(container: Any) -> None:
+    if unused := containers.unused_losses(container):
+        raise SafeLayersError(
+            f"compile got more losses than the model has outputs, and Keras would drop "
+            f"{introspection.name_of(unused[0])}. To train on both, add them in one function: "
+            "loss=lambda y, p: first(y, p) + second(y, p). To log one, move it to metrics.",
+            "unused_loss",
+        )
 
 
 def stated_losses(model: KerasModel, given: Any = None) -> list[builtin_specs.LossSpec]:
@@ -390,37 +447,3 @@ def _on_output(name: str | None) -> Iterator[None]:
             if not error.args[0].startswith(place):
                 error.args = (place + error.args[0],)
             raise
-
-
-def _may_turn_nan(metric: KerasMetric) -> bool:
-    if isinstance(metric, Metric):  # Our metrics report their own faults.
-        return False
-    code = introspection.function_of(metric)
-    name = getattr(code, "__name__", "").lower()
-    return introspection.is_custom(code) or name.startswith(_MAY_BE_NAN)
-
-
-def _checked_for_nan(metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
-    """Update a metric, and report a fault if one of its totals has become NaN.
-
-    The result is not checked, since it may be 0 / 0 for a while, whereas a total stays NaN.
-    """
-    if dry_runs.in_dry_run() or (step := context.current().step) is None:
-        return update(*args, **kwargs)
-    is_mean = type(metric) is keras.metrics.MeanMetricWrapper
-    totals = [metric.total] if is_mean else [v for v in metric.variables if "float" in str(v.dtype)]
-    before = [] if is_mean else [ops.isnan(native.read(v)) for v in totals]
-    result = update(*args, **kwargs)
-    after = [ops.isnan(native.read(v)) for v in totals]
-    fresh = after if is_mean else [ops.any(a & ~b) for a, b in zip(after, before, strict=True)]
-    message = (
-        f"The metric {metric.name!r} is NaN on this batch, and so for the rest of the epoch. Look "
-        "for 0 / 0, as when a class is absent from a batch: use ops.divide_no_nan, or a metric "
-        "that counts over all batches, such as AutoIoU() or AutoF1()."
-    )
-    if fresh and step.skips is not None:  # A skipped step is undone, and its NaN with it.
-        skipped = faults.either(*(check.found for check in step.log.checks if check.stage))
-        fresh = fresh if skipped is False else [found & ~skipped for found in fresh]
-    if fresh:
-        faults.report(faults.either(*fresh), lambda: message)
-    return result

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     KerasModel,
     Metric,
@@ -19,7 +18,11 @@ from safelayers.frameworks import (
     to_numpy,
     tree,
 )
-from safelayers.inputs import structures
+from safelayers.frameworks.dataset_steps import is_dataset
+from safelayers.guarding import faults
+from safelayers.guarding.bad_rows import GivenData
+from safelayers.guarding.model_guard import ModelGuard
+from safelayers.inputs import dataset_inspection, structures
 from safelayers.models.compile_checks import stated_losses
 from safelayers.models.ragged_labels import losses_at
 from safelayers.reading.outputs import WEIGHED_TWICE
@@ -29,8 +32,9 @@ _MIN_LOG_PROBABILITY = math.log(1e-6)
 # Both generations of Keras take these positional arguments.
 OF_FIT = (
     *("x", "y", "batch_size", "epochs", "verbose", "callbacks"),
-    *("validation_split", "validation_data", "shuffle", "class_weight"),
+    *("validation_split", "validation_data", "shuffle", "class_weight", "sample_weight"),
 )
+OF_EVALUATE = "x", "y", "batch_size", "verbose", "sample_weight"
 OF_BATCH = "x", "y", "sample_weight", "class_weight"
 ONE_OUTPUT_ONLY = (
     "class_weight was passed to fit, which takes it for one output only. Give each output's loss "
@@ -49,11 +53,40 @@ def check_fit(model: KerasModel, given: Mapping[str, Any]) -> None:
     `given` holds the arguments by name, and `val_y` too if `fit` has made its split already.
     """
     y, fraction = given.get("y"), given.get("validation_split")
-    check_class_weight(model, given.get("class_weight"))
     has_split = given.get("validation_data") is None or given.get("val_y") is not None
-    if fraction and y is not None and has_split:
-        check_split(model, y, fraction, given.get("val_y"))
+    with ModelGuard.of(model).settings():
+        check_class_weight(model, given.get("class_weight"))
+        if fraction and y is not None and has_split:
+            check_split(model, y, fraction, given.get("val_y"))
     orient(model, given.get("callbacks"))
+
+
+def note_padding(model: KerasModel, *sources: Any) -> None:
+    if any(map(dataset_inspection.pads_labels, filter(is_dataset, sources))):
+        ModelGuard.of(model).expect_padded_labels()
+
+
+def read_data(model: KerasModel, given: Mapping[str, Any], is_fit: bool) -> GivenData:
+    """Return the data among the arguments of `fit` or `evaluate`, and tell the guard of padding."""
+    x, y, fraction = given.get("x"), given.get("y"), given.get("validation_split")
+    note_padding(model, x, given.get("validation_data"))
+    data = GivenData(x, y, given.get("sample_weight"), is_fit and bool(given.get("shuffle", True)))
+    sizes = (leaf.shape[0] for leaf in tree.flatten(x) if len(getattr(leaf, "shape", ())))
+    if fraction and given.get("val_x") is not None:  # `fit` has made its split already.
+        data.first_held_out = next(sizes, 0)
+    elif fraction and given.get("validation_data") is None:
+        data.first_held_out = math.floor(next(sizes, 0) * (1 - fraction))
+    return data
+
+
+def check_predict(model: KerasModel, source: Any) -> None:
+    if is_dataset(source) and dataset_inspection.shuffles(source):
+        with ModelGuard.of(model).settings():
+            faults.refuse(
+                "predict got a pipeline with training=True, which shuffles, so no prediction could "
+                "be matched to its sample. Make one with training=False.",
+                "shuffled_predict",
+            )
 
 
 def check_class_weight(model: KerasModel, class_weight: Any) -> None:
@@ -65,7 +98,7 @@ def check_class_weight(model: KerasModel, class_weight: Any) -> None:
         if not introspection.is_custom(type(x))
     )
     if any(getattr(loss, "class_weight", None) is not None for loss in ours):
-        raise SafeLayersError(WEIGHED_TWICE)
+        faults.refuse(WEIGHED_TWICE, "class_weight")
 
 
 def check_split(model: KerasModel, y: Any, fraction: float, held_out: Any = None) -> None:
@@ -119,10 +152,11 @@ def _refuse_sorted(ids: np.ndarray, kept: int, fraction: float) -> None:
             harm = "They are sorted by class, so training would have only one"
     else:
         return
-    raise SafeLayersError(
+    faults.refuse(
         f"validation_split={fraction:g} holds out the last {len(ids) - kept} rows, before any "
         f"shuffling. {harm}. Shuffle first: order = np.random.permutation(len(y)), then "
-        "fit(x[order], y[order], ...). If the order is meant, pass validation_data."
+        "fit(x[order], y[order], ...)",
+        "validation_classes",
     )
 
 

@@ -53,7 +53,8 @@ class Linearization:
                 raise SafeLayersError(
                     f"{owner} got an input of dtype {dtype_of(leaf)}, and integers have no "
                     'gradient. Cast it, ops.cast(x, "float32"); for token ids, differentiate with '
-                    "respect to their embeddings; keep other integer inputs inside the function."
+                    "respect to their embeddings; keep other integer inputs inside the function.",
+                    "not_differentiable",
                 )
         self.has_inner_derivative = self.half = False
         if (tell_enclosing := context.current().on_inner_derivative) is not None:
@@ -87,7 +88,8 @@ class Linearization:
             what = dtype_of(output) if ops.is_tensor(output) else type(output).__name__
             raise SafeLayersError(
                 f"{self.owner} got a function that returns {what}, which does not depend on x in "
-                "a way that has a gradient. Return a float tensor, computed with keras.ops."
+                "a way that has a gradient. Return a float tensor, computed with keras.ops.",
+                "not_differentiable",
             )
         return output
 
@@ -101,12 +103,14 @@ class Linearization:
                 raise SafeLayersError(
                     f"{self.owner} works per sample, but an input has shape {tuple(leaf.shape)} "
                     f"and the output {tuple(y.shape)}. Keep the batch axis first in both: return "
-                    "one value a sample for gradient, or several for jacobian."
+                    "one value a sample for gradient, or several for jacobian.",
+                    "shape_mismatch",
                 )
         if None in tuple(y.shape)[1:]:
             raise SafeLayersError(
                 f"{self.owner} needs the size of one sample, but a shape is {tuple(y.shape)}. "
-                "Pad to a fixed size, or reduce the output to one value a sample."
+                "Pad to a fixed size, or reduce the output to one value a sample.",
+                "shape_mismatch",
             )
         return math.prod(tuple(y.shape)[1:])
 
@@ -145,7 +149,8 @@ class Linearization:
             raise SafeLayersError(
                 f"{self.owner} got a function whose output does not depend on {name}. Compute it "
                 "from the function's own argument, not from a tensor outside, with no "
-                "stop_gradient, argmax, integer cast or NumPy on the way."
+                "stop_gradient, argmax, integer cast or NumPy on the way.",
+                "not_differentiable",
             )
         return [
             ops.zeros_like(to_float(leaf)) if g is None else g
@@ -176,7 +181,8 @@ def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     if len(shapes) != 1 or set(shapes[0][1:]) - {1}:
         raise SafeLayersError(
             f"gradient wants one output a sample, but the function gives {shapes}. "
-            "Use jacobian for several, or pick one: lambda x: f(x)[:, 0]"
+            "Use jacobian for several, or pick one: lambda x: f(x)[:, 0]",
+            "shape_mismatch",
         )
     linear.sample_size(linear.outputs[0])
     return linear.pack(linear.pull())
@@ -224,7 +230,8 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
         if len(first.outputs) != 1:
             raise SafeLayersError(
                 f"laplacian wants one output tensor, but the function gives {len(first.outputs)}. "
-                "Pick one, or concatenate them."
+                "Pick one, or concatenate them.",
+                "shape_mismatch",
             )
         shapes.append(tuple(first.outputs[0].shape)[1:])
         return tree.flatten(_jacobian(first))

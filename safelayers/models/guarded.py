@@ -70,7 +70,8 @@ def _require_same_weights(model: KerasModel) -> None:
         raise SafeLayersError(
             f"The optimizer was made for {len(known)} weights, but layers have been frozen or "
             f"unfrozen since, and the model now trains {len(trained)} others. After a change to "
-            "`trainable`, compile again with a new optimizer."
+            "`trainable`, compile again with a new optimizer.",
+            "stale_optimizer",
         )
 
 

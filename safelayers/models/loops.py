@@ -22,11 +22,19 @@ from safelayers.frameworks import (
     wrap_method,
 )
 from safelayers.guarding import optimizers
+from safelayers.guarding.bad_rows import GivenData
 from safelayers.guarding.guard_state import GuardState
 from safelayers.guarding.model_guard import ModelGuard
 from safelayers.guarding.step import Task
 from safelayers.inputs.dataset_errors import dataset_message
-from safelayers.models import builtin_callbacks, fit_arguments, minimizing, ragged_labels
+from safelayers.models import (
+    builtin_callbacks,
+    fit_arguments,
+    metric_totals,
+    minimizing,
+    ragged_labels,
+)
+from safelayers.models.model_spec import ModelSpec
 
 Method = Callable[..., Any]
 
@@ -46,16 +54,29 @@ class GuardCallback(Callback):
     """This callback tells the guard where the loop stands, and has it read the fault record."""
 
     max_skips = 0
+    allow: frozenset[str] = frozenset()
+    # This holds the data of a loop that began before the callback had guarded the model.
+    _early_data: GivenData | None = None
 
     def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
         self._guard = ModelGuard.of(model)
+        self._guard.allow(self.allow)
+
+    def adopt_loop(self, names: dict[str, Any]) -> None:
+        """Read the arguments of a `fit` or `evaluate` that began before the model was guarded."""
+        model, is_fit = self._guard.model, names["function"] == "fit"
+        if self._guard.running(Task.TRAIN if is_fit else Task.TEST) is None:
+            self._early_data = fit_arguments.read_data(model, names, is_fit)
+        self._guard.allow(allowed_by(names.get("callbacks")))
+        if is_fit:
+            fit_arguments.check_fit(model, names)
 
     def _state(self, task: Task) -> GuardState:
         state = self._guard.running(task)
         if state is None:  # This loop began before the callback had guarded the model.
             state = self._guard.open(task, _location(task))
-            state.is_unwrapped = True
+            state.is_unwrapped, state.data, self._early_data = True, self._early_data, None
         return state
 
     def _end(self, task: Task) -> None:
@@ -64,8 +85,22 @@ class GuardCallback(Callback):
         if state.is_unwrapped:
             self._guard.close(state)
 
+    def _read_totals(self, state: GuardState, prefix: str | None) -> None:
+        """Judge the metrics at the end of a pass. In a `fit`, its logs have this prefix."""
+        model = self._guard.model
+        checked = ModelSpec.of(model).compile_checks.checked or {}
+        metrics = [metric for metric, _ in checked.values()]
+        with self._guard.settings():
+            metric_totals.refuse_rounded_r2(metrics, state.steps_begun + 1)
+        if prefix is not None:
+            self._accuracies.read(model, metrics, prefix)
+
+    def _validated_fit(self) -> GuardState | None:
+        fit = self._guard.running(Task.TRAIN)
+        return fit if fit is not None and fit.callback is self else None
+
     def on_train_begin(self, logs: Any = None) -> None:
-        state = self._state(Task.TRAIN)
+        state, self._accuracies = self._state(Task.TRAIN), metric_totals.AccuracyDefinitions()
         self._guard.allow_skips(state, self.max_skips)
         if state.is_unwrapped and native.has_stateless_steps:
             # On JAX, `fit` always ends by finalizing the optimizer, which can then end this block.
@@ -79,9 +114,12 @@ class GuardCallback(Callback):
         state.callback = self
 
     def on_test_begin(self, logs: Any = None) -> None:
-        state, fit = self._state(Task.TEST), self._guard.running(Task.TRAIN)
-        if fit is not None and fit.callback is self:
+        state = self._state(Task.TEST)
+        if (fit := self._validated_fit()) is not None:
             self._guard.raise_if_failed(fit)
+            self._read_totals(fit, "")
+            if state.data is not None and fit.data is not None:
+                state.data = fit.data.of_validation(state.data)
             state.location = f"fit stopped at validation step {{}} of epoch {fit.epoch}."
 
     def on_predict_begin(self, logs: Any = None) -> None:
@@ -100,6 +138,9 @@ class GuardCallback(Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         state = self._state(Task.TRAIN)
         self._guard.raise_if_failed(state)
+        if not self._accuracies.has_validation:
+            self._read_totals(state, "")
+        self._accuracies.write(logs or {})
         if self.max_skips and logs is not None:
             logs["skipped_steps"] = state.skips_before_epoch - state.skips_left
 
@@ -107,10 +148,18 @@ class GuardCallback(Callback):
         self._end(Task.TRAIN)
 
     def on_test_end(self, logs: Any = None) -> None:
+        state = self._state(Task.TEST)
         self._end(Task.TEST)
+        self._read_totals(state, None if self._validated_fit() is None else "val_")
 
     def on_predict_end(self, logs: Any = None) -> None:
         self._end(Task.PREDICT)
+
+
+def allowed_by(callbacks: Any) -> frozenset[str]:
+    """Return the codes that the `Guard`s among these callbacks allow."""
+    given = tree.flatten(getattr(callbacks, "callbacks", callbacks))
+    return frozenset().union(*(x.allow for x in given if isinstance(x, GuardCallback)))
 
 
 def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +173,10 @@ def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: 
             value = kwargs[name] = change(kwargs.get(name))
         return value
 
-    if task is not Task.PREDICT:
+    ModelGuard.of(model).allow(allowed_by(replace("callbacks", _CALLBACKS_AT[task], lambda x: x)))
+    if task is Task.PREDICT:
+        fit_arguments.check_predict(model, arguments[0] if arguments else kwargs.get("x"))
+    else:
         arguments, kwargs = _with_padded_labels(loss, *args, **kwargs)
     if task is Task.TRAIN:
         position = fit_arguments.OF_FIT.index("validation_data")
@@ -132,16 +184,21 @@ def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: 
         fit_arguments.check_fit(model, fit_arguments.by_name(arguments, kwargs))
     with_guard = functools.partial(_with_guard_callback, model)
     callbacks = replace("callbacks", _CALLBACKS_AT[task], with_guard)
-    with builtin_callbacks.adapted(model, callbacks), _looping(model, task):
+    with builtin_callbacks.adapted(model, callbacks), _looping(model, task) as state:
+        if task is not Task.PREDICT:
+            names = fit_arguments.OF_FIT if task is Task.TRAIN else fit_arguments.OF_EVALUATE
+            given = dict(zip(names, arguments, strict=False)) | kwargs
+            state.data = fit_arguments.read_data(model, given, task is Task.TRAIN)
         return method(*arguments, **kwargs)
 
 
 def run_batch(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Run `train_on_batch` or its like."""
+    guard, name = ModelGuard.of(model), f"{task.value}_on_batch"
     if task is Task.TRAIN:
         given = dict(zip(fit_arguments.OF_BATCH, args, strict=False)) | kwargs
-        fit_arguments.check_class_weight(model, given.get("class_weight"))
-    guard, name = ModelGuard.of(model), f"{task.value}_on_batch"
+        with guard.settings():
+            fit_arguments.check_class_weight(model, given.get("class_weight"))
     with _named_errors(model):
         try:
             return guard.run_single(task, name, lambda: method(*args, **kwargs))
@@ -156,6 +213,7 @@ def run_override(
 ) -> Any:
     """Run a `fit` or its like that a subclass has overridden, and that may take no callbacks."""
     guard, locations = ModelGuard.of(model), [_location(task)]
+    guard.allow(allowed_by(kwargs.get("callbacks")))
     epochs = itertools.count(kwargs.get("initial_epoch", 0) + 1)
 
     def begin_epoch(_: KerasModel, reset_metrics: Callable[[], None]) -> None:
@@ -238,13 +296,15 @@ def _named_errors(model: KerasModel) -> Iterator[None]:
         yield
     except Exception as error:
         if message := dataset_message(str(getattr(error, "message", ""))):
-            raise SafeLayersError(message) from None
+            raise SafeLayersError(message, "unreadable_data") from None
         if _ON_CLASS_WEIGHT.search(str(error)):
-            raise SafeLayersError(fit_arguments.ONE_OUTPUT_ONLY) from error
+            raise SafeLayersError(fit_arguments.ONE_OUTPUT_ONLY, "class_weight") from error
         losses = tree.flatten(getattr(model, "loss", None))
         if any(map(ragged_labels.takes_transcripts, losses)) and _ON_TEXT.search(str(error)):
             raise SafeLayersError(
                 "The data holds text or other objects, but CTCLoss needs a row of class ids for "
-                f"each sample. Alphabet(symbols).encode(texts) makes them. The failure was: {error}"
+                f"each sample. Alphabet(symbols).encode(texts) makes them. The failure was: "
+                f"{error}",
+                "ctc_targets",
             ) from error
         raise

@@ -16,7 +16,8 @@ def check_signature(compute_step: Any) -> None:
     except TypeError:
         raise SafeLayersError(
             f"compute_step takes {signature}, but it gets the batch unpacked. Declare it as: "
-            "def compute_step(self, x, y, sample_weight, training)"
+            "def compute_step(self, x, y, sample_weight, training)",
+            "invalid_step",
         ) from None
 
 
@@ -25,7 +26,8 @@ def scalar_terms(result: Any, x: Any, sample_weight: Any) -> tuple[dict[str | No
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise SafeLayersError(
             f"compute_step returned a {type(result).__name__}, but must return a pair. "
-            "End it with: return loss, y_pred"
+            "End it with: return loss, y_pred",
+            "invalid_step",
         )
     loss, y_pred = result
     if not isinstance(loss, dict):
@@ -35,7 +37,8 @@ def scalar_terms(result: Any, x: Any, sample_weight: Any) -> tuple[dict[str | No
     if not loss or "loss" in loss or not all(isinstance(name, str) for name in loss):
         raise SafeLayersError(
             f"compute_step returned a dict with the keys {list(loss)}. Give each term a name "
-            'other than "loss", under which their sum is logged.'
+            'other than "loss", under which their sum is logged.',
+            "invalid_step",
         )
     terms: dict[str | None, Tensor] = {
         name: as_scalar(term, f"the term {name!r}", x, sample_weight) for name, term in loss.items()
@@ -47,7 +50,8 @@ def as_scalar(term: Any, what: str, x: Any, sample_weight: Any) -> Tensor:
     if term is None or tree.is_nested(term):
         raise SafeLayersError(
             f"compute_step returned {what} that is a {type(term).__name__}. Return a scalar, a "
-            "vector with one loss a sample, or a dict of either, and then the predictions."
+            "vector with one loss a sample, or a dict of either, and then the predictions.",
+            "invalid_step",
         )
     term = ops.cast(to_tensor(term), keras.backend.floatx())
     shape, size = tuple(term.shape), finite_checks.batch_size(x)
@@ -57,13 +61,15 @@ def as_scalar(term: Any, what: str, x: Any, sample_weight: Any) -> Tensor:
     if not broadcasting.fits(shape[:1], rows) or set(shape[1:]) - {1}:
         raise SafeLayersError(
             f"compute_step returned {what} of shape {shape}, but a loss is a scalar, or has one "
-            f"value a sample, shape {rows}. Average over the other axes: ops.mean(loss, axis=-1)"
+            f"value a sample, shape {rows}. Average over the other axes: ops.mean(loss, axis=-1)",
+            "invalid_step",
         )
     term = ops.reshape(term, (-1,))
     if tree.is_nested(sample_weight):
         raise SafeLayersError(
             f"compute_step returned {what} with one value a sample, but there are several sample "
-            "weights. Apply the right one yourself, and return a scalar."
+            "weights. Apply the right one yourself, and return a scalar.",
+            "invalid_step",
         )
     weights = broadcasting.sample_weights(sample_weight, term, f"For {what}, compute_step")
     if weights is not None:

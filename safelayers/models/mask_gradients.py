@@ -112,7 +112,9 @@ class _GradientHooks:
             if not candidate.counted and fits(tuple(values.shape), tuple(size.shape)):
                 matters = matters & ops.not_equal(values, 0)
             faults.report(
-                ops.any(matters), functools.partial(_message, candidate.lost_at, candidate.users)
+                ops.any(matters),
+                functools.partial(_message, candidate.lost_at, candidate.users),
+                code="lost_mask",
             )
 
 

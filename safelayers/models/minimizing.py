@@ -21,6 +21,7 @@ from safelayers.guarding import context, dry_runs, finite_checks, replicas
 from safelayers.guarding.context import ComputeStepCall
 from safelayers.guarding.optimizer_dict import OptimizerDict
 from safelayers.guarding.step import Step
+from safelayers.models import penalty_reads
 from safelayers.models.loss_terms import as_scalar
 from safelayers.models.model_spec import ModelSpec
 
@@ -41,7 +42,8 @@ def minimize(model: KerasModel, loss: Callable[[], Tensor], weights: Any, key: A
     if call is None or call.in_minimize or not callable(loss) or ops.is_tensor(loss):
         raise SafeLayersError(
             "minimize is called from compute_step itself, with a function that computes the "
-            f"loss: {_EXAMPLE}"
+            f"loss: {_EXAMPLE}",
+            "invalid_step",
         )
     key, optimizer = _optimizer_named(model, key)
     what = "the loss of minimize" + ("" if key is None else f" for {key!r}")
@@ -64,12 +66,14 @@ def minimize(model: KerasModel, loss: Callable[[], Tensor], weights: Any, key: A
     if native.has_stateless_steps and not internals.is_built(optimizer):
         raise SafeLayersError(
             "compute_step did not call minimize in its dry run, which on JAX must show each "
-            "optimizer its weights before the first step. Call it in every step."
+            "optimizer its weights before the first step. Call it in every step.",
+            "invalid_step",
         )
     if native.current_trace() is not step.log.trace:
         raise SafeLayersError(
             "minimize was called inside a loop or a branch of ops, or inside a gradient, where "
-            "it cannot change the weights. Call it from compute_step; a Python loop will do."
+            "it cannot change the weights. Call it from compute_step; a Python loop will do.",
+            "invalid_step",
         )
     return _update(step, call, value, what, parts, tied, optimizer)
 
@@ -95,6 +99,8 @@ def _update(
         with context.updated(gradient_anchor=native.read(weights[-1])):
             result = value()
         finite_checks.check_loss(step, replicas.part(result, share), _capital(what))
+        if not call.adds_own_penalties:
+            penalty_reads.refuse_repeated(model, weights)
         layers = [] if call.adds_own_penalties else introspection.layers_in(model)
         added = [term for layer in layers for term in internals.added_losses(layer)]
         for term in added:
@@ -110,7 +116,8 @@ def _update(
             raise SafeLayersError(
                 f"{_capital(what)} does not depend on {name}. Compute it from those weights "
                 "inside the function, with no stop_gradient or argmax on the way: what is "
-                "computed before minimize is a constant. Or leave them out."
+                "computed before minimize is a constant. Or leave them out.",
+                "invalid_step",
             )
     # The regularisers come apart from the loss, since they would make any weight seem connected.
     if not call.adds_own_penalties and internals.regularisers(model, weights):
@@ -135,13 +142,15 @@ def _optimizer_named(model: KerasModel, key: Any) -> tuple[str | None, KerasOpti
             return None, optimizer
         raise SafeLayersError(
             f"minimize got optimizer={key!r}, but the model was compiled with one optimizer. "
-            f"Leave that argument out, or compile with a dict: compile({{{key!r}: Adam()}})"
+            f"Leave that argument out, or compile with a dict: compile({{{key!r}: Adam()}})",
+            "invalid_step",
         )
     key = optimizer.keys()[0] if key is None and len(optimizer.keys()) == 1 else key
     if not isinstance(key, str) or key not in optimizer.members:
         raise SafeLayersError(
             f"minimize got optimizer={key!r}, but the model was compiled with the optimizers "
-            f"{optimizer.keys()}. Pass one of those keys."
+            f"{optimizer.keys()}. Pass one of those keys.",
+            "invalid_step",
         )
     return key, optimizer.members[key]
 
@@ -156,7 +165,8 @@ def _tie_to_optimizer(model: KerasModel, key: str | None, parts: _Parts) -> list
             f"minimize gave {'the optimizer' if key is None else f'the optimizer {key!r}'} "
             f"another set of weights than before: {', '.join(name for name, _ in parts)}. An "
             "optimizer keeps state for one set. Compile with a dict that has one for each; "
-            "after a change to `trainable`, compile again."
+            "after a change to `trainable`, compile again.",
+            "invalid_step",
         )
     return minimized[key]
 
@@ -198,12 +208,14 @@ def optimizer_dict(given: Mapping[Any, Any]) -> OptimizerDict:
     if not members or not all(isinstance(key, str) for key in members) or None in members.values():
         raise SafeLayersError(
             f"compile got the dict {given!r:.200}. Give each optimizer a name: "
-            '{"critic": Adam(1e-4), "maker": Adam(2e-4)}'
+            '{"critic": Adam(1e-4), "maker": Adam(2e-4)}',
+            "invalid_argument",
         )
     if len(set(map(id, members.values()))) < len(members):
         raise SafeLayersError(
             f"compile got one optimizer under several of the keys {list(members)}, but an "
-            "optimizer keeps state for one set of weights. Make one for each key."
+            "optimizer keeps state for one set of weights. Make one for each key.",
+            "invalid_argument",
         )
     return OptimizerDict(members)
 
@@ -228,12 +240,14 @@ def _parts(model: KerasModel, weights: Any) -> _Parts:
         if not known.issuperset(map(id, own)):
             raise SafeLayersError(
                 f"minimize got {name}, which the model does not train. Pass layers or trainable "
-                "variables that are attributes of the model."
+                "variables that are attributes of the model.",
+                "invalid_step",
             )
     if not any(own for _, own in parts):
         raise SafeLayersError(
             "minimize got no trainable weights. Pass layers that the loss calls, and leave them "
-            "trainable: only those that are passed get updated, so there is no need to freeze."
+            "trainable: only those that are passed get updated, so there is no need to freeze.",
+            "invalid_step",
         )
     return [(name, own) for name, own in parts if own]
 

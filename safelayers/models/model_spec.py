@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from safelayers.frameworks import KerasMetric, KerasModel, KerasVariable, internals
+from safelayers.frameworks import KerasLayer, KerasMetric, KerasModel, KerasVariable, internals
 from safelayers.models.compile_checks import CompileChecks
 from safelayers.models.mask_analysis import LostMask
 from safelayers.reading.head_inference import Head
@@ -41,6 +41,9 @@ class ModelSpec:
         self.passes_own_flag: bool | None = None
         # These are the weights that `minimize` gives to each optimizer, by the optimizer's key.
         self.minimized: dict[str | None, list[KerasVariable]] = {}
+        # `compute_step` reads the `losses` of these layers. The key says whether it does so inside
+        # `minimize`, and has the layer's id.
+        self.penalty_reads: dict[tuple[bool, int], KerasLayer] = {}
         # Each term of `compute_step` has a mean. Each phase logs only its own terms.
         self.term_trackers: dict[str, KerasMetric] = {}
         self.term_names: dict[bool, set[str]] = {}

@@ -28,7 +28,7 @@ from safelayers.frameworks import (
 from safelayers.guarding import context, dry_runs, finite_checks, replicas
 from safelayers.guarding.context import ComputeStepCall
 from safelayers.guarding.optimizer_dict import OptimizerDict
-from safelayers.models import mask_gradients, training_flag
+from safelayers.models import mask_gradients, penalty_reads, training_flag
 from safelayers.models.loss_terms import scalar_terms
 from safelayers.models.mask_analysis import floats
 from safelayers.models.model_spec import ModelSpec
@@ -64,6 +64,7 @@ def total_loss(
     with (
         mask_gradients.checking(model, training, None if anchor is None else [anchor]),
         training_flag.phase(training),
+        contextlib.nullcontext() if has_stock_step else penalty_reads.noting(model),
         context.updated(compute_step=call, replica_share=share, is_compiled_loss=False),
     ):
         result = native.with_autograph(model.compute_step)(x, y, sample_weight, training)
@@ -75,8 +76,12 @@ def total_loss(
     if y_pred is None and internals.has_compiled_metrics(model):
         raise SafeLayersError(
             "compute_step returned None for the predictions, but the model was compiled with "
-            "metrics. Return what they should score, or compile without them."
+            "metrics. Return what they should score, or compile without them.",
+            "invalid_step",
         )
+
+    if not (call.adds_own_penalties or minimizes):
+        penalty_reads.refuse_repeated(model)
 
     parts = {name: replicas.part(term, share) for name, term in terms.items()}
     for name, part in parts.items():
@@ -106,7 +111,8 @@ def _require_all_used(keys: list[str], used: set[str | None]) -> None:
     if unused := [key for key in keys if key not in used]:
         raise SafeLayersError(
             f"The model was compiled with the optimizer {unused[0]!r}, but its step never uses it. "
-            f"In compute_step, call self.minimize(loss, weights, {unused[0]!r}); or leave it out."
+            f"In compute_step, call self.minimize(loss, weights, {unused[0]!r}); or leave it out.",
+            "invalid_step",
         )
 
 
@@ -135,13 +141,15 @@ def require_loss_and_labels(model: KerasModel, y: Any) -> None:
     if model.loss and y is None:
         raise SafeLayersError(
             "The model has a compiled loss, but got no labels. Pass y, or batches of (x, y); "
-            "an autoencoder takes fit(x, x)."
+            "an autoencoder takes fit(x, x).",
+            "unreadable_data",
         )
     # With no labels, a step of the user's own may be calling ours only for its predictions.
     if not model.loss and (y is not None or not introspection.overrides(model, "compute_step")):
         raise SafeLayersError(
             "The model has no loss. Pass one to compile, call add_loss, or return a loss of "
-            "your own from compute_step."
+            "your own from compute_step.",
+            "not_compiled",
         )
 
 
@@ -195,6 +203,7 @@ def with_terms(model: KerasModel, logs: dict[str, Any]) -> dict[str, Any]:
     if taken := names & logs.keys() - {"loss"}:
         raise SafeLayersError(
             f"compute_step returned the term {min(taken)!r}, but a metric has that name. "
-            "Rename one of them."
+            "Rename one of them.",
+            "invalid_step",
         )
     return logs | {name: tracker.result() for name, tracker in trackers.items() if name in names}

@@ -33,7 +33,8 @@ def _entering(layer: KerasLayer, flag: Any) -> None:
     if flag is not None and not isinstance(flag, (bool, np.bool_)):
         raise SafeLayersError(
             f"Layer '{layer.name}' was called with training={flag!r:.80}, but the flag is True, "
-            "False or None. Pass one of those, by keyword, or leave it out."
+            "False or None. Pass one of those, by keyword, or leave it out.",
+            "training_flag",
         )
     if before_layer := context.current().before_layer:
         before_layer(layer)
@@ -106,7 +107,8 @@ def note_own_flag(step: Step) -> None:
         raise SafeLayersError(
             "This train_step runs the model with training=True, but its first step called self(x) "
             "with no flag and never passed one, so that call was taken for training. Say what each "
-            "call means: self(x, training=True) or self(x, training=False)."
+            "call means: self(x, training=True) or self(x, training=False).",
+            "training_flag",
         )
     spec.passes_own_flag = True
     if context.current().finding_flag:

@@ -54,5 +54,13 @@ def _check_call(model: KerasModel, call: LayerCall) -> Any:
             f"{kind}(..., value_range={fitting}), or put it before the rescaling."
         )
 
-    faults.report(bad, describe, lambda *ends: ends, found.least, found.most, assertion=False)
+    faults.report(
+        bad,
+        describe,
+        lambda *ends: ends,
+        found.least,
+        found.most,
+        assertion=False,
+        code="value_range",
+    )
     return call.run()

@@ -25,7 +25,8 @@ def known_shape(x: Tensor) -> tuple[int | None, ...]:
     if getattr(x.shape, "rank", 0) is None:
         raise SafeLayersError(
             "Got a tensor of unknown rank, as tf.numpy_function and tf.py_function give. Use "
-            "safelayers.data.py_map, or call tf.ensure_shape(x, shape) in the dataset's map."
+            "safelayers.data.py_map, or call tf.ensure_shape(x, shape) in the dataset's map.",
+            "unknown_rank",
         )
     return tuple(size if isinstance(size, int) else None for size in x.shape)
 
@@ -58,7 +59,8 @@ def spread(x: Tensor, like: Tensor, what: str) -> Tensor:
     if not can_spread(x, like):
         raise SafeLayersError(
             f"{what} has shape {tuple(x.shape)}, but the scored positions have shape {wanted}. "
-            f"Give one value a sample, {wanted[:1]}, or one a position."
+            f"Give one value a sample, {wanted[:1]}, or one a position.",
+            "weight_shape",
         )
     sizes = tuple(ops.shape(x))[: len(wanted)]
     x = ops.reshape(x, sizes + (1,) * (len(wanted) - len(sizes)))
@@ -70,6 +72,20 @@ def sample_weights(sample_weight: Any, like: Tensor, owner: str) -> Tensor | Non
     if sample_weight is None:
         return None
     return spread(to_float(to_tensor(sample_weight)), like, f"{owner}'s sample_weight")
+
+
+def padding_by_weights(step_weights: Tensor | None, like: Tensor, invalid: Tensor) -> Tensor | None:
+    """Flag the positions that a step's weights of 0 mark as padding, even for a plain metric.
+
+    Weights for each position mark padding wherever they are 0. A weight for a whole sample does so
+    only if the label is `invalid`, since Keras's plain metrics count the samples of weight 0.
+    """
+    if step_weights is None or not can_spread(step_weights, like):
+        return None
+    zeros = ops.equal(spread(step_weights, like, "sample_weight"), 0)
+    sizes = list(zip(step_weights.shape, like.shape, strict=False))[1:]
+    per_position = any(own != 1 for own, _ in sizes) or (sizes and all(n == 1 for _, n in sizes))
+    return zeros if per_position else zeros & invalid
 
 
 def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
@@ -87,7 +103,9 @@ def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
             "Pad the labels to the length of the output."
         )
 
-    misfit = faults.report(ops.not_equal(given, wanted), describe, lambda: [given, wanted])
+    misfit = faults.report(
+        ops.not_equal(given, wanted), describe, lambda: [given, wanted], code="label_form"
+    )
     flat = ops.pad(ops.reshape(y, (-1,)), [[0, ops.maximum(wanted - given, 0)]])
     return ops.reshape(flat[:wanted], shape), misfit
 
@@ -106,12 +124,13 @@ def dense_labels(y: Any, output: Tensor, owner: str) -> tuple[Tensor, Tensor | N
     lengths = [len(row) for row in y if np.ndim(row)] if rows else []
     if len(set(lengths)) < 2:
         if holds_text(y):
-            raise SafeLayersError(f"{owner} got labels that are text. {NUMBER_THEM}")
+            raise SafeLayersError(f"{owner} got labels that are text. {NUMBER_THEM}", "label_form")
         return to_tensor(y), None
     if len(output.shape) < 2 or max(lengths) > output.shape[1]:
         raise SafeLayersError(
             f"{owner} got rows of {min(lengths)} to {max(lengths)} labels for an output of shape "
-            f"{tuple(output.shape)}. Give one label a step."
+            f"{tuple(output.shape)}. Give one label a step.",
+            "label_form",
         )
     real = np.arange(output.shape[1]) < np.array(lengths)[:, None]
     flat = np.concatenate([row for row in y if len(row)])

@@ -1,11 +1,14 @@
 """This module lists what each of Keras's own losses and metrics assumes of the output and of the
 labels.
 
-A part of the user's own assumes nothing that we know, and nor does a subclass of a stock one.
+A part of the user's own assumes nothing that we know, and nor does a subclass of a stock one. What
+trying a part can show, such as that it broadcasts, is left to `laws.py`.
 """
 
 import dataclasses
 import enum
+import functools
+import inspect
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -66,6 +69,7 @@ class BuiltinSpec:
     family: str | None = None  # A loss is sparse, categorical, binary, hinge, regression or ctc.
     reads_mask: bool = True
     pools_units: bool = False  # The metric counts all units together, as so many yes-or-no answers.
+    needs_matrices: bool = False
     # The other fields come from the arguments of the loss or the metric.
     name: str = ""
     axis: int = -1
@@ -73,11 +77,6 @@ class BuiltinSpec:
     thresholds: tuple[float, ...] = ()  # These are empty if a variable holds them.
     classes: int | None = None
     counts_in_integers: bool = False
-
-    @property
-    def is_idle(self) -> bool:
-        """Tell whether nothing could contradict it."""
-        return self.takes is Takes.ANYTHING and self.reads_mask
 
     def but(self, **changes: Any) -> "BuiltinSpec":
         return dataclasses.replace(self, **changes)
@@ -93,6 +92,7 @@ _BY_ROW = BuiltinSpec(Takes.RANKS, Form.ROWS, replacement="AutoAccuracy()")
 _COUNTED = BuiltinSpec(
     Takes.THRESHOLDED, Form.UNITS, Holds.BOOLEANS, reads_mask=False, pools_units=True
 )
+_REGRESSION = BuiltinSpec(family="regression")
 _IOU = BuiltinSpec(Takes.CLASSES, Form.IDS, Holds.IDS, "AutoIoU()", reads_mask=False)
 
 # The key is the name of the class. A function goes by the same name, less its underscores.
@@ -111,8 +111,9 @@ _TABLE = {
     "Hinge SquaredHinge": BuiltinSpec(family="hinge"),
     "CategoricalHinge": _BY_ROW.but(replacement=None),
     "MeanSquaredError MeanAbsoluteError MeanAbsolutePercentageError MeanSquaredLogarithmicError "
-    "Huber LogCosh LogCoshError": BuiltinSpec(family="regression"),
-    "RootMeanSquaredError R2Score": BuiltinSpec(reads_mask=False),
+    "Huber LogCosh LogCoshError": _REGRESSION,
+    "RootMeanSquaredError": _REGRESSION.but(replacement="AutoRMSE()", reads_mask=False),
+    "R2Score": _REGRESSION.but(replacement="AutoR2()", reads_mask=False, needs_matrices=True),
     "Poisson CosineSimilarity Circle PearsonCorrelation ConcordanceCorrelation "
     "Mean Sum": BuiltinSpec(),
     "Accuracy": BuiltinSpec(Takes.CLASSES, replacement="AutoAccuracy()"),
@@ -148,15 +149,24 @@ def builtin_spec(part: KerasLoss | KerasMetric) -> BuiltinSpec | None:
     """Return what a built-in loss or metric assumes, as an instance or a function, or None for any
     other.
     """
-    code = part if hasattr(part, "__name__") else type(part)
-    if not getattr(code, "__module__", None) or not introspection.is_built_in_code(code):
+    if isinstance(
+        part, functools.partial
+    ):  # It may bear its function's name, but not its defaults.
+        return None if part.args else _spec_of_code(part.func, part.keywords, part.func)
+    if hasattr(part, "__name__") or not hasattr(part, "__dict__"):
+        return _spec_of_code(part, {}, part)
+    code = introspection.function_of(part)
+    if type(part).__name__ not in ("LossFunctionWrapper", "MeanMetricWrapper"):
+        code = type(part)
+    elif not inspect.isfunction(code):  # This is a partial, or a loss that serves as a metric.
+        return builtin_spec(code)
+    return _spec_of_code(code, introspection.arguments_of(part), part)
+
+
+def _spec_of_code(code: Any, settings: dict[str, Any], part: Any) -> BuiltinSpec | None:
+    if not introspection.is_built_in_function(code):
         return None
-    name, settings = code.__name__, introspection.arguments_of(part)
-    if name in ("LossFunctionWrapper", "MeanMetricWrapper"):
-        code = introspection.function_of(part)
-        if not hasattr(code, "__name__"):  # This is a loss that serves as a metric.
-            return builtin_spec(code)
-        name = code.__name__ if builtin_spec(code) else ""
+    name = code.__name__
     if (row := KNOWN.get(name.replace("_", "").lower())) is None:
         return None
     return _with_settings(row.but(name=name), {**vars(part), **settings}, part)

@@ -10,7 +10,7 @@ from safelayers.guarding import context, faults
 from safelayers.reading import broadcasting, builtin_specs, labels
 from safelayers.reading.head_inference import Head
 from safelayers.reading.output_logits import Output, Undecided, check_from_logits
-from safelayers.reading.output_spec import OutputSpec
+from safelayers.reading.output_spec import OutputSpec, Shape
 from safelayers.reading.outputs import beside, output_mask
 
 TASKS = ("sparse", "categorical", "multilabel", "binary")
@@ -90,13 +90,17 @@ class LabelReader:
         cls, owner: str, task: Any, from_logits: Any, ignore_class: Any, axis: Any
     ) -> "LabelReader":
         if task is not None and task not in TASKS:
-            raise SafeLayersError(f"{owner} got task={task!r}. Choose one of {TASKS}, or None.")
+            raise SafeLayersError(
+                f"{owner} got task={task!r}. Choose one of {TASKS}, or None.", "invalid_argument"
+            )
         for name, value in (
             ("ignore_class", 0 if ignore_class is None else ignore_class),
             ("axis", 0 if axis is None else axis),
         ):
             if not isinstance(value, numbers.Integral):
-                raise SafeLayersError(f"{owner} got {name}={value!r}. Pass one integer.")
+                raise SafeLayersError(
+                    f"{owner} got {name}={value!r}. Pass one integer.", "invalid_argument"
+                )
         ignore_class = None if ignore_class is None else int(ignore_class)
         axis = None if axis is None else int(axis)
         return cls(owner, task, check_from_logits(from_logits, owner), ignore_class, axis)
@@ -122,8 +126,8 @@ class LabelReader:
     ) -> LabeledLogits:
         """Do as `read` does, with no gradient, and take open settings from the output's loss.
 
-        With `order_only` the logits need only rank the classes rightly. A position with an
-        invalid label counts as padding if the step's own sample weight for it is 0.
+        With `order_only` the logits need only rank the classes rightly. The step's own sample
+        weights may mark padding, though the metric is not weighted.
         """
         loss, step_weights = beside(y_pred)
         if (other := reader_of(loss, y_pred)) is None:
@@ -150,7 +154,9 @@ class LabelReader:
         label_fault: Tensor | None = None,
     ) -> LabeledLogits:
         if y_true is None:
-            raise SafeLayersError(f"{self.owner} got no labels. Pass y, or batches of (x, y).")
+            raise SafeLayersError(
+                f"{self.owner} got no labels. Pass y, or batches of (x, y).", "unreadable_data"
+            )
         mask = output_mask(y_pred)
         output = Output.read(y_pred, self.from_logits, self.owner)
         y, rows = broadcasting.dense_labels(y_true, output.values, self.owner)
@@ -173,10 +179,8 @@ class LabelReader:
         if (left_out := self._left_out(task, y, classes)) is not False:
             real = real & ~left_out
         invalid = self._invalid(task, y, classes)
-        if step_weights is not None and broadcasting.can_spread(step_weights, like):
-            real = real & ~(
-                ops.equal(broadcasting.spread(step_weights, like, "sample_weight"), 0) & invalid
-            )
+        if (padding := broadcasting.padding_by_weights(step_weights, like, invalid)) is not None:
+            real = real & ~padding
         weights = broadcasting.sample_weights(sample_weight, like, self.owner)
         scored = real if weights is None else real & ops.not_equal(weights, 0)
 
@@ -210,16 +214,18 @@ class LabelReader:
         if not spec.has_axis:
             raise SafeLayersError(
                 f"{self.owner} reads the classes along axis {self.axis}, but the output has shape "
-                f"{shape}. Give an output with a batch axis, and an axis that it has."
+                f"{shape}. Give an output with a batch axis, and an axis that it has.",
+                "shape_mismatch",
             )
         if shape[self.axis] is None and not spec.is_single_unit:
             raise SafeLayersError(
                 f"{self.owner} got an output of shape {shape}, whose number of classes is "
-                "unknown. End the model in a layer of a fixed size."
+                "unknown. End the model in a layer of a fixed size.",
+                "shape_mismatch",
             )
         task = spec.task
         if task is None or task not in spec.possible_tasks:
-            raise SafeLayersError(self._mismatch(spec))
+            raise SafeLayersError(self._mismatch(spec), "label_form")
         return task
 
     def _mismatch(self, spec: OutputSpec) -> str:
@@ -237,9 +243,7 @@ class LabelReader:
             )
         return (
             f"{self.owner} got {got}. It takes class ids of shape {positions}, or rows of shape "
-            f"{shape}. Give the last layer one unit a class; for one label a sequence, pool over "
-            "the steps; for one a step, give an RNN return_sequences=True; if the classes lie "
-            "along another axis, pass axis."
+            f"{shape}. {_fix_for_shapes(given, shape)}"
         )
 
     def _classes_last(self, task: str, x: Tensor) -> Tensor:
@@ -283,7 +287,7 @@ class LabelReader:
         if task == "sparse":
             return labels.bad_ids(y, classes)
         if task == "categorical":
-            return ops.any(labels.bad_targets(y), -1) | labels.bad_sums(ops.sum(y, -1))
+            return labels.bad_distributions(y)
         return labels.bad_targets(y)
 
     def _report(
@@ -293,7 +297,24 @@ class LabelReader:
             return labels.report_ids(scored & invalid, y, scored, classes, self.owner)
         if task != "categorical":
             return labels.report_targets(scored & invalid, y, task, self.owner)
-        sums = ops.sum(y, -1)
-        return labels.report_targets(
-            scored[..., None] & labels.bad_targets(y), y, task, self.owner
-        ) | labels.report_sums(scored & labels.bad_sums(sums), sums, self.owner)
+        for_several = 'pass task="multilabel" or end the model in a sigmoid'
+        return labels.report_rows(scored & invalid, y, self.owner, for_several)
+
+
+def _fix_for_shapes(labels: Shape, output: Shape) -> str:
+    """Return the one or two changes that would make labels of this shape fit the output."""
+    if len(labels) > 1 and labels[-1] == 1:
+        labels = labels[:-1]
+    for axis in range(1, len(output)):
+        if len(labels) > 1 and broadcasting.fits(labels, output[:axis] + output[axis + 1 :]):
+            pool = " For one label a sequence, pool over the steps." * (len(output) == 3)
+            return f"If the classes lie along axis {axis}, pass axis={axis}.{pool}"
+    if len(labels) < len(output) - 1:
+        return "For one label a sample, pool over the steps or pixels before the last layer."
+    for_steps = "an RNN needs return_sequences=True."
+    if len(labels) > len(output):
+        return f"For one label a step, {for_steps}"
+    if len(labels) == len(output) and broadcasting.fits(labels[:-1], output[:-1]):
+        steps = f" If the labels are those of steps, {for_steps}" * (len(output) == 2)
+        return f"Give the last layer one unit a class, which is {labels[-1]} units.{steps}"
+    return "Crop or pad the labels or the output, so that each position has its label."

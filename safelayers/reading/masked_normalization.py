@@ -32,7 +32,8 @@ def normalise(layer: KerasLayer, x: Tensor, mask: Tensor) -> Tensor:
     if not introspection.is_built_in_code(type(layer).call) or (grouped and axes != [rank - 1]):
         raise SafeLayersError(
             f"KeepMask got {layer.name!r}, which normalises over the steps, and cannot keep the "
-            "padding out of that. Use Keras's own layer, with the channels on the last axis."
+            "padding out of that. Use Keras's own layer, with the channels on the last axis.",
+            "invalid_argument",
         )
     x = to_float(x)
     if grouped:

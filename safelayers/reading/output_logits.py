@@ -22,7 +22,8 @@ _SMALLEST, _SMALLEST_COMPLEMENT = 1e-30, 2.0**-25
 def check_from_logits(from_logits: Any, owner: str) -> bool | None:
     if from_logits not in (None, True, False):
         raise SafeLayersError(
-            f"{owner} got from_logits={from_logits!r}. Pass True or False, or leave it out."
+            f"{owner} got from_logits={from_logits!r}. Pass True or False, or leave it out.",
+            "invalid_argument",
         )
     return None if from_logits is None else bool(from_logits)
 
@@ -65,8 +66,8 @@ class Output:
         output._refuse_contradiction()
         return output
 
-    def _error(self, message: str) -> SafeLayersError:
-        return SafeLayersError(f"{self.owner} {message}")
+    def _error(self, message: str, code: str = "wrong_head") -> SafeLayersError:
+        return SafeLayersError(f"{self.owner} {message}", code)
 
     def _refuse_contradiction(self) -> None:
         kind = self.head.kind
@@ -75,7 +76,8 @@ class Output:
         if kind in SOFTMAX_OR_SIGMOID and self.from_logits:
             raise self._error(
                 f"got from_logits=True, but the model ends in a {kind.value}, which would be "
-                f"applied twice. Remove from_logits, or remove the {kind.value}."
+                f"applied twice. Remove from_logits, or remove the {kind.value}.",
+                "logits_mismatch",
             )
 
     def _refuse_bounded_head(self) -> None:
@@ -169,7 +171,7 @@ class Output:
             f"{self.owner} got from_logits=True, but the model's output is made of softmaxes or "
             "sigmoids, and its values are probabilities. Remove from_logits."
         )
-        return faults.report(found, lambda: message)
+        return faults.report(found, lambda: message, code="logits_mismatch")
 
     def _report_improbable(self, found: Tensor, values: Tensor, real: Tensor) -> Tensor:
         owner = self.owner
@@ -182,7 +184,7 @@ class Output:
                 "If they are logits, pass from_logits=True."
             )
 
-        return faults.report(found, describe, faults.extremes, values, real)
+        return faults.report(found, describe, faults.extremes, values, real, code="logits_mismatch")
 
     def _report_undecided(self, found: Tensor) -> Tensor:
         message = (
@@ -190,7 +192,7 @@ class Output:
             "that made them prove neither, and all values lie in [0, 1], as both may. Pass "
             "from_logits=True or from_logits=False. Probabilities of classes must sum to 1."
         )
-        return faults.report(found, lambda: message)
+        return faults.report(found, lambda: message, code="unknown_head")
 
 
 def _judge_by_values(values: Tensor, real: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -257,7 +259,7 @@ def report_saturation(logits: Tensor, wanted: Tensor, unwanted: Tensor, owner: s
         "activation, or compile the model: run_eagerly=False, and jit_compile=True on JAX."
     )
     found = (wanted & (logits < floor)) | (unwanted & (logits > ceiling))
-    return faults.report(ops.any(found), lambda: message)
+    return faults.report(ops.any(found), lambda: message, code="unknown_head")
 
 
 def class_logits(

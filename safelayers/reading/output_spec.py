@@ -120,7 +120,8 @@ def refuse_single_unit_softmax(head: Head, owner: str) -> None:
     if head.is_single_unit_softmax:
         raise SafeLayersError(
             f"{owner} got a softmax over one unit, which is always 1, so nothing can be learnt. "
-            'For two classes use Dense(1, "sigmoid") or Dense(2, "softmax").'
+            'For two classes use Dense(1, "sigmoid") or Dense(2, "softmax").',
+            "single_softmax_unit",
         )
 
 
@@ -129,5 +130,6 @@ def refuse_dropped_probabilities(head: Head, owner: str) -> None:
     if head.kind is Kind.DROPPED:
         raise SafeLayersError(
             f"{owner} got probabilities that went through Dropout, which sets some to 0 and "
-            "others above 1. Move the Dropout before the last Dense or convolution."
+            "others above 1. Move the Dropout before the last Dense or convolution.",
+            "wrong_head",
         )

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -230,12 +230,29 @@ def beside(y_pred: Tensor) -> tuple[Any, Tensor | None]:
     if not (names := stack.scoring()):
         return None, None
     model, outputs, weights = names["self"], names["y_pred"], names["sample_weight"]
-    weights = None if tree.is_nested(weights) else weights
+    weights = _weights_for(y_pred, model, outputs, weights)
     if not getattr(internals.loss_container(model), "built", False):
         # An overridden `compute_loss` may call the compiled loss by itself.
         return getattr(model, "loss", None) if outputs is y_pred else None, weights
     rows = internals.compiled_losses(model, None, outputs, None)
     return next((loss for loss, _, output, _ in rows if output is y_pred), None), weights
+
+
+def _weights_for(y_pred: Tensor, model: KerasModel, outputs: Any, weights: Any) -> Tensor | None:
+    """Return one output's part of a step's sample weights."""
+    if not tree.is_nested(weights):
+        return weights
+    if (index := _index_in(outputs, y_pred)) is None:
+        return None
+    if isinstance(weights, Mapping):
+        if not isinstance(outputs, Mapping):
+            names = getattr(model, "output_names", None) or ()
+            outputs = dict(zip(names, tree.flatten(outputs), strict=False))
+        name = next((name for name, output in outputs.items() if output is y_pred), None)
+        if name is not None:
+            return weights.get(name)
+    flat = tree.flatten(weights)
+    return flat[index] if len(flat) == len(tree.flatten(outputs)) else None
 
 
 WEIGHED_TWICE = (

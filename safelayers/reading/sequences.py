@@ -13,7 +13,8 @@ def step_mask(x: Tensor, mask: Tensor, owner: str) -> Tensor:
         raise SafeLayersError(
             f"{owner} got a mask of shape {known_shape(mask)} for an input of shape "
             f"{known_shape(x)}. The steps must be on axis 1 of both. Attach the mask after any "
-            "layer that moves or resizes that axis."
+            "layer that moves or resizes that axis.",
+            "shape_mismatch",
         )
     mask = ops.cast(mask, "bool")
     return ops.any(mask, axis=tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask

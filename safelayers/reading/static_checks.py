@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor
-from safelayers.reading import value_checks
+from safelayers.guarding import faults
+from safelayers.reading import labels, value_checks
 from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec, Takes
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Head, Kind
 from safelayers.reading.output_spec import (
@@ -17,7 +18,7 @@ from safelayers.reading.output_spec import (
     refuse_dropped_probabilities,
     refuse_single_unit_softmax,
 )
-from safelayers.reading.value_checks import Check
+from safelayers.reading.value_checks import Adapt, Check
 
 _BLIND_TO_NEGATIVES = "Recall", "TruePositives", "FalseNegatives"
 ACCURACY = 'The metric "accuracy"'
@@ -28,7 +29,8 @@ def refuse_beside_ctc(name: str, output_loss: LossSpec) -> None:
         raise SafeLayersError(
             f"{name} compares a label with each position, but {output_loss.name} takes "
             "transcripts, which are not aligned with the frames. Write "
-            "metrics=[CharacterErrorRate()]."
+            "metrics=[CharacterErrorRate()].",
+            "wrong_metric",
         )
 
 
@@ -60,14 +62,19 @@ class StaticCheck:
             refuse_beside_ctc(part.name, self._loss)
         if not self.is_readable:
             return []
-        if part.takes is Takes.ANYTHING:
-            self._refuse_broadcast()
-        else:
+        self._refuse_rank()
+        if part.takes is not Takes.ANYTHING:
             self.refuse_head()
             self.refuse_form()
             self.refuse_scale()
             self._refuse_pooling()
         return list(self._value_checks())
+
+    def adaptation(self) -> Adapt | None:
+        """Return a function that mends a batch before a metric's checks and its update, or None."""
+        if void := self.void_labels:
+            return functools.partial(value_checks.without_void, self.part, void)
+        return None
 
     @functools.cached_property
     def spec(self) -> OutputSpec:
@@ -94,23 +101,27 @@ class StaticCheck:
             return self.head.axis is not None and (self.head.units or 0) > 1
         return self._loss.has_classes
 
-    def _error(self, cause: str, *fixes: str) -> SafeLayersError:
+    def _code(self, of_a_loss: str) -> str:
+        return of_a_loss if self.output_loss is None else "wrong_metric"
+
+    def _message(self, cause: str, *fixes: str) -> str:
         ours = [f"write {self.part.replacement} in its place"] if self.part.replacement else []
-        fix = ", or ".join([*ours, *fixes])
-        return SafeLayersError(f"{self.part.name} {cause}. {fix[0].upper()}{fix[1:]}.")
+        fix = ", or ".join([*ours, *fixes][:2])
+        return f"{self.part.name} {cause}. {fix[0].upper()}{fix[1:]}."
 
-    def _refuse_broadcast(self) -> None:
-        """Refuse class ids that would be broadcast.
+    def _error(self, code: str, cause: str, *fixes: str) -> SafeLayersError:
+        """Make the error for what nobody can mean."""
+        return SafeLayersError(self._message(cause, *fixes), self._code(code))
 
-        Several linear units may all aim at one amount, as those of an ensemble do.
-        """
-        family, is_softmax = self.part.family, self.head.kind is Kind.SOFTMAX
-        if self.has_ids and (family == "hinge" or (family == "regression" and is_softmax)):
+    def _refuse(self, code: str, cause: str, *fixes: str) -> None:
+        """Refuse what is mostly a mistake, but has a well-defined result."""
+        faults.refuse(self._message(cause, *fixes), self._code(code))
+
+    def _refuse_rank(self) -> None:
+        ranks = len(self.labels), len(self.output)
+        if self.part.needs_matrices and (min(ranks) > 2 or max(ranks) < 2):
             raise self._error(
-                f"would compare each unit with the class id, since it got labels of shape "
-                f"{self.labels} for an output of shape {self.output}",
-                "make the labels one-hot",
-                "write AutoCrossentropy() in its place",
+                "shape_mismatch", f"takes only matrices, but the output has shape {self.output}"
             )
 
     def taming(self) -> Callable[[Tensor], Tensor] | None:
@@ -119,7 +130,7 @@ class StaticCheck:
         """
         if not self.is_readable:
             return None
-        part, classes = self._with_ignored_class, self.part.classes or self.spec.units
+        part, classes = self.part, self.part.classes or self.spec.units
         looks_up = part.holds is Holds.IDS and part.name != ACCURACY
         return (
             functools.partial(value_checks.replace_invalid_ids, part, classes)
@@ -128,14 +139,16 @@ class StaticCheck:
         )
 
     @property
-    def _with_ignored_class(self) -> BuiltinSpec:
-        """Return the spec with the loss's `ignore_class` if it is an IoU's, which drops what is no
-        class of its own.
+    def void_labels(self) -> list[int]:
+        """Return the labels that an IoU leaves out, since they are none of its classes.
+
+        That is the loss's `ignore_class`. A loss of the user's may leave out any usual mark.
         """
-        part, ignored = self.part, self._loss.ignore_class
-        if ignored is None or part.ignore_class is not None or not part.name.endswith("IoU"):
-            return part
-        return part if 0 <= ignored < (part.classes or 2) else part.but(ignore_class=ignored)
+        part, loss = self.part, self._loss
+        if not part.name.endswith("IoU") or part.form is Form.ROWS or part.ignore_class is not None:
+            return []
+        marks = [loss.ignore_class] if loss.name else labels.PADDING_MARKS
+        return [x for x in marks if x is not None and not 0 <= x < (part.classes or 2)]
 
     def refuse_head(self) -> None:
         head, name = self.head, self.part.name
@@ -146,18 +159,19 @@ class StaticCheck:
             return
         if len(self.output) > 1 and self.spec.units == 1:
             raise self._error(
+                "wrong_head",
                 "chooses among the output's units, but there is only one, which always wins",
                 "give the last layer one unit a class",
-                *['write "binary_crossentropy"'] * (self.part.family is not None),
             )
         axis = head.axis if head.kind is Kind.SOFTMAX else None
         if axis is None and self._loss.has_classes:
             axis = self._loss.axis % len(self.output)
         if axis not in (None, self.spec.class_axis):
-            raise SafeLayersError(
+            faults.refuse(
                 f"{name} reads the classes along axis {self.spec.class_axis} of an output of shape "
                 f"{self.output}, but the model's lie along axis {axis}. Give the softmax, the loss "
-                "and the metrics the same axis."
+                "and the metrics the same axis.",
+                self._code("wrong_head"),
             )
 
     def refuse_form(self) -> None:
@@ -168,17 +182,23 @@ class StaticCheck:
                 self.head.kind in (*SOFTMAX_OR_SIGMOID, Kind.PROBABILITIES) or self._loss.classifies
             )
             if scores or (self.has_ids and part.form is not Form.ROWS):
-                raise self._error("takes the output for class ids, but it holds scores")
+                raise self._error(
+                    "label_form", "takes the output for class ids, but it holds scores"
+                )
             return
         if part.form is Form.IDS and self.spec.has_rows and (self.spec.units or 0) > 1:
-            raise self._error(f"takes one class id a position, but got {shapes}", "give it ids")
+            raise self._error(
+                "label_form", f"takes one class id a position, but got {shapes}", "give it ids"
+            )
         if part.form in (Form.ROWS, Form.UNITS) and self.has_ids:
             raise self._error(
+                "label_form",
                 f"takes one label a unit, but got {shapes}",
                 "make the labels one-hot: y = keras.utils.to_categorical(y)",
             )
         if part.classes and (self.spec.units or 0) > part.classes and self._is_exclusive:
-            raise self._error(
+            self._refuse(
+                "wrong_metric",
                 f"has num_classes={part.classes}, but the output has {self.spec.units} classes",
                 f"pass num_classes={self.spec.units}",
             )
@@ -186,7 +206,8 @@ class StaticCheck:
     def refuse_scale(self) -> None:
         part, kind, loss = self.part, self.head.kind, self._loss
         if part.takes is Takes.LOGITS and kind in SOFTMAX_OR_SIGMOID:
-            raise self._error(
+            self._refuse(
+                "logits_mismatch",
                 f"takes the output for logits, but the model ends in a {kind.value}, which would "
                 "be applied twice",
                 f"remove the {kind.value}" if part.family == "ctc" else "remove from_logits=True",
@@ -194,8 +215,10 @@ class StaticCheck:
         # With a regression loss, or one of the user's own, a linear output need not be logits.
         is_logits = loss.logits if self.output_loss else self.head.biased
         if part.takes is Takes.PROBABILITIES and is_logits:
-            raise self._error(
-                "takes the output for probabilities, but it is logits", self._activation_fix
+            self._refuse(
+                "logits_mismatch",
+                "takes the output for probabilities, but it is logits",
+                self._activation_fix,
             )
         if part.takes is not Takes.THRESHOLDED or not part.thresholds:
             return
@@ -205,7 +228,8 @@ class StaticCheck:
             else _are_probabilities(part.thresholds)
         )
         if is_logits and meant:
-            raise self._error(
+            self._refuse(
+                "logits_mismatch",
                 f"cuts the output at {part.thresholds[0]:g} as if it were a probability, but it is "
                 "logits, which turn at 0",
                 "give it a threshold of 0"
@@ -217,7 +241,8 @@ class StaticCheck:
             and part.replacement
             and (max(part.thresholds) <= 0 or min(part.thresholds) > 1)
         ):
-            raise self._error(
+            self._refuse(
+                "logits_mismatch",
                 f"cuts the output at {part.thresholds[0]:g} as if it were a logit, but the model "
                 f"ends in a {kind.value}, so all of it lies on one side",
                 "give it a threshold of 0.5",
@@ -240,7 +265,8 @@ class StaticCheck:
             self.part.holds is Holds.ZERO_OR_ONE and self.spec.units != 2
         )
         if pools_units and self._is_exclusive and self.part.form is Form.UNITS:
-            raise self._error(
+            self._refuse(
+                "wrong_metric",
                 "counts each unit as a yes or no of its own, but these are classes that exclude "
                 "each other, so a model that always says the commonest would score well",
                 *["score one class alone"] * self.part.pools_units,
@@ -260,6 +286,7 @@ class StaticCheck:
 
     def output_checks(self) -> Iterator[Check]:
         part, loss, kind, partial = self.part, self._loss, self.head.kind, functools.partial
+        code = self._code("logits_mismatch")
         is_open = loss.logits is None and kind not in (*SOFTMAX_OR_SIGMOID, Kind.DROPPED)
         expects_probabilities = (
             part.takes is Takes.THRESHOLDED
@@ -267,20 +294,21 @@ class StaticCheck:
             and _are_probabilities(part.thresholds)
         )
         if is_open and (part.takes is Takes.PROBABILITIES or expects_probabilities):
-            yield partial(value_checks.check_output_probabilities, part, self._activation_fix)
+            yield partial(value_checks.check_output_probabilities, part, self._activation_fix, code)
         if (
             part.takes is Takes.LOGITS
             and kind is Kind.PROBABILITIES
             and part.form is not Form.UNITS
         ):
-            yield partial(value_checks.check_logits, part)
+            yield partial(value_checks.check_logits, part, code)
 
     def _label_checks(self, is_ids: bool) -> Iterator[Check]:
-        part, loss, partial = self._with_ignored_class, self._loss, functools.partial
+        part, loss, partial = self.part, self._loss, functools.partial
         classes, ignored = part.classes or self.spec.units, loss.ignore_class
         if part.counts_in_integers:
             yield partial(value_checks.check_whole_weights, part)
-        if ignored not in (None, part.ignore_class) and part.takes is not Takes.ANYTHING:
+        is_left_out = ignored in (None, part.ignore_class, *self.void_labels)
+        if not is_left_out and part.takes is not Takes.ANYTHING:
             yield partial(value_checks.check_ignored_class, part, loss)
         if part.holds is Holds.IDS and is_ids and classes:
             yield partial(value_checks.check_ids, part, classes, loss.family == "sparse")
@@ -291,6 +319,6 @@ class StaticCheck:
         # Under any other loss the rows may be scores, such as a teacher's logits.
         padded = loss.family == "categorical" and len(self.output) > 2
         if part.form is Form.ROWS and (padded or loss.family == "binary"):
-            yield partial(value_checks.check_one_hot, part)
+            yield partial(value_checks.check_one_hot, part, loss)
         elif padded and part.holds is Holds.BOOLEANS and part.name not in _BLIND_TO_NEGATIVES:
-            yield partial(value_checks.check_one_hot, part.but(form=Form.ROWS))
+            yield partial(value_checks.check_one_hot, part.but(form=Form.ROWS), loss)

@@ -10,17 +10,17 @@ from safelayers.reading.correct_predictions import right_and_count, weight_of
 from safelayers.reading.head_inference import Head, Kind
 from safelayers.reading.label_reader import LabeledLogits
 from safelayers.reading.static_checks import StaticCheck
-from safelayers.reading.value_checks import ScoredBatch
+from safelayers.reading.value_checks import Adapt, ScoredBatch
 
 Update = Callable[[KerasMetric, ScoredBatch], None]
-Adapt = Callable[[ScoredBatch], ScoredBatch]
 
 
 @register
 class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
     """This is `"accuracy"` for several yes-or-no units, of which Keras would take the argmax.
 
-    That is right if every row of labels is one class, and only all the labels can tell.
+    That is right if every row of labels is one class, and only all the labels can tell. So this
+    counts both ways. In `fit`, `models/metric_totals.py` keeps to one way for the whole run.
     """
 
     def __init__(self, name: str, dtype: Any = None) -> None:
@@ -29,9 +29,13 @@ class AccuracyOfRowsOrUnits(keras.metrics.CategoricalAccuracy):
         # no class.
         self.by_unit = self.add_weight(name="by_unit", shape=(3,), initializer="zeros")
 
-    def result(self) -> Tensor:
+    def both_ways(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return whether some row is not one class, and the results by unit and by argmax."""
         totals = ops.convert_to_tensor(self.by_unit)
-        return ops.where(totals[2] > 0, ops.divide_no_nan(totals[0], totals[1]), super().result())
+        return totals[2] > 0, ops.divide_no_nan(totals[0], totals[1]), super().result()
+
+    def result(self) -> Tensor:
+        return ops.where(*self.both_ways())
 
     def reset_state(self) -> None:
         for variable in self.variables:
@@ -109,7 +113,7 @@ def _as_the_loss_reads(
             good = ~labels.bad_ids(y, logits.shape[-1])
             y = ops.cast(y, "int32")
         else:
-            good = ~labels.bad_sums(ops.sum(y, -1))
+            good = ops.sum(y, -1) > 0
     scored = good if real is True else good & real
     weights = broadcasting.sample_weights(batch.weights, scored, "accuracy")
     return LabeledLogits(task, logits, y, scored, scored, weights, False, False, None)
@@ -133,7 +137,7 @@ def _add(metric: KerasMetric, reading: LabeledLogits) -> None:
     metric.count.assign_add(ops.cast(count, metric.dtype))
 
 
-def adapted(static_check: StaticCheck) -> tuple[StaticCheck, Adapt]:
+def adapted(static_check: StaticCheck) -> tuple[StaticCheck, Adapt | None]:
     """For a string other than "accuracy", return its check and a function that adapts a batch to
     it.
     """
@@ -143,14 +147,14 @@ def adapted(static_check: StaticCheck) -> tuple[StaticCheck, Adapt]:
         static_check.head,
     )
     if not output_loss.classifies or part.takes is Takes.ANYTHING:
-        return static_check, lambda batch: batch
+        return static_check, None
     rank = len(static_check.output)
     if (
         output_loss.axis not in (-1, rank - 1)
         or not static_check.is_readable
         or not (static_check.has_ids or static_check.spec.has_rows)
     ):
-        return static_check, lambda batch: batch
+        return static_check, None
     applies_activation = bool(output_loss.logits) and part.takes in (
         Takes.PROBABILITIES,
         Takes.THRESHOLDED,

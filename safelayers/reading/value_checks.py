@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from safelayers.frameworks import Tensor, dtype_of, ops, to_float
+from safelayers.frameworks import Tensor, dtype_of, native, ops, to_float
 from safelayers.guarding import faults
 from safelayers.reading import broadcasting, labels
-from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec
+from safelayers.reading.builtin_specs import BuiltinSpec, Form, Holds, LossSpec, Takes
 from safelayers.reading.head_inference import Head
 from safelayers.reading.output_logits import SUM_TOLERANCE
 from safelayers.reading.output_spec import OutputSpec
@@ -42,6 +42,7 @@ class ScoredBatch(NamedTuple):
 
 
 Check = Callable[[ScoredBatch], None]
+Adapt = Callable[[ScoredBatch], ScoredBatch]
 
 
 def _both(a: Tensor, b: Tensor) -> Tensor:
@@ -101,29 +102,34 @@ def check_ids(part: BuiltinSpec, classes: int, checked_by_loss: bool, batch: Sco
             f"it out by its weight, but it would count here. {_fix(part, 'use weighted_metrics')}"
         )
 
-    faults.report_first(bad, describe, y)
+    faults.report_first(bad, describe, y, code="wrong_metric")
 
 
 def check_label_probabilities(part: BuiltinSpec, batch: ScoredBatch) -> None:
     y, real = labels_and_real_positions(batch, part)
-    is_rows = part.holds is Holds.DISTRIBUTIONS
-    bad = _both(real[..., None] if is_rows and real is not True else real, labels.bad_targets(y))
 
     def note(message: str) -> str:
-        if not part.replacement or not ("ignore_class" in message or "task=" in message):
+        if not part.replacement or "ignore_class" not in message:
             return message
-        cause, several, _ = message.partition("If a sample can have several classes, ")
-        if several:
-            return f'{cause}{several}end the model in a sigmoid, with "binary_crossentropy".'
-        return f"{message.removesuffix('.')} (that argument is one of {part.replacement})."
+        return f"{message} (that argument is one of {part.replacement})."
 
     with faults.noting(note):
-        labels.report_targets(bad, y, "categorical" if is_rows else "binary", part.name)
-        if is_rows:
-            sums = ops.sum(y, -1)
-            bad = _both(real, labels.bad_sums(sums))
-            padding = len(y.shape) > 2  # In a sequence, a row of zeros adds nothing to the loss.
-            labels.report_sums(bad & (sums > 0) if padding else bad, sums, part.name)
+        if native.bounds_binary_labels and (part.family, part.takes) == (
+            "binary",
+            Takes.PROBABILITIES,
+        ):
+            fix = f"On torch it takes no noise either: write {part.replacement} in its place."
+            outside = _both(real, ~((y >= 0) & (y <= 1)))
+            labels.report_targets(outside, y, "binary", part.name, for_noise=fix)
+            return
+        if part.holds is not Holds.DISTRIBUTIONS:
+            labels.report_targets(_both(real, labels.bad_targets(y)), y, "binary", part.name)
+            return
+        bad = _both(real, labels.bad_distributions(y) & ~labels.are_recipes(y))
+        if len(y.shape) > 2:  # In a sequence, a row of zeros adds nothing to the loss.
+            bad = bad & ops.any(ops.not_equal(y, 0.0), -1)
+        for_several = 'end the model in a sigmoid, with "binary_crossentropy"'
+        labels.report_rows(bad, y, part.name, for_several)
 
 
 def check_binary_labels(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
@@ -138,12 +144,14 @@ def check_binary_labels(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -
             return f"{got} {_fix(part, 'round the labels')}"
         return f"{got} Recode the classes as 0 and 1; for padding, use weighted_metrics."
 
-    faults.report_first(_both(real, ~good), describe, y)
+    faults.report_first(_both(real, ~good), describe, y, code="wrong_metric")
 
 
-def check_one_hot(part: BuiltinSpec, batch: ScoredBatch) -> None:
+def check_one_hot(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
     y, real = labels_and_real_positions(batch, part)
     sums = ops.sum(y, -1)
+    # A categorical loss has judged all rows but those of padding.
+    bad = ~(sums > 0) if loss.family == "categorical" else labels.bad_sums(sums)
 
     def describe(total: float) -> str:
         return (
@@ -151,7 +159,7 @@ def check_one_hot(part: BuiltinSpec, batch: ScoredBatch) -> None:
             f"{faults.number(total)}. {_fix(part, 'weigh padding by 0 in weighted_metrics')}"
         )
 
-    faults.report_first(_both(real, labels.bad_sums(sums)), describe, sums)
+    faults.report_first(_both(real, bad), describe, sums, code="wrong_metric")
 
 
 def check_ignored_class(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -> None:
@@ -169,7 +177,7 @@ def check_ignored_class(part: BuiltinSpec, loss: LossSpec, batch: ScoredBatch) -
         f"{part.name} would count the positions labelled {ignored}, which {loss.name} leaves out "
         f"by ignore_class. {_fix(part, 'give them a weight of 0 in weighted_metrics')}"
     )
-    faults.report(ops.any(_both(real, found)), lambda: message)
+    faults.report(ops.any(_both(real, found)), lambda: message, code="wrong_metric")
 
 
 def check_mask(part: BuiltinSpec, batch: ScoredBatch) -> None:
@@ -184,10 +192,10 @@ def check_mask(part: BuiltinSpec, batch: ScoredBatch) -> None:
         f"{part.name} does not read the output's mask, so it would count the padding. "
         f"{_fix(part, 'give the padding a weight of 0 in weighted_metrics')}"
     )
-    faults.report(ops.any(_both(real, padding)), lambda: message)
+    faults.report(ops.any(_both(real, padding)), lambda: message, code="wrong_metric")
 
 
-def check_output_probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) -> None:
+def check_output_probabilities(part: BuiltinSpec, fix: str, code: str, batch: ScoredBatch) -> None:
     output = _classes_last(to_float(ops.stop_gradient(batch.output)), part)
     if (real := batch.counted(output, part)) is not True:
         output = ops.where(real, output, 0.0)
@@ -201,7 +209,7 @@ def check_output_probabilities(part: BuiltinSpec, fix: str, batch: ScoredBatch) 
         got = f"but got {least if least < -_TOLERANCE else most:.4g}"
         return f"{part.name} takes the output for probabilities, {got}. {_fix(part, fix)}"
 
-    faults.report(outside, describe, lambda *ends: ends, least, most)
+    faults.report(outside, describe, lambda *ends: ends, least, most, code=code)
 
 
 def check_whole_weights(part: BuiltinSpec, batch: ScoredBatch) -> None:
@@ -215,10 +223,12 @@ def check_whole_weights(part: BuiltinSpec, batch: ScoredBatch) -> None:
         )
 
     weights = to_float(batch.weights)
-    faults.report_first(ops.not_equal(weights, ops.floor(weights)), describe, weights)
+    faults.report_first(
+        ops.not_equal(weights, ops.floor(weights)), describe, weights, code="wrong_metric"
+    )
 
 
-def check_logits(part: BuiltinSpec, batch: ScoredBatch) -> None:
+def check_logits(part: BuiltinSpec, code: str, batch: ScoredBatch) -> None:
     output = _classes_last(to_float(ops.stop_gradient(batch.output)), part)
     are_probabilities = ops.all(output >= 0) & ops.all(
         ops.abs(ops.sum(output, -1) - 1) < SUM_TOLERANCE
@@ -227,7 +237,7 @@ def check_logits(part: BuiltinSpec, batch: ScoredBatch) -> None:
         f"{part.name} takes the output for logits, but it is made of softmaxes, and its values are "
         f"probabilities. {_fix(part, 'remove from_logits=True')}"
     )
-    faults.report(are_probabilities & (ops.size(output) > 0), lambda: message)
+    faults.report(are_probabilities & (ops.size(output) > 0), lambda: message, code=code)
 
 
 def check_transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> None:
@@ -240,7 +250,9 @@ def check_transcripts(part: BuiltinSpec, classes: int, batch: ScoredBatch) -> No
             "CTCLoss(), which takes -1 as padding too."
         )
 
-    faults.report_first(_both(batch.counted(y, part), labels.bad_ids(y, classes)), describe, y)
+    faults.report_first(
+        _both(batch.counted(y, part), labels.bad_ids(y, classes)), describe, y, code="ctc_targets"
+    )
 
 
 def replace_invalid_ids(part: BuiltinSpec, classes: int, y: Tensor) -> Tensor:
@@ -254,3 +266,37 @@ def replace_invalid_ids(part: BuiltinSpec, classes: int, y: Tensor) -> Tensor:
     if part.ignore_class is not None:
         bad = bad & ops.not_equal(wide, part.ignore_class)
     return ops.where(bad, ops.zeros_like(y), y)
+
+
+def without_void(part: BuiltinSpec, marks: list[int], batch: ScoredBatch) -> ScoredBatch:
+    """Give an IoU's void labels a weight of 0. Only Keras's later releases leave them out."""
+    y = labels.widen_ids(batch.labels, 0, part.name)
+    void = faults.either(*(ops.equal(y, mark) for mark in marks))
+    if batch.weights is None:
+        weights = ops.cast(~void, "int32")
+    elif broadcasting.can_spread(batch.weights, y):
+        weights = broadcasting.spread(batch.weights, y, "sample_weight")
+        weights = ops.where(void, ops.zeros_like(weights), weights)
+    else:
+        return batch
+    return batch._replace(labels=ops.where(void, ops.zeros_like(y), y), weights=weights)
+
+
+def without_missing_targets(
+    part: BuiltinSpec, batch: ScoredBatch, step_weights: Tensor
+) -> ScoredBatch:
+    """Keep from a plain regression metric the NaN targets that the step gives a weight of 0.
+
+    Keras would log NaN. Its result on finite targets does not change.
+    """
+    y, rank = batch.labels, len(batch.output.shape)
+    y = y[..., None] if len(y.shape) < rank else y
+    fits = broadcasting.fits(broadcasting.known_shape(y), broadcasting.known_shape(batch.output))
+    if not fits or rank < 2 or (part.needs_matrices and rank > 2):
+        return batch
+    if (missing := labels.excused_nan(y, step_weights)) is None:
+        return batch
+    weights = ops.cast(~ops.any(missing, -1), "float32")
+    if batch.weights is not None:  # On tf_keras this is the mask.
+        weights = weights * broadcasting.spread(to_float(batch.weights), weights, "The mask")
+    return batch._replace(labels=ops.where(missing, ops.zeros_like(y), y), weights=weights)

@@ -20,17 +20,19 @@ COMPILED = {
         "batch_size__constant lost_mask__convolution mixed_precision no_gradient__stopped "
         "off_in_training__own_step random_inference__dropout "
         "distiller dropped_logits__softmax embedding_range__fractions linear_model__curve "
+        "batch_averaged_metric__root "
         "several_steps_an_execution nonfinite_loss__log validation_classes__dataset_tf_data"
     ),
     "tensorflow": (
         "bag_of_large_ids batch_size__constant guarded logits_mismatch__own_step "
         "stateful weighted_tf_data class_weight__generator shared_rows__reshuffled_tf_data "
-        "exploding_gradients__root_of_zero validation_crash__one_hot"
+        "weight_shape__sequence exploding_gradients__root_of_zero validation_crash__one_hot"
     ),
     "tf_keras": (
         "batch_size__constant first_loss__regulariser logits_mismatch__own_step mixed_precision "
         "random_inference__dropout several_inputs_and_outputs tagger_with_ignored_padding "
         "wrong_metric__regression class_weight__one_based class_weight__ids_of_steps "
+        "ignored_weights__scalar_loss "
         "stale_statistics__short_run validation_classes__held_out zero_targets__mape"
     ),
 }

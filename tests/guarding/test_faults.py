@@ -14,12 +14,12 @@ layers = keras.layers
 BAD_LABEL = (
     "AutoCrossentropy got the label -100, but the model has 3 outputs, so labels run from 0 to 2. "
     "-100 often marks padding or a position to leave out. If so, pass ignore_class=-100 to the "
-    "loss and the metrics.\n{} That step changed no weight."
+    "loss and the metrics.\nError code: label_range\n{} That step changed no weight."
 )
 BAD_INPUT = (
-    "The inputs hold nan in row 1 of the batch, so the loss or its gradient is not finite. Fill "
-    "in or drop such values before training, as with np.nan_to_num, and pad with 0.\n{} That step "
-    "changed no weight."
+    "The inputs hold nan in row 1 of the batch, which is row 13 of the data, so the loss or its "
+    "gradient is not finite. Drop such rows, or fill the values in before training.\n"
+    "Error code: nonfinite_data\n{} That step changed no weight."
 )
 
 

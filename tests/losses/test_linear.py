@@ -189,3 +189,21 @@ def test_faults_are_named(change, message):
     arguments = {"labels": [1, 2], "hidden": np.ones((2, 4)), "kernel": np.ones((4, 5))}
     with pytest.raises(SafeLayersError, match=message):
         linear_crossentropy(**arguments | change)
+
+
+@spread
+@pytest.mark.parametrize("shape", [(3,), (3, 50)])
+def test_sample_weights(shape):
+    labels, hidden, kernel, bias = layer((3, 50), 7)
+    given = (np.arange(np.prod(shape)).reshape(shape) % 3 * 0.7).astype("float32")
+    weights = np.broadcast_to(given.reshape(3, -1), labels.shape)
+    real = np.arange(50) < np.array([[50], [20], [35]])
+    # The gradients are linear in the weights, of which there are two besides 0.
+    parts = [
+        (w * np.sum(real & (weights == w)), real & (weights == w)) for w in np.unique(weights)[1:]
+    ]
+    terms = [[n * x for x in reference(labels, hidden, kernel, bias, part)] for n, part in parts]
+    inputs = map(to_tensor, (hidden, kernel, bias))
+    results = with_gradients(np.where(weights > 0, labels, -9), real, *inputs, sample_weight=given)
+    for result, *expected in zip(results, *terms, strict=True):
+        close(result, sum(expected) / np.sum(real & (weights > 0)))

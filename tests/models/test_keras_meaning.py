@@ -217,8 +217,9 @@ def test_an_error_is_a_plain_exception():
     with pytest.raises(SafeLayersError, match="softmax over one unit") as caught:
         model.fit(ONE, ONE, verbose=0)
     assert type(caught.value) is SafeLayersError
-    assert not any(map(callable, vars(SafeLayersError).values()))
+    assert [name for name, x in vars(SafeLayersError).items() if callable(x)] == ["__init__"]
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert pickle.loads(pickle.dumps(caught.value)).code == "single_softmax_unit"
 
 
 @pytest.mark.only("tf_keras", "torch")

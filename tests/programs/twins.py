@@ -10,6 +10,7 @@ from tests.programs.parts import (
     Batches,
     Net,
     OwnStep,
+    Planned,
     amounts,
     compiled,
     dataset,
@@ -254,6 +255,61 @@ def broadcast__own_step(bug):
         return ops.mean((ops.reshape(y_true, (-1,) if bug else (-1, 1)) - y_pred) ** 2)
 
     return compiled(OwnStep(layers.Dense(1), objective=error), None), *amounts()
+
+
+def broadcast__subclass(bug):
+    class Squared(losses.Loss):
+        def call(self, y_true, y_pred):
+            return ops.square(ops.ravel(y_true) - (y_pred if bug else y_pred[:, 0]))
+
+    x, y = amounts()
+    return mlp(x, 1, None, loss=Squared()), x, y
+
+
+def unused_loss__two_for_one(bug):
+    x, y = amounts()
+    return mlp(x, 1, None, loss=["mse", "mae"] if bug else ["mse"]), x, y
+
+
+def weight_shape__sequence(bug):
+    x, weights = normal(96, 5, 2), np.linspace(0.5, 1.5, 96)
+    planned = Planned(sample_weight=weights if bug else weights[:, None])
+    return stack(x, layers.Dense(1), loss="mse"), x, x[..., :1], planned
+
+
+def ignored_weights__scalar_loss(bug):
+    def error(y_true, y_pred):
+        return ops.mean(ops.square(y_true - y_pred), None if bug else -1)
+
+    x, y = amounts()
+    planned = Planned(sample_weight=1.0 * (np.arange(96) < 90))
+    return mlp(x, 1, None, loss=error), x, y, planned
+
+
+def ignored_weights__class_weight(bug):
+    def error(y_true, y_pred):
+        return ops.mean(ops.square(ops.cast(y_true, "float32") - y_pred), None if bug else -1)
+
+    x, y = table(classes=2)
+    return mlp(x, 1, "sigmoid", loss=error), x, y, Planned(class_weight={0: 1.0, 1: 2.0})
+
+
+def scored_padding__pipeline_tf_data(bug):
+    from safelayers.data import pipeline
+
+    rows = [row[: 3 + index % 2] for index, row in enumerate(normal(64, 4, 2))]
+    parts = [*[layers.Masking()] * (not bug), layers.Dense(1)]
+    model = compiled(keras.Sequential([keras.Input((None, 2)), *parts]), "mse")
+    return model, pipeline((rows, [row[:, :1] for row in rows]), 16, training=True, seed=0)
+
+
+def batch_averaged_metric__root(bug):
+    def error(y_true, y_pred):
+        squares = ops.mean(ops.square(y_true - y_pred))
+        return ops.sqrt(squares) if bug else squares
+
+    x, y = amounts()
+    return mlp(x, 1, None, loss="mse", metrics=[error]), x, y[:, None]
 
 
 def ctc_targets__too_long(bug):

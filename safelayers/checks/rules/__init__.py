@@ -1,8 +1,9 @@
 """This module lists the rules in their order: cheap ones first, and causes before symptoms.
 
-A rule's name is the code of its findings. It yields findings, or raises `NotRun`. One that yields
-nothing has passed. It calls the user's program through its `CheckContext`, or inside a
-`user_code()` block, and catches only `UserCodeError`.
+A rule's name is the code of its findings, unless one repeats a refusal and keeps that one's code.
+A rule yields findings, or raises `NotRun`. One that yields nothing has passed. It calls the user's
+program through its `CheckContext`, or inside a `user_code()` block, and catches only
+`UserCodeError`.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from safelayers.checks.rules import (
     invariance,
     label_validity,
     linearity,
+    loss_laws,
     losses_and_metrics,
     masking,
     output_activation,
@@ -56,6 +58,10 @@ STAGES: dict[str, list[Rule]] = {
         losses_and_metrics.zero_targets,
         label_validity.regression_on_classes,
         label_validity.broadcast,
+        loss_laws.unused_loss,
+        loss_laws.weight_shape,
+        loss_laws.ignored_weights,
+        loss_laws.scored_padding,
         label_validity.ctc_targets,
         class_weights.class_weight,
         output_activation.refused_by_loss,
@@ -77,6 +83,7 @@ STAGES: dict[str, list[Rule]] = {
     ],
     "making a step": [
         losses_and_metrics.wrong_metric,
+        loss_laws.batch_averaged_metric,
         invariance.off_in_training,
         invariance.random_inference,
         invariance.mixed_samples,

@@ -23,11 +23,12 @@ def class_weight(context: CheckContext) -> Iterator[Finding]:
         return
     try:
         if len(slicing.leaves(batch.y)) > 1:
-            raise SafeLayersError(fit_arguments.ONE_OUTPUT_ONLY)
+            raise SafeLayersError(fit_arguments.ONE_OUTPUT_ONLY, "class_weight")
         if (table := context.config.class_weights()) is None:
             raise SafeLayersError(
                 f"class_weight is {given!r:.80}, but fit takes a dict from class ids to numbers. "
-                "Number the classes: class_weight=dict(enumerate(weights))"
+                "Number the classes: class_weight=dict(enumerate(weights))",
+                "class_weight",
             )
         fit_arguments.check_class_weight(context.model, given)
     except SafeLayersError as refusal:

@@ -11,7 +11,7 @@ from safelayers.checks.check_context import CheckContext, StepResult
 from safelayers.checks.finding_text import cause_and_fix, summarize_error
 from safelayers.checks.layer_kinds import has_kernel
 from safelayers.checks.report import Finding, NotRun, error, warning
-from safelayers.checks.rules.output_activation import HEAD_CODES, LABEL_CODES
+from safelayers.checks.rules.output_activation import HEAD_CODES, LABEL_CODES, with_code_to_allow
 from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.checks.slicing import Batch
 from safelayers.checks.trial_runs import OptimizerSetting
@@ -28,6 +28,7 @@ _EXPLANATIONS = (
     "nonfinite_data",
     "embedding_range",
     "label_range",
+    "soft_label_range",
     "ctc_targets",
     "zero_targets",
     "refused_by_loss",
@@ -44,15 +45,13 @@ def crash(context: CheckContext) -> Iterator[Finding]:
     if failure is None:
         return
     context.skip_if_found(*_EXPLANATIONS, "label_form", *(HEAD_CODES if ours else ()))
-    if ours:
-        context.skip_if_found("wrong_metric")
-    if ours and "mask" in str(failure):
-        context.skip_if_found("lost_mask")
+    if isinstance(failure, SafeLayersError):
+        context.skip_if_found("wrong_metric", str(failure.code))
     if not ours and (known := batch_checks.explain_labels(context.source.y)):
-        failure, ours = known, True
+        failure = known
     cause, fix = cause_and_fix(failure)
-    if ours and cause:
-        yield error(f"The training step stops. {cause}", fix)
+    if isinstance(failure, SafeLayersError) and cause:
+        yield with_code_to_allow(error(f"The training step stops. {cause}", fix), failure)
     elif context.batch.y is None and context.model.loss:
         yield error(
             f"The model has a compiled loss, but got no labels. {summarize_error(failure)}",

@@ -9,6 +9,7 @@ import numpy as np
 from safelayers.checks import compiled_model, slicing
 from safelayers.checks.check_context import CheckContext
 from safelayers.checks.report import Finding, error, warning
+from safelayers.checks.rules import loss_laws
 from safelayers.checks.rules.output_activation import findings_from_refusal
 from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.checks.user_code import user_code
@@ -207,10 +208,14 @@ def regression_on_classes(context: CheckContext) -> Iterator[Finding]:
 def broadcast(context: CheckContext) -> Iterator[Finding]:
     fix = "Give both one shape. In a loss of your own: y_true, y_pred = align(y_true, y_pred)"
     scored_outputs = context.known_scored_outputs
+    if scored_outputs and (found := list(loss_laws.of_losses(context, "broadcast"))):
+        yield from found
+        return
     for scored in scored_outputs:
         if (scored.family == "regression" or scored.is_poisson) and not scored.spec.has_rows:
-            yield error(f"{_shapes(scored)}, so {scored.loss_name} broadcasts them, or fails.", fix)
+            yield error(f"{_shapes(scored)}, so {scored.loss_name} fails on them.", fix)
         elif scored.is_custom and _one_a_row(scored.labels) and _one_a_row(scored.values):
+            # A guarded step needs another shape in which the loss is right. Here none is needed.
             guess = np.linspace(0.1, 0.9, len(scored.values), dtype="float32").reshape(
                 scored.values.shape
             )

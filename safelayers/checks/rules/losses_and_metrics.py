@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ import numpy as np
 from safelayers.checks import compiled_model
 from safelayers.checks.check_context import CheckContext
 from safelayers.checks.report import Finding, error, warning
+from safelayers.checks.rules import loss_laws
 from safelayers.checks.rules.output_activation import (
     HEAD_CODES,
     LABEL_CODES,
@@ -18,6 +20,7 @@ from safelayers.checks.rules.output_activation import (
 )
 from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.frameworks import KerasLoss, KerasMetric, Metric, introspection
+from safelayers.models import metric_totals
 from safelayers.models.model_spec import given_as_string
 from safelayers.reading import builtin_specs
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
@@ -60,6 +63,7 @@ def wrong_metric(context: CheckContext) -> Iterator[Finding]:
             found = findings_from_refusal(
                 scored, functools.partial(_try_stock_metric, scored, metric, weighted)
             )
+            found = found or loss_laws.breaches(context, scored, metric, weighted)
             yield from found or _zero_targets_in_any_split(context, scored, metric)
             doubtful += [] if found else [(scored, metric, weighted)]
     if doubtful:
@@ -75,9 +79,13 @@ def wrong_metric(context: CheckContext) -> Iterator[Finding]:
 def _try_stock_metric(scored: ScoredOutput, metric: KerasMetric, weighted: bool) -> None:
     if (assumed := builtin_specs.builtin_spec(metric)) is not None:
         shapes = scored.labels.shape, scored.values.shape
-        run_checks(
-            scored, StaticCheck(assumed, scored.head, *shapes, scored.loss_spec).checks(), weighted
-        )
+        static_check = StaticCheck(assumed, scored.head, *shapes, scored.loss_spec)
+        run_checks(scored, static_check.checks(), weighted, static_check.adaptation())
+        if assumed.name == "R2Score" and scored.spec.has_rows:
+            # The sums are those of a model whose errors are as large as the targets' spread.
+            y = scored.real_labels.astype("float64")
+            sums = np.full(y.shape[1], len(y)), y.sum(0), (y * y).sum(0), len(y) * y.var(0)
+            metric_totals.refuse_r2_of(np.stack(sums), math.ceil(len(y) / len(scored.values)))
 
 
 def zero_targets(context: CheckContext) -> Iterator[Finding]:

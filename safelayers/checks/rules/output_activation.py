@@ -1,5 +1,6 @@
 """These rules find a head and a loss that do not suit each other."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,10 +13,17 @@ from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.checks.user_code import UserCodeError, unwrap
 from safelayers.errors import SafeLayersError
 from safelayers.reading.head_inference import SOFTMAX_OR_SIGMOID, Kind
-from safelayers.reading.value_checks import Check
+from safelayers.reading.value_checks import Adapt, Check
 
 HEAD_CODES = ("single_softmax_unit", "double_activation", "logits_mismatch", "wrong_head")
-LABEL_CODES = ("label_form", "label_range", "broadcast", "ctc_targets", "zero_targets")
+LABEL_CODES = (
+    "label_form",
+    "label_range",
+    "soft_label_range",
+    "broadcast",
+    "ctc_targets",
+    "zero_targets",
+)
 
 
 def findings_from_refusal(scored: ScoredOutput, *attempts: Callable[[], object]) -> list[Finding]:
@@ -27,13 +35,22 @@ def findings_from_refusal(scored: ScoredOutput, *attempts: Callable[[], object])
         if not isinstance(refusal := unwrap(raised), SafeLayersError):
             raise
         cause, fix = cause_and_fix(refusal)
-        return [error(f"On the {scored.name}: {cause or fix}", fix)]
+        finding = error(f"On the {scored.name}: {cause or fix}", fix)
+        return [with_code_to_allow(finding, refusal)]
     return []
 
 
-def run_checks(scored: ScoredOutput, checks: Iterable[Check], weighted: bool = True) -> None:
+def with_code_to_allow(finding: Finding, refusal: SafeLayersError) -> Finding:
+    """Give a finding its refusal's code if that offers a way out, so that one code lifts both."""
+    return dataclasses.replace(finding, code=str(refusal.code)) if refusal.has_way_out else finding
+
+
+def run_checks(
+    scored: ScoredOutput, checks: Iterable[Check], weighted: bool = True, adapt: Adapt | None = None
+) -> None:
     if np.isfinite(scored.values).all() and (checks := list(checks)):
         batch = scored.as_batch(weighted)
+        batch = batch if adapt is None else adapt(batch)
         for check in checks:
             check(batch)
 

@@ -1,0 +1,155 @@
+"""This module tries whether a loss or a metric broadcasts labels and predictions."""
+
+import enum
+import math
+
+import numpy as np
+
+from safelayers.reading.builtin_specs import Form
+from safelayers.reading.output_spec import Shape
+from safelayers.reading.part_trials import Rows, Trial, differ, same
+
+_MOST_ROWS = 256
+
+
+class Broadcast(enum.Enum):
+    ROWS = enum.auto()  # Each prediction meets the labels of all rows. One row alone is right.
+    WIDTH = enum.auto()  # Within a row, one value meets several.
+
+
+def find(trial: Trial) -> Broadcast | None:
+    """Return the way in which the part is proved to broadcast, or None."""
+    if not _may_broadcast(trial):
+        return None
+    stand_ins = trial.layout.stand_ins()
+    if trial(stand_ins[-1]) is not None:
+        if any(_is_unpaired(trial, x) or _is_partly_unpaired(trial, x) for x in stand_ins):
+            return Broadcast.ROWS
+        return Broadcast.WIDTH if _spreads_over_width(trial, stand_ins) else None
+    # Such shapes fail for most batch sizes, but broadcast where the size is another axis's.
+    sizes = {*stand_ins[0].output.shape[1:], *stand_ins[0].labels.shape[1:]}
+    others = (x for n in sizes if 1 < n <= _MOST_ROWS for x in trial.layout.stand_ins(n))
+    return Broadcast.WIDTH if any(_is_unpaired(trial, x) for x in others) else None
+
+
+def _may_broadcast(trial: Trial) -> bool:
+    """Tell whether there is anything to try, since each trial costs a compilation on JAX."""
+    labels, output = trial.layout.labels[1:], trial.layout.output[1:]
+    if trial.spec is None:
+        return labels != output or not output or output[-1] == 1
+    if trial.spec.form in (Form.IDS, Form.TRANSCRIPTS) and len(labels) < len(output):
+        return False
+    # Keras's losses line up a column with a vector. Its metrics do not all do so.
+    is_lined_up = not trial.is_metric and (labels == (*output, 1) or output == (*labels, 1))
+    return labels != output and not is_lined_up
+
+
+def _reordered(rows: Rows) -> list[Rows]:
+    """Return the rows with each prediction given to another sample, in three ways."""
+    orders = np.roll(rows.output, 1, 0), rows.output[::-1], np.roll(rows.output, 3, 0)
+    return [rows._replace(output=output) for output in orders]
+
+
+def _is_paired(trial: Trial, rows: Rows) -> bool:
+    value = trial(rows, bare=True)
+    is_steady = same(value, trial(rows, bare=True))
+    return is_steady and any(differ(value, trial(x, bare=True)) for x in _reordered(rows))
+
+
+def _is_unpaired(trial: Trial, rows: Rows) -> bool:
+    """Tell whether only the shapes keep the part from seeing which label is whose.
+
+    A part that compares distributions, or that ignores its labels, sees it in no shape.
+    """
+    value = trial(rows)
+    if not all(same(value, trial(other)) for other in _reordered(rows)):
+        return False
+    labels, output, _ = rows
+    forms = [rows, Rows(_toggled(labels), output), _spread(rows)]
+    if labels.size == output.size:
+        forms += [Rows(labels, _toggled(output)), Rows(labels.reshape(output.shape), output)]
+    return any(_is_paired(trial, form) for form in forms if form is not None)
+
+
+def _is_partly_unpaired(trial: Trial, rows: Rows) -> bool:
+    """Tell whether one term broadcasts a vector against a column, though another does not."""
+    labels, output, _ = rows
+    if labels.size != output.size or labels.shape == output.shape:
+        return False
+    aligned = Rows(labels.reshape(output.shape), output)
+    value = trial(aligned)
+    if not differ(value, trial(rows)):
+        return False
+    if not same(value, trial(Rows(labels, output.reshape(labels.shape)))):
+        return False
+    # Code that is written for these very shapes broadcasts in both aligned forms instead. Its
+    # value there is not the mean of its values on each row.
+    repeats = ([row] * len(output) for row in range(len(output)))
+    alone = [trial(Rows(aligned.labels[x], output[x])) for x in repeats]
+    return same(value, np.array(alone, "float64").mean())
+
+
+def _spreads_over_width(trial: Trial, stand_ins: list[Rows]) -> bool:
+    """Tell whether a label is compared with several units alike, or a unit with several labels.
+
+    Quantiles, or a mean and a variance, also have one label for several units. But each unit has a
+    role there, so the value changes if each pair is made a row of its own.
+    """
+    if _spread(stand_ins[0]) is None or (trial.spec is not None and trial.spec.form is Form.IDS):
+        return False
+    # An absolute error is linear while all outputs lie on one side of the label. So some do not.
+    stand_ins = [*stand_ins, stand_ins[-1]._replace(output=3 * stand_ins[-1].output - 1)]
+    is_proved = False
+    for rows in stand_ins:
+        value, spread = trial(rows), _spread(rows) or rows
+        if trial.spec is not None:
+            expected = [trial(spread)]
+        else:  # The part may sum over some of the last axes, where it could have averaged.
+            pairs, shape = trial(Rows(*(x.reshape(-1, 1) for x in spread[:2]))), spread.output.shape
+            counts = [math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)]
+            expected = [pairs and count * pairs for count in counts]
+        if all(differ(value, x) for x in expected):
+            return False
+        flipped = rows._replace(labels=(1 - rows.labels).astype(rows.labels.dtype))
+        is_proved |= any(same(value, x) for x in expected) and differ(value, trial(flipped))
+    return is_proved
+
+
+def _toggled(x: np.ndarray) -> np.ndarray:
+    """Drop a last axis of size 1, or else add one."""
+    return x[..., 0] if x.ndim > 1 and x.shape[-1] == 1 else x[..., None]
+
+
+def _spread(rows: Rows) -> Rows | None:
+    """Return labels and predictions of different widths in one shape, if they can take one."""
+    rank = max(rows.labels.ndim, rows.output.ndim)
+    labels, output = (x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in rows[:2])
+    fits = all(len({labels.shape[axis], output.shape[axis]} - {1}) < 2 for axis in range(rank))
+    if labels.size == output.size or not fits:
+        return None
+    return Rows(*np.broadcast_arrays(labels, output))
+
+
+def describe(trial: Trial, kind: Broadcast, labels: Shape, output: Shape) -> str:
+    """Word the refusal of a batch of these shapes."""
+    got = f"{trial.name} got labels of shape {labels} for an output of shape {output}"
+    few, many = (math.prod(trial.layout.sizes(x)) for x in (labels, output))
+    if few != many and kind is Broadcast.WIDTH:
+        fix = "Give the last layer one unit for each target."
+        if few < many and "float" not in trial.layout.dtypes[0]:
+            fix = "If the labels are class ids, make them one-hot."
+        elif few < many and len(output) > 2:
+            fix = "For one label a sample, pool over the steps, or pass return_sequences=False."
+        return f"{got}, and broadcasts one over the other, where align would raise. {fix}"
+    align = "y_true, y_pred = align(y_true, y_pred)"
+    if few != many:
+        change = "y[..., 0]" if len(labels) == len(output) else "y[..., None]"
+        fix = f"It needs the labels in their other shape, which align cannot know: y = {change}"
+    elif labels[1:] == output[1:] or trial.is_lined_up:
+        fix = f"It drops or adds an axis on one side only. Use both as they come from {align}"
+    elif trial.spec is None:
+        fix = f"Begin the function with {align}"
+    else:
+        change = "y[..., None]" if len(labels) < len(output) else "y[..., 0]"
+        fix = f"Give the labels the output's shape, as align would: y = {change}"
+    return f"{got}, and broadcasts each prediction against the labels of all rows. {fix}"

@@ -1,0 +1,182 @@
+"""This module runs a loss or a metric on stand-in rows, and leaves no trace of that."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import keras as keras3
+import numpy as np
+
+from safelayers.frameworks import (
+    KerasLoss,
+    KerasMetric,
+    Tensor,
+    check_support,
+    dtype_of,
+    introspection,
+    keras,
+    native,
+    ops,
+    to_numpy,
+    to_tensor,
+    tree,
+)
+from safelayers.guarding import dry_runs, snapshots
+from safelayers.inputs import stream_state
+from safelayers.reading import broadcasting, builtin_specs
+from safelayers.reading.output_spec import Shape
+from safelayers.reading.value_checks import ScoredBatch
+
+# Stand-ins keep every size up to this number of values. Beyond it, steps and pixels are fewer.
+_MOST_VALUES, _SMALL_SIZE = 2**18, 16
+
+
+class Rows(NamedTuple):
+    labels: np.ndarray
+    output: np.ndarray
+    weights: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """This holds the shapes and dtypes of what a loss or a metric is handed, without its values."""
+
+    labels: Shape
+    output: Shape
+    weights: Shape | None
+    dtypes: tuple[str, str]  # These are the labels' and the output's.
+
+    @classmethod
+    def of(cls, batch: ScoredBatch) -> "Layout":
+        labels, output = map(broadcasting.known_shape, batch[:2])
+        weights = None if batch.weights is None else broadcasting.known_shape(batch.weights)
+        # Half precision would round away the differences that a trial looks for.
+        first, second = (dtype_of(x) for x in batch[:2])
+        wide = {"float16": "float32", "bfloat16": "float32"}
+        return cls(labels, output, weights, (wide.get(first, first), wide.get(second, second)))
+
+    @property
+    def pattern(self) -> Hashable:
+        """Return what trials depend on. The batch size and the length of sequences are left out."""
+        shapes = self.labels, self.output, self.weights or ()
+        sizes = [size for shape in shapes for size in shape[1:]]
+        kinds = tuple(-1 if size == 1 else sizes.index(size) for size in sizes)
+        return tuple(map(len, shapes)), kinds, self.dtypes
+
+    def sizes(self, shape: Shape) -> tuple[int, ...]:
+        """Return the sizes of a stand-in's axes after the first. Equal sizes stay equal."""
+        is_large = math.prod(n or 3 for n in self.output[1:]) * 8 > _MOST_VALUES
+        cut = set(self.output[1:-1]) - {self.output[-1]} if is_large else set()
+        return tuple(3 if n is None else min(n, _SMALL_SIZE) if n in cut else n for n in shape[1:])
+
+    @property
+    def count(self) -> int:
+        """Return an even number of rows that is no other axis's size, so none is taken for it."""
+        taken = {*self.sizes(self.labels), *self.sizes(self.output)}
+        return next(n for n in range(8, 100, 2) if n not in taken)
+
+    def stand_ins(self, count: int | None = None) -> list[Rows]:
+        """Return rows with labels of 0 and 1, after rows with fractions if the dtype has them."""
+        rng, count = np.random.default_rng(0), count or self.count
+        output = rng.uniform(0.05, 0.95, (count, *self.sizes(self.output))).astype(self.dtypes[1])
+        fractions = rng.uniform(0.05, 0.95, (count, *self.sizes(self.labels)))
+        bits = fractions > np.median(fractions)
+        kinds = [fractions, bits] if "float" in self.dtypes[0] else [bits]
+        return [Rows(labels.astype(self.dtypes[0]), output) for labels in kinds]
+
+
+class Trial:
+    """A trial gives the mean value of one loss or metric on stand-in rows.
+
+    With `reads_values`, a part that JAX cannot trace is run eagerly, which is far slower there.
+    """
+
+    def __init__(self, part: KerasLoss | KerasMetric, layout: Layout, reads_values: bool) -> None:
+        self._part, self.layout, self._reads_values = part, layout, reads_values
+        self.spec = builtin_specs.builtin_spec(part)
+        self.is_metric = isinstance(part, keras.metrics.Metric)
+        self._function = introspection.function_of(part)
+        # Keras gives labels and output one rank before it calls a function that serves as a loss.
+        self.is_lined_up = not self.is_metric and self._function is not type(part)
+        name = self.spec.name if self.spec else introspection.name_of(part)
+        self.name = f"The {'metric' if self.is_metric else 'loss'} {name}"
+        self._functions: dict[tuple[bool, bool], Callable[..., Tensor]] = {}
+
+    def __call__(self, *batches: Rows, bare: bool = False) -> float | None:
+        """Return the value after these batches, or None if the part cannot run on them.
+
+        With `bare`, a loss that wraps a function is tried without Keras's lining up of shapes.
+        """
+        # Reading a variable of tf_keras's that is spread over workers would wait for all of them.
+        if any(hasattr(v, "distribute_strategy") for v in getattr(self._part, "variables", ())):
+            return None
+        # A new thread is outside the trace, the scopes and the wrappers of the running step.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self._attempt, batches, bare and self.is_lined_up).result()
+
+    @functools.cached_property
+    def _state(self) -> list[Any]:
+        return [self._part, *([] if self.spec else stream_state.state_of(self._part))]
+
+    def _attempt(self, batches: tuple[Rows, ...], bare: bool) -> float | None:
+        tensors = [tuple(None if x is None else to_tensor(x) for x in rows) for rows in batches]
+        values: list[float] = []
+
+        def run(eager: bool) -> None:
+            if (bare, eager) not in self._functions:
+                score = functools.partial(self._score, bare)
+                self._functions[bare, eager] = check_support.for_few_calls(score, eager)
+            values.append(float(to_numpy(self._functions[bare, eager](tensors))))
+
+        for eager in [False, True][: 1 + (self._reads_values and native.has_stateless_steps)]:
+            with self._leaving_no_trace():
+                if dry_runs.failure_of(functools.partial(run, eager)) is None:
+                    return values[0]
+        return None
+
+    def _leaving_no_trace(self) -> contextlib.ExitStack:
+        scopes = contextlib.ExitStack()
+        scopes.enter_context(warnings.catch_warnings(action="ignore"))
+        scopes.enter_context(snapshots.global_generators_kept())
+        scopes.enter_context(
+            snapshots.kept(*self._state, values=snapshots.StatefulValues(), tensors=True)
+        )
+        scopes.enter_context(native.inlining_functions())
+        return scopes
+
+    def _score(self, bare: bool, batches: list[tuple[Tensor, ...]]) -> Tensor:
+        part = self._part
+        with keras3.StatelessScope(initialize_variables=False):
+            if self.is_metric:
+                part.reset_state()
+                for labels, output, weights in batches:
+                    part.update_state(labels, output, sample_weight=weights)
+                value = part.result()
+            elif bare:
+                labels, output, _ = batches[0]
+                labels = ops.cast(labels, output.dtype)
+                value = self._function(labels, output, **introspection.arguments_of(part))
+            else:
+                value = part(*batches[0])
+            return sum(ops.mean(ops.cast(to_tensor(x), "float32")) for x in tree.flatten(value))
+
+
+def same(a: float | None, b: float | None) -> bool:
+    """Tell whether two trials gave one finite value."""
+    return _gap(a, b) <= 2e-5
+
+
+def differ(a: float | None, b: float | None) -> bool:
+    """Tell whether two trials gave finite values that are further apart than rounding explains."""
+    return _gap(a, b) > 2e-4
+
+
+def _gap(a: float | None, b: float | None) -> float:
+    if a is None or b is None or not math.isfinite(a - b):
+        return math.nan
+    return abs(a - b) / (max(abs(a), abs(b)) + 0.05)
