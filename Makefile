@@ -68,11 +68,11 @@ test-gpu:
 		-m "not needs_tensorflow" tests/checks/test_check_programs.py tests/test_default_precision.py
 
 bench: setup
-	for topic in fit minimize crossentropy linear metrics ctc second_order images check; do for backend in tensorflow jax; do \
+	for topic in fit first_step minimize crossentropy linear metrics ctc second_order images check; do for backend in tensorflow jax; do \
 		echo "## $$topic on $$backend"; \
 		KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks.$$topic || exit; \
 	done; done
-	for topic in fit metrics ctc second_order check; do \
+	for topic in fit first_step metrics ctc second_order check; do \
 		echo "## $$topic on torch"; $(torch) $(BIN)/python -m benchmarks.$$topic || exit; \
 	done
 	echo "## data"; $(tensorflow) $(BIN)/python -m benchmarks.data

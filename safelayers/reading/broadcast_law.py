@@ -22,13 +22,13 @@ def find(trial: Trial) -> Broadcast | None:
     if not _may_broadcast(trial):
         return None
     stand_ins = trial.layout.stand_ins()
-    if trial(stand_ins[-1]) is not None:
-        if any(_is_unpaired(trial, x) or _is_partly_unpaired(trial, x) for x in stand_ins):
+    if any(trial(rows) is not None for rows in stand_ins):
+        if _is_unpaired(trial, stand_ins) or any(_is_partly_unpaired(trial, x) for x in stand_ins):
             return Broadcast.ROWS
         return Broadcast.WIDTH if _spreads_over_width(trial, stand_ins) else None
     # Such shapes fail for most batch sizes, but broadcast where the size is another axis's.
     sizes = {*stand_ins[0].output.shape[1:], *stand_ins[0].labels.shape[1:]}
-    others = (x for n in sizes if 1 < n <= _MOST_ROWS for x in trial.layout.stand_ins(n))
+    others = (trial.layout.stand_ins(n) for n in sizes if 1 < n <= _MOST_ROWS)
     return Broadcast.WIDTH if any(_is_unpaired(trial, x) for x in others) else None
 
 
@@ -52,29 +52,40 @@ def _reordered(rows: Rows) -> list[Rows]:
 
 def _is_paired(trial: Trial, rows: Rows) -> bool:
     value = trial(rows, bare=True)
-    is_steady = same(value, trial(rows, bare=True))
-    return is_steady and any(differ(value, trial(x, bare=True)) for x in _reordered(rows))
+    others = (trial(x, bare=True) for x in _reordered(rows))
+    return trial.is_steady(rows, bare=True) and any(differ(value, other) for other in others)
 
 
-def _is_unpaired(trial: Trial, rows: Rows) -> bool:
+def _is_unpaired(trial: Trial, stand_ins: list[Rows]) -> bool:
     """Tell whether only the shapes keep the part from seeing which label is whose.
 
     A part that compares distributions, or that ignores its labels, sees it in no shape.
     """
-    value = trial(rows)
-    if not all(same(value, trial(other)) for other in _reordered(rows)):
+    if any(differ(trial(rows), trial(x)) for rows in stand_ins for x in _reordered(rows)):
         return False
+    unpaired = (r for r in stand_ins if all(same(trial(r), trial(x)) for x in _reordered(r)))
+    return any(_is_paired(trial, form) for rows in unpaired for form in _forms(rows))
+
+
+def _forms(rows: Rows) -> list[Rows]:
+    """Return the same rows in each shape that a part may have been written for."""
     labels, output, _ = rows
     forms = [rows, Rows(_toggled(labels), output), _spread(rows)]
     if labels.size == output.size:
         forms += [Rows(labels, _toggled(output)), Rows(labels.reshape(output.shape), output)]
-    return any(_is_paired(trial, form) for form in forms if form is not None)
+    return [form for form in forms if form is not None]
 
 
 def _is_partly_unpaired(trial: Trial, rows: Rows) -> bool:
     """Tell whether one term broadcasts a vector against a column, though another does not."""
     labels, output, _ = rows
-    if labels.size != output.size or labels.shape == output.shape:
+    # A stock part has one term, and a function that Keras lines up gets no vector and column.
+    if (
+        trial.spec
+        or trial.is_lined_up
+        or labels.size != output.size
+        or labels.shape == output.shape
+    ):
         return False
     aligned = Rows(labels.reshape(output.shape), output)
     value = trial(aligned)

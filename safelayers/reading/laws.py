@@ -14,6 +14,7 @@ import math
 
 import numpy as np
 
+from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasLoss, KerasMetric, Tensor, ops
 from safelayers.guarding import context, dry_runs, faults
 from safelayers.reading import broadcast_law, broadcasting, labels
@@ -58,7 +59,10 @@ class Laws:
     def _with_sound_weights(self, batch: ScoredBatch) -> ScoredBatch:
         weights: Tensor = batch.weights
         if (rank := self._fitting_weight_rank) is not None:
-            _refuse_several_rows(batch, self._describe_weight_shape(batch, rank), "weight_shape")
+            message = self._describe_weight_shape(batch, rank)
+            if math.prod(self._weight_sizes) > 1:
+                raise SafeLayersError(message, "weight_shape")
+            _refuse_several_rows(batch, message, "weight_shape")
             return batch._replace(weights=weights[:1])  # The weights of one row broadcast.
         self.refuse_uneven_weights(weights, batch.mask)
         missing = labels.excused_nan(batch.labels, weights) if self._leaves_out_zeros else None
@@ -81,7 +85,7 @@ class Laws:
         """If the part fails on these weights, return a rank in which it takes one a sample."""
 
         def runs(sizes: tuple[int, ...]) -> bool:
-            return self._trial(self._weighted(sizes)[-1]) is not None
+            return any(self._trial(rows) is not None for rows in self._weighted(sizes))
 
         ranks = () if runs(self._weight_sizes) else range(1, len(self._layout.output) + 1)
         return next((rank for rank in ranks if runs((1,) * (rank - 1))), None)
@@ -104,8 +108,8 @@ class Laws:
 
         It is None for a part that weighs each row, but lets the rows see each other.
         """
-        are_left_out = []
         for rows in self._weighted(sizes):
+            are_left_out = []
             for axis in [0, 1] if sizes and sizes[0] > 1 and rows.output.ndim > 1 else [0]:
                 first = (slice(None),) * axis + (0,)
                 weights, changed = np.array(rows.weights), rows.output.copy()
@@ -115,8 +119,11 @@ class Laws:
                 moved = rows._replace(weights=np.roll(weights, 1, axis))
                 if differ(value, after) and same(value, self._trial(moved)):
                     return False
-                are_left_out.append(same(value, after))
-        return True if all(are_left_out) else None
+                # A value that does not depend on these outputs at all would prove nothing.
+                are_left_out.append(same(value, after) and differ(value, self._trial(moved)))
+            if all(are_left_out):
+                return True
+        return None
 
     @functools.cached_property
     def _leaves_out_zeros(self) -> bool | None:
@@ -157,8 +164,8 @@ class Laws:
             return False
         changed = output.copy()
         given[0, -1], changed[0, -1] = -1, 2 * output[0, -1] + 1
-        value, again, after = (self._trial(Rows(given, x)) for x in (output, output, changed))
-        return same(value, again) and differ(value, after)
+        value, after = (self._trial(Rows(given, x)) for x in (output, changed))
+        return differ(value, after) and self._trial.is_steady(Rows(given, output))
 
     @functools.cached_property
     def _can_leave_out_steps(self) -> bool:
@@ -175,9 +182,9 @@ class Laws:
             if given.size == output.size:
                 output = output.copy()
                 output[half:] += 0.8 * (given.reshape(output.shape) - output)[half:]
-            whole, again = (self._trial(Rows(given, output)) for _ in range(2))
+            whole = self._trial(Rows(given, output))
             halves = (Rows(given[x], output[x]) for x in (slice(half), slice(half, None)))
-            if same(whole, again) and differ(whole, self._trial(*halves)):
+            if differ(whole, self._trial(*halves)) and self._trial.is_steady(Rows(given, output)):
                 return _name_replacement(given, output, whole)
         return None
 

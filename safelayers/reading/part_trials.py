@@ -105,6 +105,7 @@ class Trial:
         self.is_lined_up = not self.is_metric and self._function is not type(part)
         name = self.spec.name if self.spec else introspection.name_of(part)
         self.name = f"The {'metric' if self.is_metric else 'loss'} {name}"
+        self._values: dict[Hashable, float | None] = {}
         self._functions: dict[tuple[bool, bool], Callable[..., Tensor]] = {}
 
     def __call__(self, *batches: Rows, bare: bool = False) -> float | None:
@@ -112,12 +113,26 @@ class Trial:
 
         With `bare`, a loss that wraps a function is tried without Keras's lining up of shapes.
         """
+        bare = bare and self.is_lined_up
+        key = (
+            bare,
+            *((x.shape, hash(x.tobytes())) for rows in batches for x in rows if x is not None),
+        )
+        if key not in self._values:
+            self._values[key] = self._run(batches, bare)
+        return self._values[key]
+
+    def is_steady(self, rows: Rows, bare: bool = False) -> bool:
+        """Tell whether the part gives one finite value each time. It may draw random numbers."""
+        return same(self(rows, bare=bare), self._run((rows,), bare and self.is_lined_up))
+
+    def _run(self, batches: tuple[Rows, ...], bare: bool) -> float | None:
         # Reading a variable of tf_keras's that is spread over workers would wait for all of them.
         if any(hasattr(v, "distribute_strategy") for v in getattr(self._part, "variables", ())):
             return None
         # A new thread is outside the trace, the scopes and the wrappers of the running step.
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(self._attempt, batches, bare and self.is_lined_up).result()
+            return pool.submit(self._attempt, batches, bare).result()
 
     @functools.cached_property
     def _state(self) -> list[Any]:
@@ -142,7 +157,8 @@ class Trial:
     def _leaving_no_trace(self) -> contextlib.ExitStack:
         scopes = contextlib.ExitStack()
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
-        scopes.enter_context(snapshots.global_generators_kept())
+        if self.spec is None:  # No stock part draws.
+            scopes.enter_context(snapshots.global_generators_kept())
         scopes.enter_context(
             snapshots.kept(*self._state, values=snapshots.StatefulValues(), tensors=True)
         )

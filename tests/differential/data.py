@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from tests.differential import regression
 from tests.differential.bodies import SOURCES, STEPS, TOKENS
 from tests.differential.tasks import CLASSES, IGNORED, TASKS
 
@@ -48,6 +49,12 @@ def _labels(output, real_steps, rng):
         real = rng.random(shape) < 0.7
         real[::2] = True  # so that every batch has something to score
     targets, given = _targets(output, shape, rng)
+    if output.recipe == "noise":
+        targets = targets + 0.05 * rng.random(targets.shape)
+    elif output.recipe == "rewards":
+        targets = targets * rng.normal(size=(*shape, 1))
+    if output.recipe or output.task == "one_target":
+        given = targets.reshape(shape) if targets.shape[-1] == 1 else targets.copy()
     if output.marks:
         given[~real] = IGNORED if output.marks == "ignore_class" else 0
     if output.label_form == "column":
@@ -80,5 +87,5 @@ def _targets(output, shape, rng):
         targets = rng.random((*shape, units))
         targets = targets if soft else targets.round()
     else:
-        targets = rng.normal(size=(*shape, units))
+        targets = rng.normal(size=(*shape, 1 if regression.has_one_target(output) else units))
     return targets, targets.copy()

@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from tests.differential import heads, variants
+from tests.differential import heads, regression, variants
 from tests.differential.bodies import PARTS, SOURCES
 from tests.differential.dice import Dice
 from tests.differential.objectives import OBJECTIVES
 from tests.differential.optimizers import OPTIMIZERS, OPTIONS
 from tests.differential.overrides import OVERRIDES
 from tests.differential.program import Output, Program
-from tests.differential.tasks import TASKS
+from tests.differential.tasks import REGRESSIONS, TASKS
 from tests.support import CONFIGURATION, keras
 
 MODES = {
@@ -148,6 +148,8 @@ def _output(dice, kind, mask, policy, mode, objective):
     if mask:
         del odds["perceptual"]
     name = dice.pick("task", odds)
+    if dice.chance("is regression", 0.15):
+        name = dice.pick("regression", REGRESSIONS)
     task = TASKS[name]
     half_precision = policy != "float32" and task.crossentropy and dice.chance("half", 0.4)
     head, tail, ending = _head(dice, name, kind, mask, policy, half_precision, mode)
@@ -159,6 +161,8 @@ def _output(dice, kind, mask, policy, mode, objective):
     if can_mark and dice.chance("marked", {None: 0.2, "kept": 0.4, "lost": 0.8}[mask]):
         marks = dice.pick("marks", task.marks)
     form = dice.pick("label form", task.label_forms)
+    if name == "one_target" and kind != "vector":  # Stock Keras would take the steps for units.
+        form = "column"
     dtypes = [d for d in task.label_dtypes if not (marks and d == "bool")]
     one_a_sample = kind == "vector" or name == "ctc"
     weights = {None: 5, "samples": 2, "positions": 2 * (not one_a_sample)}
@@ -200,13 +204,30 @@ def _output(dice, kind, mask, policy, mode, objective):
         states_from_logits=unproven or dice.chance("states from_logits", 0.2),
         metric=dice.pick("metric", metric),
     )
+    if name in REGRESSIONS:
+        return _regression(dice, output, policy)
     return _varied(dice, output) if variants.is_plain(output) and policy == "float32" else output
+
+
+def _regression(dice, output, policy):
+    odds = _odds(regression.LOSSES, lambda entry: regression.suits(entry, output))
+    output = dataclasses.replace(output, regression_loss=dice.pick("by hand", odds | {None: 3}))
+    if policy != "float32" or regression.has_one_target(output):
+        return output
+    # On JAX the mask does not reach stock Keras's training metrics.
+    metrics = {None: 1, "by_hand": 2 * (not output.padded), "ours": 3, "ours_weighted": 3}
+    return dataclasses.replace(output, regression_metrics=dice.pick("scores", metrics))
 
 
 def _varied(dice, output):
     def pick(question, table, none):
         return dice.pick(question, _odds(table, lambda entry: entry.suits(output)) | {None: none})
 
+    recipes = {"categorical": ["noise", "rewards"], "binary": ["noise"]}.get(output.task)
+    is_simple = output.ending == "logits" and not (output.smoothing or output.class_weight)
+    if recipes and is_simple and dice.chance("has recipe", 0.3):
+        changes = {"our_loss": False, "metric": None, "label_dtype": "float32"}
+        return dataclasses.replace(output, recipe=dice.pick("recipe", recipes), **changes)
     if not (output.smoothing or output.class_weight):
         output = dataclasses.replace(output, variant=pick("variant", variants.LOSSES, 8))
     return dataclasses.replace(output, more_metrics=pick("more metrics", variants.METRICS, 5))

@@ -26,6 +26,9 @@ class Output:
     metric: str | None
     variant: str | None = None  # a loss in the place of the crossentropy
     more_metrics: str | None = None
+    regression_loss: str | None = None  # in the place of the mean squared error
+    regression_metrics: str | None = None  # "by_hand", "ours" or "ours_weighted"
+    recipe: str | None = None  # "noise" or "rewards", which change the labels of a stock loss
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from tests import ctc_reference
-from tests.differential import heads, models, objectives, pieces, variants
+from tests.differential import heads, models, objectives, pieces, regression, variants
 from tests.differential.bodies import L2
 from tests.differential.program import BATCH
-from tests.differential.tasks import CLASS_WEIGHTS, TASKS
+from tests.differential.tasks import CLASS_WEIGHTS, REGRESSIONS, TASKS
 from tests.references import log_softmax, sigmoid, softmax
 from tests.support import keras
 
@@ -55,8 +55,8 @@ def _crossentropies(output, targets, prediction):
 
 
 def _position_losses(output, targets, prediction, critic):
-    if output.task == "regression":
-        return ((targets - prediction) ** 2).mean(axis=-1)
+    if output.task in REGRESSIONS:
+        return regression.in_float64(output, targets, prediction)
     if output.task == "perceptual":
         distances = (critic.in_float64(targets) - critic.in_float64(prediction)) ** 2
         return distances.mean(axis=-1).reshape(targets.shape[:-1])

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from safelayers import Guard
-from tests.differential import data, models, pieces, reference
+from tests.differential import data, models, pieces, reference, regression
 from tests.differential.agreement import Disagreement, StockIsWrong, same_training, same_values
 from tests.differential.program import BATCH
 from tests.support import CONFIGURATION
@@ -137,8 +137,9 @@ def _run_stock(program, training, test):
 def _compare(program, ours, training, test):
     stock, exact = _run_stock(program, training, test)
     for_values, for_moves = TOLERANCES[program.policy]
-    if ours.logs.keys() != stock.logs.keys():
-        raise Disagreement(f"only one side logs {sorted(ours.logs.keys() ^ stock.logs.keys())}")
+    shared = {name for name in ours.logs if not regression.is_ours(name)}
+    if shared != stock.logs.keys():
+        raise Disagreement(f"only one side logs {sorted(shared ^ stock.logs.keys())}")
     for name, value in stock.logs.items():
         same_values(name, ours.logs[name], value, for_values)
     same_values("loss against float64", ours.logs["loss of evaluate"], exact, for_values)
@@ -148,6 +149,13 @@ def _compare(program, ours, training, test):
         mine = reference.as_meant(output, True, ours.predictions[index])
         theirs = reference.as_meant(output, False, stock.predictions[index])
         same_values(f"prediction {index}", mine[real], theirs[real], for_values)
+        if output.regression_metrics in ("ours", "ours_weighted"):
+            prefix = f"{models.OUTPUT_NAMES[index]}_" * (len(program.outputs) > 1)
+            exact = regression.expected(output, labels, theirs, output.weights == "positions")
+            for name, value in exact.items():
+                # Keras names the output only if there are several with metrics.
+                key = next(x for x in (prefix + name, name) if f"{x} of evaluate" in ours.logs)
+                same_values(key, ours.logs[f"{key} of evaluate"], value, 10 * for_values)
 
 
 def _is_the_same_eagerly(program):

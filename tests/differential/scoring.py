@@ -3,16 +3,16 @@
 import keras as keras3
 
 from safelayers import AutoAccuracy, AutoCrossentropy, CTCLoss
-from tests.differential import variants
+from tests.differential import regression, variants
 from tests.differential.heads import gives_logits
-from tests.differential.tasks import CLASS_WEIGHTS, IGNORED, TASKS
+from tests.differential.tasks import CLASS_WEIGHTS, IGNORED, REGRESSIONS, TASKS
 from tests.support import CONFIGURATION, keras, ops
 
 
 def loss(output, ours, critic):
     from_logits = gives_logits(output, ours)
-    if output.task == "regression":
-        return keras.losses.MeanSquaredError()
+    if output.task in REGRESSIONS:
+        return regression.loss(output)
     if output.task == "perceptual":
         return Perceptual(critic)
     if ours and variants.has_our_loss(output):
@@ -70,7 +70,8 @@ def metrics(output, ours, critic):
     plain, weighted = _first_metric(output, ours, critic)
     if output.more_metrics:
         plain += variants.METRICS[output.more_metrics].make(output, ours)
-    return plain, weighted
+    more_plain, more_weighted = regression.metrics(output, ours)
+    return plain + more_plain, weighted + more_weighted
 
 
 def _first_metric(output, ours, critic):
@@ -78,6 +79,9 @@ def _first_metric(output, ours, critic):
         return [], []
     if output.metric == "critic":
         return [_critic_metric(output, ours, critic)], []
+    has_padding_weights = output.metric == "accuracy" and output.weights == "positions"
+    if has_padding_weights and variants.has_our_loss(output) and not ours:
+        return [], [AccuracyOfRealPositions(output, gives_logits(output, ours))]
     accuracy = _accuracy(output, ours)
     return ([], [accuracy]) if output.metric == "weighted_accuracy" else ([accuracy], [])
 
@@ -186,5 +190,9 @@ class AccuracyOfRealPositions(keras.metrics.MeanMetricWrapper):
     def update_state(self, y_true, y_pred, sample_weight=None):
         targets, weights = _read(self.scored, y_true, y_pred)
         if sample_weight is not None:
-            weights = weights * ops.cast(sample_weight, "float32")
+            # To our plain accuracy, a weight for a position says only whether that is padding.
+            is_plain = self.scored.metric == "accuracy"
+            weights = weights * ops.cast(
+                sample_weight > 0 if is_plain else sample_weight, "float32"
+            )
         return super().update_state(targets, y_pred, weights)

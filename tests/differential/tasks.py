@@ -4,6 +4,7 @@ import dataclasses
 
 CLASSES = 4
 IGNORED = -1
+REGRESSIONS = "regression", "one_target"
 CLASS_WEIGHTS = (0.5, 2.0, 1.0, 3.0)
 
 
@@ -40,6 +41,7 @@ TASKS = {
     ),
     "multilabel": Task(3, "sigmoid", ("rows", "soft"), ("float32", "uint8"), odds=1.5),
     "regression": Task(2, None, crossentropy=False),
+    "one_target": Task(1, None, ("flat", "column"), crossentropy=False, odds=0),
     "perceptual": Task(2, None, crossentropy=False),
     "ctc": Task(CLASSES, "softmax", ("flat",), ("int32",), crossentropy=False, odds=1.5),
 }

@@ -195,6 +195,7 @@ def test_dummy_labels_for_an_output_of_no_weight(loss):
 
 
 @spread
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")  # by Keras's own MeanIoU
 @pytest.mark.parametrize("void", [255, -1])
 def test_void_pixels_beside_a_loss_of_ones_own(void):
     y = np.where(WEIGHTS == 0, void, IDS)

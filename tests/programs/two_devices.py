@@ -19,6 +19,7 @@ if CONFIGURATION != "jax":
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 
+from sklearn.metrics import r2_score, root_mean_squared_error
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import safelayers as sl
@@ -114,6 +115,26 @@ def several_updates_a_skip_and_an_origin():
         close(together, alone)
 
 
+def regression_metrics_far_from_0():
+    rows = 10 if CONFIGURATION == "jax" else 9
+    y = 10_000 + normal(rows, 3, 2)
+    x, weights = y + normal(rows, 3, 2)[::-1] / 2, 1.0 * ids(3, rows, 3)
+    weights[:2] = 0  # The first replica's first batch is all padding.
+    with two_devices():
+        inputs = keras.Input((3, 2))
+        model = sl.SafeModel(inputs, layers.Dense(2, kernel_initializer="identity")(inputs))
+        weighted = [sl.AutoRMSE(), keras.metrics.MeanAbsoluteError("mae")]
+        model.compile(
+            keras.optimizers.SGD(0.0), "mae", metrics=[sl.AutoR2()], weighted_metrics=weighted
+        )
+        logs = model.fit(x, y, 4, 2, 0, shuffle=False, sample_weight=weights).history
+    real = weights > 0
+    y, x = y[real].astype("float64"), x[real].astype("float64")
+    close(logs["r2"], [r2_score(y, x)] * 2, 1e-4)
+    close(logs["rmse"], [root_mean_squared_error(y, x, sample_weight=weights[real])] * 2, 1e-4)
+
+
 same_weights_and_logs()
+regression_metrics_far_from_0()
 several_updates_a_skip_and_an_origin()
 a_fault_on_one_replica_stops_all(sys.argv[1])
