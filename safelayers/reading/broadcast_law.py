@@ -108,8 +108,6 @@ def _spreads_over_width(trial: Trial, stand_ins: list[Rows]) -> bool:
     """
     if _spread(stand_ins[0]) is None or (trial.spec is not None and trial.spec.form is Form.IDS):
         return False
-    # An absolute error is linear while all outputs lie on one side of the label. So some do not.
-    stand_ins = [*stand_ins, stand_ins[-1]._replace(output=3 * stand_ins[-1].output - 1)]
     is_proved = False
     for rows in stand_ins:
         value, spread = trial(rows), _spread(rows) or rows

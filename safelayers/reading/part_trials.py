@@ -81,13 +81,18 @@ class Layout:
         return next(n for n in range(8, 100, 2) if n not in taken)
 
     def stand_ins(self, count: int | None = None) -> list[Rows]:
-        """Return rows with labels of 0 and 1, after rows with fractions if the dtype has them."""
+        """Return a few sets of rows, since a part may run on only one of them.
+
+        The labels are fractions if the dtype has them, then 0 and 1. The outputs could be
+        probabilities, but for those of the last set.
+        """
         rng, count = np.random.default_rng(0), count or self.count
         output = rng.uniform(0.05, 0.95, (count, *self.sizes(self.output))).astype(self.dtypes[1])
         fractions = rng.uniform(0.05, 0.95, (count, *self.sizes(self.labels)))
         bits = fractions > np.median(fractions)
         kinds = [fractions, bits] if "float" in self.dtypes[0] else [bits]
-        return [Rows(labels.astype(self.dtypes[0]), output) for labels in kinds]
+        sets = [Rows(labels.astype(self.dtypes[0]), output) for labels in kinds]
+        return [*sets, sets[-1]._replace(output=3 * output - 1)]
 
 
 class Trial:

@@ -90,7 +90,11 @@ class Context:
         return scoring.as_meant(self.program.outputs[0], self.ours, y_pred)
 
     def data_loss(self, y, y_pred, sample_weight):
-        return ops.cast(self.losses[0](y, y_pred, sample_weight), "float32")
+        loss = self.losses[0]
+        if not isinstance(loss, keras.losses.Loss):
+            loss, function = keras.losses.Loss(name="function"), loss
+            loss.call = function
+        return ops.cast(loss(y, y_pred, sample_weight), "float32")
 
     def weights(self):
         others = [weight for critic in self.critics for weight in critic.network.weights]

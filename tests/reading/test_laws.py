@@ -168,6 +168,7 @@ WEIGHED_WRONGLY = {
     "a scalar loss": (COLUMN, VECTOR[:, None], WEIGHTS, lambda: (scalar_mse, None), "ignored_weights"),
     "a weight a sample, for steps": (STEPS, STEPS, WEIGHTS, lambda: ("mse", None), "weight_shape"),
     "as many steps as rows": (SQUARE, SQUARE, WEIGHTS, lambda: ("mse", None), "weight_shape"),
+    "a sum of our losses": (WIDE, IDS, WEIGHTS, lambda: (lambda y, p: sl.AutoCrossentropy()(y, p) + sl.AutoDice()(y, p), None), "ignored_weights"),
     "a metric that drops them": (COLUMN, COLUMN, WEIGHTS, lambda: ("mse", Summing()), "ignored_weights"),
     "a mean over the steps": (STEPS, STEPS, STEPS[..., 0].round(), lambda: (lambda y, p: ops.mean(ops.abs(y - p), 1), None), "ignored_weights"),
     "void pixels": (STEPS, np.where(STEPS > 0.7, 255, STEPS.round()), STEPS[..., 0] <= 0.7, lambda: (losses.Dice(), None), "ignored_weights"),
@@ -178,7 +179,7 @@ WEIGHED_WRONGLY = {
 
 @pytest.mark.parametrize(("x", "y", "weights", "parts", "code"), cases(WEIGHED_WRONGLY, 4))
 def test_weights_that_would_not_act_are_refused(x, y, weights, parts, code):
-    model = make(x, "sigmoid", *parts(), weighted=True)
+    model = make(x, None if y is IDS else "sigmoid", *parts(), weighted=True)
     if CONFIGURATION == "tf_keras" and (code, weights.ndim) == ("weight_shape", 1):
         # tf_keras gives such weights the axis of the steps by itself.
         errors = (y - 1 / (1 + np.exp(-x)))[..., 0] ** 2

@@ -83,6 +83,8 @@ def _in_any_labels(context: CheckContext, scored: ScoredOutput) -> list[Finding]
         (scored.loss_name, None) if scored.is_ours else (assumed.name, assumed.replacement)
     )
     assumed = assumed.but(name=name, replacement=replacement, axis=-1, ignore_class=None)
+    if scored.is_ours:
+        assumed = assumed.but(takes=builtin_specs.Takes.LOGITS)
 
     def check_labels(scored: ScoredOutput) -> None:
         labels = scored.real_labels
