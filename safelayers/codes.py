@@ -66,7 +66,7 @@ CODES = {
     "regression_on_classes": _doubtful("A regression loss gets class ids."),
     "broadcast": _doubtful("Labels and predictions are broadcast against each other."),
     "ignored_weights": _doubtful("A loss or a metric does not weigh each row by its own weight."),
-    "scored_padding": _doubtful("A loss or a metric scores the padding that `pipeline` has added."),
+    "scored_padding": _doubtful("A loss or a metric scores masked steps, or a pipeline's padding."),
     "inverted_loss": _doubtful("A loss is higher for a perfect prediction than for a wrong one."),
     "double_penalty": _doubtful("A regulariser or an add_loss term would be added twice."),
     # Metrics
@@ -99,4 +99,3 @@ CODES = {
     "stale_statistics": _doubtful("A BatchNormalization's statistics will lag at the end."),
     "slow_run": _doubtful("The model learns next to nothing in the planned steps."),
 }
-ALL_CODES = frozenset(CODES)

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 from safelayers.codes import CODES
 from safelayers.errors import SafeLayersError
@@ -52,6 +53,14 @@ class Guard(GuardCallback):
         names = stack.loop()
         if names.get("function") in ("fit", "evaluate") and names["self"] is model:
             self.adopt_loop(names)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        # In that first loop, other callbacks may stand before this one, and must not act on an
+        # epoch that it has yet to judge. The callbacks after it keep their places.
+        callbacks = getattr(stack.loop().get("callbacks"), "callbacks", [])
+        if self in callbacks:
+            callbacks.insert(0, callbacks.pop(callbacks.index(self)))
 
 
 def _checked_code(code: object) -> str:

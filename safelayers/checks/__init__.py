@@ -21,6 +21,7 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, check_support, keras
 from safelayers.frameworks.base_classes import refuse_other_generation
 from safelayers.guarding import faults
+from safelayers.guarding.context import updated
 from safelayers.guarding.hook_errors import HookError
 from safelayers.guarding.model_guard import ModelGuard
 from safelayers.inputs import stream_state
@@ -118,8 +119,10 @@ def check(
         if config.has_callback(Guard):
             guard(model)
             ModelGuard.of(model).allow(allowed_by(callbacks))
-        fit_arguments.note_padding(model, x, validation_data)
-        scopes.enter_context(ModelGuard.of(model).settings())
+        scopes.enter_context(
+            updated(has_padded_labels=fit_arguments.pads_labels(x, validation_data))
+        )
+        scopes.enter_context(ModelGuard.of(model).allowing())
         report = _run_rules(context, show)
     context.release()
     show(report.summary)

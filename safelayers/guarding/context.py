@@ -53,6 +53,7 @@ class StepContext(NamedTuple):
     in_update: bool = False  # An optimizer is running, and may call optimizers inside it.
 
     allowed: frozenset[str] = frozenset()  # Faults with these codes are not reported.
+    ignores_faults: bool = False  # The running loss has a weight of 0, so none is reported.
     has_padded_labels: bool = False  # A `pipeline` has padded the labels with -1.
     # The message of each fault passes through these, the innermost first.
     annotations: tuple[Callable[[str], str], ...] = ()

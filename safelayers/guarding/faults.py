@@ -10,7 +10,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from safelayers.codes import ALL_CODES
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, dtype_of, is_concrete, native, ops, static_size, to_numpy
 from safelayers.guarding import context, dry_runs
@@ -38,7 +37,7 @@ def _annotated(describe: Describe, notes: tuple[Annotation, ...], *evidence: flo
 
 
 def is_allowed(code: str) -> bool:
-    return code in context.current().allowed
+    return context.current().ignores_faults or code in context.current().allowed
 
 
 def refuse(message: str, code: str) -> None:
@@ -66,7 +65,7 @@ def report(
     A layer passes `assertion=False`: an assertion calls Python, which an exported graph cannot.
     """
     current = context.current()
-    if dry_runs.in_dry_run() or code in current.allowed or current.allowed is ALL_CODES:
+    if dry_runs.in_dry_run() or current.ignores_faults or code in current.allowed:
         return ops.zeros((), "bool")
     log = None if current.step is None else current.step.log
     if current.annotations:

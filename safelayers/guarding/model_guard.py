@@ -29,7 +29,6 @@ class ModelGuard:
     def __init__(self, model: KerasModel) -> None:
         self.model, self.runner = model, Runner(model)
         self.allowed: frozenset[str] = frozenset()  # These codes were given to `Guard(allow=)`.
-        self.has_padded_labels = False  # A `pipeline` has padded the labels of some run with -1.
         self._running: deque[GuardState] = deque()
         self._tasks_done: set[Task] = set()
         self._single_steps: Counter[str] = Counter()
@@ -47,18 +46,13 @@ class ModelGuard:
         """Accept the faults with these codes from now on."""
         if not self.allowed.issuperset(codes):
             self.allowed = self.allowed.union(codes)
-            self._retrace()
+            self.retrace()
 
-    def expect_padded_labels(self) -> None:
-        if not self.has_padded_labels:
-            self.has_padded_labels = True
-            self._retrace()
+    def allowing(self) -> contextlib.AbstractContextManager[object]:
+        """Tell the checks inside the block what is allowed."""
+        return context.updated(allowed=self.allowed)
 
-    def settings(self) -> contextlib.AbstractContextManager[object]:
-        """Tell the checks inside the block what is allowed, and whether labels are padded."""
-        return context.updated(allowed=self.allowed, has_padded_labels=self.has_padded_labels)
-
-    def _retrace(self) -> None:
+    def retrace(self) -> None:
         """Drop the traces of the steps, since their checks have changed. A loop may be running."""
         for task in Task:
             if getattr(self.model, f"{task.value}_function", None) is not None:

@@ -4,6 +4,7 @@ Not only values are put back but attributes too, so what was unbuilt or untraced
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import random
@@ -140,10 +141,13 @@ def _keep(roots: list[Any], values: Values, tensors: bool) -> list[Undo]:
             undos.append(undo)
         elif _is(x, "torch", "Tensor"):
             undos += [_keep_torch_tensor(x)] if tensors else []
+        elif cls is np.ndarray:
+            if tensors and x.flags.writeable and x.size <= _MAX_ITEMS:
+                undos.append(functools.partial(np.copyto, x, x.copy()))
         elif check_support.is_dict_proxy(x):
             pending.append(x.__wrapped__)
         else:
-            kind = next((k for k in (list, dict, set, tuple) if issubclass(cls, k)), None)
+            kind = next((k for k in (list, dict, set, deque, tuple) if issubclass(cls, k)), None)
             if kind not in (None, tuple):
                 undos.append(_keep_items(x, kind))
             if kind is not None and len(x) <= _MAX_ITEMS:

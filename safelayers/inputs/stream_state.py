@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -27,10 +28,14 @@ def _is_users(function: Any) -> bool:
     return not library and "-packages" not in function.__code__.co_filename
 
 
+def _filled_cells(function: Any) -> list[Any]:
+    return [cell for cell in function.__closure__ or () if not repr(cell).endswith(": empty>")]
+
+
 def _held_by(x: Any) -> Iterable[Any]:
     if inspect.isfunction(x):
         names = names_in(x.__code__) if _is_users(x) else ()
-        cells = [cell for cell in x.__closure__ or () if not repr(cell).endswith(": empty>")]
+        cells = _filled_cells(x)
         used = [x.__globals__[name] for name in names if name in x.__globals__]
         return [*used, *(cell.cell_contents for cell in cells), *(x.__defaults__ or ())]
     if isinstance(x, functools.partial):
@@ -63,21 +68,47 @@ def reachable(*roots: Any) -> list[Any]:
     return found
 
 
-def state_of(part: Any) -> list[Any]:
-    """Return what a user's loss or metric may change outside itself.
+@contextlib.contextmanager
+def part_kept(part: Any, function: Any) -> Iterator[None]:
+    """Undo what a user's loss or metric, and the function that it may wrap, do to their state.
 
-    That is the layers, metrics, variables and random generators that it can reach, and the lists,
-    dicts and sets that its functions name.
+    That is their attributes, the names that their functions bind or change in place, and the
+    layers, metrics, variables and random generators that they can reach.
     """
-    found = reachable(part)
-    own = [x for x in found if inspect.isfunction(x) and _is_users(x)]
-    named = [x for function in own for x in _held_by(function) if type(x) in (list, dict, set)]
+    found = reachable(part, function)
+    functions = [x for x in found if inspect.isfunction(x) and _is_users(x)]
+    containers = list, dict, set, deque, np.ndarray
+    named = [x for each in functions for x in _held_by(each) if issubclass(type(x), containers)]
     kinds = keras.layers.Layer, keras.metrics.Metric
-    return named + [
+    stateful = (
         x
         for x in found
         if issubclass(type(x), kinds) or native.is_variable(x) or snapshots.keep_generator(x)
-    ]
+    )
+    owner = getattr(function, "__self__", function)  # A method or a callable object has attributes.
+    roots = [part, *named, *stateful, *[owner] * (not inspect.isclass(owner))]
+    with (
+        snapshots.global_generators_kept(),
+        snapshots.kept(*roots, values=snapshots.StatefulValues(), tensors=True),
+        contextlib.ExitStack() as stack,
+    ):
+        for each in functions:
+            stack.callback(_keep_bindings(each))
+        yield
+
+
+def _keep_bindings(function: Any) -> snapshots.Undo:
+    """Return a function that undoes this one's assignments to global and nonlocal names."""
+    scope = function.__globals__
+    named = {name: scope[name] for name in names_in(function.__code__) if name in scope}
+    cells = [(cell, cell.cell_contents) for cell in _filled_cells(function)]
+
+    def undo() -> None:
+        scope.update(named)
+        for cell, value in cells:
+            cell.cell_contents = value
+
+    return undo
 
 
 def _keep_order(x: Any) -> snapshots.Undo | None:

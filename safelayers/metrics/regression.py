@@ -27,7 +27,7 @@ class _ByColumn(LateTotals):
         super().__init__(name)
         if multioutput not in self.choices:
             raise self.error(f"got multioutput={multioutput!r}. Choose one of {self.choices}.")
-        self.multioutput, self.columns = multioutput, 0
+        self.multioutput, self.columns, self.has_steps = multioutput, 0, False
 
     def more_sums(self, targets: Targets) -> list[Tensor]:
         """Return what a batch adds to the further totals of each column."""
@@ -44,7 +44,10 @@ class _ByColumn(LateTotals):
     @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         refuse_other_generation(self)
-        targets = read_targets(y_true, y_pred, sample_weight, self.owner, self.columns)
+        targets = read_targets(
+            y_true, y_pred, sample_weight, self.owner, self.columns, self.has_steps
+        )
+        self.has_steps = targets.has_steps
         if not self.columns:
             self._make_totals(targets.labels.shape[-1])
         errors = ops.cast(ops.square(targets.labels - targets.output), "float32")

@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
-from safelayers.codes import ALL_CODES
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     KerasLayer,
@@ -103,6 +102,7 @@ class CompileChecks:
         self.is_stock = not introspection.overrides(model, *_STEP_METHODS, *_OTHER_METHODS)
         self.specs: dict[int, builtin_specs.BuiltinSpec | None] = {}  # The key is a part's id.
         self.plans: dict[Hashable, _Plan] = {}
+        self._has_padded_labels = False
         self._laws: dict[Hashable, Laws] = {}
 
         # `sort_metrics` fills these in.
@@ -123,8 +123,8 @@ class CompileChecks:
         """Surround a step or its dry run."""
         with contextlib.ExitStack() as scopes:
             enter, step = scopes.enter_context, _StepChecks(self, training, scopes)
-            enter(context.updated(label_readers=[]))
-            enter(ModelGuard.of(self.model).settings())
+            enter(context.updated(label_readers=[], has_padded_labels=self._has_padded_labels))
+            enter(ModelGuard.of(self.model).allowing())
             for container, wrap in (
                 (self.losses, step.wrap_losses),
                 (self.metrics, step.wrap_metrics),
@@ -140,6 +140,12 @@ class CompileChecks:
             if training and self._colour_layers:
                 enter(value_ranges.checked(self.model, self._colour_layers))
             yield
+
+    def expect_padded_labels(self) -> None:
+        """Have the steps look for the -1 with which a `pipeline` pads labels."""
+        if not self._has_padded_labels:
+            self._has_padded_labels = True
+            ModelGuard.of(self.model).retrace()
 
     @functools.cached_property
     def proxies(self) -> tuple[list[containers.LossProxy], dict[str, list[Any]]]:
@@ -183,7 +189,7 @@ class CompileChecks:
         if key not in self._laws:
             reads_values = self.model.run_eagerly or not self.model.jit_compile
             self._laws[key] = Laws(part, layout, reads_values)
-        return self._laws[key].enforce(batch)
+        return self._laws[key].enforce(batch, getattr(self.model, "check_masks", True))
 
     def _widened(self, metric: KerasMetric) -> KerasMetric:
         families = {loss_spec.family for loss_spec in stated_losses(self.model)}
@@ -249,7 +255,7 @@ class _StepChecks:
             self._compiled.specs[id(proxy.loss)] = builtin_specs.builtin_spec(proxy.loss)
         with _on_output(proxy.output):
             if proxy.has_no_weight:  # Such an output trains nothing, and often has dummy labels.
-                with context.updated(allowed=ALL_CODES):
+                with context.updated(ignores_faults=True):
                     return score(y, y_pred, weights)
             plan = _Plan()
             if (spec := self._compiled.specs[id(proxy.loss)]) is not None:

@@ -24,6 +24,7 @@ from safelayers.guarding.bad_rows import GivenData
 from safelayers.guarding.model_guard import ModelGuard
 from safelayers.inputs import dataset_inspection, structures
 from safelayers.models.compile_checks import stated_losses
+from safelayers.models.model_spec import ModelSpec
 from safelayers.models.ragged_labels import losses_at
 from safelayers.reading.outputs import WEIGHED_TWICE
 
@@ -54,22 +55,22 @@ def check_fit(model: KerasModel, given: Mapping[str, Any]) -> None:
     """
     y, fraction = given.get("y"), given.get("validation_split")
     has_split = given.get("validation_data") is None or given.get("val_y") is not None
-    with ModelGuard.of(model).settings():
+    with ModelGuard.of(model).allowing():
         check_class_weight(model, given.get("class_weight"))
         if fraction and y is not None and has_split:
             check_split(model, y, fraction, given.get("val_y"))
     orient(model, given.get("callbacks"))
 
 
-def note_padding(model: KerasModel, *sources: Any) -> None:
-    if any(map(dataset_inspection.pads_labels, filter(is_dataset, sources))):
-        ModelGuard.of(model).expect_padded_labels()
+def pads_labels(*sources: Any) -> bool:
+    return any(map(dataset_inspection.pads_labels, filter(is_dataset, sources)))
 
 
 def read_data(model: KerasModel, given: Mapping[str, Any], is_fit: bool) -> GivenData:
     """Return the data among the arguments of `fit` or `evaluate`, and tell the guard of padding."""
     x, y, fraction = given.get("x"), given.get("y"), given.get("validation_split")
-    note_padding(model, x, given.get("validation_data"))
+    if pads_labels(x, given.get("validation_data")):
+        ModelSpec.of(model).compile_checks.expect_padded_labels()
     data = GivenData(x, y, given.get("sample_weight"), is_fit and bool(given.get("shuffle", True)))
     sizes = (leaf.shape[0] for leaf in tree.flatten(x) if len(getattr(leaf, "shape", ())))
     if fraction and given.get("val_x") is not None:  # `fit` has made its split already.
@@ -81,7 +82,7 @@ def read_data(model: KerasModel, given: Mapping[str, Any], is_fit: bool) -> Give
 
 def check_predict(model: KerasModel, source: Any) -> None:
     if is_dataset(source) and dataset_inspection.shuffles(source):
-        with ModelGuard.of(model).settings():
+        with ModelGuard.of(model).allowing():
             faults.refuse(
                 "predict got a pipeline with training=True, which shuffles, so no prediction could "
                 "be matched to its sample. Make one with training=False.",

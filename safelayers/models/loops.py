@@ -90,7 +90,7 @@ class GuardCallback(Callback):
         model = self._guard.model
         checked = ModelSpec.of(model).compile_checks.checked or {}
         metrics = [metric for metric, _ in checked.values()]
-        with self._guard.settings():
+        with self._guard.allowing():
             metric_totals.refuse_rounded_r2(metrics, state.steps_begun + 1)
         if prefix is not None:
             self._accuracies.read(model, metrics, prefix)
@@ -197,7 +197,7 @@ def run_batch(task: Task, model: KerasModel, method: Method, /, *args: Any, **kw
     guard, name = ModelGuard.of(model), f"{task.value}_on_batch"
     if task is Task.TRAIN:
         given = dict(zip(fit_arguments.OF_BATCH, args, strict=False)) | kwargs
-        with guard.settings():
+        with guard.allowing():
             fit_arguments.check_class_weight(model, given.get("class_weight"))
     with _named_errors(model):
         try:
@@ -213,7 +213,6 @@ def run_override(
 ) -> Any:
     """Run a `fit` or its like that a subclass has overridden, and that may take no callbacks."""
     guard, locations = ModelGuard.of(model), [_location(task)]
-    guard.allow(allowed_by(kwargs.get("callbacks")))
     epochs = itertools.count(kwargs.get("initial_epoch", 0) + 1)
 
     def begin_epoch(_: KerasModel, reset_metrics: Callable[[], None]) -> None:

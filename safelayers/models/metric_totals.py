@@ -1,5 +1,6 @@
 """This module judges the metrics that are not ours by their running totals."""
 
+import functools
 import math
 from typing import Any
 
@@ -22,7 +23,7 @@ from safelayers.reading.string_metrics import AccuracyOfRowsOrUnits
 # These metrics of Keras's assume nothing, but divide by a spread or take a logarithm.
 _MAY_BE_NAN = ("pearson", "concordance", "poisson")
 _FLOAT32_ROUNDING = 2.0**-24
-_R2_TOLERANCE = 5e-3
+_R2_TOLERANCE = 1e-2
 
 
 def may_turn_nan(metric: KerasMetric) -> bool:
@@ -54,15 +55,21 @@ def checked_for_nan(metric: KerasMetric, update: Any, *args: Any, **kwargs: Any)
         name, function = metric.name, introspection.name_of(metric).lower()
         faults.report(
             faults.either(*fresh),
-            lambda rows: _describe_nan(name, function, rows),
-            lambda: [ops.convert_to_tensor(rows)],
+            functools.partial(_describe_nan, name, function),
+            lambda *sums: [ops.convert_to_tensor(rows), *map(ops.sum, sums[:4])],
+            *step.row_sums[1],
             code="nonfinite_metric",
         )
     return result
 
 
-def _describe_nan(name: str, function: str, rows: float) -> str:
-    if rows == 1:
+def _describe_nan(name: str, function: str, rows: float, *label_sums: float) -> str:
+    if not all(map(math.isfinite, label_sums)):
+        advice = (
+            "A label is NaN, and the metric does not get the weight of 0 that excuses it. Move the "
+            "metric to weighted_metrics."
+        )
+    elif rows == 1:
         advice = (
             "The batch has a single row, which has no spread. Choose a batch size that leaves no "
             "last batch of one, or drop that batch."
@@ -104,9 +111,11 @@ def refuse_r2_of(totals: np.ndarray, steps: int) -> None:
     mean = total / np.maximum(count, 1e-30)
     spread = squares - total * mean
     rounding = _FLOAT32_ROUNDING * math.sqrt(steps) * squares
-    # An error in the spread counts for less where the model's errors are small beside it.
-    matters = np.minimum(errors / np.maximum(spread, rounding + 1e-30), 1)
-    is_lost = (count > 1) & (rounding * matters > _R2_TOLERANCE * np.maximum(spread, 0))
+    # An error in the spread counts for less where the model's errors are small beside it. An R²
+    # far below 0 needs only its size to be right. A spread of just 0 is that of exact constants.
+    unexplained = errors / np.maximum(spread, rounding + 1e-30)
+    tolerance = np.where(unexplained > 2, 0.25, _R2_TOLERANCE / np.maximum(unexplained, 1e-30))
+    is_lost = (count > 1) & (spread != 0) & (rounding > tolerance * np.maximum(spread, 0))
     if is_lost.any():
         faults.refuse(
             f"R2Score sums the squares of the targets in float32. These lie near "

@@ -47,7 +47,8 @@ def refuse_repeated(model: KerasModel, minimized: Sequence[KerasVariable] | None
         if minimized is None or {*map(id, minimized)} & {*map(id, layer.trainable_weights)}:
             faults.refuse(
                 f"compute_step reads the losses of the layer {layer.name!r}, but the model adds "
-                "all regularisers and add_loss terms by itself, so these would count twice. Leave "
-                "them out of the step, or read self.losses, which makes all of them yours to add.",
+                "all regularisers and add_loss terms by itself. If the step adds them too, they "
+                "count twice. Leave them out of it, or read self.losses, which makes all of them "
+                "yours to add. Reading them only to log them is harmless.",
                 "double_penalty",
             )

@@ -7,9 +7,10 @@ import numpy as np
 
 from safelayers.reading.builtin_specs import Form
 from safelayers.reading.output_spec import Shape
-from safelayers.reading.part_trials import Rows, Trial, differ, same
+from safelayers.reading.part_trials import Rows, Sizes, Trial, differ, same
 
 _MOST_ROWS = 256
+_POOL = "For one label a sample, pool over the steps, or pass return_sequences=False."
 
 
 class Broadcast(enum.Enum):
@@ -34,14 +35,13 @@ def find(trial: Trial) -> Broadcast | None:
 
 def _may_broadcast(trial: Trial) -> bool:
     """Tell whether there is anything to try, since each trial costs a compilation on JAX."""
-    labels, output = trial.layout.labels[1:], trial.layout.output[1:]
+    labels, output = trial.layout.labels, trial.layout.output
     if trial.spec is None:
         return labels != output or not output or output[-1] == 1
     if trial.spec.form in (Form.IDS, Form.TRANSCRIPTS) and len(labels) < len(output):
         return False
     # Keras's losses line up a column with a vector. Its metrics do not all do so.
-    is_lined_up = not trial.is_metric and (labels == (*output, 1) or output == (*labels, 1))
-    return labels != output and not is_lined_up
+    return labels != output if trial.is_metric else not _differ_by_a_column(labels, output)
 
 
 def _reordered(rows: Rows) -> list[Rows]:
@@ -69,7 +69,7 @@ def _is_unpaired(trial: Trial, stand_ins: list[Rows]) -> bool:
 
 def _forms(rows: Rows) -> list[Rows]:
     """Return the same rows in each shape that a part may have been written for."""
-    labels, output, _ = rows
+    labels, output = rows[:2]
     forms = [rows, Rows(_toggled(labels), output), _spread(rows)]
     if labels.size == output.size:
         forms += [Rows(labels, _toggled(output)), Rows(labels.reshape(output.shape), output)]
@@ -78,7 +78,7 @@ def _forms(rows: Rows) -> list[Rows]:
 
 def _is_partly_unpaired(trial: Trial, rows: Rows) -> bool:
     """Tell whether one term broadcasts a vector against a column, though another does not."""
-    labels, output, _ = rows
+    labels, output = rows[:2]
     # A stock part has one term, and a function that Keras lines up gets no vector and column.
     if (
         trial.spec
@@ -134,31 +134,50 @@ def _spread(rows: Rows) -> Rows | None:
     rank = max(rows.labels.ndim, rows.output.ndim)
     labels, output = (x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in rows[:2])
     fits = all(len({labels.shape[axis], output.shape[axis]} - {1}) < 2 for axis in range(rank))
-    if labels.size == output.size or not fits:
-        return None
-    return Rows(*np.broadcast_arrays(labels, output))
+    return (
+        Rows(*np.broadcast_arrays(labels, output))
+        if fits and labels.shape != output.shape
+        else None
+    )
 
 
 def describe(trial: Trial, kind: Broadcast, labels: Shape, output: Shape) -> str:
     """Word the refusal of a batch of these shapes."""
     got = f"{trial.name} got labels of shape {labels} for an output of shape {output}"
-    few, many = (math.prod(trial.layout.sizes(x)) for x in (labels, output))
-    if few != many and kind is Broadcast.WIDTH:
+    few, many = math.prod(trial.layout.labels), math.prod(trial.layout.output)
+    align = "y_true, y_pred = align(y_true, y_pred)"
+    if kind is Broadcast.WIDTH and few != many:
         fix = "Give the last layer one unit for each target."
         if few < many and "float" not in trial.layout.dtypes[0]:
             fix = "If the labels are class ids, make them one-hot."
         elif few < many and len(output) > 2:
-            fix = "For one label a sample, pool over the steps, or pass return_sequences=False."
+            fix = _POOL
         return f"{got}, and broadcasts one over the other, where align would raise. {fix}"
-    align = "y_true, y_pred = align(y_true, y_pred)"
-    if few != many:
+    if few != many and len(output) > 2 and few == 1:
+        fix = f"{_POOL[:-1]}, since align would raise."
+    elif few != many:
         change = "y[..., 0]" if len(labels) == len(output) else "y[..., None]"
         fix = f"It needs the labels in their other shape, which align cannot know: y = {change}"
-    elif labels[1:] == output[1:] or trial.is_lined_up:
+    elif trial.spec is not None or not _differ_by_a_column(
+        trial.layout.labels, trial.layout.output
+    ):
+        shape = -1, *output[1:]
+        fix = f"Give the labels the output's shape, as align demands: y = y.reshape{shape}"
+    elif trial.layout.labels == trial.layout.output or trial.is_lined_up:
         fix = f"It drops or adds an axis on one side only. Use both as they come from {align}"
-    elif trial.spec is None:
-        fix = f"Begin the function with {align}"
     else:
-        change = "y[..., None]" if len(labels) < len(output) else "y[..., 0]"
-        fix = f"Give the labels the output's shape, as align would: y = {change}"
-    return f"{got}, and broadcasts each prediction against the labels of all rows. {fix}"
+        fix = f"Begin the function with {align}"
+    return f"{got}, and broadcasts each prediction against labels that are not its own. {fix}"
+
+
+def _differ_by_a_column(labels: Sizes, output: Sizes) -> bool:
+    """Tell whether two shapes are equal but for a last axis of size 1, if that."""
+    return labels in (output, (*output, 1)) or output == (*labels, 1)
+
+
+def describe_sizes(name: str, axis: int, labels: float, output: float) -> str:
+    """Word the refusal of sizes that only the running step has shown to differ."""
+    return (
+        f"{name} got labels of size {labels:g} on axis {axis}, where the output has {output:g}. It "
+        "broadcasts one over the other, where align would raise. Give each prediction one target."
+    )

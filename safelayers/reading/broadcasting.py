@@ -104,7 +104,7 @@ def fit_labels(y: Tensor, like: Tensor, owner: str) -> tuple[Tensor, Tensor]:
         )
 
     misfit = faults.report(
-        ops.not_equal(given, wanted), describe, lambda: [given, wanted], code="label_form"
+        ops.not_equal(given, wanted), describe, lambda: [given, wanted], code="shape_mismatch"
     )
     flat = ops.pad(ops.reshape(y, (-1,)), [[0, ops.maximum(wanted - given, 0)]])
     return ops.reshape(flat[:wanted], shape), misfit

@@ -40,10 +40,9 @@ def bad_ids(labels: Tensor, classes: int) -> Tensor:
 
 def bad_targets(targets: Tensor) -> Tensor:
     """Flag yes-or-no labels that are no probability, even with noise."""
-    bad = ~(ops.abs(targets - 0.5) <= 0.5 + _NOISE + _OVERSHOOT)
     if faults.is_allowed("soft_label_range"):
-        return bad & ~(ops.abs(targets - ops.round(targets)) > 0)  # NaN and inf stay bad.
-    return bad
+        return ~ops.isfinite(targets)
+    return ~(ops.abs(targets - 0.5) <= 0.5 + _NOISE + _OVERSHOOT)
 
 
 def bad_distributions(rows: Tensor) -> Tensor:
@@ -184,7 +183,7 @@ def report_rows(bad: Tensor, rows: Tensor, owner: str, for_several: str) -> Tens
         elif total == 0:
             fix = (
                 "One-hot coding makes such rows of 1-based labels: subtract 1 first. If the row "
-                "is padding, give it a sample weight of 0."
+                "is padding or a reward of 0, give it a sample weight of 0."
             )
         else:
             fix = "Divide each row by its sum: y = y / y.sum(-1, keepdims=True)"
@@ -203,16 +202,13 @@ def report_rows(bad: Tensor, rows: Tensor, owner: str, for_several: str) -> Tens
     return faults.report(ops.any(bad), describe, evidence, bad, rows, code=code)
 
 
-def report_padding(owner: str, labels: Tensor, counted: Tensor) -> Tensor:
-    """Report a sequence whose last step is a pipeline's padding, and counts all the same."""
-    found = ops.equal(to_float(labels), -1.0)
-    found = (found if counted is True else found & counted)[:, -1:]
+def report_padding(owner: str, labels: Tensor) -> Tensor:
+    """Report a sequence whose last step is a pipeline's padding, which nothing hides."""
+    last = ops.equal(to_float(labels[:, -1:]), -1.0)
     message = (
         f"{owner} scores the -1 with which pipeline has padded the labels, as if it were a target. "
         "Put a Masking layer first in the model, or give the samples as (x, y, weights) with a "
         "weight of 1 for each step, and use weighted_metrics."
     )
-    is_padded = (
-        ops.all(found, tuple(range(2, len(labels.shape)))) if len(labels.shape) > 2 else found
-    )
+    is_padded = ops.all(last, tuple(range(1, len(labels.shape))))
     return faults.report(ops.any(is_padded), lambda: message, code="scored_padding")

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras as keras3
 import numpy as np
@@ -22,6 +23,7 @@ from safelayers.frameworks import (
     keras,
     native,
     ops,
+    set_mask,
     to_numpy,
     to_tensor,
     tree,
@@ -34,65 +36,92 @@ from safelayers.reading.value_checks import ScoredBatch
 
 # Stand-ins keep every size up to this number of values. Beyond it, steps and pixels are fewer.
 _MOST_VALUES, _SMALL_SIZE = 2**18, 16
+_LEAST_ROWS, _OPEN_SIZE = 8, 3
+_WIDER = {"float16": "float32", "bfloat16": "float32"}
+
+Sizes = tuple[int, ...]
 
 
 class Rows(NamedTuple):
     labels: np.ndarray
     output: np.ndarray
     weights: np.ndarray | None = None
+    mask: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """This holds the shapes and dtypes of what a loss or a metric is handed, without its values."""
+    """This holds the shapes and dtypes of what a loss or a metric is handed, without its values.
 
-    labels: Shape
-    output: Shape
+    The shapes leave out the batch axis. TensorFlow may leave a size open until the step runs. Such
+    a size is taken to be that of the other side, so no guess can look like a mismatch.
+    """
+
+    labels: Sizes
+    output: Sizes
     weights: Shape | None
     dtypes: tuple[str, str]  # These are the labels' and the output's.
+    # On these axes, which do not count the batch's, the two sizes may yet turn out to differ.
+    open_axes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, batch: ScoredBatch) -> "Layout":
-        labels, output = map(broadcasting.known_shape, batch[:2])
-        weights = None if batch.weights is None else broadcasting.known_shape(batch.weights)
+        labels, output = (broadcasting.known_shape(x)[1:] for x in batch[:2])
+        weights = None if batch.weights is None else broadcasting.known_shape(batch.weights)[1:]
+        pairs = list(itertools.zip_longest(labels, output, fillvalue=1))
+        is_open = [len(labels) == len(output) and None in pair for pair in pairs]
+        sizes = [(a or b or _OPEN_SIZE, b or a or _OPEN_SIZE) for a, b in pairs]
         # Half precision would round away the differences that a trial looks for.
-        first, second = (dtype_of(x) for x in batch[:2])
-        wide = {"float16": "float32", "bfloat16": "float32"}
-        return cls(labels, output, weights, (wide.get(first, first), wide.get(second, second)))
+        first, second = (_WIDER.get(dtype_of(x), dtype_of(x)) for x in batch[:2])
+        return cls(
+            tuple(a for a, _ in sizes[: len(labels)]),
+            tuple(b for _, b in sizes[: len(output)]),
+            weights,
+            (first, second),
+            tuple(np.flatnonzero(is_open).tolist()),
+        )
+
+    def unequal_on(self, axis: int) -> "Layout":
+        """Return the layout in which just one side has a size of 1 on this axis."""
+        size = 1 if self.output[axis] > 1 else _OPEN_SIZE
+        return dataclasses.replace(
+            self, labels=(*self.labels[:axis], size, *self.labels[axis + 1 :])
+        )
 
     @property
     def pattern(self) -> Hashable:
-        """Return what trials depend on. The batch size and the length of sequences are left out."""
-        shapes = self.labels, self.output, self.weights or ()
-        sizes = [size for shape in shapes for size in shape[1:]]
+        """Return what trials depend on. The length of sequences, for one, is left out."""
+        sizes = [*self.labels, *self.output, *(self.weights or ())]
         kinds = tuple(-1 if size == 1 else sizes.index(size) for size in sizes)
-        return tuple(map(len, shapes)), kinds, self.dtypes
+        ranks = len(self.labels), len(self.output), self.weights is None
+        return ranks, kinds, self.dtypes, self.open_axes
 
-    def sizes(self, shape: Shape) -> tuple[int, ...]:
-        """Return the sizes of a stand-in's axes after the first. Equal sizes stay equal."""
-        is_large = math.prod(n or 3 for n in self.output[1:]) * 8 > _MOST_VALUES
-        cut = set(self.output[1:-1]) - {self.output[-1]} if is_large else set()
-        return tuple(3 if n is None else min(n, _SMALL_SIZE) if n in cut else n for n in shape[1:])
+    def shrunk(self, sizes: Sizes) -> Sizes:
+        """Return the sizes that a stand-in has for these. Equal sizes stay equal."""
+        is_large = math.prod(self.output) * _LEAST_ROWS > _MOST_VALUES
+        cut = set(self.output[:-1]) - set(self.output[-1:]) if is_large else set()
+        return tuple(min(size, _SMALL_SIZE) if size in cut else size for size in sizes)
 
     @property
     def count(self) -> int:
         """Return an even number of rows that is no other axis's size, so none is taken for it."""
-        taken = {*self.sizes(self.labels), *self.sizes(self.output)}
-        return next(n for n in range(8, 100, 2) if n not in taken)
+        taken = self.shrunk(self.labels + self.output)
+        return next(n for n in itertools.count(_LEAST_ROWS, 2) if n not in taken)
 
     def stand_ins(self, count: int | None = None) -> list[Rows]:
-        """Return a few sets of rows, since a part may run on only one of them.
+        """Return a few sets of rows, since a part may run on, or tell apart, only one of them.
 
-        The labels are fractions if the dtype has them, then 0 and 1. The outputs could be
-        probabilities, but for those of the last set.
+        They begin with fractions, if the labels' dtype has them, and with labels of 0 and 1 for
+        probabilities. Then come outputs that can only be logits, and larger amounts.
         """
         rng, count = np.random.default_rng(0), count or self.count
-        output = rng.uniform(0.05, 0.95, (count, *self.sizes(self.output))).astype(self.dtypes[1])
-        fractions = rng.uniform(0.05, 0.95, (count, *self.sizes(self.labels)))
+        output = rng.uniform(0.05, 0.95, (count, *self.shrunk(self.output)))
+        fractions = rng.uniform(0.05, 0.95, (count, *self.shrunk(self.labels)))
         bits = fractions > np.median(fractions)
-        kinds = [fractions, bits] if "float" in self.dtypes[0] else [bits]
-        sets = [Rows(labels.astype(self.dtypes[0]), output) for labels in kinds]
-        return [*sets, sets[-1]._replace(output=3 * output - 1)]
+        sets: list[tuple[np.ndarray, np.ndarray]] = [(bits, output), (bits, 3 * output - 1)]
+        if "float" in self.dtypes[0]:
+            sets = [(fractions, output), *sets, *((n * fractions, n * output) for n in (10, 1000))]
+        return [Rows(y.astype(self.dtypes[0]), p.astype(self.dtypes[1])) for y, p in sets]
 
 
 class Trial:
@@ -106,8 +135,9 @@ class Trial:
         self.spec = builtin_specs.builtin_spec(part)
         self.is_metric = isinstance(part, keras.metrics.Metric)
         self._function = introspection.function_of(part)
+        self.is_function = self._function is not type(part)
         # Keras gives labels and output one rank before it calls a function that serves as a loss.
-        self.is_lined_up = not self.is_metric and self._function is not type(part)
+        self.is_lined_up = not self.is_metric and self.is_function
         name = self.spec.name if self.spec else introspection.name_of(part)
         self.name = f"The {'metric' if self.is_metric else 'loss'} {name}"
         self._values: dict[Hashable, float | None] = {}
@@ -121,7 +151,7 @@ class Trial:
         bare = bare and self.is_lined_up
         key = (
             bare,
-            *((x.shape, hash(x.tobytes())) for rows in batches for x in rows if x is not None),
+            *(x if x is None else (x.shape, hash(x.tobytes())) for rows in batches for x in rows),
         )
         if key not in self._values:
             self._values[key] = self._run(batches, bare)
@@ -138,10 +168,6 @@ class Trial:
         # A new thread is outside the trace, the scopes and the wrappers of the running step.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(self._attempt, batches, bare).result()
-
-    @functools.cached_property
-    def _state(self) -> list[Any]:
-        return [self._part, *([] if self.spec else stream_state.state_of(self._part))]
 
     def _attempt(self, batches: tuple[Rows, ...], bare: bool) -> float | None:
         tensors = [tuple(None if x is None else to_tensor(x) for x in rows) for rows in batches]
@@ -162,28 +188,29 @@ class Trial:
     def _leaving_no_trace(self) -> contextlib.ExitStack:
         scopes = contextlib.ExitStack()
         scopes.enter_context(warnings.catch_warnings(action="ignore"))
-        if self.spec is None:  # No stock part draws.
-            scopes.enter_context(snapshots.global_generators_kept())
-        scopes.enter_context(
-            snapshots.kept(*self._state, values=snapshots.StatefulValues(), tensors=True)
-        )
+        if self.spec is None:
+            scopes.enter_context(stream_state.part_kept(self._part, self._function))
+        else:  # A stock part draws nothing, and has no state but its own.
+            scopes.enter_context(snapshots.kept(self._part, values=snapshots.StatefulValues()))
         scopes.enter_context(native.inlining_functions())
         return scopes
 
     def _score(self, bare: bool, batches: list[tuple[Tensor, ...]]) -> Tensor:
         part = self._part
+        for _, output, _, mask in batches:
+            set_mask(output, mask)
         with keras3.StatelessScope(initialize_variables=False):
             if self.is_metric:
                 part.reset_state()
-                for labels, output, weights in batches:
+                for labels, output, weights, _ in batches:
                     part.update_state(labels, output, sample_weight=weights)
                 value = part.result()
             elif bare:
-                labels, output, _ = batches[0]
+                labels, output = batches[0][:2]
                 labels = ops.cast(labels, output.dtype)
                 value = self._function(labels, output, **introspection.arguments_of(part))
             else:
-                value = part(*batches[0])
+                value = part(*batches[0][:3])
             return sum(ops.mean(ops.cast(to_tensor(x), "float32")) for x in tree.flatten(value))
 
 

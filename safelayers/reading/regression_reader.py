@@ -17,10 +17,16 @@ class Targets(NamedTuple):
     output: Tensor
     weights: Tensor
     fault: Tensor
+    has_steps: bool  # The output is a matrix whose second axis holds steps, and not columns.
 
 
-def read_targets(y_true: Any, y_pred: Any, sample_weight: Any, owner: str, columns: int) -> Targets:
-    """Line targets up with an output. `columns` is the width of earlier batches, or 0."""
+def read_targets(
+    y_true: Any, y_pred: Any, sample_weight: Any, owner: str, columns: int, had_steps: bool
+) -> Targets:
+    """Line targets up with an output.
+
+    `columns` is the width of earlier batches, or 0. `had_steps` is their `Targets.has_steps`.
+    """
     if y_true is None:
         raise SafeLayersError(
             f"{owner} got no labels. Pass y, or batches of (x, y).", "unreadable_data"
@@ -29,11 +35,16 @@ def read_targets(y_true: Any, y_pred: Any, sample_weight: Any, owner: str, colum
     output = to_float(ops.stop_gradient(to_tensor(y_pred)))
     y, rows = broadcasting.dense_labels(y_true, output, owner)
     weights = None if sample_weight is None else to_tensor(sample_weight)
-    has_columns = _has_columns(y, output, [mask, rows, weights, step_weights], owner)
+    given, shape = broadcasting.known_shape(y), broadcasting.known_shape(output)
+    _require_same_shape(given, shape, owner)
+    flags = [x for x in (mask, rows, weights, step_weights) if x is not None]
+    marks_steps = any(len(x.shape) > 1 and x.shape[1] != 1 for x in flags)
+    has_steps = len(shape) == 2 and shape[1] != 1 and (had_steps or marks_steps)
+    has_columns = len(shape) >= max(len(given), 2) and shape[-1] is not None and not has_steps
     output = output if has_columns else output[..., None]
     y, misfit = broadcasting.fit_labels(to_float(y), output, owner)
     width = output.shape[-1]
-    if columns and width not in (columns, 1 if not has_columns else columns):
+    if columns and has_columns and width != columns:
         raise SafeLayersError(
             f"{owner} got an output of {width} columns, after another of {columns}. Make a new "
             f"{owner}() for each output and each model. If that axis holds steps, give the output "
@@ -47,12 +58,10 @@ def read_targets(y_true: Any, y_pred: Any, sample_weight: Any, owner: str, colum
         if known is not None:
             scored &= broadcasting.spread(ops.cast(known, "bool"), output, "The output's mask")
     missing = ~ops.isfinite(y)
-    if (
-        step_weights is not None
-        and len(output.shape) == 2
-        and tuple(step_weights.shape[1:]) == (1,)
-    ):
-        step_weights = step_weights[:, 0]  # This column has a weight for each sample.
+    if len(shape) < 3 and not has_steps and step_weights is not None:
+        step_weights = ops.reshape(
+            step_weights, (-1,)
+        )  # A column too has a weight for each sample.
     if (padding := broadcasting.padding_by_weights(step_weights, output, missing)) is not None:
         scored &= ~padding
 
@@ -60,8 +69,8 @@ def read_targets(y_true: Any, y_pred: Any, sample_weight: Any, owner: str, colum
         return f"{owner} got the label {label}. Drop such rows, or give them a weight of 0."
 
     fault = faults.report_first(scored & missing, describe, y, code="nonfinite_data")
-    if context.current().has_padded_labels and len(y.shape) > 1:
-        fault = fault | labels.report_padding(owner, y, scored)
+    if context.current().has_padded_labels and len(y.shape) > 2 and not marks_steps:
+        fault = fault | labels.report_padding(owner, y)
     dtype = "float64" if "float64" in (dtype_of(y), dtype_of(output)) else "float32"
     weights = ops.ones_like(output, "float32") if weights is None else ops.cast(weights, "float32")
 
@@ -71,17 +80,7 @@ def read_targets(y_true: Any, y_pred: Any, sample_weight: Any, owner: str, colum
         return ops.pad(x, [[0, 0], [0, columns - width]]) if columns > width else x
 
     y, output = (table(ops.cast(x, dtype)) for x in (y, output))
-    return Targets(y, output, table(weights), faults.either(misfit, fault))
-
-
-def _has_columns(y: Tensor, output: Tensor, flags: list[Tensor | None], owner: str) -> bool:
-    """Tell whether the output's last axis holds columns, and not samples or steps."""
-    given, shape = broadcasting.known_shape(y), broadcasting.known_shape(output)
-    _require_same_shape(given, shape, owner)
-    if len(shape) < 2 or len(given) > len(shape) or shape[-1] is None:
-        return False
-    by_step = (x is not None and len(x.shape) == 2 and x.shape[1] != 1 for x in flags)
-    return len(shape) > 2 or not any(by_step)
+    return Targets(y, output, table(weights), faults.either(misfit, fault), has_steps)
 
 
 def _require_same_shape(given: Shape, shape: Shape, owner: str) -> None:

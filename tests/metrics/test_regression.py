@@ -58,6 +58,8 @@ def test_data_as_users_hold_it():
     wanted = expected(y[real], p[real])
     close(scores(([y[0, :1, 0].tolist(), y[1, :, 0].tolist()], p)), wanted)
     close(scores((y[..., 0], p[..., 0], real)), wanted)
+    # Weights have shown that the axis holds steps, so a later batch needs none.
+    close(scores((y[:1, :, 0], p[:1, :, 0], real[:1]), (y[1:, :, 0], p[1:, :, 0])), wanted)
 
 
 @on_torch
@@ -166,6 +168,9 @@ def test_the_stock_r2_of_a_slow_series_and_of_sequences():
     y = np.linspace(100, 200, 2000, dtype="float32")[:, None]
     model = make(y, None, "mse", keras.metrics.R2Score())
     close(model.evaluate(y + 1, y, batch_size=8, verbose=0)[1], r2_score(y, y + 1), 1e-3)
+    close(model.evaluate(y, np.ones_like(y), verbose=0)[1], 0)  # Constants add up exactly.
+    y, p = problem(256, 1, level=288)
+    close(model.evaluate(p - 288, y, verbose=0)[1], r2_score(y, p - 288), 0.05)
     y, p = problem(4, 5, 1)
     with pytest.raises(sl.SafeLayersError, match=r"only matrices.*AutoR2"):
         fit(make(p, None, "mse", keras.metrics.R2Score()), p, y)

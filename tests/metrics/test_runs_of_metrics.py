@@ -29,17 +29,20 @@ def test_half_precision_does_not_round_the_classes(loss, metric):
 
 @spread
 @pytest.mark.parametrize("side", ["training", "validation", None])
-def test_accuracy_has_one_definition_in_a_run(side):
+@pytest.mark.parametrize("kind", ["safe", "guard"])
+def test_accuracy_has_one_definition_in_a_run(kind, side):
     x, one_hot = normal(20, 5), np.eye(5, dtype="float32")[ids(5, 20)]
     several = one_hot.copy()
     several[3] = [1, 1, 0, 0, 0]
     y, held_out = (several if side == name else one_hot for name in ("training", "validation"))
-    model = make(x, "sigmoid", BINARY, "accuracy")
+    model = make(x, "sigmoid", BINARY, "accuracy", kind)
     model.optimizer.learning_rate = 0.0
-    history = model.fit(x, y, 10, 2, 0, validation_data=(x, held_out)).history
+    seen = []
+    first = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.append(dict(logs)))
+    history = model.fit(x, y, 10, 2, 0, [first, sl.Guard()], validation_data=(x, held_out)).history
     for name, labels in ("accuracy", y), ("val_accuracy", held_out):
         expected = np.mean((x > 0) == labels if side else x.argmax(1) == labels.argmax(1))
-        close(history[name], [expected] * 2)
+        close([*history[name], seen[0][name]], [expected] * 3)
 
 
 @spread

@@ -1,6 +1,7 @@
 """Any loss or metric in a guarded model gives the right number, or an error with a code."""
 # ruff: noqa: E501 - the tables have a case a line
 
+import collections
 import functools
 import random
 
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 import safelayers as sl
+from safelayers.frameworks import is_concrete
 from tests.metrics.test_stock_parts import cases, fit, make, on_torch
-from tests.support import CONFIGURATION, XLA, close, keras, ops, spread
+from tests.support import CONFIGURATION, XLA, close, keras, ops, spread, to_numpy
 
 layers, losses, metrics = keras.layers, keras.losses, keras.metrics
 rng = np.random.default_rng(0)
@@ -97,6 +99,7 @@ BROADCAST = {
     "one unit for three": (COLUMN, WIDE, lambda: ("mse", None), "one unit for each target"),
     "three units for one": (WIDE, COLUMN, lambda: (scalar_mse, None), "one unit for each target"),
     "three units for a vector": (WIDE, VECTOR, lambda: ("mae", None), "one unit for each target"),
+    "steps against units": (STEPS, STEPS.transpose(0, 2, 1), lambda: ("mse", None), r"reshape\(-1, 5, 1\)"),
     "a sum over the width": (WIDE, COLUMN, lambda: (lambda y, p: ops.sum(ops.abs(y - p), -1), None), "one unit"),
     "a metric over the width": (WIDE, COLUMN, lambda: (pinball, metrics.RootMeanSquaredError()), "RootMeanSquaredError"),
     "a mean and a spread": (WIDE, COLUMN, lambda: (lambda y, p: ops.square(y - p[:, 0]) / p[:, 1], None), r"y\[\.\.\., 0\]"),
@@ -108,6 +111,8 @@ if HAS_VECTORS:
         "poisson": (COLUMN, VECTOR, lambda: ("mse", metrics.Poisson()), "Poisson"),
         **BROADCAST,
         "r2": (COLUMN, VECTOR, lambda: ("mse", r2), "metric r2"),
+        "a metric of pixels": (COLUMN, VECTOR, lambda: ("mse", lambda y, p: scalar_mse(y / 255, p / 255)), "Begin"),
+        "a share of near misses": (COLUMN, VECTOR, lambda: ("mse", lambda y, p: ops.cast(ops.abs(y - p) < 3, "float32")), "Begin"),
         "hinge": (COLUMN, VECTOR.round(), lambda: ("mse", metrics.Hinge()), "Hinge"),
         "squared hinge": (COLUMN, VECTOR.round(), lambda: ("mse", "squared_hinge"), "(?i)squared_?hinge"),
         "divergence": (COLUMN, VECTOR, lambda: ("mse", metrics.KLDivergence()), "KLDivergence"),
@@ -169,6 +174,8 @@ WEIGHED_WRONGLY = {
     "a weight a sample, for steps": (STEPS, STEPS, WEIGHTS, lambda: ("mse", None), "weight_shape"),
     "as many steps as rows": (SQUARE, SQUARE, WEIGHTS, lambda: ("mse", None), "weight_shape"),
     "a sum of our losses": (WIDE, IDS, WEIGHTS, lambda: (lambda y, p: sl.AutoCrossentropy()(y, p) + sl.AutoDice()(y, p), None), "ignored_weights"),
+    "a term for the batch": (COLUMN, COLUMN, WEIGHTS, lambda: (lambda y, p: ops.abs(y - p)[:, 0] + scalar_mse(y, p), None), "ignored_weights"),
+    "a term for all pixels": (STEPS, STEPS.round(), STEPS[..., 0].round(), lambda: (lambda y, p: ops.abs(y - p)[..., 0] + losses.dice(y, p), None), "ignored_weights"),
     "a metric that drops them": (COLUMN, COLUMN, WEIGHTS, lambda: ("mse", Summing()), "ignored_weights"),
     "a mean over the steps": (STEPS, STEPS, STEPS[..., 0].round(), lambda: (lambda y, p: ops.mean(ops.abs(y - p), 1), None), "ignored_weights"),
     "void pixels": (STEPS, np.where(STEPS > 0.7, 255, STEPS.round()), STEPS[..., 0] <= 0.7, lambda: (losses.Dice(), None), "ignored_weights"),
@@ -197,6 +204,10 @@ def test_the_fixes_for_weights_work():
     close(fit(model, STEPS, y, sample_weight=WEIGHTS[:, None])["loss"], expected)
 
 
+def without(label):
+    return lambda y, p: ops.sum(ops.where(y == label, 0.0, ops.square(y - p)))
+
+
 def needs_six_rows(y, p):
     return ops.mean(ops.square(ops.reshape(y, (6, 1)) - p))
 
@@ -207,6 +218,9 @@ RIGHT = {
     "a ranking, with weights": (COLUMN, VECTOR, WEIGHTS, lambda: (Subclass(ranking), None)),
     "a scalar, with equal weights": (COLUMN, VECTOR[:, None], np.full(6, 2.0), lambda: (scalar_mse, None)),
     "a mean and a spread": (WIDE, COLUMN, WEIGHTS, lambda: (gaussian, None)),
+    "a term for the batch, with no weight of 0": (COLUMN, COLUMN, WEIGHTS + 1, lambda: (lambda y, p: ops.abs(y - p)[:, 0] + scalar_mse(y, p), None)),
+    "a penalty on all outputs": (COLUMN, VECTOR, WEIGHTS, lambda: (lambda y, p: ops.abs(y - p)[:, 0] + ops.var(p), None)),
+    "a loss that finds its padding": (STEPS, np.where(STEPS > 0.5, -1, 0.5), 1.0 * (STEPS[..., 0] <= 0.5), lambda: (without(-1), None)),
     "the best of three": (WIDE, COLUMN, None, lambda: (lambda y, p: ops.min(ops.abs(y - p), -1), None)),
     "the mean of three": (WIDE, COLUMN, None, lambda: (lambda y, p: ops.abs(y - ops.mean(p, -1, keepdims=True)), None)),
     "the mean of three, for counts": (WIDE, IDS[:, None], None, lambda: (lambda y, p: ops.abs(ops.cast(y, "float32") - ops.mean(p, -1, keepdims=True)), None)),
@@ -265,6 +279,80 @@ def test_trying_a_part_leaves_no_trace():
     close([draw for draw, _ in draws], np.random.default_rng(0).random(len(draws)))
 
 
+@spread
+def test_trying_an_eager_part_leaves_its_python_state():
+    class InNumPy(metrics.Metric):
+        def __init__(self):
+            super().__init__(name="total")
+            self.total = np.zeros(1)
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            if is_concrete(y_pred):
+                self.total[:] += np.abs(to_numpy(y_true) - to_numpy(y_pred)).sum()
+
+        def reset_state(self):
+            self.total[:] = 0
+
+        def result(self):
+            return ops.convert_to_tensor(self.total[0], "float32")
+
+    def loss(y, p):
+        nonlocal seen_trial
+        seen_trial |= p.shape[0] == 8
+        sizes.append(p.shape[0])
+        return ops.abs(y - p)[:, 0]
+
+    seen_trial, sizes = False, collections.deque()
+    model = make(COLUMN, None, loss, InNumPy(), run_eagerly=True, jit_compile=False)
+    close(fit(model, COLUMN, VECTOR[:, None])["total"], np.abs(COLUMN[:, 0] - VECTOR).sum())
+    assert (seen_trial, 8 in sizes) == (False, False)
+
+
+@spread
+@pytest.mark.parametrize(
+    ("loss", "pad"), [(scalar_mse, 5), (without(0), 0), (without(-1), -1), ("mse", 5)]
+)
+def test_a_mask_that_a_scalar_loss_cannot_take(loss, pad):
+    x = np.float32([[[2], [0], [0]], [[1], [3], [3]]])
+    y = np.where(x == 0, pad, x)
+    model = make(x, None, loss, masked=True)
+    if loss is scalar_mse:
+        assert refusal(model, x, y).code == "scored_padding"
+        model.check_masks = False
+        model.compile("sgd", loss)
+    close(fit(model, x, y)["loss"], 50 / 6 * (loss is scalar_mse))
+
+
+@pytest.mark.only("tensorflow", "tf_keras")
+@pytest.mark.parametrize(
+    ("x", "y", "weights", "is_right"),
+    [
+        (COLUMN, VECTOR[:, None], WEIGHTS[:, None], True),
+        (STEPS, STEPS[::-1], STEPS[..., 0], True),
+        (STEPS, STEPS[::-1], WEIGHTS[:, None], True),
+        (COLUMN, WIDE, WEIGHTS[:, None], False),
+        (WIDE, COLUMN, WEIGHTS[:, None], False),
+    ],
+)
+def test_sizes_that_are_known_only_when_the_step_runs(x, y, weights, is_right):
+    import tensorflow as tf
+
+    specs = [
+        tf.TensorSpec((None, *x.shape[1:])),
+        *(tf.TensorSpec([None] * a.ndim) for a in (y, weights)),
+    ]
+    dataset = tf.data.Dataset.from_generator(
+        lambda: [(x, y, weights)], output_signature=tuple(specs)
+    )
+    model, options = make(x, None, "mse", "mae"), {"steps": 1, "verbose": 0}
+    if is_right:
+        errors = np.mean((x - y) ** 2, -1).reshape(6, -1)
+        close(model.evaluate(dataset.repeat(), **options)[0], np.mean(errors * weights))
+    else:
+        with pytest.raises(sl.SafeLayersError, match="broadcast"):
+            model.evaluate(dataset.repeat(), **options)
+
+
 @on_torch
 def test_each_part_is_tried_once_for_a_compile(monkeypatch):
     from safelayers.reading.part_trials import Trial
@@ -296,15 +384,13 @@ def test_a_missing_target_of_weight_0_changes_nothing(loss):
 @spread
 @pytest.mark.parametrize("case", ["bare", "masked", "weighted", "own mask", "scalar", "ours"])
 def test_the_padding_of_a_pipeline_is_not_scored(case):
-    def own_mask(y, p):
-        return ops.sum(ops.where(y == -1, 0.0, ops.square(y - p)))
-
     rows = [np.full((length, 1), 2, "float32") for length in (1, 4)]
     source = rows, rows, *[[np.ones(len(row), "float32") for row in rows]] * (case == "weighted")
     dataset = sl.data.pipeline(source, 2, training=False).map(lambda *batch: batch)
     inputs = keras.Input((None, 1))
     hidden = layers.Masking()(inputs) if case in ("masked", "scalar") else inputs
     model = sl.SafeModel(inputs, layers.Dense(1, kernel_initializer="ones")(hidden))
+    own_mask = without(-1)
     loss = {"own mask": own_mask, "scalar": scalar_mse, "ours": own_mask}.get(case, "mse")
     given = [] if case == "own mask" else [sl.AutoRMSE()]
     model.compile("sgd", loss, metrics=given, jit_compile=XLA)

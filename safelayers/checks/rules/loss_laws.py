@@ -49,7 +49,7 @@ def breaches(
     batch = _handed_over(context, scored, weighted)
     laws = Laws(part, Layout.of(batch), reads_values=True)
     try:
-        laws.enforce(batch)
+        laws.enforce(batch, getattr(context.model, "check_masks", True))
         pool = [w.ravel() for _, w in scored.label_pool if w is not None and scored.mask is None]
         if weighted and pool:
             laws.refuse_uneven_weights(to_tensor(np.concatenate(pool)))
