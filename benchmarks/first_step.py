@@ -1,5 +1,6 @@
 """The first step of a SafeModel, and the part of it that goes to trying the loss and metrics."""
 
+import multiprocessing
 import time
 from unittest import mock
 
@@ -57,13 +58,22 @@ def first_step(network, loss, metrics, y, weights):
         return time.perf_counter() - start, sum(in_trials)
 
 
+def in_a_new_process(index):
+    """Return the figures of a process's first model, and the medians of five later ones."""
+    first, *later = (first_step(*PROGRAMS[index][1:]) for _ in range(6))
+    return first, np.median(later, axis=0)
+
+
 def main():
     rows = []
-    for name, *program in PROGRAMS:
-        whole, trials = np.median([first_step(*program) for _ in range(7)], axis=0)
-        ratio = whole / (whole - trials)
-        rows.append([name, f"{whole * 1e3:.0f}", f"{trials * 1e3:.0f}", f"{ratio:.2f}"])
-    table(["Program", "First step, ms", "Trials, ms", "Time / without trials"], rows)
+    for index, (name, *_) in enumerate(PROGRAMS):
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            figures = np.median(pool.map(in_a_new_process, [index] * 3, chunksize=1), axis=0)
+        cells = [
+            f"{whole / (whole - trials):.2f} of {whole * 1e3:.0f} ms" for whole, trials in figures
+        ]
+        rows.append([name, *cells])
+    table(["Program", "The first model: time / without trials", "A later model"], rows)
 
 
 if __name__ == "__main__":

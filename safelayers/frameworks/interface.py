@@ -162,6 +162,13 @@ class Framework(abc.ABC):
         pick = functools.partial(self.ops.where, flag)
         return keras3.tree.map_structure(pick, if_true(*tensors), if_false(*tensors))
 
+    def surely_none(self, flags: Tensor) -> bool:
+        """Return True if no flag is set, and that can be seen with no trace and no wait.
+
+        An eager step on a CPU then spares itself the work that only a set flag would need.
+        """
+        return False
+
     def rows_after_branch(
         self,
         flag: Tensor,

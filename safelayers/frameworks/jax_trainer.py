@@ -87,6 +87,13 @@ def tracking(model: KerasModel, variables: list[KerasVariable]) -> Iterator[None
             yield
 
 
+def note_new_metric_variables(model: KerasModel) -> None:
+    """Keras 3.10 lists the variables' shardings before a `Guard` can give a metric one more."""
+    known = getattr(model, "_metrics_variable_shardings", None)
+    if known is not None and len(known) != len(model.metrics_variables):
+        model._record_training_state_sharding_spec()
+
+
 def with_more_arrays(model: KerasModel, task: str, variables: list[KerasVariable]) -> Scope:
     """While a step is made, say that its state ends in these variables and one `new_array`."""
     last = 1 if task == "predict" else -1

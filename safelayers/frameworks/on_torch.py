@@ -76,6 +76,9 @@ class Native(Framework):
             rows.append(outputs)
         return state, [torch.stack(x) for x in zip(*rows[::order], strict=True)]
 
+    def surely_none(self, flags: Tensor) -> bool:
+        return flags.device.type == "cpu" and self.has_values(flags) and not flags.any()
+
     def by_platform(self, on_cpu: Any, on_accelerator: Any, *tensors: Tensor) -> Any:
         return (on_cpu if tensors[0].is_cpu else on_accelerator)(*tensors)
 

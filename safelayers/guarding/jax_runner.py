@@ -77,6 +77,7 @@ class Runner(StepRunner):
         is_made = getattr(model, f"{task.value}_function") is not None
         if is_made and not force and self._trained_when_made.get(task) == trained:
             return
+        jax_trainer.note_new_metric_variables(model)
         states = self._untracked_rnn_states()
         # JAX keeps its traces by function, so after a new `compile` it must see a new one.
         step = getattr(model, name)

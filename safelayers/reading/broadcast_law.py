@@ -18,9 +18,13 @@ class Broadcast(enum.Enum):
     WIDTH = enum.auto()  # Within a row, one value meets several.
 
 
-def find(trial: Trial) -> Broadcast | None:
-    """Return the way in which the part is proved to broadcast, or None."""
-    if not _may_broadcast(trial):
+def find(trial: Trial, keeps_rows_apart: bool = False) -> Broadcast | None:
+    """Return the way in which the part is proved to broadcast, or None.
+
+    `keeps_rows_apart` says that a trial has shown a row of weight 0 to change nothing.
+    """
+    labels, output = trial.layout.labels, trial.layout.output
+    if not _may_broadcast(trial) or (keeps_rows_apart and _differ_by_a_column(labels, output)):
         return None
     stand_ins = trial.layout.stand_ins()
     if any(trial(rows) is not None for rows in stand_ins):
@@ -38,10 +42,11 @@ def _may_broadcast(trial: Trial) -> bool:
     labels, output = trial.layout.labels, trial.layout.output
     if trial.spec is None:
         return labels != output or not output or output[-1] == 1
-    if trial.spec.form in (Form.IDS, Form.TRANSCRIPTS) and len(labels) < len(output):
-        return False
+    if trial.spec.form in (Form.IDS, Form.TRANSCRIPTS):
+        return len(labels) >= len(output) and not trial.spec.is_per_position
     # Keras's losses line up a column with a vector. Its metrics do not all do so.
-    return labels != output if trial.is_metric else not _differ_by_a_column(labels, output)
+    lines_up = trial.spec.is_per_position or not trial.is_metric
+    return not _differ_by_a_column(labels, output) if lines_up else labels != output
 
 
 def _reordered(rows: Rows) -> list[Rows]:
@@ -134,11 +139,10 @@ def _spread(rows: Rows) -> Rows | None:
     rank = max(rows.labels.ndim, rows.output.ndim)
     labels, output = (x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in rows[:2])
     fits = all(len({labels.shape[axis], output.shape[axis]} - {1}) < 2 for axis in range(rank))
-    return (
-        Rows(*np.broadcast_arrays(labels, output))
-        if fits and labels.shape != output.shape
-        else None
-    )
+    if not fits or labels.shape == output.shape:
+        return None
+    shape = np.broadcast_shapes(labels.shape, output.shape)
+    return Rows(np.broadcast_to(labels, shape).copy(), np.broadcast_to(output, shape).copy())
 
 
 def describe(trial: Trial, kind: Broadcast, labels: Shape, output: Shape) -> str:

@@ -70,6 +70,9 @@ class BuiltinSpec:
     reads_mask: bool = True
     pools_units: bool = False  # The metric counts all units together, as so many yes-or-no answers.
     needs_matrices: bool = False
+    # It broadcasts no column, and takes a weight for each position. A test tries that, which
+    # spares the commonest programs the trials.
+    is_per_position: bool = False
     # The other fields come from the arguments of the loss or the metric.
     name: str = ""
     axis: int = -1
@@ -82,31 +85,32 @@ class BuiltinSpec:
         return dataclasses.replace(self, **changes)
 
 
-_SCORED = BuiltinSpec(Takes.PROBABILITIES, replacement="AutoCrossentropy()")
+_SCORED = BuiltinSpec(Takes.PROBABILITIES, replacement="AutoCrossentropy()", is_per_position=True)
 _SPARSE = _SCORED.but(form=Form.IDS, holds=Holds.IDS, family="sparse")
 _CATEGORICAL = _SCORED.but(form=Form.ROWS, holds=Holds.DISTRIBUTIONS, family="categorical")
 _BINARY = _SCORED.but(form=Form.UNITS, holds=Holds.PROBABILITIES, family="binary")
+_SOFT = _BINARY.but(family=None, replacement=None, is_per_position=False)
 _FOCAL = "AutoCrossentropy(focal_gamma=2)"
-_BY_ID = BuiltinSpec(Takes.RANKS, Form.IDS, Holds.IDS, "AutoAccuracy()")
-_BY_ROW = BuiltinSpec(Takes.RANKS, Form.ROWS, replacement="AutoAccuracy()")
+_BY_ID = BuiltinSpec(Takes.RANKS, Form.IDS, Holds.IDS, "AutoAccuracy()", is_per_position=True)
+_BY_ROW = BuiltinSpec(Takes.RANKS, Form.ROWS, replacement="AutoAccuracy()", is_per_position=True)
 _COUNTED = BuiltinSpec(
     Takes.THRESHOLDED, Form.UNITS, Holds.BOOLEANS, reads_mask=False, pools_units=True
 )
-_REGRESSION = BuiltinSpec(family="regression")
+_REGRESSION = BuiltinSpec(family="regression", is_per_position=True)
 _IOU = BuiltinSpec(Takes.CLASSES, Form.IDS, Holds.IDS, "AutoIoU()", reads_mask=False)
 
 # The key is the name of the class. A function goes by the same name, less its underscores.
 _TABLE = {
     "SparseCategoricalCrossentropy": _SPARSE,
     "SparseCategoricalFocalCrossentropy": _SPARSE.but(replacement=_FOCAL),
-    "CategoricalGeneralizedCrossEntropy": _SPARSE.but(replacement=None),
+    "CategoricalGeneralizedCrossEntropy": _SPARSE.but(replacement=None, is_per_position=False),
     "CategoricalCrossentropy": _CATEGORICAL,
     "CategoricalFocalCrossentropy": _CATEGORICAL.but(replacement=_FOCAL),
     "BinaryCrossentropy": _BINARY,
     "BinaryFocalCrossentropy": _BINARY.but(replacement=_FOCAL),
-    "KLDivergence": _BINARY.but(family=None, replacement=None),
-    "Dice": _BINARY.but(family=None, replacement="AutoDice()"),
-    "Tversky": _BINARY.but(family=None, replacement=None),
+    "KLDivergence": _SOFT,
+    "Dice": _SOFT.but(replacement="AutoDice()"),
+    "Tversky": _SOFT,
     "CTC": BuiltinSpec(Takes.LOGITS, Form.TRANSCRIPTS, Holds.IDS, "CTCLoss()", "ctc"),
     "Hinge SquaredHinge": BuiltinSpec(family="hinge"),
     "CategoricalHinge": _BY_ROW.but(replacement=None),
@@ -118,7 +122,7 @@ _TABLE = {
     "Mean Sum": BuiltinSpec(),
     "Accuracy": BuiltinSpec(Takes.CLASSES, replacement="AutoAccuracy()"),
     "BinaryAccuracy": BuiltinSpec(
-        Takes.THRESHOLDED, Form.UNITS, Holds.ZERO_OR_ONE, "AutoAccuracy()"
+        Takes.THRESHOLDED, Form.UNITS, Holds.ZERO_OR_ONE, "AutoAccuracy()", is_per_position=True
     ),
     "SparseCategoricalAccuracy SparseTopKCategoricalAccuracy": _BY_ID,
     "CategoricalAccuracy TopKCategoricalAccuracy": _BY_ROW,

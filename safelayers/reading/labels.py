@@ -3,7 +3,7 @@
 import math
 
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, dtype_of, ops, to_float
+from safelayers.frameworks import Tensor, dtype_of, native, ops, to_float
 from safelayers.guarding import faults
 from safelayers.reading import broadcasting
 from safelayers.reading.output_logits import SUM_TOLERANCE
@@ -84,9 +84,9 @@ def excused_nan(labels: Tensor, weights: Tensor) -> Tensor | None:
     """Flag the labels that are not finite, and have a weight of 0. Keras would make NaN of them."""
     if "float" not in dtype_of(labels) or not broadcasting.can_spread(weights, labels):
         return None
-    return ops.equal(broadcasting.spread(weights, labels, "sample_weight"), 0) & ~ops.isfinite(
-        labels
-    )
+    if native.surely_none(missing := ~ops.isfinite(labels)):
+        return None
+    return missing & ops.equal(broadcasting.spread(weights, labels, "sample_weight"), 0)
 
 
 def report_ids(bad: Tensor, labels: Tensor, scored: Tensor, classes: int, owner: str) -> Tensor:

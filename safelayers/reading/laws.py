@@ -66,7 +66,8 @@ class Laws:
 
     @functools.cached_property
     def _broadcast(self) -> Broadcast | None:
-        return broadcast_law.find(self._trial)
+        is_exact = self._layout.weights is not None and self._weights.is_exact
+        return broadcast_law.find(self._trial, keeps_rows_apart=is_exact)
 
     @functools.cached_property
     def _axes_that_would_broadcast(self) -> list[int]:

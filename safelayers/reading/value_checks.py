@@ -125,7 +125,9 @@ def check_label_probabilities(part: BuiltinSpec, batch: ScoredBatch) -> None:
         if part.holds is not Holds.DISTRIBUTIONS:
             labels.report_targets(_both(real, labels.bad_targets(y)), y, "binary", part.name)
             return
-        bad = _both(real, labels.bad_distributions(y) & ~labels.are_recipes(y))
+        if native.surely_none(bad := labels.bad_distributions(y)):
+            return
+        bad = _both(real, bad & ~labels.are_recipes(y))
         if len(y.shape) > 2:  # In a sequence, a row of zeros adds nothing to the loss.
             bad = bad & ops.any(ops.not_equal(y, 0.0), -1)
         for_several = 'end the model in a sigmoid, with "binary_crossentropy"'

@@ -10,6 +10,8 @@ from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, ops
 from safelayers.guarding import dry_runs, faults
 from safelayers.reading import broadcasting, labels
+from safelayers.reading.builtin_specs import Form
+from safelayers.reading.output_spec import Shape
 from safelayers.reading.part_trials import Rows, Sizes, Trial, differ, same
 from safelayers.reading.value_checks import ScoredBatch
 
@@ -46,8 +48,7 @@ class WeightLaw:
             refuse_several_rows(batch, message, "weight_shape")
             return batch._replace(weights=weights[:1])  # The weights of one row broadcast.
         self.refuse_uneven(weights, batch.mask)
-        is_exact = self._weighting is Weighting.EXACT
-        if not is_exact or (missing := labels.excused_nan(batch.labels, weights)) is None:
+        if not self.is_exact or (missing := labels.excused_nan(batch.labels, weights)) is None:
             return batch
         return batch._replace(labels=ops.where(missing, ops.zeros_like(batch.labels), batch.labels))
 
@@ -91,10 +92,22 @@ class WeightLaw:
 
     # Weights
 
+    @property
+    def is_exact(self) -> bool:
+        return self._weighting is Weighting.EXACT
+
+    def _needs_no_trial(self, sizes: Shape) -> bool:
+        """Tell whether a stock part gets just the weights that it is known to take."""
+        spec, given, output = self._trial.spec, self._layout.labels, self._layout.output
+        if spec is None or not spec.is_per_position or spec.axis != -1 or not output:
+            return False
+        has_units = len(given) == len(output) or spec.form is Form.IDS or len(output) == 1
+        return has_units and sizes == output[:-1]
+
     def _weighted(self, sizes: Sizes) -> list[Rows]:
         """Return stand-ins with weights that have these sizes after the batch axis."""
         shape = self._layout.count, *sizes
-        weights = np.random.default_rng(1).integers(1, 4, shape).astype("float32")
+        weights = np.random.default_rng(1).integers(1, 50, shape).astype("float32")
         return [rows._replace(weights=weights) for rows in self._layout.stand_ins()]
 
     def _runs(self, sizes: Sizes) -> bool:
@@ -112,7 +125,8 @@ class WeightLaw:
     @functools.cached_property
     def _fitting_rank(self) -> int | None:
         """If the part fails on these weights, return a rank in which it takes one a sample."""
-        if None in (self._layout.weights or ()) or self._runs(self._sizes):
+        given = self._layout.weights or ()
+        if None in given or self._needs_no_trial(given) or self._runs(self._sizes):
             return None
         ranks = range(1, len(self._layout.output) + 2)
         return next((rank for rank in ranks if self._runs((1,) * (rank - 1))), None)
@@ -132,7 +146,8 @@ class WeightLaw:
 
     @functools.cached_property
     def _weighting(self) -> Weighting:
-        return self._try_weights(self._sizes)
+        is_known = self._needs_no_trial(self._layout.weights or ())
+        return Weighting.EXACT if is_known else self._try_weights(self._sizes)
 
     def _try_weights(self, sizes: Sizes, as_mask: bool = False) -> Weighting:
         axes = [0, 1] if sizes and sizes[0] > 1 and self._layout.output else [0]
@@ -155,17 +170,21 @@ class WeightLaw:
         weights = np.array(rows.weights)
         weights[_last(axis)] = 0
         value, moved = score(weights), score(np.roll(weights, 1, axis))
+        has_labels = rows.labels.shape[axis : axis + 1] == weights.shape[axis : axis + 1]
+        other = _changed(rows.labels, axis) if has_labels else rows.labels
+        # The two changes are made one by one, since together they could leave the errors the same.
         changed = score(weights, output=_changed(rows.output, axis))
+        changed = score(weights, labels=other) if same(value, changed) else changed
         if same(value, changed):  # A value that depends on no output at all would prove nothing.
             return Weighting.EXACT if differ(value, moved) else Weighting.UNKNOWN
         if not differ(value, changed):
             return Weighting.UNKNOWN
         if same(value, moved):
             return Weighting.IGNORED
-        if rows.labels.shape[axis : axis + 1] != weights.shape[axis : axis + 1]:
+        if not has_labels:
             return Weighting.UNKNOWN
         # A term for the whole batch adds the same to each row, where a contrast's effects differ.
-        effects, other = [], _changed(rows.labels, axis)
+        effects = []
         for place in range(3):
             lone = np.zeros_like(weights)
             lone[(place, 0) if axis else place] = lone.size
@@ -185,7 +204,7 @@ class WeightLaw:
     def _ignores_mask(self) -> bool:
         """Keras applies a mask as a weight for each step, to a loss and to a metric's function."""
         spec, trial = self._trial.spec, self._trial
-        is_per_step = spec is not None and spec.family is not None  # This spares it a trial.
+        is_per_step = spec is not None and spec.is_per_position
         if is_per_step or not self._has_steps or (trial.is_metric and not trial.is_function):
             return False
         weighting = self._try_weights(self._layout.shrunk(self._layout.output)[:1], as_mask=True)

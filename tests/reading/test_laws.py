@@ -10,6 +10,9 @@ import pytest
 
 import safelayers as sl
 from safelayers.frameworks import is_concrete
+from safelayers.reading import broadcast_law, builtin_specs
+from safelayers.reading.part_trials import Layout, Trial
+from safelayers.reading.weight_law import WeightLaw
 from tests.metrics.test_stock_parts import cases, fit, make, on_torch
 from tests.support import CONFIGURATION, XLA, close, keras, ops, spread, to_numpy
 
@@ -353,13 +356,36 @@ def test_sizes_that_are_known_only_when_the_step_runs(x, y, weights, is_right):
             model.evaluate(dataset.repeat(), **options)
 
 
+def stock_parts():
+    for module, base in (losses, losses.Loss), (metrics, metrics.Metric):
+        for name, cls in sorted(vars(module).items()):
+            row = builtin_specs.KNOWN.get(name.lower())
+            if isinstance(cls, type) and issubclass(cls, base) and row and row.is_per_position:
+                yield pytest.param(cls, id=f"{name} {base.__name__}")
+
+
+@pytest.mark.only("torch", "tf_keras")
+@pytest.mark.parametrize("cls", list(stock_parts()))
+def test_a_stock_part_that_is_spared_the_trials_would_pass_them(cls):
+    part = cls(k=2) if "TopK" in cls.__name__ else cls()
+    spec = builtin_specs.builtin_spec(part)
+    layouts = [(() if HAS_VECTORS else (1,), (1,)), ((1,), ()), ((5, 3), (5, 3))]
+    if spec.form is not builtin_specs.Form.UNITS and spec.family != "regression":
+        is_ids = spec.form is builtin_specs.Form.IDS
+        layouts = [((1,), (3,)), ((5,), (5, 3))] if is_ids else [((3,), (3,)), ((5, 3), (5, 3))]
+    for given, output in layouts[: 2 if spec.needs_matrices else None]:
+        trial = Trial(part, Layout(given, output, output[:-1], ("float32",) * 2), False)
+        trial.spec = spec.but(is_per_position=False)
+        assert broadcast_law.find(trial) is None
+        fails_aloud = cls is metrics.BinaryCrossentropy and not given  # It takes no vector.
+        assert WeightLaw(trial).is_exact or not output or fails_aloud
+
+
 @on_torch
 def test_each_part_is_tried_once_for_a_compile(monkeypatch):
-    from safelayers.reading.part_trials import Trial
-
     calls, call = [], Trial.__call__
     monkeypatch.setattr(Trial, "__call__", lambda *x, **k: calls.append(1) or call(*x, **k))
-    model = make(STEPS, None, lambda y, p: ops.abs(y - p)[..., 0], "mae")
+    model = make(STEPS, None, lambda y, p: ops.abs(y - p)[..., 0], rmse)
     fit(model, STEPS, STEPS, batch_size=2)
     first = len(calls)
     fit(model, STEPS, STEPS, batch_size=4, validation_data=(STEPS, STEPS), epochs=2)
