@@ -210,7 +210,6 @@ class _StepChecks:
         self._loss_calls: list[_LossCall] = []
 
     def wrap_losses(self) -> None:
-        refuse_unused_losses(self._compiled.losses)
         proxies, attributes = self._compiled.proxies
         self._scopes.enter_context(patch_attributes(self._compiled.losses, **attributes))
         self._scopes.enter_context(wrap_method(proxies, self._loss, "score"))
@@ -247,6 +246,7 @@ class _StepChecks:
         y_pred: Any,
         weights: Any,
     ) -> Tensor:
+        refuse_unused_losses(self._compiled.losses)
         if not _can_read(y, y_pred, weights):
             return score(y, y_pred, weights)
         loss_call = _LossCall(proxy, ScoredBatch(y, y_pred, weights, get_mask(y_pred)))
@@ -285,9 +285,8 @@ class _StepChecks:
                 loss_call.checked.add(key)
 
     def _metric(self, metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
-        y, y_pred, weights = map(
-            (dict(zip(_ARGUMENTS, args, strict=False)) | kwargs).get, _ARGUMENTS
-        )
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        y, y_pred, weights = map(given.get, _ARGUMENTS)
         if id(metric) in self._compiled.may_turn_nan:
             update = functools.partial(metric_totals.checked_for_nan, metric, update)
         if not _can_read(y, y_pred, weights):
@@ -299,22 +298,30 @@ class _StepChecks:
         if loss_call is not None and loss_call.batch.mask is not None and get_mask(y_pred) is None:
             # Keras's own training step on JAX loses the mask.
             set_mask(y_pred, loss_call.batch.mask)
-        batch, spec = (
-            ScoredBatch(y, y_pred, weights, get_mask(y_pred)),
-            self._compiled.specs[id(metric)],
-        )
+        batch = ScoredBatch(y, y_pred, weights, get_mask(y_pred))
         with _on_output(None if loss_call is None else loss_call.loss.output):
             plan, batch = self._prepared(metric, batch, loss_call)
             if plan.update is not None:
                 return plan.update(metric, batch)
             if plan.adapt is None:
                 batch = self._compiled.within_laws(metric, batch)
-        if spec is None:  # The user's metric gets its arguments in the way that they came.
-            changed = {"y_true": batch.labels, "sample_weight": batch.weights}
-            by_position = (changed.get(name, x) for name, x in zip(_ARGUMENTS, args, strict=False))
-            return update(
-                *by_position, **{name: changed.get(name, x) for name, x in kwargs.items()}
-            )
+        if (spec := self._compiled.specs[id(metric)]) is not None:
+            return update(*self._for_stock_metric(metric, spec, plan, batch, loss_call))
+        # The user's metric gets its arguments in the way that they came.
+        changed = {"y_true": batch.labels, "sample_weight": batch.weights}
+        by_position = [changed.get(name, x) for name, x in zip(_ARGUMENTS, args, strict=False)]
+        by_name = {name: changed.get(name, x) for name, x in kwargs.items()}
+        return update(*by_position, *args[len(_ARGUMENTS) :], **by_name)
+
+    def _for_stock_metric(
+        self,
+        metric: KerasMetric,
+        spec: builtin_specs.BuiltinSpec,
+        plan: _Plan,
+        batch: ScoredBatch,
+        loss_call: _LossCall | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the labels, output and weights on which a stock metric gives the right number."""
         _, is_weighted = self._compiled.sort_metrics()[id(metric)]
         step_weights = None if loss_call is None or is_weighted else loss_call.batch.weights
         if spec.family == "regression" and step_weights is not None:
@@ -326,7 +333,7 @@ class _StepChecks:
             set_mask(output, batch.mask)
         if weights is None and isinstance(metric, keras.metrics.MeanMetricWrapper):
             weights = batch.mask  # Keras 3.10 reads the mask only if there are weights too.
-        return update(plan.valid_labels(batch.labels), output, weights)
+        return plan.valid_labels(batch.labels), output, weights
 
     def _prepared(
         self, metric: KerasMetric, batch: ScoredBatch, loss_call: _LossCall | None

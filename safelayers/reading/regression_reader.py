@@ -59,9 +59,8 @@ def read_targets(
             scored &= broadcasting.spread(ops.cast(known, "bool"), output, "The output's mask")
     missing = ~ops.isfinite(y)
     if len(shape) < 3 and not has_steps and step_weights is not None:
-        step_weights = ops.reshape(
-            step_weights, (-1,)
-        )  # A column too has a weight for each sample.
+        # For such an output, a column of weights has one for each sample, as a vector has.
+        step_weights = ops.reshape(step_weights, (-1,))
     if (padding := broadcasting.padding_by_weights(step_weights, output, missing)) is not None:
         scored &= ~padding
 

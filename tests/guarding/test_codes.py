@@ -220,6 +220,19 @@ def test_more_losses_than_outputs(kind):
     assert (error.code, "mean_absolute_error" in str(error)) == ("unused_loss", True)
 
 
+@on_torch
+def test_a_step_of_ones_own_may_keep_several_losses_in_compile():
+    class Summing(keras.Model):
+        def test_step(self, data):
+            return {"sum": sum(loss(data[1], self(data[0])) for loss in self.loss)}
+
+    inputs = keras.Input((1,))
+    model = Summing(inputs, layers.Dense(1, kernel_initializer="ones")(inputs))
+    model.compile("sgd", [losses.MeanSquaredError(), losses.MeanAbsoluteError()])
+    logs = model.evaluate(COLUMN, COLUMN + 2, callbacks=[sl.Guard()], verbose=0, return_dict=True)
+    close(logs["sum"], 6)
+
+
 @spread
 @pytest.mark.parametrize(
     ("kind", "loss", "row", "options"),
