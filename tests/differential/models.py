@@ -74,13 +74,10 @@ class Context:
             for output in program.outputs
         ]
         self.critic = self.critics[0]
-        self.losses = self.for_each_output(scoring.loss)
+        pairs = zip(self.program.outputs, self.critics, strict=True)
+        self.losses = [scoring.loss(output, self.ours, critic) for output, critic in pairs]
         for loss, name in zip(self.losses, OUTPUT_NAMES, strict=False):
             loss.name = name  # the logs of a subclassed model are named after its losses
-
-    def for_each_output(self, make):
-        pairs = zip(self.program.outputs, self.critics, strict=True)
-        return [make(output, self.ours, critic) for output, critic in pairs]
 
     def make_network(self):
         self.network = Network(self.program, self.ours)
@@ -164,7 +161,9 @@ def compiled(program, ours):
     context = Context(program, ours)
     model = _joined(_model_class(program, ours), context)
     model.context = context
-    plain, weighted = zip(*context.for_each_output(scoring.metrics), strict=True)
+    scored = enumerate(zip(program.outputs, context.critics, strict=True))
+    metrics = [scoring.metrics(output, ours, critic, index) for index, (output, critic) in scored]
+    plain, weighted = zip(*metrics, strict=True)
     several = len(program.outputs) > 1
     model.compile(
         optimizers.make(program),

@@ -84,13 +84,13 @@ def bias(y_true, y_pred):
     return ops.mean(p - y, -1)
 
 
-def metrics(output, ours):
+def metrics(output, ours, index):
     """`(metrics, weighted_metrics)`"""
     if output.regression_metrics == "by_hand":
         return [bias, keras.metrics.MeanAbsoluteError("mae")], []
     if output.regression_metrics is None or not ours:
         return [], []
-    mine = [sl.AutoRMSE(name="auto_rmse"), sl.AutoR2(name="auto_r2")]
+    mine = [sl.AutoRMSE(name=f"auto_rmse{index}"), sl.AutoR2(name=f"auto_r2{index}")]
     return ([], mine) if output.regression_metrics == "ours_weighted" else (mine, [])
 
 

@@ -150,12 +150,10 @@ def _compare(program, ours, training, test):
         theirs = reference.as_meant(output, False, stock.predictions[index])
         same_values(f"prediction {index}", mine[real], theirs[real], for_values)
         if output.regression_metrics in ("ours", "ours_weighted"):
-            prefix = f"{models.OUTPUT_NAMES[index]}_" * (len(program.outputs) > 1)
             exact = regression.expected(output, labels, theirs, output.weights == "positions")
             for name, value in exact.items():
-                # Keras names the output only if there are several with metrics.
-                key = next(x for x in (prefix + name, name) if f"{x} of evaluate" in ours.logs)
-                same_values(key, ours.logs[f"{key} of evaluate"], value, 10 * for_values)
+                (key,) = (x for x in ours.logs if x.endswith(f"{name}{index} of evaluate"))
+                same_values(key, ours.logs[key], value, 10 * for_values)
 
 
 def _is_the_same_eagerly(program):

@@ -65,23 +65,25 @@ def _our_loss(output, from_logits):
     )
 
 
-def metrics(output, ours, critic):
-    """`(metrics, weighted_metrics)`"""
-    plain, weighted = _first_metric(output, ours, critic)
+def metrics(output, ours, critic, index):
+    """`(metrics, weighted_metrics)`. `index` keeps names apart where Keras knows no output's."""
+    plain, weighted = _first_metric(output, ours, critic, index)
     if output.more_metrics:
         plain += variants.METRICS[output.more_metrics].make(output, ours)
-    more_plain, more_weighted = regression.metrics(output, ours)
+    more_plain, more_weighted = regression.metrics(output, ours, index)
     return plain + more_plain, weighted + more_weighted
 
 
-def _first_metric(output, ours, critic):
+def _first_metric(output, ours, critic, index):
     if output.metric is None:
         return [], []
     if output.metric == "critic":
         return [_critic_metric(output, ours, critic)], []
     has_padding_weights = output.metric == "accuracy" and output.weights == "positions"
-    if has_padding_weights and variants.has_our_loss(output) and not ours:
-        return [], [AccuracyOfRealPositions(output, gives_logits(output, ours))]
+    if has_padding_weights and variants.has_our_loss(output):
+        name = f"real_accuracy{index}"
+        stock = AccuracyOfRealPositions(output, gives_logits(output, ours), name)
+        return ([AutoAccuracy(name=name)], []) if ours else ([], [stock])
     accuracy = _accuracy(output, ours)
     return ([], [accuracy]) if output.metric == "weighted_accuracy" else ([accuracy], [])
 
