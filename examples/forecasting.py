@@ -23,7 +23,7 @@ keras.utils.set_random_seed(0)
 WEEKS_AHEAD = {"week": 1, "quarter": 13}
 series = co2.load_pandas().data["co2"]
 known = series.ffill()  # The inputs carry the last reading over a gap.
-angles = 2 * np.pi * series.index.dayofyear.to_numpy() / 365
+angles = 2 * np.pi * series.index.day_of_year.to_numpy() / 365
 
 
 def by_year(values, padding):
