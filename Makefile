@@ -13,8 +13,9 @@ CORE := $(addprefix tests/,frameworks guarding reading models losses metrics ctc
 
 # A GPU machine has its own builds of the frameworks, so these two targets install nothing.
 GPU_BACKEND ?= jax
+PRETRAINED_BACKEND ?= jax
 
-.PHONY: setup demo test quick soak lint test-gpu-compile launches test-gpu bench bench-gpu
+.PHONY: setup demo test quick soak lint test-pretrained test-gpu-compile launches test-gpu bench bench-gpu
 
 setup: .venv/installed
 
@@ -39,6 +40,14 @@ quick: setup
 # For example: make soak SOAK="--count 500 --first 10000 --only jax --applications"
 soak: setup
 	$(BIN)/python -m tests.differential.soak $(SOAK)
+
+.venv/pretrained: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[pretrained]"
+	touch $@
+
+# It downloads models from Hugging Face, and reads Debian's package dataset-fashion-mnist.
+test-pretrained: .venv/pretrained
+	$($(PRETRAINED_BACKEND)) $(BIN)/python -m pytest -q -p no:cacheprovider tests/pretrained
 
 lint: setup
 	$(BIN)/ruff check .

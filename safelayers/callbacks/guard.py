@@ -51,7 +51,7 @@ class Guard(GuardCallback):
         super().set_model(model)
         guard(model)
         names = stack.loop()
-        if names.get("function") in ("fit", "evaluate") and names["self"] is model:
+        if names.get("function") in ("fit", "evaluate", "predict") and names["self"] is model:
             self.adopt_loop(names)
 
     def on_train_begin(self, logs: Any = None) -> None:

@@ -15,7 +15,7 @@ from safelayers.checks.clock import Clock, OutOfTime
 from safelayers.checks.finding_text import summarize_error
 from safelayers.checks.fit_config import FitConfig
 from safelayers.checks.report import Finding, NotRun, Report
-from safelayers.checks.rules import STAGES
+from safelayers.checks.rules import STAGES, Rule
 from safelayers.checks.user_code import UserCodeError, unwrap
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, check_support, keras
@@ -62,10 +62,10 @@ def check(
     The model, its optimizer, all seeds and the data are left as they were, and no callback is
     called. Without `epochs`, the length of the run is not judged. Progress goes to stderr.
 
-    No work is begun after `seconds`, but for one pass through the model. None sets no limit.
+    No work is begun after `seconds`, but for one pass and one training step. None sets no limit.
 
-    The report has `ok` (no error), `findings`, each with `code`, `severity`, `message` and `fix`,
-    and `not_run`, the rules that could not judge this program. Print it to read it.
+    The report has `ok` (no error, and no rule raised), `findings`, each with `code`, `severity`,
+    `message` and `fix`, and `not_run`, the rules that could not judge this program. Print it.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, "sigmoid")])
     >>> model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
@@ -96,6 +96,7 @@ def check(
         initial_epoch,
         steps_per_epoch,
         validation_steps,
+        validation_freq,
     )
     if not check_support.is_compiled(model):
         finding = Finding(
@@ -116,7 +117,7 @@ def check(
         for source in x, validation_data:
             if source is not None and data_sampling.is_stream(source):
                 scopes.enter_context(stream_state.kept(*stream_state.python_code(source)))
-        if config.has_callback(Guard):
+        if config.plan.has_callback(Guard):
             guard(model)
             ModelGuard.of(model).allow(allowed_by(callbacks))
         scopes.enter_context(
@@ -130,33 +131,35 @@ def check(
 
 
 def _run_rules(context: CheckContext, show: Callable[[str], None]) -> Report:
-    passed, not_run = [], {}
+    report = Report(context.findings, [], {})
     for stage, rules in STAGES.items():
-        show(stage)
         for rule in rules:
-            code, reason = rule.__name__, None
-            if faults.is_allowed(code):
-                not_run[code] = "a Guard allows it"
-                continue
-            try:
-                for finding in rule(context):
-                    context.findings.append(dataclasses.replace(finding, code=finding.code or code))
-            except OutOfTime:
-                reason = f"the time ran out (seconds={context.clock.seconds:g})"
-            except NotRun as refusal:
-                reason = str(refusal)
-            except UserCodeError as error:
-                reason = f"it met {summarize_error(error.failure):.200}"
-            except (Exception, HookError) as error:
-                # The other rules can still run. This is listed even beside a finding of the rule.
-                not_run[code] = (
-                    f"it met an error in safelayers itself, {summarize_error(unwrap(error)):.200}"
-                )
-                continue
-            if context.found(code):
-                continue
-            if reason is None:
-                passed.append(code)
-            else:
-                not_run[code] = reason
-    return Report(context.findings, [x for x in passed if not context.found(x)], not_run)
+            _run_rule(rule, context, report)
+        if any(rule.__name__ not in report.not_run for rule in rules):
+            is_cut_short = any(rule.__name__ in report.timed_out for rule in rules)
+            show(f"{stage}, in part" if is_cut_short else stage)
+    return dataclasses.replace(report, passed=[x for x in report.passed if not context.found(x)])
+
+
+def _run_rule(rule: Rule, context: CheckContext, report: Report) -> None:
+    """Run one rule, and enter its result in the report."""
+    code = rule.__name__
+    if faults.is_allowed(code):
+        report.not_run[code] = "a Guard allows it"
+        return
+    try:
+        for finding in rule(context):
+            context.findings.append(dataclasses.replace(finding, code=finding.code or code))
+    except OutOfTime:
+        if not context.found(code):
+            report.timed_out.append(code)
+            report.not_run[code] = f"the time ran out (seconds={context.clock.seconds:g})"
+    except NotRun as refusal:
+        if not context.found(code):
+            report.not_run[code] = str(refusal)
+    except (Exception, HookError) as error:  # The other rules can still run.
+        ours = "" if isinstance(error, UserCodeError) else "an error in safelayers itself, "
+        report.raised.append(code)
+        report.not_run[code] = f"it met {ours}{summarize_error(unwrap(error)):.200}"
+    else:
+        report.passed.append(code)

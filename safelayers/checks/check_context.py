@@ -11,7 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from safelayers.checks import compiled_model, data_sampling, forward_pass, isolation, slicing
+from safelayers.checks import (
+    compiled_model,
+    data_sampling,
+    forward_pass,
+    isolation,
+    random_draws,
+    slicing,
+)
 from safelayers.checks.clock import Clock, countdown
 from safelayers.checks.data_sampling import DataSample
 from safelayers.checks.finding_text import describe, summarize_error
@@ -65,6 +72,7 @@ class StepResult:
     loss: float = math.nan
     peaks: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     failure: Exception | None = None
+    keys: list[str] = dataclasses.field(default_factory=list)  # The step logs these.
 
     @property
     def has_failed(self) -> bool:
@@ -214,7 +222,8 @@ class CheckContext:
         trainers = optimizers.held_by(self.model)
         if len(trainers) == 1:
             compiled_model.build_optimizer(self.model)
-        rates = [rate for rate in map(optimizers.rate_variable, trainers) if rate is not None]
+        each = map(optimizers.rate_variable, optimizers.with_own_rates(self.model))
+        rates = [rate for rate in each if rate is not None]
         state = isolation.training_state(self.model, trainers)
         self._restorers.append(self.values.keep([*state, *rates]))
 
@@ -335,7 +344,9 @@ class CheckContext:
     @property
     @computed_once
     def heads(self) -> list[Head]:
-        return forward_pass.heads(self.model, self.batch.x)
+        # A model that needs real values to run does not show its heads.
+        unknown = [Head()] * len(self.inference_pass.outputs)
+        return forward_pass.heads(self.model, self.batch.x) or unknown
 
     @property
     @computed_once
@@ -376,7 +387,6 @@ class CheckContext:
     @computed_once
     def gradients(self) -> compiled_model.GradientRecorder:
         self._forward  # noqa: B018
-        self.clock.require_time()
         self.keep_optimizers()
         return compiled_model.GradientRecorder(self.model)
 
@@ -386,7 +396,7 @@ class CheckContext:
             logs, peaks = self.gradients.step(*self.config.weighted(batch))
         except UserCodeError as error:
             return StepResult(batch, failure=error.failure)
-        return StepResult(batch, compiled_model.loss_in(logs), peaks)
+        return StepResult(batch, compiled_model.loss_in(logs), peaks, keys=list(logs))
 
     def step_from_start(self, batch: Batch) -> StepResult:
         with self.rolled_back():
@@ -395,11 +405,19 @@ class CheckContext:
     @property
     @computed_once
     def first_step(self) -> StepResult:
-        """Return the first step, on the batch that most rules look at."""
+        """Return the first step, on the batch that most rules look at.
+
+        It is made however late it is, since a report that has seen no step could not be trusted.
+        """
         self.gradients  # noqa: B018
         # A SafeModel follows the layers' calls itself, and has settled the flags by then.
         watched = [] if isinstance(self.model, SafeModel) else introspection.sublayers(self.model)
+        # An initializer draws with a constant seed too, and a step may yet build a layer.
+        is_watched = compiled_model.has_user_code(self.model) and self._is_built
+        draws: Any = random_draws.recorded(self.model) if is_watched else contextlib.nullcontext([])
         with (
+            self.clock.paused(),
+            draws as self.draws,
             compiled_model.record_training_flags(
                 list(filter(depends_on_training_flag, watched))
             ) as self.training_flags,
@@ -419,6 +437,23 @@ class CheckContext:
             if batch is not self.batch:
                 steps.append(self.step_from_start(batch))
         return steps
+
+    @property
+    @computed_once
+    def validation_logs(self) -> dict[str, Any]:
+        """Return the logs of a test step, on a batch of the validation data with NaN if any has."""
+        batch = self.held_out.not_finite or self.held_out.batches[0]
+        with self.rolled_back(), user_code():
+            return self.model.test_on_batch(*batch, return_dict=True)
+
+    def planned_steps(self) -> tuple[int, int]:
+        """Return the steps of the run, and of one epoch."""
+        config = self.config
+        if config.epochs is None or not config.plan.epochs:
+            raise NotRun("no epochs were given")
+        if (steps := config.steps_an_epoch(self.data)) is None:
+            raise NotRun("the length of an epoch is not known: pass steps_per_epoch")
+        return steps * len(config.plan.epochs), steps
 
     def require_a_step(self) -> None:
         if self.first_steps[-1].has_failed:

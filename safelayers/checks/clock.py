@@ -1,8 +1,9 @@
 """The clock enforces the time limit of `check`."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 
 class OutOfTime(BaseException):
@@ -15,6 +16,7 @@ class OutOfTime(BaseException):
 class Clock:
     def __init__(self, seconds: float | None) -> None:
         self.seconds, self._start = math.inf if seconds is None else seconds, time.monotonic()
+        self._is_paused = False
 
     @property
     def passed(self) -> float:
@@ -25,8 +27,17 @@ class Clock:
 
         Call this before each pass, step or other long piece of work.
         """
-        if self.passed >= self.seconds:
+        if self.passed >= self.seconds and not self._is_paused:
             raise OutOfTime
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the work inside the block be done, however late it is."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def share(self, fraction: float) -> Callable[[], bool]:
         """Return a function that tells when this fraction of the remaining time has gone."""

@@ -51,10 +51,7 @@ def has_own_parts(model: KerasModel) -> bool:
     """Tell whether the user wrote a compiled loss or metric."""
     metrics = containers.given_metrics(internals.metric_container(model))
     given = (x for x in [*tree.flatten(model.loss), *metrics] if callable(x))
-    return any(
-        introspection.is_custom(x if inspect.isroutine(x) else introspection.function_of(x))
-        for x in given
-    )
+    return any(introspection.is_custom(introspection.code_of(x)) for x in given)
 
 
 def has_metrics(model: KerasModel) -> bool:
@@ -63,6 +60,10 @@ def has_metrics(model: KerasModel) -> bool:
 
 def has_own_layers(model: KerasModel) -> bool:
     return any(map(introspection.runs_user_code, [model, *introspection.user_layers(model)]))
+
+
+def has_user_code(model: KerasModel) -> bool:
+    return has_own_layers(model) or has_own_parts(model)
 
 
 def loss_in(logs: dict[str, Any]) -> float:
@@ -80,6 +81,13 @@ def build_optimizer(model: KerasModel) -> None:
     strategy = getattr(model, "distribute_strategy", None)
     with user_code(), contextlib.nullcontext() if strategy is None else strategy.scope():
         internals.build_optimizer(model.optimizer, model.trainable_variables)
+
+
+def untraced(model: KerasModel) -> dict[str, Any]:
+    """Return the attributes with which a model traces its training step anew."""
+    step = model.train_step  # JAX keeps its traces by function, so it must see a new one.
+    own = {"train_step": lambda *args: step(*args)} if native.has_stateless_steps else {}
+    return {"train_function": None, **own}
 
 
 class GradientRecorder:

@@ -1,6 +1,7 @@
 """`FitConfig` holds the arguments of the planned `fit`, and reads them as `fit` would."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
@@ -12,9 +13,8 @@ from safelayers.checks import data_sampling, slicing
 from safelayers.checks.slicing import Batch
 from safelayers.checks.user_code import user_code
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, tree
-
-DEFAULT_BATCH_SIZE = 32
+from safelayers.frameworks import keras
+from safelayers.models.planned_fit import DEFAULT_BATCH_SIZE, PlannedFit
 
 
 @dataclasses.dataclass
@@ -30,6 +30,7 @@ class FitConfig:
     initial_epoch: int
     steps_per_epoch: int | None
     validation_steps: int | None
+    validation_freq: Any
 
     def __post_init__(self) -> None:
         x, y, weights = self.data
@@ -99,9 +100,15 @@ class FitConfig:
         with user_code():
             return Batch(*keras.utils.unpack_x_y_sample_weight(data))
 
-    def has_callback(self, kind: type) -> bool:
-        given = tree.flatten(getattr(self.callbacks, "callbacks", self.callbacks))
-        return any(isinstance(callback, kind) for callback in given)
+    @functools.cached_property
+    def plan(self) -> PlannedFit:
+        """Return the arguments as the guard reads them."""
+        epochs = self.initial_epoch + 1 if self.epochs is None else self.epochs
+        return PlannedFit.of(vars(self) | {"x": self.data.x, "epochs": epochs})
+
+    def rows_a_batch(self, sample: data_sampling.DataSample) -> int:
+        rows = sample.seen[0].size
+        return rows if sample.is_stream else min(self.batch_size or DEFAULT_BATCH_SIZE, rows)
 
     def steps_an_epoch(self, sample: data_sampling.DataSample) -> int | None:
         if self.steps_per_epoch or sample.is_stream:

@@ -45,11 +45,14 @@ class Report:
     findings: list[Finding]
     passed: list[str]
     not_run: dict[str, str]
+    # Of the rules that were not run, these met an exception, and these found the time spent.
+    raised: list[str] = dataclasses.field(default_factory=list)
+    timed_out: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Tell whether there is no error. There may be warnings."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """Tell whether there is no error, and no rule has raised. There may be warnings."""
+        return not self.raised and all(finding.severity != "error" for finding in self.findings)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -60,6 +63,8 @@ class Report:
         return (
             f"{_counted(errors, 'error')}, {_counted(len(self.findings) - errors, 'warning')}; "
             f"{_counted(len(self.passed), 'rule')} passed, {len(self.not_run)} not run"
+            + f"; {_counted(len(self.raised), 'rule')} raised" * bool(self.raised)
+            + f"; the time ran out before {len(self.timed_out)}" * bool(self.timed_out)
         )
 
     def _not_run_lines(self) -> list[str]:

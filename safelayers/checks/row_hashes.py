@@ -61,6 +61,18 @@ def hashes(parts: list[Any], first: int = 0) -> np.ndarray:
     return np.sum([words @ _factors(place, words.shape[1]) for place, words in each], axis=0)
 
 
+def of_runs(x: np.ndarray, length: int) -> np.ndarray:
+    """Return a hash for each run of `length` steps in each row, wherever in the row it lies."""
+    steps = hashes([x.reshape(x.shape[0] * x.shape[1], -1)]).reshape(x.shape[:2])
+    steps ^= steps >> np.uint64(29)  # Without this, runs of small integers would share their sums.
+    base = int(_factors(0, 1)[0])
+    powers, inverses = (
+        np.cumprod(np.full(x.shape[1], factor, "uint64")) for factor in (base, pow(base, -1, 2**64))
+    )
+    sums = np.pad(np.cumsum(steps * powers, axis=1), [(0, 0), (1, 0)])
+    return (sums[:, length:] - sums[:, :-length]) * inverses[: x.shape[1] - length + 1]
+
+
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct keys in order, and their counts. `np.unique` takes several
     times as long.

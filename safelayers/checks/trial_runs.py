@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.checks import isolation
+from safelayers.checks import compiled_model, isolation
 from safelayers.checks.check_context import CheckContext, StepResult, computed_once
 from safelayers.checks.clock import OutOfTime, countdown
 from safelayers.checks.finding_text import cause_and_fix, summarize_error
@@ -18,7 +18,7 @@ from safelayers.checks.report import Finding, NotRun, error
 from safelayers.checks.slicing import Batch
 from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import keras, native, patch_attributes
+from safelayers.frameworks import KerasOptimizer, keras, patch_attributes
 from safelayers.guarding import optimizers, snapshots
 from safelayers.models.guarded import guard
 
@@ -37,10 +37,20 @@ def rate_of(context: CheckContext) -> float | None:
     """Return the learning rate, or None under a schedule."""
     if len(optimizers.held_by(context.model)) != 1:
         raise NotRun("the step does not have one optimizer")
-    if context.config.has_callback(keras.callbacks.LearningRateScheduler):
+    if context.config.plan.has_callback(keras.callbacks.LearningRateScheduler):
         raise NotRun("a callback sets the learning rate")
-    variable = optimizers.rate_variable(context.model.optimizer)
+    return _rate(leading_optimizer(context))
+
+
+def _rate(optimizer: KerasOptimizer) -> float | None:
+    variable = optimizers.rate_variable(optimizer)
     return None if variable is None else float(variable.numpy())
+
+
+def leading_optimizer(context: CheckContext) -> KerasOptimizer:
+    """Return the optimizer, or of a `MultiOptimizer` the one whose rate is highest for its kind."""
+    several = optimizers.with_own_rates(context.model)
+    return max(several, key=lambda x: (_rate(x) or 0) / optimizers.default_rate(x))
 
 
 def with_adam(context: CheckContext, *rates: float) -> list[OptimizerSetting]:
@@ -54,14 +64,12 @@ def with_adam(context: CheckContext, *rates: float) -> list[OptimizerSetting]:
 @computed_once
 def _adam(context: CheckContext) -> dict[str, Any]:
     """Return the model's attributes while Adam trains it."""
-    adam, step = keras.optimizers.Adam(), context.model.train_step
+    adam = keras.optimizers.Adam()
     if context.gradients.scales_loss:
         adam = keras.mixed_precision.LossScaleOptimizer(adam)
-    # JAX keeps its traces by function, and must not take one optimizer's for another's.
-    own = {"train_step": lambda *args: step(*args)} if native.has_stateless_steps else {}
     with patch_attributes(context.model, optimizer=adam):
         context.keep_optimizers()
-    return {"optimizer": adam, "train_function": None, **own}
+    return {"optimizer": adam, **compiled_model.untraced(context.model)}
 
 
 @contextlib.contextmanager
@@ -71,7 +79,10 @@ def running(context: CheckContext, setting: OptimizerSetting) -> Iterator[None]:
     model, attributes = context.model, _adam(context) if setting.adam else {}
     with patch_attributes(model, **attributes), context.rolled_back():
         if setting.rate is not None:
-            optimizers.rate_variable(model.optimizer).assign(setting.rate)
+            leading = leading_optimizer(context)
+            for each in optimizers.with_own_rates(model):
+                if each is leading or (_rate(each) or 0) > setting.rate:
+                    optimizers.rate_variable(each).assign(setting.rate)
         yield
         if setting.adam:
             attributes["train_function"] = model.train_function

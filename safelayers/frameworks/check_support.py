@@ -108,6 +108,34 @@ def apply_class_weight(class_weight: Any, batch: Any, source: Any) -> None:
         adapters.get_data_adapter(*batch, class_weight=class_weight)
 
 
+def inner_variables(model: KerasModel) -> list[Any]:
+    """Return the framework's own variables behind those of a model."""
+    return [getattr(variable, "_value", variable) for variable in model.variables]
+
+
+class _Parameter:
+    """This gives a parameter of torch the few members of a Keras variable that `check` uses."""
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter, self.trainable = parameter, parameter.requires_grad
+        self.dtype = parameter.dtype
+
+    def numpy(self) -> np.ndarray:
+        return to_numpy(self._parameter.detach())
+
+    def assign(self, value: Any) -> None:
+        self._parameter.data.copy_(torch.as_tensor(value))
+
+
+def bare_parameters(model: KerasModel) -> list[tuple[str, Any]]:
+    """Return, by name, the parameters that torch knows in a model and Keras does not."""
+    if FRAMEWORK != "torch":
+        return []
+    known = set(map(id, [*inner_variables(model), *(v.value for v in model.metrics_variables)]))
+    named = (pair for x in introspection.layers_in(model) for pair in x._parameters.items())
+    return [(name, _Parameter(x)) for name, x in named if x is not None and id(x) not in known]
+
+
 def text_tensor(strings: np.ndarray) -> Any:
     """Return strings as a tensor on TensorFlow. The other frameworks have no tensors of text."""
     return tf.constant(strings) if FRAMEWORK == "tensorflow" else strings

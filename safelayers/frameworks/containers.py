@@ -136,21 +136,36 @@ def states_logits(metric: KerasMetric) -> bool:
     return bool(getattr(metric, "_from_logits", False))
 
 
+def _guesses_higher(callback: Any) -> bool:
+    """Return what an older callback, which keeps no `mode`, makes of "auto" and the key's name."""
+    if isinstance(callback, keras.callbacks.EarlyStopping):
+        return callback.monitor.endswith(("acc", "accuracy", "auc"))
+    return "acc" in callback.monitor or callback.monitor.startswith("fmeasure")
+
+
+def stated_mode(callback: Any) -> str | None:
+    """Return the "min" or "max" that a callback was given, or None if it may have been "auto"."""
+    if hasattr(callback, "mode"):
+        return callback.mode if callback.mode in ("min", "max") else None
+    is_higher = callback.monitor_op is np.greater
+    return None if is_higher == _guesses_higher(callback) else "max" if is_higher else "min"
+
+
+def guessed_mode(callback: Any) -> str | None:
+    """Return the mode that an older callback takes from the key's name, if it was given none."""
+    asks_the_metric = not LEGACY and hasattr(callback, "_set_monitor_op")
+    if asks_the_metric or stated_mode(callback) is not None:
+        return None
+    return "max" if _guesses_higher(callback) else "min"
+
+
 def set_direction(callback: Any, up: bool) -> None:
     """Settle the `mode="auto"` of a callback that monitors a metric."""
     if hasattr(callback, "mode"):
-        if callback.mode == "auto":
-            callback.mode = "max" if up else "min"
-        return
-    # Older ones keep no mode, only what they made of it and of the name. There "min" and an
-    # "auto" that failed to know the name look alike.
-    if isinstance(callback, keras.callbacks.EarlyStopping):
-        knew = callback.monitor.endswith(("acc", "accuracy", "auc"))
-    else:
-        knew = "acc" in callback.monitor or callback.monitor.startswith("fmeasure")
-    if up and not knew and callback.monitor_op is np.less:
-        callback.monitor_op = np.greater
-        if getattr(callback, "best", None) == np.inf:
-            callback.best = -np.inf
+        callback.mode = "max" if up else "min"
+    elif up != (callback.monitor_op is np.greater):
+        callback.monitor_op = np.greater if up else np.less
+        if np.isinf(getattr(callback, "best", None) or 0):
+            callback.best = -callback.best
         if hasattr(callback, "min_delta"):
-            callback.min_delta = abs(callback.min_delta)
+            callback.min_delta = -callback.min_delta

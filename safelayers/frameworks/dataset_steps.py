@@ -40,6 +40,11 @@ def argument(step: Dataset) -> Any:
     return getattr(step, _ARGUMENTS[kind(step)])
 
 
+def is_reshuffle(step: Dataset) -> bool:
+    is_shuffle = kind(step) == "Shuffle" and int(argument(step)) != 1
+    return is_shuffle and step._reshuffle_each_iteration in (True, None)
+
+
 def functions(step: Dataset) -> list[Any]:
     """Return the concrete functions that a step has traced."""
     return [wrapper.function for wrapper in step._functions()]

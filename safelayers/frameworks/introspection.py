@@ -47,9 +47,20 @@ def is_custom(code: Any) -> bool:
     return not getattr(code, "__module__", "").startswith(("keras.", "tf_keras.", "safelayers."))
 
 
-def overrides(model: KerasModel, *methods: str) -> bool:
-    """Return whether the user wrote any of these methods of a model."""
-    return any(is_custom(getattr(type(model), name, keras.Model)) for name in methods)
+def is_users_function(function: Any) -> bool:
+    """Return whether a function is the user's, and no library's."""
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    library = package in sys.stdlib_module_names or package in ("keras", "safelayers")
+    return not library and "-packages" not in function.__code__.co_filename
+
+
+def filled_cells(function: Any) -> list[Any]:
+    return [cell for cell in function.__closure__ or () if not repr(cell).endswith(": empty>")]
+
+
+def overrides(owner: object, *methods: str) -> bool:
+    """Return whether the user wrote any of these methods of a model, a callback or their like."""
+    return any(is_custom(getattr(type(owner), name, keras.Model)) for name in methods)
 
 
 def is_library_layer(layer: KerasLayer) -> bool:
@@ -91,6 +102,11 @@ def function_of(part: Any) -> Any:
     """Return the function inside a loss or a metric that only wraps one, else its class."""
     wrapped = getattr(part, "fn", None) or getattr(part, "_fn", None)
     return type(part) if wrapped is None or is_custom(type(part)) else wrapped
+
+
+def code_of(given: Any) -> Any:
+    """Return the function or the class behind a loss or a metric, as `compile` was given it."""
+    return given if inspect.isroutine(given) else function_of(given)
 
 
 def arguments_of(part: KerasLoss | KerasMetric) -> dict[str, Any]:

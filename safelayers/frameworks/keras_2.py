@@ -197,6 +197,16 @@ class Keras2(Keras3):
     def compute_loss(self, model: KerasModel, *batch: Any, training: bool) -> Tensor:
         return model.compute_loss(*batch)
 
+    def runs_out_of_data(
+        self, model: KerasModel, source: Any, batches: int, steps: int, epochs: int
+    ) -> bool:
+        # A dataset starts again only if an epoch takes all of it. Other data never runs dry sooner.
+        is_continued = isinstance(source, tf.data.Dataset) and steps != batches
+        return steps * (epochs if is_continued else 1) > batches
+
+    def steps_made(self, optimizer: KerasOptimizer) -> int:
+        return int(optimizer.iterations.numpy())
+
     def read_update(self, optimizer: KerasOptimizer, apply: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
         variables = [variable for _, variable in pairs]

@@ -44,6 +44,8 @@ class Keras3:
     takes_python_iterators = True  # This is about `train_function` on TensorFlow.
     # tf_keras divides a mean loss among the replicas after it has returned.
     divides_mean_losses = False
+    # Losses, metrics and optimizers keep their functions, arguments and schedules by these names.
+    private_settings = "_fn", "_fn_kwargs", "_learning_rate"
     # Inside this scope Keras knows that tensors are placeholders, as when it builds a model.
     symbolic_scope = SymbolicScope
     in_symbolic_scope = staticmethod(in_symbolic_scope)
@@ -243,7 +245,22 @@ class Keras3:
         """Return whether the weights may be spread over several devices."""
         return isinstance(keras3.distribution.distribution(), keras3.distribution.ModelParallel)
 
+    def runs_out_of_data(
+        self, model: KerasModel, source: Any, batches: int, steps: int, epochs: int
+    ) -> bool:
+        """Return whether `fit` leaves an epoch short of its steps, on data of so many batches.
+
+        Each epoch goes on where the last one ended, and the data starts again only between epochs.
+        """
+        taken = -(-steps // model.steps_per_execution) * model.steps_per_execution
+        last_start = min((batches - 1) // taken, epochs - 1) * taken
+        return batches - last_start < steps
+
     # Optimizers
+
+    def steps_made(self, optimizer: KerasOptimizer) -> int:
+        """Return the step at which a schedule is read, which counts accumulated steps too."""
+        return int(getattr(optimizer, "_iterations", optimizer.iterations).numpy())
 
     def optimizer_classes(self) -> list[type]:
         """Return every class of optimizer that has been defined, the user's own included."""

@@ -73,6 +73,20 @@ def keras_globals() -> Iterator[list[Any]]:
         yield found
 
 
+@contextlib.contextmanager
+def reporting_seeds(on_draw: Callable[[Any], None]) -> Iterator[None]:
+    """Tell `on_draw` the seed of each draw that `keras.random` makes inside the block."""
+    module = sys.modules[keras3.src.backend.random.normal.__module__]
+    draw_seed = module.draw_seed
+
+    def reported(seed: Any) -> Any:
+        on_draw(seed)
+        return draw_seed(seed)
+
+    with patch_attributes(module, draw_seed=reported):
+        yield
+
+
 def _eager_context() -> Any:
     eager = sys.modules.get("tensorflow.python.eager.context")
     return eager and eager.context()

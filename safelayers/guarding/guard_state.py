@@ -27,6 +27,10 @@ class GuardState:
     skips_left: int = 0
     steps_begun: int = 0
     executions: int = 0  # One execution makes `steps_per_execution` steps.
+    # These are the first steps of the latest execution in this pass, and of the latest whole one.
+    execution_begun: int | None = None
+    execution_done: int | None = None
+    has_users_callbacks: bool = False  # They may change what the step was traced with.
     is_executing: bool = False  # Keras's step function is running, and not a callback.
     # The step runner keeps here what the steps since the last reset have found.
     record: Any = None

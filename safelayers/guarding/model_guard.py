@@ -9,7 +9,7 @@ from typing import Any
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import KerasModel, native
-from safelayers.guarding import bad_rows, context, dry_runs, nan_trace
+from safelayers.guarding import bad_rows, context, dry_runs, nan_trace, traced_values
 from safelayers.guarding.batch_buffer import BatchBuffer
 from safelayers.guarding.fault_log import Fault, Unexplained
 from safelayers.guarding.guard_state import GuardState
@@ -33,6 +33,7 @@ class ModelGuard:
         self._tasks_done: set[Task] = set()
         self._single_steps: Counter[str] = Counter()
         self._step_methods: dict[Task, Method] = {}
+        self._traced: dict[Task, traced_values.TracedValues] = {}
 
     @classmethod
     def of(cls, model: KerasModel) -> "ModelGuard":
@@ -106,6 +107,7 @@ class ModelGuard:
     def restart(self, state: GuardState, location: str) -> None:
         """Count a call's steps from 1 again, as at the start of an epoch."""
         state.location, state.steps_begun, state.batches = location, 0, BatchBuffer()
+        state.execution_begun = state.execution_done = None
         self.runner.reset(state)
 
     def allow_skips(self, state: GuardState, count: int) -> None:
@@ -121,10 +123,22 @@ class ModelGuard:
     def poll(self, state: GuardState, steps: int) -> None:
         """Read the record now and then. A count decides, since all processes must stop together."""
         state.steps_begun, state.executions = steps, state.executions + 1
+        is_first, state.execution_begun = state.execution_begun is None, steps
+        if is_first or state.has_users_callbacks:
+            self._follow_traced_values(state.task, may_retrace=is_first)
         # Most faults show in a model's first steps. Later calls are spared these waits.
         is_early = state.executions in (2, 4, 8, 16) and state.task not in self._tasks_done
         if is_early or state.executions % _POLL_EVERY == 0:
             self.raise_if_failed(state)
+
+    def _follow_traced_values(self, task: Task, may_retrace: bool) -> None:
+        if task not in self._traced or (place := self._traced[task].changed()) is None:
+            return
+        if may_retrace:
+            getattr(self.model, f"make_{task.value}_function")(force=True)
+        else:
+            with self.allowing():
+                traced_values.refuse_change(place)
 
     def raise_if_failed(self, state: GuardState) -> None:
         """Raise the fault that a step has left in the record. This waits for the device."""
@@ -160,13 +174,16 @@ class ModelGuard:
         function = getattr(self.model, name)
         if function is earlier or function is None or hasattr(function, "unguarded"):
             return result
+        self._traced.pop(task, None)
 
         def guarded(*args: Any) -> Any:
             if (state := self.running(task)) is None:
                 return self.run_single(task, name, lambda: guarded(*args))
             state.is_executing = True
             try:
-                return self.runner.execute(state, function, *args)
+                outputs = self.runner.execute(state, function, *args)
+                state.execution_done = state.execution_begun
+                return outputs
             finally:
                 state.is_executing = False
 
@@ -195,7 +212,13 @@ class ModelGuard:
         state.steps_begun += is_eager
         self._step_methods[task] = method
         try:
-            return self.runner.run(state, task, method, *args)
+            if is_eager or not state.is_executing:
+                return self.runner.run(state, task, method, *args)
+            with traced_values.tracing(tuple(self._traced.values())):
+                outputs = self.runner.run(state, task, method, *args)
+            if task not in self._traced:
+                self._traced[task] = traced_values.TracedValues(self.model)
+            return outputs
         except StepFailed as failure:
             fault = failure.fault
         if is_eager and native.replicas(self.model) == 1:

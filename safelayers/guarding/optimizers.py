@@ -47,6 +47,11 @@ def held_by(model: KerasModel) -> list[KerasOptimizer]:
     return list(found.values())
 
 
+def with_own_rates(model: KerasModel) -> list[KerasOptimizer]:
+    """Return a model's optimizers, with those inside a wrapper or a `MultiOptimizer` for it."""
+    return [x for each in map(inner, held_by(model)) for x in getattr(each, "optimizers", [each])]
+
+
 def scales_loss(model: KerasModel) -> bool:
     """Return whether the model was compiled with loss scaling."""
     compiled = members(getattr(model, "optimizer", None))

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -102,11 +101,7 @@ class _PostponedUpdate:
 
 
 def _is_custom_metric(metric: Any) -> bool:
-    if isinstance(metric, str):
-        return False
-    return introspection.is_custom(
-        metric if inspect.isfunction(metric) else introspection.function_of(metric)
-    )
+    return not isinstance(metric, str) and introspection.is_custom(introspection.code_of(metric))
 
 
 class Runner(StepRunner):

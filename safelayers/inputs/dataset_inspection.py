@@ -24,9 +24,16 @@ def _nodes(step: Dataset) -> Iterator[Any]:
         yield from (node for inner in graph.library.function for node in inner.node_def)
 
 
-def shuffles(dataset: Dataset) -> bool:
+def is_training_pipeline(dataset: Dataset) -> bool:
     """Return whether a pipeline for training lies anywhere behind a dataset."""
     return any(getattr(step, "shuffles", False) for step in _steps(dataset))
+
+
+def reshuffles(dataset: Dataset) -> bool:
+    """Return whether each pass gives another order. A cache keeps that of the first pass."""
+    if "Cache" in kind(dataset):
+        return False
+    return dataset_steps.is_reshuffle(dataset) or any(map(reshuffles, inputs(dataset)))
 
 
 def pads_labels(dataset: Dataset) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,30 +11,17 @@ import numpy as np
 
 from safelayers.frameworks import keras, native
 from safelayers.frameworks.dataset_steps import is_dataset
+from safelayers.frameworks.introspection import filled_cells, is_custom, is_users_function
 from safelayers.guarding import snapshots
 from safelayers.inputs import dataset_inspection
 
 _MAX_OBJECTS, _MAX_ORDER = 20_000, 2**24
 
 
-def _is_users(function: Any) -> bool:
-    """Return whether a function is the user's.
-
-    A library's only wrap those, so their globals are skipped.
-    """
-    package = function.__globals__.get("__name__", "").partition(".")[0]
-    library = package in sys.stdlib_module_names or package in ("keras", "safelayers")
-    return not library and "-packages" not in function.__code__.co_filename
-
-
-def _filled_cells(function: Any) -> list[Any]:
-    return [cell for cell in function.__closure__ or () if not repr(cell).endswith(": empty>")]
-
-
 def _held_by(x: Any) -> Iterable[Any]:
     if inspect.isfunction(x):
-        names = names_in(x.__code__) if _is_users(x) else ()
-        cells = _filled_cells(x)
+        names = names_in(x.__code__) if is_users_function(x) else ()
+        cells = filled_cells(x)
         used = [x.__globals__[name] for name in names if name in x.__globals__]
         return [*used, *(cell.cell_contents for cell in cells), *(x.__defaults__ or ())]
     if isinstance(x, functools.partial):
@@ -46,8 +32,9 @@ def _held_by(x: Any) -> Iterable[Any]:
         return [] if len(x) > 64 else list(x.values()) if isinstance(x, dict) else x
     if inspect.ismodule(x) or inspect.isclass(x) or hasattr(type(x), "trainable"):
         return []
-    methods = filter(inspect.isfunction, vars(type(x)).values())
-    return [*getattr(x, "__dict__", {}).values(), *filter(_is_users, methods)]
+    classes = filter(is_custom, type(x).__mro__[:-1])
+    methods = (m for cls in classes for m in vars(cls).values() if inspect.isfunction(m))
+    return [*getattr(x, "__dict__", {}).values(), *filter(is_users_function, methods)]
 
 
 def names_in(code: Any) -> Iterator[str]:
@@ -76,7 +63,7 @@ def part_kept(part: Any, function: Any) -> Iterator[None]:
     layers, metrics, variables and random generators that they can reach.
     """
     found = reachable(part, function)
-    functions = [x for x in found if inspect.isfunction(x) and _is_users(x)]
+    functions = [x for x in found if inspect.isfunction(x) and is_users_function(x)]
     containers = list, dict, set, deque, np.ndarray
     named = [x for each in functions for x in _held_by(each) if issubclass(type(x), containers)]
     kinds = keras.layers.Layer, keras.metrics.Metric
@@ -101,7 +88,7 @@ def _keep_bindings(function: Any) -> snapshots.Undo:
     """Return a function that undoes this one's assignments to global and nonlocal names."""
     scope = function.__globals__
     named = {name: scope[name] for name in names_in(function.__code__) if name in scope}
-    cells = [(cell, cell.cell_contents) for cell in _filled_cells(function)]
+    cells = [(cell, cell.cell_contents) for cell in filled_cells(function)]
 
     def undo() -> None:
         scope.update(named)

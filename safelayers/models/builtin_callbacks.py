@@ -10,10 +10,10 @@ from safelayers.frameworks import (
     keras,
     patch_attributes,
     to_numpy,
-    tree,
     wrap_method,
 )
 from safelayers.guarding.optimizer_dict import OptimizerDict
+from safelayers.models.planned_fit import listed
 
 _SwapEMAWeights = getattr(keras.callbacks, "SwapEMAWeights", ())  # tf_keras has none.
 _SWAPPING_HOOKS = [
@@ -26,7 +26,7 @@ _KNOWS_SEVERAL_OPTIMIZERS = hasattr(keras.optimizers, "MultiOptimizer")
 @contextlib.contextmanager
 def adapted(model: KerasModel, callbacks: Any) -> Iterator[None]:
     """Surround a loop that has these callbacks, in a list or a `CallbackList`."""
-    given = tree.flatten(getattr(callbacks, "callbacks", callbacks))
+    given = listed(callbacks)
 
     def of_kind(kind: Any) -> list[Any]:
         return [callback for callback in given if isinstance(callback, kind)]

@@ -8,12 +8,8 @@ import numpy as np
 
 from safelayers.frameworks import (
     KerasModel,
-    Metric,
-    containers,
-    internals,
     introspection,
     is_dense,
-    keras,
     ops,
     to_numpy,
     tree,
@@ -34,6 +30,8 @@ _MIN_LOG_PROBABILITY = math.log(1e-6)
 OF_FIT = (
     *("x", "y", "batch_size", "epochs", "verbose", "callbacks"),
     *("validation_split", "validation_data", "shuffle", "class_weight", "sample_weight"),
+    *("initial_epoch", "steps_per_epoch", "validation_steps", "validation_batch_size"),
+    "validation_freq",
 )
 OF_EVALUATE = "x", "y", "batch_size", "verbose", "sample_weight"
 OF_BATCH = "x", "y", "sample_weight", "class_weight"
@@ -49,7 +47,7 @@ def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_fit(model: KerasModel, given: Mapping[str, Any]) -> None:
-    """Check the arguments of `fit`, and tell its callbacks which way each metric is better.
+    """Check `class_weight` and `validation_split`.
 
     `given` holds the arguments by name, and `val_y` too if `fit` has made its split already.
     """
@@ -59,7 +57,6 @@ def check_fit(model: KerasModel, given: Mapping[str, Any]) -> None:
         check_class_weight(model, given.get("class_weight"))
         if fraction and y is not None and has_split:
             check_split(model, y, fraction, given.get("val_y"))
-    orient(model, given.get("callbacks"))
 
 
 def pads_labels(*sources: Any) -> bool:
@@ -78,16 +75,6 @@ def read_data(model: KerasModel, given: Mapping[str, Any], is_fit: bool) -> Give
     elif fraction and given.get("validation_data") is None:
         data.first_held_out = math.floor(next(sizes, 0) * (1 - fraction))
     return data
-
-
-def check_predict(model: KerasModel, source: Any) -> None:
-    if is_dataset(source) and dataset_inspection.shuffles(source):
-        with ModelGuard.of(model).allowing():
-            faults.refuse(
-                "predict got a pipeline with training=True, which shuffles, so no prediction could "
-                "be matched to its sample. Make one with training=False.",
-                "shuffled_predict",
-            )
 
 
 def check_class_weight(model: KerasModel, class_weight: Any) -> None:
@@ -159,25 +146,3 @@ def _refuse_sorted(ids: np.ndarray, kept: int, fraction: float) -> None:
         "fit(x[order], y[order], ...)",
         "validation_classes",
     )
-
-
-def orient(model: KerasModel, callbacks: Any) -> None:
-    """Tell the callbacks that monitor one of our metrics which way is better.
-
-    Keras 3 asks the metric only if the model has one output, and older ones go by its name.
-    """
-    given = containers.given_metrics(internals.metric_container(model))
-    prefixes = ["", *(f"{name}_" for name in getattr(model, "output_names", None) or ())]
-    directions = {
-        phase + prefix + weighted + metric.name: containers.direction_of(metric)
-        for metric in given
-        if isinstance(metric, Metric)
-        for phase in ("", "val_")
-        for prefix in prefixes
-        for weighted in ("", "weighted_")
-    }
-    monitors = keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint
-    for callback in tree.flatten(getattr(callbacks, "callbacks", callbacks)):
-        watches = isinstance(callback, (*monitors, keras.callbacks.ReduceLROnPlateau))
-        if watches and (direction := directions.get(callback.monitor)):
-            containers.set_direction(callback, direction == "up")

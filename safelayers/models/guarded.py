@@ -137,12 +137,16 @@ for _name, _wrapper in _loop_wrappers().items():
     _override(GuardedClass, _name, _wrapper)
 
 
+def is_guarded(model: KerasModel) -> bool:
+    return isinstance(model, GuardedClass) or hasattr(model.train_step, "_safe_wrapper")
+
+
 def guard(model: KerasModel, stock_parts: bool = True) -> None:
     """Guard a model of any other class from now on.
 
     Without `stock_parts`, what Keras's own losses and metrics assume is not checked.
     """
-    if isinstance(model, GuardedClass) or hasattr(model.train_step, "_safe_wrapper"):
+    if is_guarded(model):
         return
     scope: StepScope = _stock_step_scope if stock_parts else contextlib.nullcontext
     wrappers = _loop_wrappers() | _step_wrappers(scope, _unchanged)

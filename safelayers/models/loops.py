@@ -29,12 +29,15 @@ from safelayers.guarding.step import Task
 from safelayers.inputs.dataset_errors import dataset_message
 from safelayers.models import (
     builtin_callbacks,
+    data_order,
     fit_arguments,
     metric_totals,
     minimizing,
     ragged_labels,
 )
+from safelayers.models.fit_run import FitRun
 from safelayers.models.model_spec import ModelSpec
+from safelayers.models.planned_fit import PlannedFit, listed
 
 Method = Callable[..., Any]
 
@@ -57,6 +60,7 @@ class GuardCallback(Callback):
     allow: frozenset[str] = frozenset()
     # This holds the data of a loop that began before the callback had guarded the model.
     _early_data: GivenData | None = None
+    _fit_run: FitRun | None = None
 
     def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
@@ -64,13 +68,22 @@ class GuardCallback(Callback):
         self._guard.allow(self.allow)
 
     def adopt_loop(self, names: dict[str, Any]) -> None:
-        """Read the arguments of a `fit` or `evaluate` that began before the model was guarded."""
+        """Read the arguments of a loop that may have begun before the model was guarded."""
         model, is_fit = self._guard.model, names["function"] == "fit"
+        self._guard.allow(allowed_by(names.get("callbacks")))
+        if names["function"] == "predict":
+            with self._guard.allowing():
+                data_order.check_predict(names.get("x"))
+            return
         if self._guard.running(Task.TRAIN if is_fit else Task.TEST) is None:
             self._early_data = fit_arguments.read_data(model, names, is_fit)
-        self._guard.allow(allowed_by(names.get("callbacks")))
         if is_fit:
-            fit_arguments.check_fit(model, names)
+            self.plan_fit(model, names)
+
+    def plan_fit(self, model: KerasModel, given: dict[str, Any]) -> None:
+        """Check the arguments of a `fit` that this callback is about to follow."""
+        fit_arguments.check_fit(model, given)
+        self._fit_run = FitRun(model, PlannedFit.of(given))
 
     def _state(self, task: Task) -> GuardState:
         state = self._guard.running(task)
@@ -102,6 +115,7 @@ class GuardCallback(Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         state, self._accuracies = self._state(Task.TRAIN), metric_totals.AccuracyDefinitions()
         self._guard.allow_skips(state, self.max_skips)
+        state.has_users_callbacks = bool(self._fit_run and self._fit_run.has_users_callbacks)
         if state.is_unwrapped and native.has_stateless_steps:
             # On JAX, `fit` always ends by finalizing the optimizer, which can then end this block.
             scopes = contextlib.ExitStack()
@@ -127,7 +141,10 @@ class GuardCallback(Callback):
 
     # A hook at the end of a batch would make Keras fetch the logs before the next step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._guard.poll(self._state(Task.TRAIN), batch)
+        state = self._state(Task.TRAIN)
+        if state.execution_begun is None and self._fit_run:
+            self._fit_run.begin_steps()
+        self._guard.poll(state, batch)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._guard.poll(self._state(Task.TEST), batch)
@@ -143,14 +160,22 @@ class GuardCallback(Callback):
         self._accuracies.write(logs or {})
         if self.max_skips and logs is not None:
             logs["skipped_steps"] = state.skips_before_epoch - state.skips_left
+        if self._fit_run:
+            self._fit_run.end_epoch(state, epoch + 1, (self.params or {}).get("steps"))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end(Task.TRAIN)
+        run, self._fit_run = self._fit_run, None  # It holds the data.
+        if run is not None:
+            run.end()
 
     def on_test_end(self, logs: Any = None) -> None:
         state = self._state(Task.TEST)
         self._end(Task.TEST)
-        self._read_totals(state, None if self._validated_fit() is None else "val_")
+        fit = self._validated_fit()
+        self._read_totals(state, None if fit is None else "val_")
+        if fit is not None and self._fit_run:
+            self._fit_run.end_validation(state, fit.epoch)
 
     def on_predict_end(self, logs: Any = None) -> None:
         self._end(Task.PREDICT)
@@ -158,8 +183,7 @@ class GuardCallback(Callback):
 
 def allowed_by(callbacks: Any) -> frozenset[str]:
     """Return the codes that the `Guard`s among these callbacks allow."""
-    given = tree.flatten(getattr(callbacks, "callbacks", callbacks))
-    return frozenset().union(*(x.allow for x in given if isinstance(x, GuardCallback)))
+    return frozenset().union(*(x.allow for x in listed(callbacks) if isinstance(x, GuardCallback)))
 
 
 def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,21 +198,27 @@ def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: 
         return value
 
     ModelGuard.of(model).allow(allowed_by(replace("callbacks", _CALLBACKS_AT[task], lambda x: x)))
+    with_guard = functools.partial(_with_guard_callback, model)
+    callbacks = replace("callbacks", _CALLBACKS_AT[task], with_guard)
     if task is Task.PREDICT:
-        fit_arguments.check_predict(model, arguments[0] if arguments else kwargs.get("x"))
-    else:
-        arguments, kwargs = _with_padded_labels(loss, *args, **kwargs)
+        source = arguments[0] if arguments else kwargs.get("x")
+        with ModelGuard.of(model).allowing():
+            check_order_is_kept = data_order.check_predict(source)
+        with builtin_callbacks.adapted(model, callbacks), _looping(model, task):
+            predictions = method(*arguments, **kwargs)
+        with ModelGuard.of(model).allowing():
+            check_order_is_kept()
+        return predictions
+    arguments, kwargs = _with_padded_labels(loss, *arguments, **kwargs)
     if task is Task.TRAIN:
         position = fit_arguments.OF_FIT.index("validation_data")
         replace("validation_data", position, functools.partial(ragged_labels.padded_data, loss))
-        fit_arguments.check_fit(model, fit_arguments.by_name(arguments, kwargs))
-    with_guard = functools.partial(_with_guard_callback, model)
-    callbacks = replace("callbacks", _CALLBACKS_AT[task], with_guard)
+        follower = next(x for x in listed(callbacks) if isinstance(x, GuardCallback))
+        follower.plan_fit(model, fit_arguments.by_name(arguments, kwargs))
     with builtin_callbacks.adapted(model, callbacks), _looping(model, task) as state:
-        if task is not Task.PREDICT:
-            names = fit_arguments.OF_FIT if task is Task.TRAIN else fit_arguments.OF_EVALUATE
-            given = dict(zip(names, arguments, strict=False)) | kwargs
-            state.data = fit_arguments.read_data(model, given, task is Task.TRAIN)
+        names = fit_arguments.OF_FIT if task is Task.TRAIN else fit_arguments.OF_EVALUATE
+        given = dict(zip(names, arguments, strict=False)) | kwargs
+        state.data = fit_arguments.read_data(model, given, task is Task.TRAIN)
         return method(*arguments, **kwargs)
 
 

@@ -135,7 +135,9 @@ def test_a_crash_is_a_finding_and_what_could_not_run_has_not_passed(capsys):
     assert "(32, 5)" in report.findings[0].message
     assert {"dead_units", "learning_rate", "reload"} <= report.not_run.keys()
     assert sorted(["crash", *report.passed, *report.not_run]) == sorted(CODES)
-    assert "training a few steps" in capsys.readouterr().err
+    progress = capsys.readouterr().err
+    assert "made a step" in progress
+    assert "trained a few steps" not in progress
 
 
 @once
@@ -177,6 +179,9 @@ def test_our_own_error_is_reported_as_ours_and_not_as_a_finding(broken, code, mo
     assert not report.findings, report
     assert report.not_run[code] == "it met an error in safelayers itself, KeyError: 'our bug'"
     assert code not in report.passed
+    assert code in report.raised
+    assert not report.ok
+    assert "raised" in report.summary
     assert "sorted_labels" in report.passed or code == "unreadable_data"
 
 

@@ -21,7 +21,7 @@ class AllChecked(Exception):
 @pytest.mark.needs_tensorflow
 @pytest.mark.parametrize(
     "path",
-    [p for p in EXAMPLES if p.stem not in ("two_processes", "ngram_decoding")],
+    [p for p in EXAMPLES if p.stem not in ("two_processes", "ngram_decoding", "fine_tuning")],
     ids=lambda p: p.stem,
 )
 def test_an_example_has_no_finding(path, tmp_path, monkeypatch):

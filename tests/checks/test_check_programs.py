@@ -9,21 +9,24 @@ import inspect
 import pytest
 
 from safelayers.checks.rules import STAGES
-from tests.programs import correct, correct_runs, runs, twins
+from tests.programs import correct, correct_runs, correct_whole_runs, runs, twins, whole_runs
 from tests.programs.parts import amounts, checked, mlp, stack
 from tests.support import EVERYWHERE, keras
 from tests.tf32 import tf32
 
 RULES = [rule for rules in STAGES.values() for rule in rules]
+FAULTY, CORRECT = (twins, runs, whole_runs), (correct, correct_runs, correct_whole_runs)
 COMPILED = {
     "jax": (
         "batch_size__constant lost_mask__convolution mixed_precision no_gradient__stopped "
         "off_in_training__own_step random_inference__dropout "
         "distiller dropped_logits__softmax embedding_range__fractions linear_model__curve "
-        "batch_averaged_metric__root "
+        "batch_averaged_metric__root stateful_in_order repeated_noise__seed "
+        "untracked_weights__plain_object untracked_weights__in_the_loss "
         "several_steps_an_execution nonfinite_loss__log validation_classes__dataset_tf_data"
     ),
     "tensorflow": (
+        "untracked_weights__of_the_framework "
         "bag_of_large_ids batch_size__constant guarded logits_mismatch__own_step "
         "stateful weighted_tf_data class_weight__generator shared_rows__reshuffled_tf_data "
         "weight_shape__sequence exploding_gradients__root_of_zero validation_crash__one_hot"
@@ -32,7 +35,8 @@ COMPILED = {
         "batch_size__constant first_loss__regulariser logits_mismatch__own_step mixed_precision "
         "random_inference__dropout several_inputs_and_outputs tagger_with_ignored_padding "
         "wrong_metric__regression class_weight__one_based class_weight__ids_of_steps "
-        "ignored_weights__scalar_loss "
+        "ignored_weights__scalar_loss missing_monitor__short_name monitor_mode__stated "
+        "spent_schedule__second_fit wrong_normalization__never_adapted "
         "stale_statistics__short_run validation_classes__held_out zero_targets__mape"
     ),
 }
@@ -58,7 +62,7 @@ def assert_clean(report):
     assert not any(reason.startswith("it met") for reason in report.not_run.values()), report
 
 
-@pytest.mark.parametrize("program", list(shared_out(twins, runs)))
+@pytest.mark.parametrize("program", list(shared_out(*FAULTY)))
 def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program, monkeypatch):
     code = program.__name__.partition("__")[0]
     with monkeypatch.context() as patch:
@@ -70,18 +74,18 @@ def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program, monkeypatc
     assert_clean(checked(*program(bug=False)))
 
 
-@pytest.mark.parametrize("program", list(shared_out(correct, correct_runs)))
+@pytest.mark.parametrize("program", list(shared_out(*CORRECT)))
 def test_a_correct_program_has_no_finding(program):
     assert_clean(checked(*program()))
 
 
 def test_every_rule_has_a_faulty_program():
     codes = {rule.__name__ for rule in RULES}
-    assert codes == {program.__name__.partition("__")[0] for program in programs(twins, runs)}
+    assert codes == {program.__name__.partition("__")[0] for program in programs(*FAULTY)}
 
 
 def test_each_name_that_is_shared_out_is_a_program():
-    known = {program.__name__ for program in programs(twins, runs, correct, correct_runs)}
+    known = {program.__name__ for program in programs(*FAULTY, *CORRECT)}
     assert set(" ".join(COMPILED.values()).split()) <= known
 
 
@@ -99,7 +103,7 @@ def test_the_rounding_of_a_gpu_is_no_finding(policy, seed):
 @pytest.mark.only("torch")
 @pytest.mark.parametrize(
     "program",
-    [x for x in programs(twins, runs) if x.__name__.startswith(("batch_size", "linear", "reload"))],
+    [x for x in programs(*FAULTY) if x.__name__.startswith(("batch_size", "linear", "reload"))],
 )
 def test_the_rounding_of_a_gpu_hides_no_fault(program):
     with tf32():

@@ -10,11 +10,11 @@ import types
 import numpy as np
 import pytest
 
-from safelayers import SafeLayersError, SafeModel, check
+from safelayers import Guard, SafeLayersError, SafeModel, check
 from safelayers.checks import clock
 from safelayers.data import split
-from tests.programs import parts, runs, twins
-from tests.programs.parts import checked, compiled, layers, mlp, stack, table
+from tests.programs import parts, runs, twins, whole_runs
+from tests.programs.parts import amounts, checked, compiled, layers, mlp, stack, table
 from tests.support import keras, once, spread
 
 
@@ -200,7 +200,7 @@ def test_no_work_begins_after_the_time_and_nothing_is_left_changed(ticks, second
     model = stack(x, slow, layers.Dense(8, "relu"), layers.Dense(3, "softmax"), metrics=["acc"])
     before, start = model.get_weights(), len(calls)
     report = check(model, x, y, epochs=3, validation_split=0.3, verbose=False, seconds=seconds)
-    assert len(calls) - start <= max(seconds, 1) + 2  # a first step also builds
+    assert len(calls) - start <= max(seconds, 1) + 3  # The first pass builds, and a step is made.
     assert not report.findings
     assert f"time ran out (seconds={seconds})" in report.not_run["slow_run"]
     assert "logits_mismatch" in report.passed
@@ -211,7 +211,29 @@ def test_no_work_begins_after_the_time_and_nothing_is_left_changed(ticks, second
 def test_with_no_time_the_cheap_rules_still_find_a_fault():
     report = checked(*twins.logits_mismatch__forgotten(bug=True), seconds=0)
     assert [finding.code for finding in report.findings] == ["logits_mismatch"]
-    assert "time ran out" in report.not_run["crash"]
+    assert "time ran out" in report.not_run["reload"]
+    assert f"the time ran out before {len(report.timed_out)}" in report.summary
+
+
+@once
+def test_with_no_time_a_step_is_still_made():
+    report = checked(*twins.nonfinite_loss__log(bug=True), seconds=0)
+    assert "nonfinite_loss" in [finding.code for finding in report.findings]
+
+
+@once
+def test_large_targets_get_one_finding():
+    x, y = amounts()
+    report = checked(mlp(x, 1, None, loss="mse"), x, 1e7 * (10 + y), epochs=5)
+    assert [finding.code for finding in report.findings] == ["first_loss"]
+
+
+@pytest.mark.only("jax")
+def test_a_guarded_stateful_layer_reloads():
+    model, x, y, planned = whole_runs.shuffled_state__arrays(bug=False)
+    report = checked(model, x, y, **planned, callbacks=[Guard()])
+    assert not report.findings, report
+    assert "reload" in report.passed
 
 
 @once

@@ -1,4 +1,4 @@
-"""`check` on generated programs, all of which are correct: no error, and a warning on under 2%."""
+"""`check` on generated programs, all of which are correct: no error, and a warning on under 1%."""
 
 import argparse
 import gc
@@ -6,7 +6,7 @@ import sys
 import warnings
 
 from safelayers import check
-from tests.differential import data, generator, models, pieces, runner
+from tests.differential import callbacks, data, generator, models, pieces, runner
 from tests.differential.program import BATCH
 
 
@@ -18,6 +18,8 @@ def reports(seeds):
         rows = (data.draw(program, count) for count in (program.training_rows, program.test_rows))
         (x, y, weights), held_out = (runner.arguments(program, each) for each in rows)
         options = {"sample_weight": weights, "validation_data": held_out, "seconds": None}
+        options |= {"epochs": 1 + seed % 5, "shuffle": False}
+        options["callbacks"] = callbacks.make(program, is_validated=True)
         with pieces.policy(program.policy):
             model = models.compiled(program, ours=seed % 2 == 0)
             found[seed] = check(model, x, y, BATCH, verbose=False, **options)
@@ -32,7 +34,7 @@ def complaints(found):
 
     warned = [seed for seed, report in found.items() if report.findings]
     wrong = [seed for seed, report in found.items() if not report.ok or has_met_a_failure(report)]
-    seeds = warned if len(warned) >= 0.02 * len(found) else []
+    seeds = warned if len(warned) >= 0.01 * len(found) else []
     return [f"seed {seed}: {found[seed]}" for seed in sorted({*wrong, *seeds})]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from tests.differential import heads, regression, variants
 from tests.differential.bodies import PARTS, SOURCES
+from tests.differential.callbacks import CALLBACKS
 from tests.differential.dice import Dice
 from tests.differential.objectives import OBJECTIVES
 from tests.differential.optimizers import OPTIMIZERS, OPTIONS
@@ -97,6 +98,7 @@ def generate(seed):
         mode=mode,
         steps_per_execution=dice.pick("steps", [1] if one_step else STEPS_PER_EXECUTION),
         loop=loop,
+        callbacks=dice.pick("callbacks", {None: 3} | dict.fromkeys(CALLBACKS, 1)),
         # Each size of batch is compiled apart, so not every program has a short one.
         training_rows=12 if has_state else dice.pick("training rows", {12: 5, 11: 2, 10: 1, 9: 1}),
         test_rows=8 if has_state else dice.pick("test rows", {8: 7, 7: 1}),

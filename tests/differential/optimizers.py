@@ -32,6 +32,7 @@ OPTIONS = {
     "ema": {"use_ema": True, "ema_momentum": 0.6},
     "ema_overwrite": {"use_ema": True, "ema_momentum": 0.6, "ema_overwrite_frequency": 2},
     "schedule": {},
+    "warm_up": {},
     "loss_scaling": {},
 }
 if not KERAS_2:
@@ -46,6 +47,8 @@ def make(program):
     option = program.optimizer_option
     if option == "schedule":
         rate = stock.schedules.ExponentialDecay(rate, 1, 0.7)
+    if option == "warm_up":
+        rate = stock.schedules.CosineDecay(0.0, 14, warmup_target=rate, warmup_steps=2)
     optimizer = OPTIMIZERS[program.optimizer](rate, **OPTIONS.get(option, {}))
     if option == "loss_scaling" or program.policy == "mixed_float16":
         # From the usual 2^15 the few steps would all overflow.

@@ -52,6 +52,7 @@ class Program:
     loop: str
     training_rows: int
     test_rows: int
+    callbacks: str | None = None
 
     def __str__(self):
         lines = [_settings(self, but="outputs"), *map(_settings, self.outputs)]

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from safelayers import Guard
-from tests.differential import data, models, pieces, reference, regression
+from tests.differential import callbacks, data, models, pieces, reference, regression
 from tests.differential.agreement import Disagreement, StockIsWrong, same_training, same_values
 from tests.differential.program import BATCH
 from tests.support import CONFIGURATION
@@ -58,7 +58,7 @@ def _train(model, program, training, test, guarded):
         batch_size=BATCH,
         epochs=2 if program.loop == "two_epochs" else 1,
         validation_data=arguments(program, test) if program.loop == "validated" else None,
-        callbacks=[Guard()] if guarded else None,
+        callbacks=[*callbacks.make(program, program.loop == "validated"), *[Guard()] * guarded],
         shuffle=False,
         verbose=0,
     ).history

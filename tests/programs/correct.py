@@ -225,7 +225,7 @@ def monte_carlo_dropout():
 def stateful():
     inputs = keras.Input((3, 2), batch_size=4)
     model = keras.Model(inputs, layers.Dense(1)(layers.SimpleRNN(4, stateful=True)(inputs)))
-    return compiled(model, "mse"), normal(16, 3, 2), normal(16)
+    return compiled(model, "mse"), normal(16, 3, 2), normal(16), parts.Planned(shuffle=False)
 
 
 def distiller():

@@ -536,11 +536,11 @@ def dropped_logits__by_hand(bug):
     class Head(keras.Model):
         def __init__(self):
             super().__init__()
-            self.dense = layers.Dense(5)
+            self.dense, self.seeds = layers.Dense(5), keras3.random.SeedGenerator(1)
 
         def call(self, x, training=None):
             def dropped(x):
-                return keras3.random.dropout(x, 0.5, seed=1) if training else x
+                return keras3.random.dropout(x, 0.5, seed=self.seeds) if training else x
 
             return ops.softmax(dropped(self.dense(x)) if bug else self.dense(dropped(x)))
 

@@ -15,6 +15,8 @@ from safelayers.checks.rules import (
     convergence,
     data_leakage,
     dead_relus,
+    fit_plan,
+    frozen_state,
     gradient_flow,
     input_data,
     invariance,
@@ -25,14 +27,18 @@ from safelayers.checks.rules import (
     masking,
     output_activation,
     output_dropout,
+    pretrained,
+    rate_schedule,
     run_length,
+    sequence_leakage,
     validation,
 )
 
 Rule = Callable[[CheckContext], Iterator[Finding]]
 
+# A stage's name is shown as progress once its work is done.
 STAGES: dict[str, list[Rule]] = {
-    "reading the data": [
+    "read the data": [
         input_data.unknown_rank,
         input_data.unbatched_data,
         input_data.unreadable_data,
@@ -41,13 +47,24 @@ STAGES: dict[str, list[Rule]] = {
         input_data.repeated_augmentation,
         input_data.recompilation,
     ],
-    "running the model": [
+    "read the arguments of fit": [
+        fit_plan.data_runs_out,
+        fit_plan.shuffled_state,
+        fit_plan.monitor_mode,
+        fit_plan.spent_schedule,
+        rate_schedule.restarted_schedule,
+        rate_schedule.schedule_length,
+    ],
+    "ran the model": [
         input_data.nonfinite_data,
         input_data.embedding_range,
+        pretrained.double_rescaling,
+        pretrained.wrong_normalization,
+        pretrained.pretrained_inputs,
         input_data.input_scale,
         invariance.moved_axes,
     ],
-    "comparing head, loss and labels": [
+    "compared head, loss and labels": [
         output_activation.single_softmax_unit,
         output_activation.double_activation,
         output_activation.logits_mismatch,
@@ -67,21 +84,25 @@ STAGES: dict[str, list[Rule]] = {
         output_activation.refused_by_loss,
         losses_and_metrics.inverted_loss,
     ],
-    "comparing training and validation": [
+    "compared training and validation": [
         validation.validation_classes,
         validation.validation_inputs,
         data_leakage.leaked_label,
         data_leakage.shared_rows,
+        sequence_leakage.overlapping_windows,
     ],
-    "looking at the layers": [
+    "looked at the layers": [
         dead_relus.dead_units,
         output_dropout.dropped_logits,
         linearity.linear_model,
+        pretrained.unfrozen_batch_norm,
         run_length.stale_statistics,
         masking.unused_mask,
         masking.lost_mask,
+        sequence_leakage.future_leak,
+        fit_plan.stale_value,
     ],
-    "making a step": [
+    "made a step": [
         losses_and_metrics.wrong_metric,
         loss_laws.batch_averaged_metric,
         invariance.off_in_training,
@@ -90,13 +111,16 @@ STAGES: dict[str, list[Rule]] = {
         invariance.batch_size,
         convergence.crash,
         convergence.nonfinite_loss,
+        frozen_state.repeated_noise,
+        frozen_state.untracked_weights,
         gradient_flow.no_gradient,
         gradient_flow.vanishing_gradients,
         gradient_flow.exploding_gradients,
         convergence.first_loss,
         validation.validation_crash,
+        fit_plan.missing_monitor,
     ],
-    "training a few steps": [convergence.learning_rate, convergence.cannot_fit],
-    "saving and reloading": [invariance.reload],
-    "trying the run": [run_length.slow_run],
+    "trained a few steps": [convergence.learning_rate, convergence.cannot_fit],
+    "saved and reloaded": [invariance.reload],
+    "tried the run": [run_length.slow_run],
 }

@@ -12,6 +12,7 @@ from safelayers.checks.finding_text import cause_and_fix, summarize_error
 from safelayers.checks.layer_kinds import has_kernel
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.rules.output_activation import HEAD_CODES, LABEL_CODES, with_code_to_allow
+from safelayers.checks.rules.pretrained import SCALE_CODES
 from safelayers.checks.scored_output import CROSSENTROPIES, ScoredOutput
 from safelayers.checks.slicing import Batch
 from safelayers.checks.trial_runs import OptimizerSetting
@@ -79,7 +80,7 @@ def nonfinite_loss(context: CheckContext) -> Iterator[Finding]:
 
 def first_loss(context: CheckContext) -> Iterator[Finding]:
     context.require_a_step()
-    context.skip_if_found(*HEAD_CODES, *LABEL_CODES)
+    context.skip_if_found(*HEAD_CODES, *LABEL_CODES, *SCALE_CODES)
     yield from _dominated_by_regularizers(context)
     for scored in context.scored_outputs:
         if (
@@ -176,7 +177,7 @@ def learning_rate(context: CheckContext) -> Iterator[Finding]:
     context.require_a_step()
     context.skip_if_found("zero_targets")
     rate, trial = trial_runs.rate_of(context), trial_runs.as_compiled(context)
-    default = optimizers.default_rate(context.model.optimizer)
+    default = optimizers.default_rate(trial_runs.leading_optimizer(context))
     if divergence := _divergence(context, trial, (rate or default) / default):
         rise = f"The loss goes from {trial[0].loss:.3g} to {divergence}"
         if rate is None:
@@ -247,7 +248,7 @@ def _ignores_its_input(context: CheckContext) -> bool:
 def cannot_fit(context: CheckContext) -> Iterator[Finding]:
     context.require_a_step()
     causes = "input_scale", "dead_units", "linear_model", "vanishing_gradients", "learning_rate"
-    context.skip_if_found(*context.errors, *causes)
+    context.skip_if_found(*context.errors, *causes, *SCALE_CODES, "first_loss", "untracked_weights")
     if context.is_trained or context.stateful_layers:
         return
     rate, small = trial_runs.rate_of(context), _small_batch(context)

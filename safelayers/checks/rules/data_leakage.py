@@ -24,7 +24,7 @@ def shared_rows(context: CheckContext) -> Iterator[Finding]:
     is_excess = _exceeds(int(shared.sum()), tested, duplicates, len(training.keys))
     # The training rows may be copies of each other too. Then the inputs must show that they cannot
     # recur.
-    is_various = len(known) >= min(max(len(training.keys) / 3, _FEW_ROWS), 100)
+    is_various = len(known) >= _FEW_ROWS
     if (
         not is_excess
         and is_various

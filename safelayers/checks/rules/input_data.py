@@ -13,6 +13,7 @@ from safelayers.checks.check_context import CheckContext
 from safelayers.checks.finding_text import describe
 from safelayers.checks.layer_kinds import has_kernel, is_embedding
 from safelayers.checks.report import Finding, NotRun, error, warning
+from safelayers.checks.rules.pretrained import SCALE_CODES
 from safelayers.checks.user_code import UserCodeError
 from safelayers.frameworks import keras, tree
 from safelayers.frameworks.dataset_steps import is_dataset
@@ -233,6 +234,7 @@ def _is_fed(x: Any, ids: np.ndarray) -> bool:
 
 
 def input_scale(context: CheckContext) -> Iterator[Finding]:
+    context.skip_if_found(*SCALE_CODES)
     calls = context.typical_pass.calls
     raw = [x for x in slicing.leaves(context.batch.x) if getattr(x.dtype, "kind", "O") in "iuf"]
     largest = max((np.abs(np.nan_to_num(x.astype("float32"))).max() for x in raw), default=1.0)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from safelayers.checks import trial_runs
+from safelayers.checks.batch_norm import BatchNormCall
 from safelayers.checks.check_context import CheckContext
 from safelayers.checks.finding_text import describe
-from safelayers.checks.forward_pass import LayerRecord
 from safelayers.checks.report import Finding, NotRun, warning
+from safelayers.checks.rules.pretrained import SCALE_CODES
 from safelayers.checks.trial_runs import OptimizerSetting
-from safelayers.frameworks import KerasOptimizer, keras
-from safelayers.guarding import optimizers, snapshots
+from safelayers.frameworks import keras
+from safelayers.guarding import optimizers
 
 _NEGLIGIBLE_SHARE = 1e-3  # So little of a layer's first statistics does no harm.
 # A run that learns within the first number of steps is only short. No other setting is tried for
@@ -24,26 +25,16 @@ _MIN_STEPS = 20  # Fewer steps are not expected to show anything.
 _MIN_GAIN = 0.025  # A model learns if it beats shuffled predictions by this share of the loss.
 
 
-def _planned_steps(context: CheckContext) -> tuple[int, int]:
-    """Return the steps of the run, and of one epoch."""
-    config = context.config
-    if config.epochs is None or config.epochs <= config.initial_epoch:
-        raise NotRun("no epochs were given")
-    if (steps := config.steps_an_epoch(context.data)) is None:
-        raise NotRun("the length of an epoch is not known: pass steps_per_epoch")
-    return steps * (config.epochs - config.initial_epoch), steps
-
-
 def stale_statistics(context: CheckContext) -> Iterator[Finding]:
     if not context.uses_batch_statistics:
         return
-    (steps, an_epoch), calls = _planned_steps(context), context.typical_pass.calls
+    (steps, an_epoch), calls = context.planned_steps(), context.typical_pass.calls
     stale = {}
     for index, call in enumerate(calls):
         if isinstance(layer := call.layer, keras.layers.BatchNormalization) and layer.trainable:
             left = layer.momentum ** (steps * sum(other.layer is layer for other in calls))
             has_moving_input = any(other.layer.trainable_weights for other in calls[:index])
-            if 0.05 < left < 1 and _is_stale(call, left, has_moving_input):
+            if 0.05 < left < 1 and _is_stale(BatchNormCall(call), left, has_moving_input):
                 stale[id(layer)] = layer, left
     if stale:
         layer, left = next(iter(stale.values()))
@@ -59,24 +50,14 @@ def stale_statistics(context: CheckContext) -> Iterator[Finding]:
         )
 
 
-def _is_stale(call: LayerRecord, left: float, has_moving_input: bool) -> bool:
+def _is_stale(call: BatchNormCall, left: float, has_moving_input: bool) -> bool:
     """Tell whether inference would scale this input otherwise than training, with `left` of the
     old.
     """
-    layer = call.layer
-    axes = np.ravel(layer.axis) % call.x.ndim
-    old_mean, old_variance = (
-        snapshots.read(v).ravel() for v in (layer.moving_mean, layer.moving_variance)
-    )
-    x, y = (np.moveaxis(v, axes, range(-len(axes), 0)) for v in (call.x, call.y))
-    x, y = x.reshape(-1, len(old_mean)), y.reshape(-1, len(old_mean))
-    mean, variance = x.mean(axis=0, dtype="float64"), x.var(axis=0, dtype="float64")
-    gamma = snapshots.read(layer.gamma).ravel() if layer.scale else 1
-    beta = snapshots.read(layer.beta).ravel() if layer.center else 0
-    in_inference = (x[:64] - old_mean) / np.sqrt(old_variance + layer.epsilon) * gamma + beta
-    if np.any(gamma) and np.allclose(y[:64], in_inference, rtol=2e-3, atol=2e-3):
-        # The layer is called with training=False, and is meant to keep its statistics.
-        return False
+    if call.uses_moving_statistics:
+        return False  # The layer is called with training=False, and is meant to keep them.
+    layer, old_mean, old_variance = call.layer, call.moving_mean, call.moving_variance
+    mean, variance = call.x.mean((0, 1), "float64"), call.x.var((0, 1), "float64")
     if left > 0.5 and has_moving_input and not old_mean.any():
         return True
     spread = np.sqrt(variance + layer.epsilon)
@@ -122,9 +103,10 @@ def _progress_after(
 
 
 def slow_run(context: CheckContext) -> Iterator[Finding]:
-    (steps, an_epoch), rate = _planned_steps(context), trial_runs.rate_of(context)
+    (steps, an_epoch), rate = context.planned_steps(), trial_runs.rate_of(context)
     context.scored_outputs  # noqa: B018
-    context.skip_if_found(*context.errors, "input_scale", "learning_rate", "linear_model")
+    causes = "input_scale", "learning_rate", "linear_model", "schedule_length", "untracked_weights"
+    context.skip_if_found(*context.errors, *causes, *SCALE_CODES)
     if context.is_trained or context.stateful_layers:
         return
     if context.batch.size < 2:
@@ -135,7 +117,8 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
     planned = _progress_after(context, OptimizerSetting(), tried, enough)
     if not planned.gain < enough and _MIN_STEPS <= steps < _PATIENCE:
         # The model would learn in the end, but may end on a plateau, or too soon for a low rate.
-        is_low = rate is not None and rate < optimizers.default_rate(context.model.optimizer) / 3
+        optimizer = trial_runs.leading_optimizer(context)
+        is_low = rate is not None and rate < optimizers.default_rate(optimizer) / 3
         tried, enough = steps, start.gain + _MIN_GAIN / (1 if is_low else 6)
         planned = _progress_after(context, OptimizerSetting(), tried, enough)
     if (
@@ -167,7 +150,7 @@ def _best_setting(
     """Return the setting that does best in the planned steps, or else in a small multiple
     of them.
     """
-    is_adam = type(optimizers.inner(context.model.optimizer)) is keras.optimizers.Adam
+    is_adam = type(trial_runs.leading_optimizer(context)) is keras.optimizers.Adam
     rates = [0.003, 0.01, 0.03, 0.1]
     if is_adam and rate is not None:
         settings = [OptimizerSetting(faster) for faster in rates if faster > 2 * rate]
@@ -186,7 +169,7 @@ def _best_setting(
 
 
 def _as_code(context: CheckContext, setting: OptimizerSetting) -> str:
-    optimizer: KerasOptimizer = optimizers.inner(context.model.optimizer)
+    optimizer = trial_runs.leading_optimizer(context)
     if setting.adam:
         return f"keras.optimizers.Adam(learning_rate={setting.rate:g})"
     return f"learning_rate={setting.rate:g} for {type(optimizer).__name__}"

@@ -10,7 +10,7 @@ from safelayers.checks.check_context import CheckContext
 from safelayers.checks.finding_text import cause_and_fix, summarize_error
 from safelayers.checks.report import Finding, NotRun, error, warning
 from safelayers.checks.scored_output import CROSSENTROPIES
-from safelayers.checks.user_code import UserCodeError, user_code
+from safelayers.checks.user_code import UserCodeError
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import introspection
 from safelayers.models import fit_arguments
@@ -53,8 +53,7 @@ def validation_crash(context: CheckContext) -> Iterator[Finding]:
     context.skip_if_found(*context.errors)
     context.require_a_step()
     try:
-        with context.rolled_back(), user_code():
-            logs = model.test_on_batch(*batch, return_dict=True)
+        logs = context.validation_logs
     except UserCodeError as stopped:
         usual_fix = "Write a test_step that suits your train_step." if is_usual else _FORM
         cause, fix = _explained(stopped.failure, usual_fix)
