@@ -1,6 +1,7 @@
 """`check` on generated programs, all of which are correct: no error, and a warning on under 1%."""
 
 import argparse
+import dataclasses
 import gc
 import sys
 import warnings
@@ -9,16 +10,20 @@ from safelayers import check
 from tests.differential import callbacks, data, generator, models, pieces, runner
 from tests.differential.program import BATCH
 
+EPOCHS = 120  # An epoch has three steps, and a BatchNormalization needs 300 in all.
+
 
 def reports(seeds):
     """Even seeds have our parts, and odd ones are on stock Keras."""
     found = {}
     for seed in seeds:
-        program = generator.generate(seed)
+        program = dataclasses.replace(generator.generate(seed), planned_steps=3 * EPOCHS)
         rows = (data.draw(program, count) for count in (program.training_rows, program.test_rows))
         (x, y, weights), held_out = (runner.arguments(program, each) for each in rows)
         options = {"sample_weight": weights, "validation_data": held_out, "seconds": None}
-        options |= {"epochs": 1 + seed % 5, "shuffle": False}
+        # To try a whole run is slow, so only some programs have a length.
+        has_length = program.optimizer_option in ("schedule", "warm_up") or seed % 5 == 0
+        options |= {"epochs": EPOCHS if has_length else None, "shuffle": False}
         options["callbacks"] = callbacks.make(program, is_validated=True)
         with pieces.policy(program.policy):
             model = models.compiled(program, ours=seed % 2 == 0)

@@ -46,9 +46,11 @@ def make(program):
     rate = 0.001 if steep else 0.03
     option = program.optimizer_option
     if option == "schedule":
-        rate = stock.schedules.ExponentialDecay(rate, 1, 0.7)
+        rate = stock.schedules.ExponentialDecay(rate, program.planned_steps // 12, 0.7)
     if option == "warm_up":
-        rate = stock.schedules.CosineDecay(0.0, 14, warmup_target=rate, warmup_steps=2)
+        rate = stock.schedules.CosineDecay(
+            0.0, program.planned_steps, warmup_target=rate, warmup_steps=2
+        )
     optimizer = OPTIMIZERS[program.optimizer](rate, **OPTIONS.get(option, {}))
     if option == "loss_scaling" or program.policy == "mixed_float16":
         # From the usual 2^15 the few steps would all overflow.

@@ -53,6 +53,7 @@ class Program:
     training_rows: int
     test_rows: int
     callbacks: str | None = None
+    planned_steps: int = 12  # A schedule is made for a run of this length.
 
     def __str__(self):
         lines = [_settings(self, but="outputs"), *map(_settings, self.outputs)]
