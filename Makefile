@@ -13,7 +13,8 @@ CORE := $(addprefix tests/,frameworks guarding reading models losses metrics ctc
 
 # A GPU machine has its own builds of the frameworks, so these two targets install nothing.
 GPU_BACKEND ?= jax
-PRETRAINED_BACKEND ?= jax
+# On a CPU, torch trains convolutions several times as fast as JAX does.
+PRETRAINED_BACKEND ?= torch
 
 .PHONY: setup demo test quick soak lint test-pretrained test-gpu-compile launches test-gpu bench bench-gpu
 

@@ -416,7 +416,7 @@ class CheckContext:
         is_watched = compiled_model.has_user_code(self.model) and self._is_built
         draws: Any = random_draws.recorded(self.model) if is_watched else contextlib.nullcontext([])
         with (
-            self.clock.paused(),
+            self.clock.unlimited(),
             draws as self.draws,
             compiled_model.record_training_flags(
                 list(filter(depends_on_training_flag, watched))

@@ -16,32 +16,36 @@ class OutOfTime(BaseException):
 class Clock:
     def __init__(self, seconds: float | None) -> None:
         self.seconds, self._start = math.inf if seconds is None else seconds, time.monotonic()
-        self._is_paused = False
+        self._is_unlimited = False
 
     @property
     def passed(self) -> float:
         return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.passed
 
     def require_time(self) -> None:
         """Raise `OutOfTime` if none is left.
 
         Call this before each pass, step or other long piece of work.
         """
-        if self.passed >= self.seconds and not self._is_paused:
+        if self.passed >= self.seconds and not self._is_unlimited:
             raise OutOfTime
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def unlimited(self) -> Iterator[None]:
         """Let the work inside the block be done, however late it is."""
-        self._is_paused = True
+        self._is_unlimited = True
         try:
             yield
         finally:
-            self._is_paused = False
+            self._is_unlimited = False
 
     def share(self, fraction: float) -> Callable[[], bool]:
         """Return a function that tells when this fraction of the remaining time has gone."""
-        end = self.passed + fraction * (self.seconds - self.passed)
+        end = self.passed + fraction * self.left
         return lambda: self.passed >= end
 
 

@@ -3,6 +3,7 @@ and gave.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,8 @@ from safelayers.guarding.hook_errors import hook_code
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.reading import outputs
 from safelayers.reading.head_inference import Head
+
+_HEAVY_VALUES = 2**16  # A pass on more inputs than this is worth some time to compile.
 
 
 @dataclasses.dataclass
@@ -151,7 +154,8 @@ class ForwardRunner:
                 with snapshots.stateless(changing, list(zip(variables, values, strict=True))):
                     return self._record(x, training, perturbations, facts)
 
-            self._programs[key] = check_support.for_few_calls(run, self.eager), facts
+            is_heavy = sum(map(math.prod, key[-1])) > _HEAVY_VALUES
+            self._programs[key] = check_support.for_few_calls(run, self.eager, is_heavy), facts
         program, facts = self._programs[key]
         with user_code():
             structure, masks, arrays = tree.map_structure(_array, program(values, x, perturbations))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safelayers.frameworks import KerasLayer, KerasModel, introspection, random_state
+from safelayers.guarding import snapshots
 from safelayers.guarding.hook_errors import hook_code
 from safelayers.guarding.layer_calls import LayerCall, record_calls
 from safelayers.inputs import stream_state
@@ -27,7 +28,7 @@ def host_state(model: KerasModel) -> Callable[[], bytes]:
     layers = filter(introspection.runs_user_code, introspection.layers_in(model))
     held = [x for layer in layers for x in (*vars(layer).values(), type(layer).call)]
     found = stream_state.reachable(*held, model.loss, type(model).train_step)
-    own = [x for x in found if issubclass(type(x), _GENERATORS)]
+    own = [x for x in found if issubclass(type(x), _GENERATORS) and snapshots.keep_generator(x)]
     # Keras draws its default seeds from Python's generator, so that counts only if it is named.
     is_named = any(x is random for x in found)
     return lambda: pickle.dumps([np.random.get_state(), own, is_named and random.getstate()])

@@ -161,10 +161,12 @@ def drop_last_state(model: KerasModel) -> None:
         model._jax_state = None
 
 
-def for_few_calls(function: Callable[..., Any], eager: bool) -> Callable[..., Any]:
+def for_few_calls(function: Callable[..., Any], eager: bool, is_heavy: bool) -> Callable[..., Any]:
     """Return a pure function in the form that is quickest for a few calls with no gradient."""
     if FRAMEWORK == "jax" and not eager:
-        quick = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+        # Level 0 compiles soonest, but its code takes three times as long on a batch of images.
+        level = int(is_heavy)
+        quick = {"xla_backend_optimization_level": level, "xla_llvm_disable_expensive_passes": True}
         return jax.jit(function, compiler_options=quick)
     return torch.no_grad()(function) if FRAMEWORK == "torch" else function
 

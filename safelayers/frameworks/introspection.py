@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from safelayers.frameworks.config import (
@@ -49,9 +51,24 @@ def is_custom(code: Any) -> bool:
 
 def is_users_function(function: Any) -> bool:
     """Return whether a function is the user's, and no library's."""
-    package = function.__globals__.get("__name__", "").partition(".")[0]
-    library = package in sys.stdlib_module_names or package in ("keras", "safelayers")
-    return not library and "-packages" not in function.__code__.co_filename
+    return _is_users(function.__globals__.get("__name__", ""), function.__code__.co_filename)
+
+
+def is_users_module(name: str) -> bool:
+    return _is_users(name, getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
+
+
+def _is_users(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
+    is_library = package in sys.stdlib_module_names or package in ("keras", "safelayers")
+    return not is_library and "-packages" not in file
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from nested_code(inner)
 
 
 def filled_cells(function: Any) -> list[Any]:

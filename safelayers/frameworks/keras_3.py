@@ -245,6 +245,10 @@ class Keras3:
         """Return whether the weights may be spread over several devices."""
         return isinstance(keras3.distribution.distribution(), keras3.distribution.ModelParallel)
 
+    def forget_validation_data(self, model: KerasModel) -> None:
+        """Drop what a `fit` has kept after an error. tf_keras would validate on it again."""
+        vars(model).pop("_eval_data_handler", None)
+
     def runs_out_of_data(
         self, model: KerasModel, source: Any, batches: int, steps: int, epochs: int
     ) -> bool:

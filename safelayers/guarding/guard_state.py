@@ -28,8 +28,8 @@ class GuardState:
     steps_begun: int = 0
     executions: int = 0  # One execution makes `steps_per_execution` steps.
     # These are the first steps of the latest execution in this pass, and of the latest whole one.
-    execution_begun: int | None = None
-    execution_done: int | None = None
+    begun_at_step: int | None = None
+    done_at_step: int | None = None
     has_users_callbacks: bool = False  # They may change what the step was traced with.
     is_executing: bool = False  # Keras's step function is running, and not a callback.
     # The step runner keeps here what the steps since the last reset have found.

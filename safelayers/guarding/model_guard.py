@@ -107,7 +107,7 @@ class ModelGuard:
     def restart(self, state: GuardState, location: str) -> None:
         """Count a call's steps from 1 again, as at the start of an epoch."""
         state.location, state.steps_begun, state.batches = location, 0, BatchBuffer()
-        state.execution_begun = state.execution_done = None
+        state.begun_at_step = state.done_at_step = None
         self.runner.reset(state)
 
     def allow_skips(self, state: GuardState, count: int) -> None:
@@ -123,7 +123,7 @@ class ModelGuard:
     def poll(self, state: GuardState, steps: int) -> None:
         """Read the record now and then. A count decides, since all processes must stop together."""
         state.steps_begun, state.executions = steps, state.executions + 1
-        is_first, state.execution_begun = state.execution_begun is None, steps
+        is_first, state.begun_at_step = state.begun_at_step is None, steps
         if is_first or state.has_users_callbacks:
             self._follow_traced_values(state.task, may_retrace=is_first)
         # Most faults show in a model's first steps. Later calls are spared these waits.
@@ -132,7 +132,12 @@ class ModelGuard:
             self.raise_if_failed(state)
 
     def _follow_traced_values(self, task: Task, may_retrace: bool) -> None:
-        if task not in self._traced or (place := self._traced[task].changed()) is None:
+        if (values := self._traced.get(task)) is None:
+            return
+        if task is Task.TRAIN and may_retrace:
+            with self.allowing():
+                values.refuse_other_frozen_layers()
+        if (place := values.changed()) is None:
             return
         if may_retrace:
             getattr(self.model, f"make_{task.value}_function")(force=True)
@@ -179,10 +184,13 @@ class ModelGuard:
         def guarded(*args: Any) -> Any:
             if (state := self.running(task)) is None:
                 return self.run_single(task, name, lambda: guarded(*args))
+            latest = getattr(self.model, name)
+            if latest is not guarded and hasattr(latest, "unguarded"):
+                return latest(*args)  # tf_keras holds on to a function that was since made anew.
             state.is_executing = True
             try:
                 outputs = self.runner.execute(state, function, *args)
-                state.execution_done = state.execution_begun
+                state.done_at_step = state.begun_at_step
                 return outputs
             finally:
                 state.is_executing = False

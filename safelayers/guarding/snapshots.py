@@ -86,7 +86,7 @@ def keep_generator(x: Any) -> Undo | None:
     if issubclass(type(x), np.random.Generator):
         state = x.bit_generator.state
         return lambda: setattr(x.bit_generator, "state", state)
-    if issubclass(type(x), random.Random):
+    if issubclass(type(x), random.Random) and not issubclass(type(x), random.SystemRandom):
         python_state = x.getstate()
         return lambda: x.setstate(python_state)
     if _is(x, "numpy.random", "RandomState") or _is(x, "torch", "Generator"):

@@ -1,7 +1,7 @@
 """This module lists what a step's Python code refers to: numbers, variables and layers.
 
 It begins at the methods that Keras calls in a step, and follows the names in the user's code. So it
-may list what no step ever reads, and a caller must do no harm in that case.
+also lists what is read only in a branch that the step does not take.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from safelayers.frameworks import (
     containers,
     internals,
     introspection,
+    is_concrete,
     keras,
     native,
     ops,
@@ -63,43 +64,50 @@ class Reference(NamedTuple):
 
 
 @dataclasses.dataclass
-class Names:
-    """These are the names that some code uses."""
+class CodeSummary:
+    """This tells what some code reads and writes, by name."""
 
     attributes: set[str] = dataclasses.field(default_factory=set)  # It reads these.
     globals: set[str] = dataclasses.field(default_factory=set)  # It reads these too.
+    strings: set[str] = dataclasses.field(default_factory=set)
     # It assigns to these attributes, globals and closure variables.
     written: set[str] = dataclasses.field(default_factory=set)
+    stores_items: bool = False  # It may change the items of a dict or a list.
 
-    def add(self, other: "Names") -> None:
+    def add(self, other: "CodeSummary") -> None:
         self.attributes |= other.attributes
         self.globals |= other.globals
+        self.strings |= other.strings
         self.written |= other.written
 
 
 @functools.lru_cache(1024)
-def names_in(code: types.CodeType) -> Names:
-    names = Names()
-    for instruction in dis.get_instructions(code):
-        kind, name = instruction.opname, instruction.argval
-        if kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            names.attributes.add(name)
-        elif kind == "LOAD_GLOBAL":
-            names.globals.add(name)
-        elif kind in ("STORE_ATTR", "STORE_GLOBAL") or (
-            kind == "STORE_DEREF" and name in code.co_freevars
-        ):
-            names.written.add(name)
-    for inner in filter(inspect.iscode, code.co_consts):
-        names.add(names_in(inner))
-    return names
+def summary_of(code: types.CodeType) -> CodeSummary:
+    summary = CodeSummary()
+    for each in introspection.nested_code(code):
+        constants = (y for x in each.co_consts for y in (x if type(x) is tuple else [x]))
+        summary.strings.update(x for x in constants if isinstance(x, str))
+        for instruction in dis.get_instructions(each):
+            kind, name = instruction.opname, instruction.argval
+            if kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+                summary.attributes.add(name)
+            elif kind == "LOAD_GLOBAL":
+                summary.globals.add(name)
+            elif kind in ("STORE_ATTR", "STORE_GLOBAL") or (
+                kind == "STORE_DEREF" and name in code.co_freevars
+            ):
+                summary.written.add(name)
+            summary.stores_items |= kind == "STORE_SUBSCR" or instruction.argrepr == "|="
+    summary.stores_items |= bool({"update", "setdefault", "__setitem__"} & summary.attributes)
+    return summary
 
 
 def is_plain(value: Any) -> bool:
     """Tell whether a trace would keep this value as a constant, and it is cheap to compare."""
     if type(value) is np.ndarray:
         return value.size <= _MAX_ITEMS and value.dtype.kind in "biuf"
-    is_tensor = not native.is_variable(value) and ops.is_tensor(value)
+    # A tensor that is not concrete is one that a trace has left behind.
+    is_tensor = not native.is_variable(value) and ops.is_tensor(value) and is_concrete(value)
     return value is None or issubclass(type(value), _PLAIN) or is_tensor
 
 
@@ -115,7 +123,7 @@ class StepReferences:
         self.plain: list[Reference] = []  # These hold numbers, strings, tensors and small arrays.
         self.variables: list[tuple[Any, Reference]] = []
         self.layers: list[tuple[Any, Reference]] = []  # The model does not own these.
-        self._names = Names(set(_STEP_METHODS))
+        self._names = CodeSummary(set(_STEP_METHODS))
         self._owners: list[tuple[Any, set[str]]] = []  # Each has the names that were looked up.
         self._seen: dict[int, Any] = {}
 
@@ -129,6 +137,14 @@ class StepReferences:
             pass
         # What the step itself assigns, such as a count of its calls, is no setting.
         self.plain = [x for x in self.plain if x.key not in self._names.written]
+        self.plain = [x for x in self.plain if not self._is_passed_over(x)]
+
+    def _is_passed_over(self, item: Reference) -> bool:
+        """Tell whether the code takes some keys of a dict by name, and this is none of them."""
+        names, holder = self._names, self._seen.get(id(item.holder))
+        if not isinstance(holder, dict) or {"items", "values"} & names.attributes:
+            return False
+        return item.key not in names.strings and not names.strings.isdisjoint(holder)
 
     def _is_new(self, x: Any) -> bool:
         if id(x) in self._seen or len(self._seen) > _MAX_OBJECTS:
@@ -149,10 +165,11 @@ class StepReferences:
             for name in sorted(wanted - done):
                 done.add(name)
                 is_any_new = True
-                if name in vars(owner):
-                    self._visit(Reference(vars(owner), name, f"`{name}` of {_describe(owner)}"))
-                for cls in classes:
-                    self._follow(vars(cls).get(name), name)
+                holders = [vars(x) for x in (owner, *classes) if name in vars(x)]
+                if holders and name not in vars(owner) and is_plain(holders[0][name]):
+                    holders.append(vars(owner))  # An instance may yet override its class's value.
+                for holder in holders:
+                    self._visit(Reference(holder, name, f"`{name}` of {_describe(owner)}"))
         return is_any_new
 
     def _visit(self, reference: Reference) -> None:
@@ -172,9 +189,12 @@ class StepReferences:
 
     def _follow(self, x: Any, description: str) -> None:
         cls = type(x)
-        if x is None or issubclass(cls, (type, types.ModuleType, *_PLAIN)):
+        if x is None or issubclass(cls, _PLAIN):
             return
-        if issubclass(cls, dict | list | tuple):
+        if issubclass(cls, type | types.ModuleType):  # The user may keep settings in either.
+            if introspection.is_users_module(x.__module__ if issubclass(cls, type) else x.__name__):
+                self._add_owner(x)
+        elif issubclass(cls, dict | list | tuple):
             if len(x) <= _MAX_ITEMS and self._is_new(x):
                 holder = list(x) if issubclass(cls, tuple) else x
                 for key in list(x) if issubclass(cls, dict) else range(len(x)):
@@ -192,7 +212,7 @@ class StepReferences:
 
     def _read_by(self, function: Any) -> Iterator[Reference]:
         code, scope = function.__code__, function.__globals__
-        names = names_in(code)
+        names = summary_of(code)
         self._names.add(names)
         filled = set(map(id, introspection.filled_cells(function)))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -224,7 +244,7 @@ def _is_users_object(x: Any) -> bool:
 
 
 @functools.lru_cache(1024)
-def _settings_of(cls: type) -> frozenset[str]:
+def _settings_of(cls: Any) -> frozenset[str]:
     """Return the attributes that the code of Keras, or ours, may read from one of its objects.
 
     Those are named after the arguments of the constructors.
@@ -232,10 +252,12 @@ def _settings_of(cls: type) -> frozenset[str]:
     if not issubclass(cls, _PARTS):
         return frozenset()
     bases = (x for x in cls.__mro__ if not introspection.is_custom(x) and "__init__" in vars(x))
-    arguments = (name for x in bases for name in inspect.signature(x.__init__).parameters)  # type: ignore[misc]
+    arguments = (name for x in bases for name in inspect.signature(x.__init__).parameters)
     return frozenset((*arguments, *internals.private_settings))
 
 
 def _describe(owner: Any) -> str:
+    if isinstance(owner, type | types.ModuleType):
+        return owner.__name__
     name = getattr(owner, "name", None) if _is_part(owner) else None
     return f"{type(owner).__name__} '{name}'" if name else f"a {type(owner).__name__}"

@@ -11,13 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from safelayers.frameworks import KerasModel, KerasVariable, introspection, native, to_numpy
+from safelayers.frameworks import (
+    KerasModel,
+    KerasVariable,
+    internals,
+    introspection,
+    native,
+    to_numpy,
+)
 from safelayers.guarding import faults, optimizers
 from safelayers.guarding.step_references import Reference, StepReferences
 
 _MAX_COMPARED = 4096  # A larger variable is not copied. Its layer has a smaller one too.
 USE_A_WEIGHT = (
-    "Make it a weight of the model or of a layer, self.beta = self.add_weight(shape=(), "
+    "Keep it in a weight of the model or of a layer, made by add_weight(shape=(), "
     "trainable=False), and change that with assign()."
 )
 
@@ -72,6 +79,18 @@ class TracedValues:
         ]
         self._compared: dict[int, Any] = {}  # A variable's array is read only when it is new.
         self._changed: Reference | None = None
+        layers = filter(internals.own_variables, introspection.layers_in(model))
+        self._trainable = [(layer, layer.trainable) for layer in layers]
+
+    def refuse_other_frozen_layers(self) -> None:
+        for layer, was_trainable in self._trainable:
+            if layer.trainable != was_trainable and layer.weights:
+                faults.refuse(
+                    f"`trainable` of layer '{layer.name}' has changed, but the compiled step goes "
+                    "on training the weights that it was traced with. Set `trainable` between two "
+                    "calls of fit, and compile again.",
+                    "stale_value",
+                )
 
     def changed(self) -> Reference | None:
         """Return a place whose value is not the traced one any more."""
@@ -103,7 +122,7 @@ def tracing(earlier: Iterable[TracedValues]) -> Iterator[None]:
 
 def refuse_change(place: Reference) -> None:
     faults.refuse(
-        f"A callback has changed {place.description} in the middle of an epoch, but the compiled "
-        f"step keeps the value that it was traced with. {USE_A_WEIGHT}",
+        f"The value of {place.description} has changed in the middle of an epoch, but the "
+        f"compiled step keeps the one that it was traced with. {USE_A_WEIGHT}",
         "stale_value",
     )

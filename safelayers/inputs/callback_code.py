@@ -3,12 +3,10 @@
 import dis
 import inspect
 import itertools
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 from safelayers.frameworks import introspection, keras
-from safelayers.guarding.step_references import names_in
+from safelayers.guarding.step_references import summary_of
 from safelayers.inputs import stream_state
 
 
@@ -23,17 +21,10 @@ def functions_of(root: Any) -> list[Any]:
     return list(filter(introspection.is_users_function, found))
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _with_inner(inner)
-
-
-def stores_items(function: Any) -> bool:
-    """Tell whether a function may change the items of a dict or a list."""
-    operations = (x.opname for code in _with_inner(function.__code__) for x in dis.Bytecode(code))
-    methods = {"update", "setdefault", "__setitem__"} & names_in(function.__code__).attributes
-    return bool(methods) or "STORE_SUBSCR" in operations
+def holds_string(callback: Any, text: str) -> bool:
+    """Tell whether a callback has this string in an attribute or in its code."""
+    in_code = (text in summary_of(x.__code__).strings for x in functions_of(callback))
+    return any(type(x) is str and x == text for x in vars(callback).values()) or any(in_code)
 
 
 def may_add_logs(callback: Any) -> bool:
@@ -44,15 +35,16 @@ def may_add_logs(callback: Any) -> bool:
     if not introspection.is_custom(hook):
         return False
     is_readable = inspect.isfunction(hook) and introspection.is_users_function(hook)
-    return not is_readable or any(map(stores_items, functions_of(callback)))
+    return not is_readable or any(
+        summary_of(x.__code__).stores_items for x in functions_of(callback)
+    )
 
 
 def assigned_names(function: Any, callback: Any) -> set[str]:
     """Return the globals that a function sets, and the attributes of others than its callback."""
-    found, names = set(), names_in(function.__code__)
-    for code in _with_inner(function.__code__):
-        if "setattr" in names.globals:
-            found |= {x for x in code.co_consts if isinstance(x, str)}
+    names = summary_of(function.__code__)
+    found = set(names.strings) if "setattr" in names.globals else set()
+    for code in introspection.nested_code(function.__code__):
         for before, store in itertools.pairwise(dis.Bytecode(code)):
             if not store.opname.startswith("STORE") or store.argval not in names.written:
                 continue

@@ -11,7 +11,12 @@ import numpy as np
 
 from safelayers.frameworks import keras, native
 from safelayers.frameworks.dataset_steps import is_dataset
-from safelayers.frameworks.introspection import filled_cells, is_custom, is_users_function
+from safelayers.frameworks.introspection import (
+    filled_cells,
+    is_custom,
+    is_users_function,
+    nested_code,
+)
 from safelayers.guarding import snapshots
 from safelayers.inputs import dataset_inspection
 
@@ -39,9 +44,8 @@ def _held_by(x: Any) -> Iterable[Any]:
 
 def names_in(code: Any) -> Iterator[str]:
     """Yield the globals and attributes that some code names."""
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from names_in(inner)
+    for each in nested_code(code):
+        yield from each.co_names
 
 
 def reachable(*roots: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """These checks refuse shuffled data where its order matters."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,38 +35,45 @@ def _reshuffling(source: Any) -> tuple[str, str] | None:
     return None
 
 
-def check_predict(source: Any) -> Callable[[], None]:
-    """Raise if `predict` got data that shuffles. Call the result once it has read the data.
+class PredictionOrder:
+    """The constructor refuses data that is known to shuffle. A `PyDataset` is watched instead."""
 
-    Only then does a `PyDataset` show whether it has reordered its samples.
-    """
-    if found := _reshuffling(source):
-        faults.refuse(f"predict got {found[0]}, {_UNMATCHED}. {found[1]}", "shuffled_predict")
-    has_hooks = isinstance(source, keras.utils.Sequence) and introspection.overrides(
-        source, "on_epoch_begin", "on_epoch_end"
-    )
-    before = _orders(source) if has_hooks else {}
+    def __init__(self, source: Any) -> None:
+        if found := _reshuffling(source):
+            faults.refuse(f"predict got {found[0]}, {_UNMATCHED}. {found[1]}", "shuffled_predict")
+        has_hooks = isinstance(source, keras.utils.Sequence) and introspection.overrides(
+            source, "on_epoch_begin", "on_epoch_end"
+        )
+        self._source, self._before = source, _orders(source) if has_hooks else {}
 
-    def check_order_is_kept() -> None:
-        for name, now in _orders(source).items() if before else ():
-            old = before.get(name, now)
+    def at_first_batch(self) -> None:
+        self._refuse_changes()
+
+    def at_end(self) -> None:
+        """Raise if the order of this pass is lost. Rising indices are the data's own order."""
+        indices = [x for x in self._before.values() if all(type(i) is int for i in x)]
+        if not any(x == list(range(len(x))) for x in indices if len(x) > 1):
+            self._refuse_changes()
+
+    def _refuse_changes(self) -> None:
+        for name, now in _orders(self._source).items() if self._before else ():
+            old = self._before.get(name, now)
             if old != now and collections.Counter(old) == collections.Counter(now):
                 faults.refuse(
-                    f"predict got a {type(source).__name__} that has shuffled its `{name}` "
-                    f"meanwhile, {_UNMATCHED}. Shuffle only the one that is for training.",
+                    f"predict got a {type(self._source).__name__} that shuffles its `{name}` for "
+                    f"each pass, {_UNMATCHED}. Shuffle only the one that is for training.",
                     "shuffled_predict",
                 )
 
-    return check_order_is_kept
-
 
 def _orders(source: Any) -> dict[str, list[Any]]:
-    """Copy the attributes that list indices, labels or names."""
+    """Copy one value for each item of the attributes that are lists or arrays."""
     found = {}
     for name, value in vars(source).items():
-        items = value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
-        if isinstance(items, list):
-            found[name] = [x if isinstance(x, int | float | str) else id(x) for x in items]
+        if isinstance(value, np.ndarray) and value.ndim and value.size:
+            value = value[(slice(None), *(n // 2 for n in value.shape[1:]))].tolist()
+        if isinstance(value, list):
+            found[name] = [x if isinstance(x, int | float | str) else id(x) for x in value]
     return found
 
 
@@ -78,8 +84,8 @@ def check_stateful(model: KerasModel, plan: PlannedFit) -> None:
     if rnn is None:
         return
     # `fit` shuffles the rows of arrays, and the batches of a PyDataset.
-    parts = plan.batches() if isinstance(plan.x, keras.utils.Sequence) else plan.rows
-    if plan.shuffle and (parts or 0) > 1:
+    is_shuffled = plan.rows is not None or isinstance(plan.x, keras.utils.Sequence)
+    if plan.shuffle and is_shuffled and plan.batches() != 1:
         cause, fix = "fit shuffles the data, as it does by default", "Pass shuffle=False."
     elif found := _reshuffling(plan.x):
         cause, fix = f"fit got {found[0]}", found[1]

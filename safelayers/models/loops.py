@@ -61,6 +61,7 @@ class GuardCallback(Callback):
     # This holds the data of a loop that began before the callback had guarded the model.
     _early_data: GivenData | None = None
     _fit_run: FitRun | None = None
+    _prediction_order: data_order.PredictionOrder | None = None
 
     def set_model(self, model: KerasModel) -> None:
         super().set_model(model)
@@ -72,8 +73,7 @@ class GuardCallback(Callback):
         model, is_fit = self._guard.model, names["function"] == "fit"
         self._guard.allow(allowed_by(names.get("callbacks")))
         if names["function"] == "predict":
-            with self._guard.allowing():
-                data_order.check_predict(names.get("x"))
+            self.plan_predict(model, names.get("x"))
             return
         if self._guard.running(Task.TRAIN if is_fit else Task.TEST) is None:
             self._early_data = fit_arguments.read_data(model, names, is_fit)
@@ -84,6 +84,10 @@ class GuardCallback(Callback):
         """Check the arguments of a `fit` that this callback is about to follow."""
         fit_arguments.check_fit(model, given)
         self._fit_run = FitRun(model, PlannedFit.of(given))
+
+    def plan_predict(self, model: KerasModel, source: Any) -> None:
+        with ModelGuard.of(model).allowing():
+            self._prediction_order = data_order.PredictionOrder(source)
 
     def _state(self, task: Task) -> GuardState:
         state = self._guard.running(task)
@@ -142,7 +146,7 @@ class GuardCallback(Callback):
     # A hook at the end of a batch would make Keras fetch the logs before the next step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         state = self._state(Task.TRAIN)
-        if state.execution_begun is None and self._fit_run:
+        if state.begun_at_step is None and self._fit_run:
             self._fit_run.begin_steps()
         self._guard.poll(state, batch)
 
@@ -150,6 +154,9 @@ class GuardCallback(Callback):
         self._guard.poll(self._state(Task.TEST), batch)
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not batch and self._prediction_order:
+            with self._guard.allowing():
+                self._prediction_order.at_first_batch()
         self._guard.poll(self._state(Task.PREDICT), batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -161,7 +168,7 @@ class GuardCallback(Callback):
         if self.max_skips and logs is not None:
             logs["skipped_steps"] = state.skips_before_epoch - state.skips_left
         if self._fit_run:
-            self._fit_run.end_epoch(state, epoch + 1, (self.params or {}).get("steps"))
+            self._fit_run.end_epoch(state, epoch + 1, logs, (self.params or {}).get("steps"))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end(Task.TRAIN)
@@ -179,6 +186,10 @@ class GuardCallback(Callback):
 
     def on_predict_end(self, logs: Any = None) -> None:
         self._end(Task.PREDICT)
+        order, self._prediction_order = self._prediction_order, None
+        if order is not None:
+            with self._guard.allowing():
+                order.at_end()
 
 
 def allowed_by(callbacks: Any) -> frozenset[str]:
@@ -200,25 +211,20 @@ def run(task: Task, model: KerasModel, method: Method, /, *args: Any, **kwargs: 
     ModelGuard.of(model).allow(allowed_by(replace("callbacks", _CALLBACKS_AT[task], lambda x: x)))
     with_guard = functools.partial(_with_guard_callback, model)
     callbacks = replace("callbacks", _CALLBACKS_AT[task], with_guard)
+    follower = next(x for x in listed(callbacks) if isinstance(x, GuardCallback))
     if task is Task.PREDICT:
-        source = arguments[0] if arguments else kwargs.get("x")
-        with ModelGuard.of(model).allowing():
-            check_order_is_kept = data_order.check_predict(source)
-        with builtin_callbacks.adapted(model, callbacks), _looping(model, task):
-            predictions = method(*arguments, **kwargs)
-        with ModelGuard.of(model).allowing():
-            check_order_is_kept()
-        return predictions
-    arguments, kwargs = _with_padded_labels(loss, *arguments, **kwargs)
+        follower.plan_predict(model, arguments[0] if arguments else kwargs.get("x"))
+    else:
+        arguments, kwargs = _with_padded_labels(loss, *arguments, **kwargs)
     if task is Task.TRAIN:
         position = fit_arguments.OF_FIT.index("validation_data")
         replace("validation_data", position, functools.partial(ragged_labels.padded_data, loss))
-        follower = next(x for x in listed(callbacks) if isinstance(x, GuardCallback))
         follower.plan_fit(model, fit_arguments.by_name(arguments, kwargs))
     with builtin_callbacks.adapted(model, callbacks), _looping(model, task) as state:
-        names = fit_arguments.OF_FIT if task is Task.TRAIN else fit_arguments.OF_EVALUATE
-        given = dict(zip(names, arguments, strict=False)) | kwargs
-        state.data = fit_arguments.read_data(model, given, task is Task.TRAIN)
+        if task is not Task.PREDICT:
+            names = fit_arguments.OF_FIT if task is Task.TRAIN else fit_arguments.OF_EVALUATE
+            given = dict(zip(names, arguments, strict=False)) | kwargs
+            state.data = fit_arguments.read_data(model, given, task is Task.TRAIN)
         return method(*arguments, **kwargs)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import math
 import re
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -22,7 +23,9 @@ from safelayers.models.planned_fit import PlannedFit
 _Checkpoint = keras.callbacks.ModelCheckpoint
 _KINDS = keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, _Checkpoint
 # These match the names and the aliases of Keras's own metrics, with no underscores.
-_HIGHER = re.compile(r"^acc$|accuracy|^auc|precision|recall|iou|score$|specificity|correlation")
+_HIGHER = re.compile(
+    r"^acc$|accuracy|matches$|^auc|precision|recall|iou|score$|specificity|correlation"
+)
 _LOWER = re.compile(r"error$|crossentropy|hinge|divergence|poisson|^(mae|mse|mape|msle|kld|b?ce)$")
 
 
@@ -44,6 +47,7 @@ def _is_higher_better(metric: Any) -> bool | None:
     else:
         # Keras takes any function that it wraps for a loss, and any subclass for its base.
         is_stated = not isinstance(metric, keras.metrics.MeanMetricWrapper)
+        is_stated = is_stated and not introspection.overrides(metric, "update_state", "result")
         direction = containers.direction_of(metric) if is_stated else None
         return None if direction is None else direction == "up"
     name = name.lower().replace("_", "")
@@ -119,9 +123,10 @@ def _similar_key(monitor: str, keys: Collection[str]) -> str | None:
     return names[similar[0]] if similar else None
 
 
-def follows_a_logger(callback: Any, plan: PlannedFit) -> bool:
-    """Tell whether a callback that may add to the logs comes before this one."""
-    return any(map(callback_code.may_add_logs, plan.callbacks[: plan.callbacks.index(callback)]))
+def loggers_before(callback: Any, plan: PlannedFit) -> list[Any]:
+    """Return the callbacks that come before this one, and may add to the logs."""
+    earlier = plan.callbacks[: plan.callbacks.index(callback)]
+    return list(filter(callback_code.may_add_logs, earlier))
 
 
 def keys_for(callback: Any, keys: Collection[str]) -> list[str]:
@@ -138,7 +143,9 @@ def refuse_missing(callback: Any, plan: PlannedFit, keys: Collection[str]) -> No
     later = plan.callbacks[plan.callbacks.index(callback) + 1 :]
     if monitor in keys:
         fix = 'Validation comes only at the end of an epoch: pass save_freq="epoch".'
-    elif monitor.startswith("val_") and not plan.validations:
+    elif monitor.startswith("val_") and plan.has_validation_data and not plan.validations:
+        fix = "No epoch is validated: lower validation_freq."
+    elif monitor.startswith("val_") and not plan.has_validation_data:
         fix = f"Pass validation_data or validation_split to fit, or else monitor={nearest!r}."
     elif any(map(callback_code.may_add_logs, later)) and not _similar_key(monitor, seen):
         fix = f"Put a callback that logs it before this one, or else pass monitor={nearest!r}."
@@ -159,25 +166,25 @@ class MonitoredKeys:
         self._plan, self._allowing = plan, allowing
         self._callbacks = needing_a_key(plan.callbacks)
         self._found: set[int] = set()  # The callbacks with these ids have seen their key.
-        self._waiting: dict[int, tuple[Any, list[str]]] = {}
+        self._waiting: dict[int, tuple[Any, list[str], bool]] = {}
 
-    def before_callbacks(self, was_validated: bool) -> None:
+    def before_callbacks(self, epoch_logs: Any, was_validated: bool) -> None:
         """Call this at the end of an epoch, before the other callbacks."""
-        for callback in self._callbacks:
-            self._intercept_once(callback, was_validated)
-
-    def _intercept_once(self, callback: Any, was_validated: bool) -> None:
-        # No block of ours surrounds the first loop of a `Guard`, so the wrapper removes itself.
+        # No block of ours surrounds the first loop of a `Guard`, so the wrappers remove themselves.
         scope = contextlib.ExitStack()
 
-        def on_epoch_end(_: Any, hook: Callable[..., None], epoch: int, logs: Any = None) -> None:
-            scope.close()
-            with self._allowing():
-                is_ready = self._is_ready(callback, logs or {}, was_validated)
-            if is_ready:
-                hook(epoch, logs)
+        def on_epoch_end(callback: Any, hook: Any, epoch: int, logs: Any = None) -> None:
+            with scope.pop_all() as wrappers:
+                # Other logs are those of a later run, after an error has ended this one.
+                is_this_epoch = logs is epoch_logs
+                with self._allowing():
+                    is_ready = not is_this_epoch or self._is_ready(callback, logs, was_validated)
+                if is_ready:
+                    hook(epoch, logs)
+                if is_this_epoch and callback is not self._callbacks[-1]:
+                    scope.push(wrappers.pop_all())
 
-        scope.enter_context(wrap_method([callback], on_epoch_end, "on_epoch_end"))
+        scope.enter_context(wrap_method(self._callbacks, on_epoch_end, "on_epoch_end"))
 
     def _is_ready(self, callback: Any, logs: Mapping[str, Any], was_validated: bool) -> bool:
         """Raise if the key will never come, and tell whether the callback should run."""
@@ -193,9 +200,11 @@ class MonitoredKeys:
             return True
         awaits_validation = monitor.startswith("val_") and self._plan.validations
         if id(callback) not in self._found and (was_validated or not awaits_validation):
-            # A callback may log its key only now and then.
-            if follows_a_logger(callback, self._plan) and not _similar_key(monitor, logs):
-                self._waiting[id(callback)] = callback, list(logs)
+            # Another callback may log the key only now and then, or only in a longer run.
+            loggers = loggers_before(callback, self._plan)
+            is_named = any(callback_code.holds_string(x, monitor) for x in loggers)
+            if is_named or (loggers and not _similar_key(monitor, logs)):
+                self._waiting[id(callback)] = callback, list(logs), is_named
             else:
                 refuse_missing(callback, self._plan, logs)
         # In an epoch that lacks the key, Keras 3 would write this model over the best one.
@@ -203,6 +212,9 @@ class MonitoredKeys:
 
     def at_end(self) -> None:
         """Raise for a key that no callback has added after all."""
-        for key, (callback, keys) in self._waiting.items():
-            if key not in self._found:
+        for key, (callback, keys, is_named) in self._waiting.items():
+            if key not in self._found and not is_named:
                 refuse_missing(callback, self._plan, keys)
+            elif key not in self._found:
+                name = type(callback).__name__
+                warnings.warn(f"No epoch has logged {callback.monitor!r} for {name}.", stacklevel=2)

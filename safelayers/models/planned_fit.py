@@ -31,6 +31,7 @@ class PlannedFit(NamedTuple):
     steps_per_epoch: int | None
     shuffle: bool
     validation_data: Any
+    has_validation_data: bool  # This counts a `validation_split` too.
     validation_steps: int | None
     validations: int  # So many epochs end with a validation.
     callbacks: list[Any]
@@ -54,6 +55,7 @@ class PlannedFit(NamedTuple):
             _positive(given.get("steps_per_epoch")),
             bool(given.get("shuffle", True)),
             held_out,
+            is_validated,
             _positive(given.get("validation_steps")),
             _count_validations(epochs, given.get("validation_freq", 1)) if is_validated else 0,
             listed(given.get("callbacks")),

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safelayers.frameworks import KerasModel, internals, keras, ops, to_numpy
-from safelayers.guarding import faults, optimizers
+from safelayers.frameworks import KerasModel, dtype_of, internals, keras, ops, to_numpy
+from safelayers.guarding import dry_runs, faults, optimizers
 
 # A schedule that ends at 0 may leave this much through rounding.
 _ZERO = 1e-12
@@ -15,6 +15,7 @@ _FARTHEST_STEP = 2**30
 class Schedule(NamedTuple):
     function: Any
     step: int  # Its optimizer will ask for this step next.
+    step_dtype: str
 
     @property
     def name(self) -> str:
@@ -22,7 +23,7 @@ class Schedule(NamedTuple):
 
     def rates(self, steps: Any) -> np.ndarray:
         steps = np.clip(np.round(steps), 0, _FARTHEST_STEP)
-        each = (self.function(ops.convert_to_tensor(int(step), "int32")) for step in steps)
+        each = (self.function(ops.convert_to_tensor(int(step), self.step_dtype)) for step in steps)
         return np.array([float(np.max(to_numpy(ops.convert_to_tensor(x)))) for x in each])
 
 
@@ -32,7 +33,8 @@ def of_model(model: KerasModel) -> list[Schedule | None]:
     for optimizer in optimizers.with_own_rates(model):
         function = internals.rate_holder(optimizer)
         is_schedule = isinstance(function, keras.optimizers.schedules.LearningRateSchedule)
-        found.append(Schedule(function, internals.steps_made(optimizer)) if is_schedule else None)
+        step, dtype = internals.steps_made(optimizer), dtype_of(optimizer.iterations)
+        found.append(Schedule(function, step, dtype) if is_schedule else None)
     return found
 
 
@@ -40,8 +42,11 @@ def _is_spent(schedule: Schedule) -> bool:
     if not schedule.step or schedule.rates([schedule.step])[0] > _ZERO:
         return False
     # A warm-up or a restart is 0 for a while too.
-    later = schedule.rates(schedule.step + np.geomspace(1, 2**20, 32))
-    return bool((later <= _ZERO).all())
+    later: list[float] = []
+    steps = schedule.step + np.geomspace(1, 2**20, 32)
+    # A schedule may be a table that ends with the run, and then it shows nothing.
+    dry_runs.failure_of(lambda: later.extend(schedule.rates(steps)))
+    return max(later, default=1) <= _ZERO
 
 
 def check_not_spent(model: KerasModel) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import safelayers as sl
+from safelayers.frameworks import dtype_of
 from tests.programs.parts import amounts, dataset, normal, table
 from tests.support import XLA, close, keras, once, ops, spread
 
@@ -77,6 +78,7 @@ def test_a_validation_key_needs_validation(kind):
 
 
 @once
+@pytest.mark.filterwarnings("ignore:__array__ implementation")  # Keras hands NumPy a tensor.
 def test_a_key_of_another_callback_is_fine_if_that_comes_first():
     def stop():
         return callbacks.EarlyStopping("map", mode="max", patience=1)
@@ -85,8 +87,30 @@ def test_a_key_of_another_callback_is_fine_if_that_comes_first():
     assert fit(make(), X, Y, epochs=6, callbacks=[scores, stop()])["map"] == [3, 2]
     late = [stop(), Logs("map", [1, 2])]
     refused("missing_monitor", "before this one", make(), X, Y, epochs=2, callbacks=late)
-    never = [Logs("map", [None, None]), stop()]
+    never = [Logs("other", [1, 2]), stop()]
     refused("missing_monitor", "'map'", make(), X, Y, epochs=2, callbacks=never)
+    with pytest.warns(UserWarning, match="No epoch has logged 'map'"):
+        fit(make(), X, Y, epochs=2, callbacks=[Logs("map", [None, None]), stop()])
+
+
+@once
+def test_callbacks_can_be_used_again_after_an_error():
+    given = [callbacks.EarlyStopping(), callbacks.ReduceLROnPlateau()]
+    refused("missing_monitor", "Pass validation_data", make(), X, Y, callbacks=given)
+    assert not any("on_epoch_end" in vars(callback) for callback in given)
+    options = {"validation_data": (X, Y), "validation_freq": 2, "callbacks": given}
+    assert len(fit(make(), X, Y, epochs=2, **options)["val_loss"]) == 1
+    refused("missing_monitor", "validation_freq", make(), X, Y, **options)
+
+
+@once
+def test_a_subclass_of_a_metric_may_be_better_the_other_way():
+    class Misses(keras.metrics.SparseCategoricalAccuracy):
+        def result(self):
+            return 1 - super().result()
+
+    stop = callbacks.EarlyStopping("misses", mode="min")
+    assert fit(make(metrics=[Misses(name="misses")]), X, Y, callbacks=[stop])["misses"]
 
 
 @spread
@@ -220,11 +244,19 @@ def test_predict_refuses_a_dataset_that_reshuffles(kind):
 
 
 @spread
-def test_predict_refuses_a_sequence_that_reorders_its_rows():
-    model = make()
+@both_kinds
+def test_predict_refuses_a_sequence_whose_order_is_lost(kind):
+    model, rows = make(kind), Rows(shuffles=True)
+    rows.on_epoch_end()
+    with pytest.raises(sl.SafeLayersError, match="shuffles its `order`"):
+        model.predict(rows, callbacks=[sl.Guard()], verbose=0)
     close(model.predict(Rows(), verbose=0), model.predict(X, verbose=0))
-    with pytest.raises(sl.SafeLayersError, match="shuffled its `order`"):
-        model.predict(Rows(shuffles=True), verbose=0)
+
+
+@pytest.mark.only("torch", "tf_keras")
+def test_a_sequence_that_shuffles_only_after_its_first_pass_predicts_in_order():
+    model = make()
+    close(model.predict(Rows(shuffles=True), verbose=0), model.predict(X, verbose=0))
 
 
 @pytest.mark.only("torch")
@@ -261,7 +293,7 @@ def test_a_second_fit_on_a_spent_schedule_is_refused(kind):
 class Penalty(layers.Layer):
     def __init__(self):
         super().__init__()
-        self.beta, self.settings, self.calls = 0.0, {"extra": 0.0, "calls": 0}, 0
+        self.beta, self.settings, self.calls = 0.0, {"extra": 0.0, "calls": 0, "epoch": -1}, 0
 
     def call(self, x):
         self.calls += 1
@@ -281,11 +313,17 @@ def penalised(kind="safe", loss=lambda y, p: 0 * p[:, 0]):
 @both_kinds
 @pytest.mark.parametrize(
     "place",
-    ["attribute", *(pytest.param(x, marks=spread) for x in ("item", "closure", "variable"))],
+    [
+        "attribute",
+        *(pytest.param(x, marks=spread) for x in ("item", "closure", "variable", "class")),
+    ],
 )
 def test_a_value_that_changes_between_epochs_reaches_the_step(kind, place):
     offset, variable = 0.0, keras3.Variable(0.0, trainable=False)
-    model, penalty = penalised(kind, lambda y, p: 0 * p[:, 0] + offset + variable.value)
+    settings = type("Settings", (), {"shift": 0.0})
+    model, penalty = penalised(
+        kind, lambda y, p: 0 * p[:, 0] + offset + variable.value + settings.shift
+    )
 
     def change(epoch, logs):
         nonlocal offset
@@ -293,6 +331,8 @@ def test_a_value_that_changes_between_epochs_reaches_the_step(kind, place):
             penalty.beta = float(epoch)
         elif place == "item":
             penalty.settings["extra"] = float(epoch)
+        elif place == "class":
+            settings.shift = float(epoch)
         elif place == "closure":
             offset = float(epoch)
         else:
@@ -311,7 +351,7 @@ def test_what_the_step_does_not_read_costs_no_trace():
     (model, penalty), calls = penalised(), []
 
     def note(epoch, logs):
-        model.epoch = penalty.unread = epoch
+        model.epoch = penalty.unread = penalty.settings["epoch"] = epoch
         calls.append(penalty.calls)
 
     given = [
@@ -332,6 +372,19 @@ def test_a_value_that_changes_in_every_batch_is_right_or_refused():
         refused("stale_value", "`beta` of Penalty", model, *amounts(), callbacks=[change])
     else:
         close(fit(model, *amounts(), callbacks=[change])["loss"], [1])
+
+
+@pytest.mark.only("jax", "tensorflow", "tf_keras")
+def test_a_schedule_gets_the_type_of_step_that_the_optimizer_gives_it():
+    optimizer = keras.optimizers.SGD()
+
+    class Halving(schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.1 / ops.cast(1 + step // ten, "float32")
+
+    ten = ops.convert_to_tensor(10, dtype_of(optimizer.iterations))
+    model = make(optimizer=keras.optimizers.SGD(Halving()))
+    assert fit(model, X, Y)["loss"] > fit(model, X, Y)["loss"]
 
 
 @pytest.mark.only("jax", "tensorflow", "tf_keras")

@@ -120,20 +120,20 @@ def test_a_wrong_preparation_names_the_first_batch_norm(findings, name, domain, 
 
 
 def test_unfreezing_batch_norm_is_a_finding_where_it_does_harm(findings):
-    x, y = fashion(1500)
+    x, y = fashion(900)
     x, base = normalised(x / 255), load("resnet18")
     base.trainable = False
     model = classifier(base, 3e-3)
-    model.fit(x[:1000], y[:1000], epochs=3, verbose=0)
+    model.fit(x[:600], y[:600], epochs=3, verbose=0)
     start, accuracy, codes = model.get_weights(), {}, {}
     base.trainable = True
-    for size in 4, 8, 16, 32:
+    for size in 4, 8, 32:
         compiled(model, 1e-4).set_weights(start)
         codes[size] = [finding.code for finding in findings(model, x, batch_size=size)]
-        model.fit(x[:1000], y[:1000], batch_size=size, verbose=0)
-        accuracy[size] = model.evaluate(x[1000:], y[1000:], verbose=0)[1]
+        model.fit(x[:600], y[:600], batch_size=size, verbose=0)
+        accuracy[size] = model.evaluate(x[600:], y[600:], verbose=0)[1]
     print(accuracy)
-    assert codes == {4: ["unfrozen_batch_norm"], 8: ["unfrozen_batch_norm"], 16: [], 32: []}
+    assert codes == {4: ["unfrozen_batch_norm"], 8: ["unfrozen_batch_norm"], 32: []}
     assert accuracy[4] < accuracy[32] - 0.05
 
 

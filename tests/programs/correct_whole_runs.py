@@ -13,6 +13,7 @@ from tests.programs.run_parts import (
     normalised,
     pixels,
     scheduled,
+    windows,
 )
 from tests.support import keras, ops
 
@@ -99,6 +100,21 @@ def windows_of_a_series_with_few_patterns():
     ids = steps.cumsum(1) % 5
     model = stack(ids[:, 1:], layers.Embedding(5, 4), layers.Flatten(), layers.Dense(5, "softmax"))
     return model, ids[:, :-1], ids[:, -1], Planned(validation_split=0.2)
+
+
+def forecast_of_a_periodic_series():
+    wave = np.sin(np.arange(300) * np.pi / 10).round(4).astype("float32")
+    rows, _ = windows(wave, 64)
+    x, y = rows[:, :32, 0], rows[:, 32:, 0]
+    return mlp(x, 32, None, loss="mse"), x, y
+
+
+def schedule_that_is_a_table():
+    class Table(schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return float(np.linspace(0.01, 0.001, 400)[int(ops.convert_to_numpy(step))])
+
+    return scheduled(Table(), epochs=20)
 
 
 def grey_images_of_low_contrast():

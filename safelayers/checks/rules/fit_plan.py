@@ -13,7 +13,7 @@ from safelayers.checks.user_code import user_code
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import introspection
 from safelayers.guarding import traced_values
-from safelayers.guarding.step_references import Reference, StepReferences, names_in
+from safelayers.guarding.step_references import Reference, StepReferences, summary_of
 from safelayers.inputs import callback_code, stream_state
 from safelayers.models import data_order, epoch_length, monitors, schedules
 from safelayers.models.guarded import is_guarded
@@ -78,12 +78,13 @@ def missing_monitor(context: CheckContext) -> Iterator[Finding]:
     for callback in callbacks:
         if callback.monitor in (*monitors.keys_for(callback, keys), *_ADDED_KEYS):
             continue
-        if monitors.follows_a_logger(callback, plan):
+        has_own_loop = introspection.overrides(context.model, "fit", "evaluate")
+        if has_own_loop or monitors.loggers_before(callback, plan):
             unknown.append(callback.monitor)
         else:
             yield from _refusal_of(monitors.refuse_missing, callback, plan, keys)
     if unknown:
-        raise NotRun(f"a callback may add {unknown[0]!r} to the logs")
+        raise NotRun(f"your own code may add {unknown[0]!r} to the logs")
 
 
 def _changed_by(
@@ -92,15 +93,14 @@ def _changed_by(
     """Return a value of the step that these functions of a callback are seen to set."""
     held = set(map(id, stream_state.reachable(callback)))
     for function in functions:
-        names = names_in(function.__code__)
+        names = summary_of(function.__code__)
         assigned = callback_code.assigned_names(function, callback)
-        stores_items = callback_code.stores_items(function)
         for place in plain:
             is_own = place.holder is vars(callback) and function.__name__ != "__init__"
             if place.key in (names.written if is_own else assigned):
                 return place
-            is_named = isinstance(place.holder, list) or place.key in function.__code__.co_consts
-            if stores_items and is_named and id(place.holder) in held:
+            is_named = isinstance(place.holder, list) or place.key in names.strings
+            if names.stores_items and is_named and id(place.holder) in held:
                 return place
         for variable, place in variables:
             is_reached = id(variable) in held or place.key in names.attributes

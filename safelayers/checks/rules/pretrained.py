@@ -131,7 +131,7 @@ def pretrained_inputs(context: CheckContext) -> Iterator[Finding]:
     yield severity(
         f"The first trained BatchNorm, {describe(norm.layer)}, has learnt inputs with a scale of "
         f"{expected:.3g}, but gets a scale of {scale:.3g}. The network is given "
-        f"{_value_range(given)}, which is not what it was trained on.",
+        f"{_value_range(given)}. Unless its statistics never settled, it was trained on others.",
         _PREPARE,
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from safelayers.checks.check_context import CheckContext
 from safelayers.checks.report import Finding, warning
-from safelayers.checks.user_code import user_code
+from safelayers.checks.user_code import UserCodeError, user_code
 from safelayers.frameworks import keras
 from safelayers.models import schedules
 from safelayers.models.schedules import Schedule
@@ -35,6 +35,13 @@ def _start_of_tail(steps: np.ndarray, is_in_tail: np.ndarray) -> float:
     return steps[first] if first < len(steps) else np.inf
 
 
+def _highest_after(schedule: Schedule, last: int) -> float:
+    try:
+        return _rates(schedule, last, 100 * last)[1].max()
+    except UserCodeError:  # A schedule may be a table that ends with the run.
+        return 0.0
+
+
 def schedule_length(context: CheckContext) -> Iterator[Finding]:
     for schedule in _schedules(context):
         (total, an_epoch), start = context.planned_steps(), schedule.step
@@ -57,7 +64,7 @@ def schedule_length(context: CheckContext) -> Iterator[Finding]:
                 f"A schedule counts steps, not epochs: let it last {start + total}, as with "
                 f"decay_steps={start + total}.",
             )
-        elif (later := _rates(schedule, start + total, 100 * (start + total))[1].max()) > 2 * peak:
+        elif (later := _highest_after(schedule, start + total)) > 2 * peak:
             yield warning(
                 f"{counts}. In those its {schedule.name} reaches only {peak:.3g}, of the "
                 f"{later:.3g} that it warms up to.",
@@ -72,8 +79,12 @@ def restarted_schedule(context: CheckContext) -> Iterator[Finding]:
     for schedule in (x for x in _schedules(context) if not x.step):
         total, an_epoch = context.planned_steps()
         missing = config.initial_epoch * an_epoch
-        with user_code():
-            first, resumed, end, planned_end = schedule.rates([0, missing, total, missing + total])
+        steps = [0, missing, total - 1, missing + total - 1]
+        try:
+            with user_code():
+                first, resumed, end, planned_end = schedule.rates(steps)
+        except UserCodeError:
+            continue  # It has no rate beyond this run, so was made for it.
         # A new schedule for a second phase is over, or nearly, when this run ends.
         if abs(end - planned_end) > 0.02 * max(first, resumed, end):
             yield warning(

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from safelayers.checks import trial_runs
+from safelayers.checks import data_sampling, trial_runs
 from safelayers.checks.batch_norm import BatchNormCall
 from safelayers.checks.check_context import CheckContext
 from safelayers.checks.finding_text import describe
 from safelayers.checks.report import Finding, NotRun, warning
 from safelayers.checks.rules.pretrained import SCALE_CODES
+from safelayers.checks.slicing import Batch
 from safelayers.checks.trial_runs import OptimizerSetting
 from safelayers.frameworks import keras
 from safelayers.guarding import optimizers
@@ -21,6 +22,7 @@ _NEGLIGIBLE_SHARE = 1e-3  # So little of a layer's first statistics does no harm
 # A run that learns within the first number of steps is only short. No other setting is tried for
 # more than the second.
 _PATIENCE, _LONGEST_TRIAL = 200, 500
+_FEW_ROWS = 32
 _MIN_STEPS = 20  # Fewer steps are not expected to show anything.
 _MIN_GAIN = 0.025  # A model learns if it beats shuffled predictions by this share of the loss.
 
@@ -76,13 +78,19 @@ class _Progress(NamedTuple):
         return (self.shuffled_loss - self.loss) / max(abs(self.shuffled_loss), 1e-12)
 
 
+def _scored_batches(context: CheckContext) -> list[Batch]:
+    """Return the batches on which progress is measured. Large samples are slow, so get fewer."""
+    is_large = data_sampling.affordable_rows(context.batch) < _FEW_ROWS
+    return context.data.batches[: 2 if is_large else None]
+
+
 def _progress(context: CheckContext) -> _Progress:
     scores = [
         [
             (scored.score(scored.values), scored.shuffled_score(scored.values))
             for scored in scored_outputs
         ]
-        for batch in context.data.batches
+        for batch in _scored_batches(context)
         if (scored_outputs := context.scored_outputs_on(batch))
     ]
     return _Progress(*np.mean(scores, axis=0).sum(axis=0))
@@ -114,7 +122,10 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
     context.require_a_step()
     start = _progress(context)
     tried, enough = _PATIENCE, start.gain + _MIN_GAIN
+    began = context.clock.passed
     planned = _progress_after(context, OptimizerSetting(), tried, enough)
+    # Other settings are tried for so many steps in all, which take about half of the time left.
+    affordable = tried * context.clock.left / 2 / max(context.clock.passed - began, 1e-3)
     if not planned.gain < enough and _MIN_STEPS <= steps < _PATIENCE:
         # The model would learn in the end, but may end on a plateau, or too soon for a low rate.
         optimizer = trial_runs.leading_optimizer(context)
@@ -123,7 +134,7 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
         planned = _progress_after(context, OptimizerSetting(), tried, enough)
     if (
         not planned.gain < enough
-        or (remedy := _best_setting(context, rate, steps, planned)) is None
+        or (remedy := _best_setting(context, rate, steps, planned, affordable)) is None
     ):
         return
     setting, length, improved = remedy
@@ -145,7 +156,7 @@ def slow_run(context: CheckContext) -> Iterator[Finding]:
 
 
 def _best_setting(
-    context: CheckContext, rate: float | None, steps: int, planned: _Progress
+    context: CheckContext, rate: float | None, steps: int, planned: _Progress, affordable: float
 ) -> tuple[OptimizerSetting, int, _Progress] | None:
     """Return the setting that does best in the planned steps, or else in a small multiple
     of them.
@@ -159,11 +170,12 @@ def _best_setting(
             [] if rate is None else [OptimizerSetting(float(f"{rate * n:.2g}")) for n in (10, 100)]
         )
         settings = [*own, *trial_runs.with_adam(context, *rates)]
-    length = min(steps, _LONGEST_TRIAL)
+    longest = max(affordable / max(len(settings), 1), _MIN_STEPS)
+    length = int(min(steps, _LONGEST_TRIAL, longest))
     while True:
         results = [(each, length, _progress_after(context, each, length)) for each in settings]
         remedies = [x for x in results if x[2].gain >= 0.25 and x[2].loss <= 0.75 * planned.loss]
-        if remedies or length >= _PATIENCE / 2:
+        if remedies or length >= min(_PATIENCE / 2, longest / 3):
             return min(remedies, key=lambda remedy: remedy[2].loss, default=None)
         length *= 3
 

@@ -13,7 +13,7 @@ from safelayers.checks.scored_output import ScoredOutput
 from safelayers.frameworks import tree
 
 _MAX_SHIFT, _MIN_MATCHES = 24, 12
-_MAX_STEPS = 2**25  # No more steps of the training windows are searched.
+_MAX_STEPS = 2**24  # No more steps of the training windows are searched.
 
 
 def _as_steps(x: np.ndarray) -> np.ndarray:
@@ -31,6 +31,13 @@ def _scored_steps(scored: ScoredOutput) -> np.ndarray:
     return real
 
 
+def _is_periodic(x: np.ndarray) -> bool:
+    """Tell whether every row repeats itself. Labels from beyond its end then lie inside it too."""
+    rows = x[:8]
+    periods = range(1, min(x.shape[1] - 1, 1024))
+    return any(np.allclose(rows[:, n:], rows[:, :-n], atol=1e-5) for n in periods)
+
+
 def _shift(x: np.ndarray, scored: ScoredOutput, real: np.ndarray) -> int | None:
     """Return by how many steps the labels are these inputs shifted, if they are."""
     inputs, labels = _as_steps(x), _as_steps(scored.labels)
@@ -46,7 +53,7 @@ def _shift(x: np.ndarray, scored: ScoredOutput, real: np.ndarray) -> int | None:
             if (is_equal & is_news).sum() >= max(_MIN_MATCHES, 0.7 * is_news.sum()) and (
                 np.unique(labels[:, :-shift][where][is_equal & is_news]).size > 1
             ):
-                return shift
+                return None if _is_periodic(column) else shift
     return None
 
 
