@@ -36,8 +36,8 @@ from safelayers.inputs import dataset_inspection, stream_state
 BATCHES = 4  # The model is run on this many batches.
 READ_SECONDS = 1.5
 _READ_BATCHES, _READ_VALUES = 200, 2**25
-_COPIED_VALUES, _LIGHT_ROWS = 2**26, 400
-_BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 200_000, 2000
+_COPIED_VALUES, _LIGHT_ROWS = 2**26, 300
+_BATCH_ROWS, _BATCH_VALUES, _SOME_ROWS = 32, 150_000, 2000
 
 
 @dataclasses.dataclass
