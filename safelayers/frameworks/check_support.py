@@ -161,7 +161,9 @@ def drop_last_state(model: KerasModel) -> None:
         model._jax_state = None
 
 
-def for_few_calls(function: Callable[..., Any], eager: bool, is_heavy: bool) -> Callable[..., Any]:
+def for_few_calls(
+    function: Callable[..., Any], eager: bool, is_heavy: bool = False
+) -> Callable[..., Any]:
     """Return a pure function in the form that is quickest for a few calls with no gradient."""
     if FRAMEWORK == "jax" and not eager:
         # Level 0 compiles soonest, but its code takes three times as long on a batch of images.
