@@ -46,7 +46,8 @@ soak: setup
 	$(BIN)/pip install --quiet --editable ".[pretrained]"
 	touch $@
 
-# It downloads models from Hugging Face, and reads Debian's package dataset-fashion-mnist.
+# It downloads models from Hugging Face, and reads the Debian packages dataset-fashion-mnist,
+# asterisk-core-sounds-en and asterisk-core-sounds-en-wav.
 test-pretrained: .venv/pretrained
 	$($(PRETRAINED_BACKEND)) $(BIN)/python -m pytest -q -p no:cacheprovider tests/pretrained
 
@@ -85,6 +86,7 @@ bench: setup
 	for topic in fit first_step metrics ctc second_order check; do \
 		echo "## $$topic on torch"; $(torch) $(BIN)/python -m benchmarks.$$topic || exit; \
 	done
+	echo "## long_audio"; $(jax) $(BIN)/python -m benchmarks.long_audio
 	echo "## data"; $(tensorflow) $(BIN)/python -m benchmarks.data
 
 bench-gpu:

@@ -5,7 +5,16 @@ from typing import Any
 
 from safelayers.callbacks import Guard, ImageSummary
 from safelayers.checks import check
-from safelayers.ctc import Alphabet, ctc_align, ctc_decode, ctc_inputs, ctc_loss, dense_to_sparse
+from safelayers.ctc import (
+    Alphabet,
+    Word,
+    ctc_align,
+    ctc_decode,
+    ctc_inputs,
+    ctc_loss,
+    ctc_words,
+    dense_to_sparse,
+)
 from safelayers.errors import SafeLayersError
 from safelayers.layers import Augment, CTCDecoder, ImageTap, KeepMask, SafeReshape, SequenceMask
 from safelayers.layers.shapes import align, flatten, reshape
@@ -50,6 +59,7 @@ __all__ = [
     "SafeModel",
     "SafeReshape",
     "SequenceMask",
+    "Word",
     "WordErrorRate",
     "align",
     "check",
@@ -57,6 +67,7 @@ __all__ = [
     "ctc_decode",
     "ctc_inputs",
     "ctc_loss",
+    "ctc_words",
     "dense_to_sparse",
     "fgsm",
     "flatten",

@@ -90,3 +90,36 @@ def edit_distance(first, second):
         for j, b in enumerate(second):
             row.append(min(above[j] + (a != b), above[j + 1] + 1, row[j] + 1))
     return row[-1]
+
+
+def tidy(label, separator):
+    """A labelling without the separators that are free: at either end, and doubled."""
+    runs = itertools.groupby(label, lambda symbol: symbol == separator)
+    words = [(separator, *run) for is_separator, run in runs if not is_separator]
+    return tuple(itertools.chain(*words))[1:]
+
+
+def tidy_paths(logits, separator, blank=0):
+    """`all_paths`, where labellings that differ in free separators are one."""
+    found = collections.defaultdict(list)
+    for label, paths in all_paths(logits, blank).items():
+        found[tidy(label, separator)] += paths
+    return found
+
+
+def viterbi(label, logits, blank=0):
+    """The log-probability and the classes of the best path, from the whole textbook table."""
+    log_probs = log_softmax(logits)
+    states = np.full(2 * len(label) + 1, blank)
+    states[1::2] = label
+    jumps = np.r_[False, False, states[2:] != states[:-2]][: len(states)]
+    now, moves = np.where(np.arange(len(states)) < 2, log_probs[0, states], -np.inf), []
+    for frame in log_probs[1:]:
+        old = np.r_[-np.inf, -np.inf, now]
+        ways = np.stack([old[2:], old[1:-1], np.where(jumps, old[:-2], -np.inf)])
+        moves.append(ways.argmax(0).astype("int8"))
+        now = ways.max(0) + frame[states]
+    visited = [len(states) - 1 - int(now[::-1][:2].argmax())]
+    for move in reversed(moves):
+        visited.append(visited[-1] - int(move[visited[-1]]))
+    return now[visited[0]], states[visited[::-1]]

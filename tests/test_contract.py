@@ -10,6 +10,7 @@ import pytest
 
 import safelayers as sl
 from safelayers.frameworks import LEGACY, tree
+from tests.ctc_reference import rows, tidy_paths, total
 from tests.parts import DATA, MODELS, speller
 from tests.saved import models as pinned
 from tests.support import XLA, close, keras, spread, to_numpy
@@ -34,7 +35,7 @@ def test_the_models_hold_every_class_that_can_be_saved():
     public = {name for name in sl.__all__ if inspect.isclass(getattr(sl, name))}
     held = {type(part).__name__ for make in MODELS.values() for part in parts_of(make())}
     held |= {type(layer).__name__ for layer in speller().layers}
-    assert public - held == {"Alphabet", "Guard", "ImageSummary", "SafeLayersError"}
+    assert public - held == {"Alphabet", "Guard", "ImageSummary", "SafeLayersError", "Word"}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -120,10 +121,34 @@ def test_a_released_decoder_reads_the_same(policy):
         keras.mixed_precision.set_global_policy(policy)
         weights, model = model.get_weights(), speller()
         model.set_weights(weights)
-    assert model.layers[-1].alphabet == sl.Alphabet("ab ")
-    found = model.predict(DATA["reader"][0], verbose=0)
-    assert found[0].tolist() == labels
-    close(found[1], scores, 1e-5 if policy == "float32" else 1e-2)
+    decoder, (frames, lengths) = model.layers[-1], DATA["reader"][0]
+    assert decoder.alphabet == sl.Alphabet("ab ")
+    assert (decoder.beam_width, decoder.top_paths, decoder.separator) == (4, 2, 3)
+    assert decoder.alphabet.decode(decoder.lexicon) == ["ab", "b"]
+    kernel, bias = model.get_weights()
+    found, tolerance = (
+        model.predict([frames, lengths], verbose=0),
+        1e-4 + 1e-2 * (policy != "float32"),
+    )
+    for n, length in enumerate(lengths):
+        # The release had no free separators, and these random logits hold many. So its reading
+        # stays, less the words that it invented beside them, and gains the paths that have them.
+        paths = tidy_paths(frames[n, :length] @ kernel + bias, 3)
+        (old, _), (new, _) = rows(labels[n]), rows(found[0][n])
+        old_words, new_words = (text.split() for text in decoder.alphabet.decode([old, new]))
+        assert new_words == old_words[: len(new_words)] != []
+        assert total(paths[new]) >= total(paths[old])
+        assert scores[n][0] < found[1][n][0] <= total(paths[new]) + tolerance
+
+
+@pytest.mark.parametrize("name", ["padded_alphabet", "vocabulary"])
+def test_a_released_decoder_reads_clear_logits_the_same(name):
+    model, released = saved(name)
+    alphabet = model.get_layer("decoder").alphabet
+    texts = alphabet.decode(model.predict(pinned.CLEAR_LOGITS, verbose=0))
+    assert texts == ["ab b", "b ab", "ab"]
+    # The last sample ends in a separator, after which 0584ebb invented a word.
+    assert released == [*texts[:2], "ab b" if name == "padded_alphabet" else "ab"]
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])

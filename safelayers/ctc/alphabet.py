@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from safelayers.ctc.decoding import Decoded
-from safelayers.ctc.transcripts import PAD, dense_rows
+from safelayers.ctc.transcripts import dense_rows
+from safelayers.ctc.vocabulary import Vocabulary, read_vocabulary, refuse_vocabulary
 from safelayers.errors import SafeLayersError, without_code
 from safelayers.frameworks import to_numpy
 
@@ -17,7 +18,13 @@ class Alphabet:
     """Numbers `symbols` from 1 and leaves 0 to the blank, so that no symbol is mistaken for it.
 
     `symbols` is a string of characters, or a list of strings such as phonemes or word pieces. A
-    set is sorted first. `num_classes` is the number of outputs that the model needs.
+    set is sorted first. For a pretrained model, whose tokens have ids already, use `from_vocab`.
+
+    Attributes:
+        symbols: The symbols in the order of their labels, without the blank.
+        texts: The text of each label. That of the blank and of a special token is empty.
+        blank: The blank's label.
+        separator: The label of the token between words, if `from_vocab` was given one.
 
     >>> alphabet = Alphabet("0123456789")
     >>> alphabet.num_classes, alphabet.encode(["007", "9"]).tolist()
@@ -34,44 +41,124 @@ class Alphabet:
                 "invalid_argument",
             )
         # A set's order changes from run to run, which would scramble a saved model's classes.
-        self.symbols = tuple(sorted(symbols) if isinstance(symbols, set | frozenset) else symbols)
-        if not self.symbols or not all(isinstance(s, str) and s for s in self.symbols):
+        listed = tuple(sorted(symbols) if isinstance(symbols, set | frozenset) else symbols)
+        if not listed or not all(isinstance(s, str) and s for s in listed):
             raise SafeLayersError(
-                f"Alphabet got the symbols {self.symbols[:10]}, but it needs one or more strings "
-                "that are not empty. Leave the blank out: it is added as class 0.",
+                f"Alphabet got the symbols {listed[:10]}, but it needs one or more strings that "
+                "are not empty. Leave the blank out: it is added as class 0. For the vocabulary of "
+                "a pretrained model, write Alphabet.from_vocab(vocab).",
                 "invalid_argument",
             )
-        self.symbols = tuple(map(str, self.symbols))  # NumPy's strings would not be saved as such.
-        symbol, count = collections.Counter(self.symbols).most_common(1)[0]
+        symbol, count = collections.Counter(listed).most_common(1)[0]
         if count > 1:
             raise SafeLayersError(
                 f"Alphabet got the symbol {symbol!r} {count} times, but each must come once. "
                 "Pass set(symbols).",
                 "invalid_argument",
             )
-        self._ids = {symbol: index for index, symbol in enumerate(self.symbols, 1)}
-        self._sizes = sorted(set(map(len, self.symbols)), reverse=True)
+        refuse_vocabulary(symbols, listed)
+        self._hold(_numbered_from_one(listed))
+
+    @classmethod
+    def from_vocab(
+        cls,
+        vocab: Mapping[str, int] | Iterable[str],
+        blank: str | int = "<pad>",
+        separator: str | int | None = "|",
+        special: Iterable[str | int] | None = None,
+    ) -> "Alphabet":
+        """Make the alphabet of a pretrained model. It keeps the ids, wherever the blank is.
+
+        Args:
+            vocab: A dict from tokens to ids, such as `tokenizer.get_vocab()`, or a list of tokens
+                in the order of their ids.
+            blank: The blank's token, or its id.
+            separator: The token between words, or its id, or None. It reads and writes as a space.
+            special: The tokens that stay out of decoded text. By default they are those in angle
+                or square brackets, such as `<s>` and `[UNK]`.
+
+        >>> alphabet = Alphabet.from_vocab({"A": 0, "B": 1, "|": 2, "<unk>": 3, "<pad>": 4})
+        >>> alphabet.blank, alphabet.encode(["AB A"]).tolist()
+        (4, [[0, 1, 2, 0]])
+        >>> alphabet.decode([[0, 3, 2, 1, 2]])
+        ['A B']
+        """
+        return cls.__new__(cls)._hold(read_vocabulary(vocab, blank, separator, special))
+
+    def _hold(self, vocabulary: Vocabulary) -> "Alphabet":
+        self._vocabulary = vocabulary
+        tokens, self.blank, self.separator, special = vocabulary
+        self._ids = {token: label for label, token in enumerate(tokens) if label != self.blank}
+        self.symbols = tuple(self._ids)
+        texts = dict.fromkeys((self.blank, *special), "")
+        if self.separator is not None:
+            texts[self.separator], self._ids[" "] = " ", self.separator
+        self.texts = tuple(texts.get(label, token) for label, token in enumerate(tokens))
+        self._sizes = sorted(set(map(len, self._ids)), reverse=True)
+        return self
+
+    def get_config(self) -> list[str] | dict[str, Any]:
+        """Return what `from_config` needs, in a form that JSON can hold."""
+        if self.is_numbered_from_one:
+            return list(self.symbols)
+        tokens, blank, separator, special = self._vocabulary
+        return {"vocab": [*tokens], "blank": blank, "separator": separator, "special": [*special]}
+
+    @classmethod
+    def from_config(cls, config: list[str] | Mapping[str, Any]) -> "Alphabet":
+        """Make the alphabet that `get_config` has described."""
+        if isinstance(config, Mapping):
+            return cls.from_vocab(**config)
+        # The symbols of a saved model are its own, even if one of them is called <pad>.
+        return cls.__new__(cls)._hold(_numbered_from_one(config))
 
     def __repr__(self) -> str:
-        return f"Alphabet({list(self.symbols)!r})"
+        config = self.get_config()
+        if isinstance(config, list):
+            return f"Alphabet({config!r})"
+        return f"Alphabet.from_vocab({', '.join(f'{k}={v!r}' for k, v in config.items())})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Alphabet) and self.symbols == other.symbols
+        return isinstance(other, Alphabet) and self._vocabulary == other._vocabulary
 
     def __hash__(self) -> int:
-        return hash(self.symbols)
+        return hash(self._vocabulary)
+
+    def __contains__(self, symbol: object) -> bool:
+        return symbol in self._ids
 
     @property
     def num_classes(self) -> int:
-        """Count the symbols and the blank."""
-        return len(self.symbols) + 1
+        """The number of outputs that the model needs: one for each symbol and one for the blank."""
+        return len(self.texts)
+
+    @property
+    def is_numbered_from_one(self) -> bool:
+        """Whether the labels are this alphabet's own choice, and not a vocabulary's."""
+        return self._vocabulary == _numbered_from_one(self.symbols)
+
+    def check_shape(self, shape: tuple[Any, ...], owner: str = "Alphabet") -> None:
+        """Raise unless a model's output of this shape has the alphabet's classes."""
+        # A tokenizer may have added special tokens after the last class of its model.
+        last = max(set(range(self.num_classes)) - set(self._vocabulary.special))
+        if len(shape) != 3 or shape[-1] not in range(last + 1, self.num_classes + 1):
+            raise SafeLayersError(
+                f"{owner} got an input of shape {shape}, but its alphabet has "
+                f"{len(self.symbols)} symbols, so with the blank it needs (batch, frames, "
+                f"{self.num_classes}). End the model in Dense(alphabet.num_classes), and give the "
+                "alphabet that it was trained with.",
+                "shape_mismatch",
+            )
 
     def index(self, symbol: str) -> int:
         """Return the class of one symbol, such as the separator of `WordErrorRate`."""
         if symbol not in self._ids:
+            fix = "Add it to the symbols" if self.is_numbered_from_one else "Spell it in others"
+            if isinstance(symbol, str) and (other := symbol.swapcase()) in self._ids:
+                fix = f"It has {other!r}: write text.{'upper' if other.isupper() else 'lower'}()"
             raise SafeLayersError(
                 f"Alphabet got the symbol {symbol!r}, which is not among its "
-                f"{len(self.symbols)}. Add it to the symbols, or take it out of the text.",
+                f"{len(self.symbols)}. {fix}, or take it out of the text.",
                 "ctc_targets",
             )
         return self._ids[symbol]
@@ -98,8 +185,9 @@ class Alphabet:
         return dense_rows(rows, "Alphabet.encode").astype("int32")
 
     def decode(self, labels: Any) -> list[Any]:
-        """Return the text of each row of `(B, L)` labels, without -1 and blanks. Repeats are kept.
+        """Return the text of each row of `(B, L)` labels. Repeats are kept.
 
+        Padding, blanks and special tokens are left out, and so are separators at either end.
         The n best, `(B, n, L)`, give a list of n texts for each sample.
         """
         if isinstance(labels, Decoded):
@@ -114,15 +202,16 @@ class Alphabet:
                 "shape_mismatch",
             )
         rows = to_numpy(rows)
-        unknown = rows[~np.isin(rows, np.arange(PAD, self.num_classes))]
+        unknown = rows[~(np.isin(rows, np.arange(self.num_classes)) | (rows < 0))]
         if unknown.size:
             raise SafeLayersError(
-                f"Alphabet.decode got the label {unknown[0]:g}, but its labels run from 1 to "
-                f"{len(self.symbols)}. Give it the labels from ctc_decode, for a model with "
-                f"num_classes = {self.num_classes} outputs.",
+                f"Alphabet.decode got the label {unknown[0]:g}, but its labels run from "
+                f"{int(self.blank == 0)} to {self.num_classes - 1}. Give it the labels from "
+                f"ctc_decode, for a model with num_classes = {self.num_classes} outputs.",
                 "label_range",
             )
-        return ["".join(self.symbols[int(i) - 1] for i in row[row > 0]) for row in rows]
+        texts = ["".join(self.texts[int(i)] for i in row[row >= 0]) for row in rows]
+        return texts if self.separator is None else [text.strip(" ") for text in texts]
 
     def _split(self, text: Any) -> Iterable[str]:
         if isinstance(text, bytes):
@@ -140,6 +229,11 @@ class Alphabet:
             symbol = next((piece for piece in pieces if piece in self._ids), text[start])
             yield symbol
             start += len(symbol)
+
+
+def _numbered_from_one(symbols: Iterable[str]) -> Vocabulary:
+    # NumPy's strings would not be saved as such.
+    return Vocabulary(("", *map(str, symbols)), 0, None, ())
 
 
 def _holds_n_best(labels: Any) -> bool:

@@ -22,6 +22,8 @@ _UNROLL = 8
 class AnySymbol:
     """With no lexicon, a prefix may grow by any of the frame's likeliest symbols."""
 
+    separator: int | None = None
+
     def __init__(self, width: int, classes: int) -> None:
         # No prefix can have more heirs than the beam holds, and only its last symbol is out of
         # order.
@@ -56,7 +58,8 @@ class InLexicon(AnySymbol):
     So the beam cannot fill up with dead ends, and all that it holds after the last frame is whole.
     """
 
-    def __init__(self, trie: Trie, tried: int) -> None:
+    def __init__(self, trie: Trie, tried: int, separator: int | None) -> None:
+        self.separator = separator
         self.trie, self.tried, self.has_hubs = trie, tried, trie.hubs.shape[0] > 1
 
     def frames(self, of_symbols: Tensor, real: Tensor) -> Tensors:
@@ -107,22 +110,26 @@ def beam_search(
         masses, marks = beam
         # These are each prefix's paths that end in a blank, and those that end in its last symbol.
         closed, running = masses[..., 0], masses[..., 1]
-        last, node, own, parents = (marks[..., x] for x in (_LAST, _NODE, _OWN, _PARENT))
+        last, node = marks[..., _LAST], marks[..., _NODE]
         of_class, is_real, *about = frame
         total = _add(closed, running)
         alive = total > NEVER / 2
 
         # These prefixes stay, and are joined by the paths of their parent if that is in the beam.
-        related = hashes.same(parents[:, :, None], own[:, None]) & alive[:, None]
-        parent = ops.max(ops.where(related, entries, -1), axis=2)
-        adopted, parent = (parent >= 0) & (last != PAD) & alive, ops.maximum(parent, 0)
+        parent, adopted = _parents(marks, alive)
         inherited = ops.where(
             native.take(last, parent) == last,
             native.take(closed, parent),
             native.take(total, parent),
         )
+        repeated = ops.maximum(last, 0)
+        if ways.separator is not None:
+            # Before a word, any path may emit one more separator, and its prefix stays the same.
+            before_word = (last == PAD) | (last == ways.separator)
+            running = ops.where(before_word, total, running)
+            repeated = ops.where(before_word, ways.separator, last)
         stay_running = _add(running, ops.where(adopted, inherited, NEVER))
-        stay_running += native.take(of_class, ops.maximum(last, 0))
+        stay_running += native.take(of_class, repeated)
         stay_closed = total + of_class[:, blank, None]
         ids, of_ids, edges, stay_closed, stay_running = ways.offer(
             node, of_class, about, stay_closed, stay_running
@@ -175,9 +182,30 @@ def beam_search(
     about = ways.frames(ops.where(is_blank, 2 * NEVER, log_probs), real)
     frames = [ops.swapaxes(x, 0, 1) for x in (log_probs, real, *about)]
     (masses, marks), (history,) = native.scan(step, start, frames)
-    scores = _add(masses[..., 0], masses[..., 1]) + ops.sum(history[:, :, :1, _PEAK], axis=0)
-    scores = ops.where((scores > NEVER / 10) & ways.ends(marks[..., _NODE]), scores, float("-inf"))
-    return _traced_back(history, (zeros + entries)[:, :results]), scores[:, :results]
+    scores, best = _add(masses[..., 0], masses[..., 1]), zeros + entries
+    scores = ops.where(ways.ends(marks[..., _NODE]), scores, NEVER)
+    if ways.separator is not None:
+        scores, best = native.top_k(_without_last_separator(scores, marks, ways.separator), results)
+    scores = scores[:, :results] + ops.sum(history[:, :, :1, _PEAK], axis=0)
+    scores = ops.where(scores > NEVER / 10, scores, float("-inf"))
+    return _traced_back(history, best[:, :results]), scores
+
+
+def _parents(marks: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entry of each prefix less its last symbol, and whether the beam holds that."""
+    entries = ops.arange(marks.shape[1], dtype="int32")
+    related = hashes.same(marks[:, :, None, _PARENT], marks[:, None, :, _OWN]) & alive[:, None]
+    parent = ops.max(ops.where(related, entries, -1), axis=2)
+    return ops.maximum(parent, 0), (parent >= 0) & (marks[..., _LAST] != PAD) & alive
+
+
+def _without_last_separator(scores: Tensor, marks: Tensor, separator: int) -> Tensor:
+    """Give each prefix that ends in a separator the paths of its parent, which reads the same."""
+    parent, adopted = _parents(marks, scores > NEVER / 2)
+    merges = adopted & (marks[..., _LAST] == separator)
+    is_merged = native.add_at(ops.cast(merges, "int32"), parent, scores.shape[1]) > 0
+    scores = ops.where(merges, _add(scores, native.take(scores, parent)), scores)
+    return ops.where(is_merged, NEVER, scores)
 
 
 def _taken_by_scatter(ids: Tensor, last: Tensor, parent: Tensor, adopted: Tensor) -> Tensor:

@@ -3,17 +3,22 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safelayers.ctc.beam import AnySymbol, InLexicon, beam_search
-from safelayers.ctc.frames import Frames, class_id, integer, read_frames
+from safelayers.ctc.frames import class_id, frame_tensor, integer, read_frames
+from safelayers.ctc.host_frames import is_eager, read_frames_on_host
 from safelayers.ctc.lexicon import Trie, read_lexicon
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Tensor, native, ops, restore_weights_on_error
+from safelayers.frameworks import Tensor, native, ops, restore_weights_on_error, to_numpy, to_tensor
 from safelayers.guarding import faults
 from safelayers.reading.log_softmax import log_sum, shifted
 
 # Each prefix is compared with every other, so a frame's work grows with the square of the width.
 MAX_BEAM_WIDTH = 4096
+# An eager call pads its frames to a power of 2, and to at least this many.
+_FEWEST_FRAMES = 64
 
 
 class Decoded(NamedTuple):
@@ -25,6 +30,7 @@ class Search:
     """A search holds the decoder's settings, checked as far as they can be without the model."""
 
     def __init__(self, owner: str, width: Any, results: Any, lexicon: Any, separator: Any) -> None:
+        separator = None if separator is False else separator
         self.owner, self.lexicon, self.separator = owner, lexicon, separator
         self.width = integer(width, "beam_width", owner)
         self.results = integer(results, "top_paths", owner)
@@ -47,19 +53,22 @@ class Search:
                 "invalid_argument",
             )
 
-    def separator_among(self, classes: int, blank: int) -> int | None:
-        given = self.separator
-        return None if given is None else separator_id(given, classes, blank, self.owner)
 
-
-def separator_id(given: Any, classes: int, blank: int, owner: str) -> int:
+def check_separator(given: Any, owner: str) -> int:
     if isinstance(given, str):
         raise SafeLayersError(
             f"{owner} got separator={given!r}, but it needs a class id. "
             f"Pass alphabet.index({given!r}).",
             "invalid_argument",
         )
-    separator = class_id(given, "separator", classes, owner)
+    return integer(given, "separator", owner)
+
+
+def separator_id(given: Any, classes: int, blank: int, owner: str) -> int | None:
+    """Return the separator as a class from 0 to `classes - 1`, or None if there is none."""
+    if given is None:
+        return None
+    separator = class_id(check_separator(given, owner), "separator", classes, owner)
     if separator == blank:
         raise SafeLayersError(
             f"{owner} got separator={given}, but that class is the blank, which no reading holds. "
@@ -90,6 +99,7 @@ def ctc_decode(
         top_paths: Above 1, the results gain an axis of so many after the batch's, best first.
         lexicon: Rows of class ids, such as `alphabet.encode(words)`. A result is one of them.
         separator: A class id. A result is then any number of words, with one of these between two.
+            More of them, at either end or doubled, are free: their paths count for the same result.
 
     The other arguments are `ctc_loss`'s.
 
@@ -103,44 +113,74 @@ def ctc_decode(
     [[0, 0, 1, -1, -1]]
     """
     search = Search("ctc_decode", beam_width, top_paths, lexicon, separator)
-    frames = read_frames(logits, blank, input_length, from_logits, "ctc_decode", predicted=True)
-    return decode(frames, search)
+    return decode(logits, blank, input_length, from_logits, search)
 
 
-def decode(frames: Frames, search: Search) -> Decoded:
-    logits, real, blank, fault, _ = frames
-    batch, length, classes = ops.shape(logits)
-    logits, tried = ops.stop_gradient(logits), 0
-    trie: tuple[Tensor, ...] = ()
-    if search.lexicon is not None:
-        separator = search.separator_among(classes, blank)
-        trie, tried = read_lexicon(
-            search.lexicon, separator, blank, classes, search.width, search.owner
-        )
+def decode(
+    outputs: Any,
+    blank: int,
+    input_length: Any,
+    from_logits: bool | None,
+    search: Search,
+    blank_first: bool = False,
+) -> Decoded:
+    """Decode a model's `outputs`. With `blank_first`, the labels are numbered as if it were 0."""
+    tensor, arguments = frame_tensor(outputs, search.owner), (blank, input_length, from_logits)
+    batch, length, _ = ops.shape(tensor)
+
+    def trimmed(labels: Tensor, score: Tensor) -> tuple[Tensor, Tensor]:
+        which = 0 if search.results == 1 else slice(None)
+        return labels[:batch, which, :length], score[:batch, which]
+
+    if native.has_xla and is_eager(tensor):
+        # All but the search runs on the host, so clips of many lengths share a few compilations.
+        frames = read_frames_on_host(outputs, *arguments, search.owner)
+        size = max(1 << (length - 1).bit_length(), _FEWEST_FRAMES)
+        spare = [(0, int(batch == 0)), (0, size - length)]
+        logits, real = np.pad(frames.logits, [*spare, (0, 0)]), np.pad(frames.real, spare)
+        found = _search(to_tensor(logits), to_tensor(real), frames.blank, search, blank_first)
+        return Decoded(*map(to_tensor, trimmed(*map(to_numpy, found))))
+
+    logits, real, blank, fault, _ = read_frames(outputs, *arguments, search.owner, predicted=True)
     # A row and a frame that are skipped spare the search an empty axis.
     spare = [(0, int(logits.shape[0] == 0)), (0, int(logits.shape[1] in (0, None)))]
     if spare != [(0, 0), (0, 0)]:
         logits, real = ops.pad(logits, [*spare, (0, 0)]), ops.pad(real, spare, "constant", False)
-    labels, score = _decode(
-        native.pad_for_reuse(logits, 1, 0),
-        native.pad_for_reuse(real, 1, False),
-        *trie,
-        blank=blank,
-        width=search.width,
-        results=search.results,
-        tried=tried,
+    logits = native.pad_for_reuse(ops.stop_gradient(logits), 1, 0)
+    labels, score = trimmed(
+        *_search(logits, native.pad_for_reuse(real, 1, False), blank, search, blank_first)
     )
-    labels, score = labels[:batch, :, :length], score[:batch]
-    if search.results == 1:
-        labels, score = labels[:, 0], score[:, 0]
     return Decoded(
         labels if fault is False else ops.where(fault, PAD, labels), faults.poison(score, fault)
     )
 
 
+def _search(
+    logits: Tensor, real: Tensor, blank: int, search: Search, blank_first: bool
+) -> tuple[Tensor, Tensor]:
+    classes, width, tried = logits.shape[-1], search.width, 0
+    separator = separator_id(search.separator, classes, blank, search.owner)
+    trie: tuple[Tensor, ...] = ()
+    if separator is not None:
+        # The beam may hold a result twice, with and without a separator at its end.
+        width = max(width, 2 * search.results - 1)
+    if search.lexicon is not None:
+        trie, tried = read_lexicon(search.lexicon, separator, blank, classes, width, search.owner)
+    settings = {"width": width, "results": search.results, "tried": tried, "separator": separator}
+    return _decode(logits, real, *trie, blank=blank, blank_first=blank_first, **settings)
+
+
 @native.compiled
 def _decode(
-    logits: Tensor, real: Tensor, *trie: Tensor, blank: int, width: int, results: int, tried: int
+    logits: Tensor,
+    real: Tensor,
+    *trie: Tensor,
+    blank: int,
+    blank_first: bool,
+    width: int,
+    results: int,
+    tried: int,
+    separator: int | None,
 ) -> tuple[Tensor, Tensor]:
     logits = shifted(logits)
     norm = log_sum(logits)
@@ -148,11 +188,14 @@ def _decode(
     if width == 1 and not trie:
         labels, score = greedy(logits, real, blank)[:, None], best
     else:
-        ways = InLexicon(Trie(*trie), tried) if trie else AnySymbol(width, logits.shape[-1])
+        classes = logits.shape[-1]
+        ways = InLexicon(Trie(*trie), tried, separator) if trie else AnySymbol(width, classes)
         symbols, score = beam_search(logits - norm[..., None], real, blank, width, results, ways)
         batch, _, length = ops.shape(symbols)
         symbols = ops.reshape(symbols, (batch * results, length))
-        labels = ops.reshape(pack(symbols, symbols != PAD), (batch, results, length))
+        labels = ops.reshape(stripped(symbols, separator), (batch, results, length))
+    if blank_first:
+        labels = labels + ops.cast((labels != PAD) & (labels < blank), "int32")
     score = ops.where(ops.isnan(best), best, score)
     return ops.where((score > -math.inf)[..., None], labels, PAD), score
 
@@ -168,3 +211,13 @@ def pack(ids: Tensor, keep: Tensor) -> Tensor:
     """Move the `ids` to `keep` to the front of their rows, and put -1 after them."""
     places = ops.maximum(ops.cumsum(ops.cast(keep, "int32"), axis=1, dtype="int32") - 1, 0)
     return native.add_at(ops.where(keep, ids - PAD, 0), places, ops.shape(ids)[1]) + PAD
+
+
+def stripped(ids: Tensor, separator: int | None) -> Tensor:
+    """Pack each row's symbols, without the separators at either end."""
+    keep = ids != PAD
+    if separator is not None:
+        letters = ops.cast(keep & (ids != separator), "int32")
+        seen = ops.cumsum(letters, axis=1, dtype="int32")
+        keep &= (seen > 0) & (seen - letters < seen[:, -1:])
+    return pack(ids, keep)

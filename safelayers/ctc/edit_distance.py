@@ -5,7 +5,7 @@ shape.
 import numpy as np
 
 from safelayers.ctc import hashes
-from safelayers.ctc.decoding import greedy, pack
+from safelayers.ctc.decoding import greedy, pack, stripped
 from safelayers.ctc.transcripts import PAD, count
 from safelayers.ctc.unrolling import rounded_up
 from safelayers.frameworks import Tensor, Tensors, native, ops, to_tensor
@@ -18,25 +18,33 @@ _UNROLL = 4
 
 @native.compiled
 def greedy_edits(
-    logits: Tensor, real: Tensor, labels: Tensor, *, blank: int, separator: int | None
+    logits: Tensor,
+    real: Tensor,
+    labels: Tensor,
+    *,
+    blank: int,
+    separator: int | None,
+    by_word: bool,
 ) -> tuple[Tensor, Tensor]:
     """Count each row's edits from the greedy reading to `labels`, and the length of `labels`.
 
-    With a `separator` both count words.
+    Both count words or symbols. A `separator` at either end counts as neither.
     """
     readings = greedy(logits, real, blank)
-    (truth, length), (guess, guessed) = (_tokens(ids, separator) for ids in (labels, readings))
+    (truth, length), (guess, guessed) = (
+        _tokens(ids, separator, by_word) for ids in (labels, readings)
+    )
     return _distance(truth, to_tensor(length), guess, to_tensor(guessed)), length
 
 
-def _tokens(ids: Tensor, separator: int | None) -> tuple[Tensor, Tensor]:
+def _tokens(ids: Tensor, separator: int | None, by_word: bool) -> tuple[Tensor, Tensor]:
     """Return each row's symbols or words as `(B, N, parts)` integers, and how many there are."""
     # The padding ensures that no axis is empty.
     ids = ops.pad(ids, [(0, 0), (0, 1)], constant_values=PAD)
-    letters = ids != PAD
-    if separator is None:
-        return ids[..., None], count(letters)
-    letters &= ids != separator
+    if not by_word:
+        ids = ids if separator is None else stripped(ids, separator)
+        return ids[..., None], count(ids != PAD)
+    letters = (ids != PAD) & (ids != separator)
     starts = letters & ~ops.pad(letters, [(0, 0), (1, 0)], constant_values=False)[:, :-1]
     word = ops.maximum(ops.cumsum(ops.cast(starts, "int32"), axis=1, dtype="int32") - 1, 0)
     positions = ops.zeros_like(ids) + ops.arange(ops.shape(ids)[1], dtype="int32")

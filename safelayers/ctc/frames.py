@@ -57,6 +57,13 @@ def frame_tensor(outputs: Any, owner: str) -> Tensor:
             "Call it inside a layer (Lambda will do), or on the model's predictions.",
             "invalid_argument",
         )
+    if isinstance(outputs, list | tuple) and len({_length_of(row) for row in outputs}) > 1:
+        raise SafeLayersError(
+            f"{owner} got a list of logits of unequal lengths, but it needs one array of shape "
+            "(batch, frames, classes). Pad them and give input_length, or pass one at a time as "
+            "logits[None].",
+            "shape_mismatch",
+        )
     tensor = to_tensor(outputs)
     shape = tuple(tensor.shape)
     if len(shape) != 3:
@@ -73,6 +80,12 @@ def frame_tensor(outputs: Any, owner: str) -> Tensor:
             "shape_mismatch",
         )
     return tensor
+
+
+def _length_of(row: Any) -> Any:
+    return (
+        len(row) if isinstance(row, list | tuple) else next(iter(getattr(row, "shape", ())), None)
+    )
 
 
 def integer(value: Any, name: str, owner: str) -> int:
@@ -109,7 +122,7 @@ def real_frames(
                 "shorten the sequence in KeepMask.",
                 "shape_mismatch",
             )
-        return ops.cast(mask, "bool"), False
+        return cast(mask, "bool"), False
 
     def describe(row: float, length: float, frames: float) -> str:
         return (

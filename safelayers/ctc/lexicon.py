@@ -124,14 +124,14 @@ def checked_words(
 ) -> np.ndarray:
     """Return the words as rows of int32, padded with -1, with at least one -1 each."""
     words = _dense(_listed(lexicon, owner), owner)
-    padding = (words == PAD) | (words == blank)
+    padding = (words < 0) | (words == blank)
     inside = np.logical_or.accumulate(~padding[:, ::-1], axis=1)[:, ::-1]
     valid = ~padding & (words >= 0) & (words < classes) & (words == np.floor(words))
     for bad, complaint in (
         (~valid, f"but symbols are whole numbers from 0 to {classes - 1}, and only the end of a "
          f"word may be padded, with -1 or the blank, {blank}. Use the model's own alphabet."),
-        (words == separator, "which is the separator. List each word on its own, or leave out "
-         "separator to read one whole entry."),
+        (words == separator, "which is the separator. List each word on its own, or pass "
+         "separator=False to read one whole entry."),
     ):  # fmt: skip
         if (bad & inside).any():
             row, place = np.argwhere(bad & inside)[0]
@@ -181,11 +181,11 @@ def _graph(
         at[rows], count = count + number, count + len(keys)
     ends = np.isin(np.arange(count + 1), at)
     if separator is not None:
-        # The last node follows a separator. It has the start's edges, but ends no result.
+        # The last node follows a separator. Like the start, it ends a result and begins words.
         whole = np.flatnonzero(ends[1:]) + 1
         onward = np.stack(np.broadcast_arrays(whole, separator, count), 1)
         levels = [onward, np.where([True, False, False], count, levels[0]), *levels]
-        ends[0] = True
+        ends[[0, count]] = True
     return levels, ends
 
 

@@ -22,7 +22,7 @@ def dense_to_sparse(labels: Any, pad: int = PAD, lengths: Any = None) -> Any:
     """`(B, L)` labels as an int32 `tf.SparseTensor`. Unlike `tf.sparse.from_dense`, it keeps 0.
 
     Each row ends at its length in `lengths` (a scalar, `(B,)` or `(B, 1)`), or else at a trailing
-    run of `pad`. It works in a `tf.data` map on every backend.
+    run of `pad` and negative labels. It works in a `tf.data` map on every backend.
 
     >>> dense_to_sparse([[0, 1, -1], [2, -1, -1]]).values.numpy().tolist()
     [0, 1, 2]
@@ -34,7 +34,7 @@ def dense_to_sparse(labels: Any, pad: int = PAD, lengths: Any = None) -> Any:
 
     def checked_lengths(rows: Tensor, lengths: Any = None) -> Tensor:
         values = cast(on_host(rows)[1][0], "float32")
-        inside, _ = extent(values == pad, lengths, "dense_to_sparse")
+        inside, _ = extent((values == pad) | (values < 0), lengths, "dense_to_sparse")
         xp, (values, inside) = on_host(values, inside)
         good = (values >= 0) & (values < 2**31) & (values == xp.floor(values))
         if lengths is None:

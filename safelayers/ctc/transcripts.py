@@ -106,10 +106,10 @@ def read_labels(
         return f"{got}{row:.0f}, {_complaint(value, blank, classes, label_length is not None)}"
 
     values = cast(on_host(rows)[1][0], "float32")
-    padding = (values == PAD) | (values == blank)
+    padding = (values < 0) | (values == blank)
     inside, bad_length = extent(padding, label_length, owner)
     xp, (values, padding, inside, checked) = on_host(values, padding, inside, checked)
-    bad = inside & ~(~padding & (values >= 0) & (values < classes) & (values == xp.floor(values)))
+    bad = inside & ~(~padding & (values < classes) & (values == xp.floor(values)))
     fault = report_first(bad if checked is None else bad & checked[:, None], describe, values)
     sound = ~xp.any(bad, axis=1)
     inside = inside & sound[:, None]
@@ -160,6 +160,8 @@ def _complaint(value: float, blank: int, classes: int, has_lengths: bool) -> str
             f"{where}, but -1 may only pad the end of a row. If it stands for a label 0 that a "
             "sparse tensor dropped, use dense_to_sparse, and pass blank=-1."
         )
+    if value < 0:
+        return f"{where}, but a negative label is padding, which may only end a row. Take it out."
     if not value.is_integer():
         return "but labels are whole class ids. Pad with -1, and do not scale the labels."
     fix = (

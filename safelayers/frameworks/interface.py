@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import keras as keras3
+import numpy as np
 
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks.config import (
@@ -48,6 +49,10 @@ class Framework(abc.ABC):
     ctc_kernel: Any = None
 
     # Tensors
+
+    def from_array(self, array: np.ndarray) -> Tensor:
+        """Return a tensor with the values of a NumPy array."""
+        return self.ops.convert_to_tensor(array, sparse=False)
 
     def primal(self, x: Tensor) -> Tensor:
         """Return `x` without the derivatives that JAX carries beside it."""

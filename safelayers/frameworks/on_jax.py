@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras as keras3
+import numpy as np
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from safelayers.frameworks.config import KerasModel, KerasOptimizer, KerasVariable, Tensor, Tensors
@@ -22,6 +23,10 @@ if "wrap_negative_indices" in inspect.signature(jnp.take_along_axis).parameters:
 class Native(Framework):
     has_stateless_steps = True
     node_of = staticmethod(of_jax.node_of)
+
+    def from_array(self, array: np.ndarray) -> Tensor:
+        # Outside a trace, `jnp.asarray` compiles a program for each new shape.
+        return jax.device_put(array) if self.current_trace() is None else jnp.asarray(array)
 
     def primal(self, x: Tensor) -> Tensor:
         while isinstance(x, jax.core.Tracer) and hasattr(x, "primal"):

@@ -95,7 +95,7 @@ def to_tensor(x: Any) -> Tensor:
         if x.dtype == "int64":
             # Keras narrows this to int32, where a huge id must not wrap into range.
             x = x.clip(-(2**31), 2**31 - 1)
-        x = np.require(x, requirements=["C", "W"])
+        return native.from_array(np.require(x, requirements=["C", "W"]))
     return ops.convert_to_tensor(x, sparse=False)
 
 

@@ -58,6 +58,7 @@ class StepContext(NamedTuple):
     # The message of each fault passes through these, the innermost first.
     annotations: tuple[Callable[[str], str], ...] = ()
     may_assert: bool = True  # An assertion calls Python, which an exported layer cannot do.
+    exported_model: KerasModel | None = None  # Its calls give what its `predict` would.
 
     # A SafeModel multiplies a loss by this replica's share of the batch.
     replica_share: Tensor | None = None

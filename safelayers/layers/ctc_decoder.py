@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from safelayers.ctc.alphabet import Alphabet
-from safelayers.ctc.decoding import Search, decode
-from safelayers.ctc.frames import class_id, read_frames
+from safelayers.ctc.decoding import Search, decode, separator_id
+from safelayers.ctc.frames import class_id
 from safelayers.ctc.lexicon import checked_words
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import Layer, Tensor, native, ops, register, to_tensor
+from safelayers.frameworks import Layer, Tensor, native, register, to_tensor
 from safelayers.guarding import context
 from safelayers.layers.masking_base import placeholder
 from safelayers.reading.output_logits import check_from_logits
@@ -25,11 +25,15 @@ class CTCDecoder(Layer):
 
     Args:
         alphabet: An `Alphabet`, or its symbols.
-        beam_width, top_paths, from_logits: As in `ctc_decode`.
+        beam_width: As in `ctc_decode`.
+        top_paths: As in `ctc_decode`.
         lexicon: Words, as strings or as the alphabet's labels.
-        separator: The symbol between words, or its label.
-        blank: The blank's place among the model's classes; the symbols fill the others in order.
-            The labels are the alphabet's own, from 1, wherever the blank is.
+        separator: The symbol between the lexicon's words, or its label. By default it is that of
+            `Alphabet.from_vocab`. With none, or with False, a result is one entry of the lexicon.
+        blank: The blank's place among the model's classes. By default it is the alphabet's. Only an
+            alphabet that numbers its symbols from 1 takes another: the symbols then fill the other
+            classes in order, and the labels are still the alphabet's.
+        from_logits: As in `ctc_decode`.
         return_log_probability: Give `(labels, log_probability)`.
 
     >>> decoder = CTCDecoder("abc", beam_width=4, lexicon=["ab", "cab"])
@@ -44,7 +48,7 @@ class CTCDecoder(Layer):
         top_paths: int = 1,
         lexicon: Any = None,
         separator: str | int | None = None,
-        blank: int = 0,
+        blank: int | None = None,
         from_logits: bool | None = None,
         return_log_probability: bool = False,
         **kwargs: Any,
@@ -54,20 +58,34 @@ class CTCDecoder(Layer):
         classes = self.alphabet.num_classes
         if isinstance(separator, str):
             separator = self.alphabet.index(separator)
+        elif separator is None and lexicon is not None:
+            separator = self.alphabet.separator
         search = Search("CTCDecoder", beam_width, top_paths, lexicon, separator)
         self.beam_width, self.top_paths = search.width, search.results
-        self.separator = search.separator_among(classes, 0)
+        self.separator = separator_id(search.separator, classes, self.alphabet.blank, "CTCDecoder")
         self.lexicon = None if lexicon is None else self._words(lexicon)
-        self.blank = class_id(blank, "blank", classes, "CTCDecoder")
+        self.blank = self._blank(blank)
         self.from_logits = check_from_logits(from_logits, "CTCDecoder")
         self.return_log_probability = bool(return_log_probability)
         self.supports_masking = True  # The layer reads the mask, and `compute_mask` ends it.
+
+    def _blank(self, given: int | None) -> int:
+        own, classes = self.alphabet.blank, self.alphabet.num_classes
+        blank = own if given is None else class_id(given, "blank", classes, "CTCDecoder")
+        if blank != own and not self.alphabet.is_numbered_from_one:
+            raise SafeLayersError(
+                f"CTCDecoder got blank={given}, but its alphabet's vocabulary has the blank at "
+                f"{own}. Leave blank out, and give Alphabet.from_vocab the model's blank.",
+                "invalid_argument",
+            )
+        return blank
 
     def _words(self, lexicon: Any) -> np.ndarray:
         if not isinstance(lexicon, str | bytes) and hasattr(lexicon, "__iter__"):
             words = lexicon if hasattr(lexicon, "shape") else list(lexicon)
             lexicon = self.alphabet.encode(words) if any(map(_is_text, words)) else words
-        return checked_words(lexicon, self.separator, 0, self.alphabet.num_classes, "CTCDecoder")
+        blank, classes = self.alphabet.blank, self.alphabet.num_classes
+        return checked_words(lexicon, self.separator, blank, classes, "CTCDecoder")
 
     def __call__(self, inputs: Any, input_length: Any = None, **kwargs: Any) -> Any:
         lengths = () if input_length is None else (to_tensor(input_length),)
@@ -75,37 +93,23 @@ class CTCDecoder(Layer):
 
     @native.uncompiled
     def call(self, inputs: Tensor, input_length: Tensor = None) -> Any:
-        self._check_shape(tuple(inputs.shape))
-        with context.updated(may_assert=False):
-            frames = read_frames(
-                inputs, self.blank, input_length, self.from_logits, "CTCDecoder", predicted=True
-            )
+        self.alphabet.check_shape(tuple(inputs.shape), "CTCDecoder")
+        is_moved = self.blank != self.alphabet.blank
 
         def as_classes(ids: Any) -> Any:
-            return ids if ids is None or not self.blank else ids - ((ids > 0) & (ids <= self.blank))
+            return ids - ((ids > 0) & (ids <= self.blank)) if is_moved and ids is not None else ids
 
         lexicon, separator = as_classes(self.lexicon), as_classes(self.separator)
         search = Search("CTCDecoder", self.beam_width, self.top_paths, lexicon, separator)
-        labels, log_probability = decode(frames, search)
-        if self.blank:
-            labels = labels + ops.cast((labels != PAD) & (labels < self.blank), "int32")
-        return (labels, log_probability) if self.return_log_probability else labels
-
-    def _check_shape(self, shape: tuple[Any, ...]) -> None:
-        if len(shape) != 3 or shape[-1] != self.alphabet.num_classes:
-            raise SafeLayersError(
-                f"CTCDecoder got an input of shape {shape}, but its alphabet has "
-                f"{len(self.alphabet.symbols)} symbols, so with the blank it needs (batch, frames, "
-                f"{self.alphabet.num_classes}). End the model in Dense(alphabet.num_classes), and "
-                "give the alphabet that it was trained with.",
-                "shape_mismatch",
-            )
+        with context.updated(may_assert=False):
+            decoded = decode(inputs, self.blank, input_length, self.from_logits, search, is_moved)
+        return tuple(decoded) if self.return_log_probability else decoded.labels
 
     def compute_mask(self, inputs: Tensor, mask: Tensor = None) -> None:
         return None
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        self._check_shape(tuple(input_shape))
+        self.alphabet.check_shape(tuple(input_shape), "CTCDecoder")
         rows = (input_shape[0], self.top_paths)[: 1 + (self.top_paths > 1)]
         labels = (*rows, input_shape[1])
         return (labels, rows) if self.return_log_probability else labels
@@ -123,11 +127,11 @@ class CTCDecoder(Layer):
         text = words and ",".join(" ".join(map(str, word[: word.index(PAD)])) for word in words)
         return {
             **super().get_config(),
-            "alphabet": list(self.alphabet.symbols),
+            "alphabet": self.alphabet.get_config(),
             "beam_width": self.beam_width,
             "top_paths": self.top_paths,
             "lexicon": text,
-            "separator": self.separator,
+            "separator": False if self.separator is None else self.separator,
             "blank": self.blank,
             "from_logits": self.from_logits,
             "return_log_probability": self.return_log_probability,
@@ -137,7 +141,7 @@ class CTCDecoder(Layer):
     def from_config(cls, config: dict[str, Any]) -> "CTCDecoder":
         if isinstance(text := config.get("lexicon"), str):
             config = {**config, "lexicon": [[*map(int, x.split())] for x in text.split(",")]}
-        return cls(**config)
+        return cls(**{**config, "alphabet": Alphabet.from_config(config["alphabet"])})
 
 
 def _is_text(word: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safelayers.ctc.decoding import separator_id
+from safelayers.ctc.decoding import check_separator, separator_id
 from safelayers.ctc.edit_distance import greedy_edits
 from safelayers.ctc.frames import integer, read_frames, row_weights
 from safelayers.ctc.transcripts import PAD, read_labels
@@ -17,13 +17,15 @@ from safelayers.reading.outputs import beside
 
 
 class _ErrorRate(LowerIsBetter, Ratio):
-    def __init__(self, blank: int, from_logits: bool | None, name: str) -> None:
-        super().__init__(name, ("edits", "length"))
-        self.blank = integer(blank, "blank", type(self).__name__)
-        self.from_logits = check_from_logits(from_logits, type(self).__name__)
+    counts_words = False
 
-    def separator_among(self, classes: int, blank: int) -> int | None:
-        return None
+    def __init__(self, blank: int, separator: Any, from_logits: bool | None, name: str) -> None:
+        super().__init__(name, ("edits", "length"))
+        owner = type(self).__name__
+        self.blank = integer(blank, "blank", owner)
+        is_needed = self.counts_words or separator is not None
+        self.separator = check_separator(separator, owner) if is_needed else None
+        self.from_logits = check_from_logits(from_logits, owner)
 
     @restore_weights_on_error()
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -51,7 +53,8 @@ class _ErrorRate(LowerIsBetter, Ratio):
             native.pad_for_reuse(real, 1, False),
             native.pad_for_reuse(to_tensor(labels.ids), 1, PAD),
             blank=blank,
-            separator=self.separator_among(logits.shape[-1], blank),
+            separator=separator_id(self.separator, logits.shape[-1], blank, owner),
+            by_word=self.counts_words,
         )
         scale = ops.cast(labels.sound, "float32")
         if weights is not None:
@@ -61,7 +64,12 @@ class _ErrorRate(LowerIsBetter, Ratio):
         self.add(faults.poison(edits, fault | bad_weights | labels.fault | unreadable), length)
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "blank": self.blank, "from_logits": self.from_logits}
+        return {
+            "name": self.name,
+            "blank": self.blank,
+            "from_logits": self.from_logits,
+            "separator": self.separator,
+        }
 
 
 @register
@@ -71,6 +79,12 @@ class CharacterErrorRate(_ErrorRate):
     It takes what `CTCLoss` takes: `(B, L)` labels and a `(B, T, C)` output with its mask. An edit
     inserts, deletes or replaces one symbol, so the rate can exceed 1. It counts exactly, whatever
     `dtype` is.
+
+    Args:
+        blank: The blank's class, as in `CTCLoss`.
+        from_logits: Whether the output is logits. By default that is read from the model.
+        separator: The class of the space. Those at either end are then stripped from readings and
+            labels, as jiwer does. A pretrained model often ends each reading with one.
 
     >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 2, 0, 1]]]
     >>> float(CharacterErrorRate()([[1, 2, 3, 1]], logits))
@@ -83,8 +97,9 @@ class CharacterErrorRate(_ErrorRate):
         from_logits: bool | None = None,
         name: str = "character_error_rate",
         dtype: Any = None,
+        separator: int | None = None,
     ) -> None:
-        super().__init__(blank, from_logits, name)
+        super().__init__(blank, separator, from_logits, name)
 
 
 @register
@@ -99,6 +114,8 @@ class WordErrorRate(_ErrorRate):
     0.5
     """
 
+    counts_words = True
+
     def __init__(
         self,
         separator: int,
@@ -107,17 +124,4 @@ class WordErrorRate(_ErrorRate):
         name: str = "word_error_rate",
         dtype: Any = None,
     ) -> None:
-        super().__init__(blank, from_logits, name)
-        if isinstance(separator, str):
-            raise SafeLayersError(
-                f"WordErrorRate got separator={separator!r}, but it needs a class id. "
-                f"Pass alphabet.index({separator!r}).",
-                "invalid_argument",
-            )
-        self.separator = integer(separator, "separator", "WordErrorRate")
-
-    def separator_among(self, classes: int, blank: int) -> int:
-        return separator_id(self.separator, classes, blank, "WordErrorRate")
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "separator": self.separator}
+        super().__init__(blank, separator, from_logits, name)

@@ -1,4 +1,4 @@
-"""`predict` drops the mask, so the padding of an output with a `CTCLoss` gets certain blanks."""
+"""`predict` and `export` drop the mask, so an output with a `CTCLoss` gets blanks as padding."""
 
 import json
 from collections.abc import Mapping

@@ -69,7 +69,9 @@ class SafeModel(GuardedClass, steps.Steps):
         if any(map(is_symbolic, tree.flatten([args, kwargs]))):
             return super().__call__(*args, **kwargs)
         with steps.forward_pass(self, kwargs.get("training")):
-            return super().__call__(*args, **kwargs)
+            outputs = super().__call__(*args, **kwargs)
+        is_exported = context.current().exported_model is self
+        return ctc_outputs.with_blank_padding(self, outputs) if is_exported else outputs
 
     # What is trained
 
@@ -174,6 +176,11 @@ class SafeModel(GuardedClass, steps.Steps):
         return objective.with_terms(self, super().get_metrics_result())
 
     # Saving
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. An output with a `CTCLoss` has blanks in its padding, as from `predict`."""
+        with context.updated(exported_model=self):
+            return super().export(*args, **kwargs)
 
     def get_compile_config(self) -> Any:
         config, minimized = super().get_compile_config(), ModelSpec.of(self).minimized

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import Tensor, is_concrete, native, ops, to_float, to_tensor
 from safelayers.guarding import faults
@@ -272,3 +274,22 @@ def class_logits(
     output = Output.read(y_pred, check_from_logits(from_logits, owner), owner)
     output.expect_classes(-1)
     return *output.logits(real[..., None], -1, order_only), output.undecided
+
+
+def logits_on_host(
+    y_pred: Tensor, values: np.ndarray, real: np.ndarray, from_logits: bool | None, owner: str
+) -> np.ndarray | None:
+    """Do as `class_logits` does in NumPy, where nothing but the `values` of `y_pred` is known.
+
+    It returns None unless they are plainly logits or probabilities, and `class_logits` decides.
+    """
+    from_logits = check_from_logits(from_logits, owner)
+    if Output.read(y_pred, from_logits, owner).head.kind is not Kind.UNKNOWN:
+        return None
+    if from_logits:
+        return values
+    if _outside(values)[real].any():
+        return values if from_logits is None else None
+    sums = values.sum(axis=-1, where=real[..., None])[real]
+    are_probabilities = (abs(sums - 1) <= SUM_TOLERANCE).all()
+    return np.log(np.maximum(values, _SMALLEST)) if are_probabilities else None

@@ -189,7 +189,7 @@ def test_smallest_shapes():
         ([[3, 1]], {"blank": -1}, "3 is the blank"),
         ([[1, 0]], {"label_length": 2}, "within its label_length"),
         ([[1, 4]], {}, "label 4.*4 outputs.*one more for the blank"),
-        ([[1, -100]], {}, "label -100.*Pad with -1"),
+        ([[-100, 1]], {}, "label -100.*may only end a row"),
         ([[1, 2**32 + 1]], {}, "4 outputs"),
         ([[1.5]], {}, "label 1.5.*whole"),
         ([[np.nan]], {}, "label nan"),

@@ -1,5 +1,6 @@
 """The n best and the lexicon, against a search over all paths."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from safelayers import Alphabet, SafeLayersError, ctc_decode
 from safelayers.frameworks import to_tensor
-from tests.ctc_reference import all_paths, alpha_beta, masked, peak, rows, total
+from tests.ctc_reference import log_softmax, masked, peak, rows, tidy_paths, total
 from tests.support import close, jit, spread, to_numpy
 
 WORDS = [(1,), (1, 1), (1, 2, 2), (2, 1), (2, 1)]
@@ -21,9 +22,23 @@ def allows(words, separator, label):
     return not label or all(label[a + 1 : b] in words for a, b in itertools.pairwise(cuts))
 
 
+def with_free_separators(label, logits, separator):
+    """The log-probability of all paths whose tidied labelling is `label`, by their last class."""
+    now = {(0, 0): 0.0}  # The keys are how many symbols have been spelt, and the last class.
+    for frame in log_softmax(logits):
+        old, now = now, collections.defaultdict(lambda: -np.inf)
+        for (spelt, last), score in old.items():
+            is_free = spelt in (0, len(label)) or label[spelt - 1] == separator
+            moves = {(spelt, 0), (spelt, last), (spelt, separator if is_free else 0)}
+            moves |= {(spelt + 1, x) for x in label[spelt : spelt + 1] if x != last}
+            for move in moves:
+                now[move] = np.logaddexp(now[move], score + frame[move[1]])
+    return np.logaddexp.reduce([score for (spelt, _), score in now.items() if spelt == len(label)])
+
+
 def check_ranking(decoded, logits, real, words, separator, blank=0):
     for labels, scores, row, keep in zip(*map(to_numpy, decoded), logits, real, strict=True):
-        found = all_paths(row[keep], blank).items()
+        found = tidy_paths(row[keep], separator, blank).items()
         ranked = [(total(paths), x) for x, paths in found if allows(words, separator, x)]
         ranked = sorted((pair for pair in ranked if pair[0] > -np.inf), reverse=True)
         ranked = (ranked + [(-np.inf, ())] * len(labels))[: len(labels)]
@@ -72,7 +87,7 @@ def test_a_narrow_beam_ends_in_whole_words(classes, width):
     assert rows(labels)[0] == label
     for found, score, row in zip(rows(labels), to_numpy(scores), logits, strict=True):
         assert allows(words, 1, found)
-        assert -np.inf < score <= 1e-4 - alpha_beta(found, row)[0]
+        assert -np.inf < score <= 1e-4 + with_free_separators(found, row, 1)
 
 
 @only_once

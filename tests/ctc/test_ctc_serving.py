@@ -15,7 +15,7 @@ from safelayers import (
 )
 from safelayers.frameworks import to_tensor
 from tests.ctc_reference import all_paths, collapse, peak, rows, total
-from tests.support import CONFIGURATION, XLA, close, keras, spread, to_numpy
+from tests.support import CONFIGURATION, XLA, close, keras, ops, spread, to_numpy
 
 # Padding at the end, at the front, between two equal symbols, and throughout.
 REAL = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 1, 0, 1, 1], [0] * 5], bool)
@@ -127,6 +127,27 @@ def test_one_file_and_one_export_go_from_frames_to_text(tmp_path):
     assert [texts[0] for texts in alphabet.decode(labels)] == ["bba", "abb", "bba", ""]
     assert rows(labels[:, 0]) == [label for _, label in expected]
     close(scores[:, 0], [score for score, _ in expected])
+
+
+@pytest.mark.needs_tensorflow
+@pytest.mark.only("tensorflow", "tf_keras", "jax")
+def test_an_export_serves_what_predict_gives(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    if CONFIGURATION == "jax":  # TensorFlow's own XLA would abort on the flags that JAX has read.
+        ops.ones(1)
+        monkeypatch.delenv("XLA_FLAGS", raising=False)
+
+    frames = keras.Input((5, 4))
+    model = SafeModel(frames, head(frames))
+    model.compile(loss=CTCLoss())
+    options = {} if CONFIGURATION == "tf_keras" else {"verbose": False}
+    model.export(str(tmp_path / "served"), **options)
+    served = tf.saved_model.load(tmp_path / "served")
+    logits = served.serve(X).numpy()
+    assert rows(ctc_decode(logits).labels) == [collapse(row.argmax(-1)) for row in LOGITS]
+    close(logits, model.predict(X, verbose=0))
+    close(model(X), X + BIAS)
 
 
 @pytest.mark.only("tensorflow", "tf_keras")

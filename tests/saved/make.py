@@ -31,3 +31,10 @@ if not (SAVED / "speller.keras").exists():
     model.save(SAVED / "speller.keras")
     outputs = [x.tolist() for x in model.predict(parts.DATA["reader"][0], verbose=0)]
     (SAVED / "speller.json").write_text(json.dumps(outputs) + "\n")
+
+if not (SAVED / "vocabulary.keras").exists():
+    model = models.vocabulary()
+    model.save(SAVED / "vocabulary.keras")
+    labels = model.predict(models.CLEAR_LOGITS, verbose=0)
+    texts = model.get_layer("decoder").alphabet.decode(labels)
+    (SAVED / "vocabulary.json").write_text(json.dumps(texts) + "\n")

@@ -93,3 +93,16 @@ DATA = {
     "channels_first": (normal(4, 3, 2), ids(3, 4, 2)),
     "detector": ([_IMAGES, _IMAGES.round(), _BOXES, _BOXES], normal(2, 2, 1)),
 }
+
+
+# These spell "ab b", "b ab" and "ab ", where the classes are a, b, the space, one more, the blank.
+CLEAR_LOGITS = 9 * np.eye(5, dtype="float32")[[[0, 1, 2, 1, 4], [1, 2, 0, 4, 1], [0, 1, 2, 2, 4]]]
+CLEAR_LOGITS[2, 4, 1] = 6
+
+
+def vocabulary():
+    """`padded_alphabet.keras` is like it, but from 0584ebb, with the symbols a, b, " ", <pad>."""
+    logits = keras.Input((None, 5))
+    alphabet = sl.Alphabet.from_vocab(["a", "b", "|", "<unk>", "<pad>"])
+    decoder = sl.CTCDecoder(alphabet, 4, lexicon=["ab", "b"], name="decoder")
+    return sl.SafeModel(logits, decoder(logits))

@@ -277,7 +277,7 @@ def _ctc_targets(scored: ScoredOutput) -> Iterator[Finding]:
         scored.label_pool if len(scored.label_pool) == 1 else [(scored.labels, scored.weights)]
     ):
         labels = labels if weights is None else labels[weights.reshape(len(labels), -1).any(1)]
-        real = (labels != blank) & (labels != -1)
+        real = (labels != blank) & (labels >= 0)
         needed = real.sum(1) + (real[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
         if labels.max() >= classes or (labels.min() < 0 and not scored.is_ours):
             yield error(
