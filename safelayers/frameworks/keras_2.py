@@ -197,6 +197,9 @@ class Keras2(Keras3):
     def compute_loss(self, model: KerasModel, *batch: Any, training: bool) -> Tensor:
         return model.compute_loss(*batch)
 
+    def steps_per_execution(self, model: KerasModel) -> int:
+        return int(model.steps_per_execution.numpy())
+
     def runs_out_of_data(
         self, model: KerasModel, source: Any, batches: int, steps: int, epochs: int
     ) -> bool:

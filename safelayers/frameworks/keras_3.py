@@ -249,6 +249,10 @@ class Keras3:
         """Drop what a `fit` has kept after an error. tf_keras would validate on it again."""
         vars(model).pop("_eval_data_handler", None)
 
+    def steps_per_execution(self, model: KerasModel) -> int:
+        """Return it as an integer. In tf_keras it is a variable, which may be mirrored."""
+        return model.steps_per_execution
+
     def runs_out_of_data(
         self, model: KerasModel, source: Any, batches: int, steps: int, epochs: int
     ) -> bool:

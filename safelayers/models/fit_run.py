@@ -36,7 +36,7 @@ class FitRun:
         """Return the steps of a pass that has ended. The last execution counts as a full one."""
         if state.done_at_step is None:
             return 0
-        return state.done_at_step + int(self._model.steps_per_execution)
+        return state.done_at_step + internals.steps_per_execution(self._model)
 
     def end_validation(self, state: GuardState, epoch: int | None) -> None:
         made, self._was_validated = self._steps_made(state), True
