@@ -1,7 +1,7 @@
 """How the alignment of long recordings grows, and what clips of many lengths cost to decode."""
 
+import resource
 import time
-import tracemalloc
 
 import numpy as np
 
@@ -23,30 +23,29 @@ def speech(frames, rng):
     return ALPHABET.decode([labels]), logits
 
 
-def cost(function, *arguments):
-    """Return the seconds of one call, and the most memory that its arrays take, in MB."""
-    tracemalloc.start()
+def seconds_of(function, *arguments):
     start = time.perf_counter()
     function(*arguments)
-    seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return seconds, peak / 1e6
+    return f"{time.perf_counter() - start:.1f}"
+
+
+def peak_memory():
+    """Return the most memory that this process has held so far, in MB."""
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f}"
 
 
 def growth():
-    print("Alignment of one recording.\n")
+    print(f"Alignment of one recording. The process begins with {peak_memory()} MB.\n")
     rows = []
     for minutes in 2, 10, 30, 60:
         texts, logits = speech(minutes * FRAMES_A_MINUTE, np.random.default_rng(0))
         labels = ALPHABET.encode(texts)
-        row = [minutes, f"{logits.shape[1]:,}", f"{labels.size:,}"]
-        for seconds, memory in (
-            cost(ctc_align, labels, logits),
-            cost(ctc_words, logits, ALPHABET, texts),
-        ):
-            row += [f"{seconds:.1f}", f"{memory:.0f}"]
-        rows.append(row)
-    table(["minutes", "frames", "symbols", "ctc_align, s", "MB", "ctc_words, s", "MB"], rows)
+        times = (
+            seconds_of(ctc_align, labels, logits),
+            seconds_of(ctc_words, logits, ALPHABET, texts),
+        )
+        rows.append([minutes, f"{logits.shape[1]:,}", f"{labels.size:,}", *times, peak_memory()])
+    table(["minutes", "frames", "symbols", "ctc_align, s", "ctc_words, s", "process, MB"], rows)
 
 
 def clips():

@@ -15,9 +15,11 @@ from safelayers.frameworks import Tensor, native, ops, restore_weights_on_error,
 from safelayers.guarding import faults
 from safelayers.reading.log_softmax import below, largest_of, log_sum
 
-# The lattice needs about 24 bytes for each frame and label of a sample. A sample with more such
-# cells than the first of these is aligned on the host. In a trace it may have up to the second.
-_HOST_CELLS, _MAX_TRACED_CELLS = 2**20, 2**27
+# The lattice needs about 24 bytes for each frame and label of a sample. So a sample with more of
+# those cells than this is aligned on the host.
+_HOST_CELLS = 2**22
+# A trace cannot use the host, so there a sample is refused past this many cells, or 3 GB.
+_MAX_TRACED_CELLS = 2**27
 
 
 class Alignment(NamedTuple):
@@ -41,7 +43,7 @@ def ctc_align(
     """The likeliest path that spells each row of `labels`. The arguments are `ctc_loss`'s.
 
     It aligns up to 5e10 frames times labels a sample, which is about two hours of speech. Inside a
-    compiled function the limit is 1.3e8, about six minutes.
+    compiled function with fixed shapes the limit is 1.3e8, about six minutes.
 
     Returns:
         `path`, `(B, T)`: the class of each frame, and -1 in padded frames.

@@ -22,7 +22,7 @@ class Alphabet:
 
     Attributes:
         symbols: The symbols in the order of their labels, without the blank.
-        texts: The text of each label. That of the blank and of a special token is empty.
+        label_texts: The text of each label. That of the blank and of a special token is empty.
         blank: The blank's label.
         separator: The label of the token between words, if `from_vocab` was given one.
 
@@ -42,22 +42,9 @@ class Alphabet:
             )
         # A set's order changes from run to run, which would scramble a saved model's classes.
         listed = tuple(sorted(symbols) if isinstance(symbols, set | frozenset) else symbols)
-        if not listed or not all(isinstance(s, str) and s for s in listed):
-            raise SafeLayersError(
-                f"Alphabet got the symbols {listed[:10]}, but it needs one or more strings that "
-                "are not empty. Leave the blank out: it is added as class 0. For the vocabulary of "
-                "a pretrained model, write Alphabet.from_vocab(vocab).",
-                "invalid_argument",
-            )
-        symbol, count = collections.Counter(listed).most_common(1)[0]
-        if count > 1:
-            raise SafeLayersError(
-                f"Alphabet got the symbol {symbol!r} {count} times, but each must come once. "
-                "Pass set(symbols).",
-                "invalid_argument",
-            )
+        _check_symbols(listed)
         refuse_vocabulary(symbols, listed)
-        self._hold(_numbered_from_one(listed))
+        self._set_vocabulary(_numbered_from_one(listed))
 
     @classmethod
     def from_vocab(
@@ -83,9 +70,9 @@ class Alphabet:
         >>> alphabet.decode([[0, 3, 2, 1, 2]])
         ['A B']
         """
-        return cls.__new__(cls)._hold(read_vocabulary(vocab, blank, separator, special))
+        return cls.__new__(cls)._set_vocabulary(read_vocabulary(vocab, blank, separator, special))
 
-    def _hold(self, vocabulary: Vocabulary) -> "Alphabet":
+    def _set_vocabulary(self, vocabulary: Vocabulary) -> "Alphabet":
         self._vocabulary = vocabulary
         tokens, self.blank, self.separator, special = vocabulary
         self._ids = {token: label for label, token in enumerate(tokens) if label != self.blank}
@@ -93,7 +80,7 @@ class Alphabet:
         texts = dict.fromkeys((self.blank, *special), "")
         if self.separator is not None:
             texts[self.separator], self._ids[" "] = " ", self.separator
-        self.texts = tuple(texts.get(label, token) for label, token in enumerate(tokens))
+        self.label_texts = tuple(texts.get(label, token) for label, token in enumerate(tokens))
         self._sizes = sorted(set(map(len, self._ids)), reverse=True)
         return self
 
@@ -110,7 +97,8 @@ class Alphabet:
         if isinstance(config, Mapping):
             return cls.from_vocab(**config)
         # The symbols of a saved model are its own, even if one of them is called <pad>.
-        return cls.__new__(cls)._hold(_numbered_from_one(config))
+        _check_symbols(tuple(config))
+        return cls.__new__(cls)._set_vocabulary(_numbered_from_one(config))
 
     def __repr__(self) -> str:
         config = self.get_config()
@@ -130,7 +118,7 @@ class Alphabet:
     @property
     def num_classes(self) -> int:
         """The number of outputs that the model needs: one for each symbol and one for the blank."""
-        return len(self.texts)
+        return len(self.label_texts)
 
     @property
     def is_numbered_from_one(self) -> bool:
@@ -145,15 +133,15 @@ class Alphabet:
             raise SafeLayersError(
                 f"{owner} got an input of shape {shape}, but its alphabet has "
                 f"{len(self.symbols)} symbols, so with the blank it needs (batch, frames, "
-                f"{self.num_classes}). End the model in Dense(alphabet.num_classes), and give the "
-                "alphabet that it was trained with.",
+                f"{self.num_classes}). Give the alphabet that the model was trained with, or end a "
+                "new model in Dense(alphabet.num_classes).",
                 "shape_mismatch",
             )
 
     def index(self, symbol: str) -> int:
         """Return the class of one symbol, such as the separator of `WordErrorRate`."""
         if symbol not in self._ids:
-            fix = "Add it to the symbols" if self.is_numbered_from_one else "Spell it in others"
+            fix = "Add it to the symbols" if self.is_numbered_from_one else "Replace it"
             if isinstance(symbol, str) and (other := symbol.swapcase()) in self._ids:
                 fix = f"It has {other!r}: write text.{'upper' if other.isupper() else 'lower'}()"
             raise SafeLayersError(
@@ -210,7 +198,7 @@ class Alphabet:
                 f"ctc_decode, for a model with num_classes = {self.num_classes} outputs.",
                 "label_range",
             )
-        texts = ["".join(self.texts[int(i)] for i in row[row >= 0]) for row in rows]
+        texts = ["".join(self.label_texts[int(i)] for i in row[row >= 0]) for row in rows]
         return texts if self.separator is None else [text.strip(" ") for text in texts]
 
     def _split(self, text: Any) -> Iterable[str]:
@@ -229,6 +217,23 @@ class Alphabet:
             symbol = next((piece for piece in pieces if piece in self._ids), text[start])
             yield symbol
             start += len(symbol)
+
+
+def _check_symbols(listed: tuple[Any, ...]) -> None:
+    if not listed or not all(isinstance(s, str) and s for s in listed):
+        raise SafeLayersError(
+            f"Alphabet got the symbols {listed[:10]}, but it needs one or more strings that "
+            "are not empty. Leave the blank out: it is added as class 0. For the vocabulary of "
+            "a pretrained model, write Alphabet.from_vocab(vocab).",
+            "invalid_argument",
+        )
+    symbol, count = collections.Counter(listed).most_common(1)[0]
+    if count > 1:
+        raise SafeLayersError(
+            f"Alphabet got the symbol {symbol!r} {count} times, but each must come once. "
+            "Pass set(symbols).",
+            "invalid_argument",
+        )
 
 
 def _numbered_from_one(symbols: Iterable[str]) -> Vocabulary:

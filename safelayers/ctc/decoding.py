@@ -18,7 +18,7 @@ from safelayers.reading.log_softmax import log_sum, shifted
 # Each prefix is compared with every other, so a frame's work grows with the square of the width.
 MAX_BEAM_WIDTH = 4096
 # An eager call pads its frames to a power of 2, and to at least this many.
-_FEWEST_FRAMES = 64
+_FEWEST_FRAMES = 32
 
 
 class Decoded(NamedTuple):
@@ -100,6 +100,7 @@ def ctc_decode(
         lexicon: Rows of class ids, such as `alphabet.encode(words)`. A result is one of them.
         separator: A class id. A result is then any number of words, with one of these between two.
             More of them, at either end or doubled, are free: their paths count for the same result.
+            With None or False, a result is one entry of the lexicon.
 
     The other arguments are `ctc_loss`'s.
 
@@ -122,9 +123,9 @@ def decode(
     input_length: Any,
     from_logits: bool | None,
     search: Search,
-    blank_first: bool = False,
+    number_from_one: bool = False,
 ) -> Decoded:
-    """Decode a model's `outputs`. With `blank_first`, the labels are numbered as if it were 0."""
+    """Decode a model's `outputs`. With `number_from_one`, labels count as if the blank were 0."""
     tensor, arguments = frame_tensor(outputs, search.owner), (blank, input_length, from_logits)
     batch, length, _ = ops.shape(tensor)
 
@@ -138,7 +139,7 @@ def decode(
         size = max(1 << (length - 1).bit_length(), _FEWEST_FRAMES)
         spare = [(0, int(batch == 0)), (0, size - length)]
         logits, real = np.pad(frames.logits, [*spare, (0, 0)]), np.pad(frames.real, spare)
-        found = _search(to_tensor(logits), to_tensor(real), frames.blank, search, blank_first)
+        found = _search(to_tensor(logits), to_tensor(real), frames.blank, search, number_from_one)
         return Decoded(*map(to_tensor, trimmed(*map(to_numpy, found))))
 
     logits, real, blank, fault, _ = read_frames(outputs, *arguments, search.owner, predicted=True)
@@ -148,7 +149,7 @@ def decode(
         logits, real = ops.pad(logits, [*spare, (0, 0)]), ops.pad(real, spare, "constant", False)
     logits = native.pad_for_reuse(ops.stop_gradient(logits), 1, 0)
     labels, score = trimmed(
-        *_search(logits, native.pad_for_reuse(real, 1, False), blank, search, blank_first)
+        *_search(logits, native.pad_for_reuse(real, 1, False), blank, search, number_from_one)
     )
     return Decoded(
         labels if fault is False else ops.where(fault, PAD, labels), faults.poison(score, fault)
@@ -156,7 +157,7 @@ def decode(
 
 
 def _search(
-    logits: Tensor, real: Tensor, blank: int, search: Search, blank_first: bool
+    logits: Tensor, real: Tensor, blank: int, search: Search, number_from_one: bool
 ) -> tuple[Tensor, Tensor]:
     classes, width, tried = logits.shape[-1], search.width, 0
     separator = separator_id(search.separator, classes, blank, search.owner)
@@ -167,7 +168,7 @@ def _search(
     if search.lexicon is not None:
         trie, tried = read_lexicon(search.lexicon, separator, blank, classes, width, search.owner)
     settings = {"width": width, "results": search.results, "tried": tried, "separator": separator}
-    return _decode(logits, real, *trie, blank=blank, blank_first=blank_first, **settings)
+    return _decode(logits, real, *trie, blank=blank, number_from_one=number_from_one, **settings)
 
 
 @native.compiled
@@ -176,7 +177,7 @@ def _decode(
     real: Tensor,
     *trie: Tensor,
     blank: int,
-    blank_first: bool,
+    number_from_one: bool,
     width: int,
     results: int,
     tried: int,
@@ -194,7 +195,7 @@ def _decode(
         batch, _, length = ops.shape(symbols)
         symbols = ops.reshape(symbols, (batch * results, length))
         labels = ops.reshape(stripped(symbols, separator), (batch, results, length))
-    if blank_first:
+    if number_from_one:
         labels = labels + ops.cast((labels != PAD) & (labels < blank), "int32")
     score = ops.where(ops.isnan(best), best, score)
     return ops.where((score > -math.inf)[..., None], labels, PAD), score

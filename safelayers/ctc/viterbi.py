@@ -67,7 +67,7 @@ def best_path(
         for state in lattice.states(checkpoints[-1], range(frames)[begin : begin + stride], 0):  # noqa: B007
             pass
 
-    slot, is_label = lattice.before(state, len(labels), 0)
+    slot, is_label = lattice.way_into(state, len(labels), 0)
     score = float(state[is_label][slot])
     if score == -math.inf:
         return BestPath(places, score)
@@ -92,7 +92,7 @@ class _HostLattice:
         # A frame gets two more columns: one for a blank that may be a separator, and one of -inf
         # for the last slot, which holds no label.
         classes = logits.shape[1]
-        self.either = [blank, blank if separator is None else separator]
+        self.blank_or_separator = [blank, blank if separator is None else separator]
         self.label_columns = np.r_[labels, classes + 1].astype(np.intp)
         self.blank_columns = np.full(len(labels) + 1, blank, np.intp)
         self.blank_columns[np.r_[True, labels == separator]] = self.blank_columns[-1] = classes
@@ -112,7 +112,7 @@ class _HostLattice:
         row = np.full(self.logits.shape[1] + 2, -np.inf)
         for frame in frames:
             np.subtract(self.logits[frame], self.norms[frame], out=row[:-2], dtype="float64")
-            row[-2] = max(row[self.either])
+            row[-2] = max(row[self.blank_or_separator])
             arrived, ready = blanks.copy(), np.maximum(emitted, blanks)
             np.maximum(arrived[1:], emitted[:-1], out=arrived[1:])
             np.maximum(ready[1:], emitted[:-1] + barred, out=ready[1:])
@@ -121,7 +121,7 @@ class _HostLattice:
             blanks, emitted = arrived, ready
             yield blanks, emitted
 
-    def before(self, state: _State, slot: int, low: int) -> tuple[int, bool]:
+    def way_into(self, state: _State, slot: int, low: int) -> tuple[int, bool]:
         """Return the likelier way to arrive at a slot: by its blank, or by the label before it."""
         blanks, emitted = state
         by_label = slot > low and emitted[slot - low - 1] > blanks[slot - low]
@@ -130,7 +130,7 @@ class _HostLattice:
     def step_back(self, earlier: _State, slot: int, is_label: bool, low: int) -> tuple[int, bool]:
         """Return where the best path was a frame earlier. Ties fall as in `Lattice`."""
         if not is_label:
-            return self.before(earlier, slot, low)
-        source, by_label = (slot, False) if self.barred[slot] else self.before(earlier, slot, low)
+            return self.way_into(earlier, slot, low)
+        source, by_label = (slot, False) if self.barred[slot] else self.way_into(earlier, slot, low)
         stays = earlier[1][slot - low] >= earlier[by_label][source - low]
         return (slot, True) if stays else (source, by_label)

@@ -24,9 +24,10 @@ class Vocabulary(NamedTuple):
 def read_vocabulary(vocab: Any, blank: Any, separator: Any, special: Any) -> Vocabulary:
     """Check the arguments of `Alphabet.from_vocab`, and turn each token among them into its id."""
     tokens = _in_order(vocab)
-    blank = _id_of(
-        blank, "blank", tokens, "Name the blank, or add it if the vocabulary leaves it out."
-    )
+    fix = 'Name the blank. If the vocabulary leaves it out, add it, as in [*vocab, "<pad>"].'
+    is_from_the_end, blank = _is_id(blank) and blank < 0, _id_of(blank, "blank", tokens, fix)
+    if is_from_the_end and tokens[blank] and not _SPECIAL.fullmatch(tokens[blank]):
+        raise _error(f"got a negative blank, which would be the token {tokens[blank]!r}. {fix}")
     if separator is not None:
         fix = "Name the token between words, or pass separator=None."
         separator = _id_of(separator, "separator", tokens, fix)

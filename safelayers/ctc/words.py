@@ -7,11 +7,14 @@ import numpy as np
 
 from safelayers.ctc import viterbi
 from safelayers.ctc.alphabet import Alphabet
-from safelayers.ctc.frames import frame_tensor
+from safelayers.ctc.frames import Frames, frame_tensor
 from safelayers.ctc.host_frames import read_frames_on_host
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import is_concrete, native
+
+# Word pieces carry the start of a word inside them, as a space or as SentencePiece's mark.
+_WORD_MARKS = " \N{LOWER ONE EIGHTH BLOCK}"
 
 
 class Word(NamedTuple):
@@ -42,8 +45,8 @@ def ctc_words(
         logits: The model's output, as for `ctc_decode`.
         alphabet: It gives the blank, and the separator or space that parts the words.
         texts: One transcript a sample, which is aligned by the likeliest path that spells it.
-            Separators at either end and doubled ones are free. By default the words are read from
-            the likeliest path of all.
+            Separators at either end and doubled ones are free. A special token is aligned, but is
+            no word. By default the words are read from the likeliest path of all.
         input_length: The real frames of each sample. By default their mask, else all.
         from_logits: Whether `logits` are logits. By default that is found out.
 
@@ -58,7 +61,7 @@ def ctc_words(
     _check_arguments(logits, alphabet)
     frames = read_frames_on_host(logits, alphabet.blank, input_length, from_logits, "ctc_words")
     space = alphabet.index(" ") if " " in alphabet else None
-    transcripts = None if texts is None else _read_texts(texts, alphabet, space, frames.real)
+    transcripts = None if texts is None else _read_texts(texts, alphabet, space, frames)
     found = []
     for sample, (row, real) in enumerate(zip(frames.logits, frames.real, strict=True)):
         row = row if real.all() else row[real]
@@ -83,7 +86,7 @@ def ctc_words(
                 )
         emits = places != PAD
         probabilities = np.exp(row[emits, labels[places[emits]]] - norms[emits])
-        symbols = [alphabet.texts[label] for label in labels]
+        symbols = [alphabet.label_texts[label] for label in labels]
         found.append(_words(symbols, places[emits], np.flatnonzero(real)[emits], probabilities))
     return found
 
@@ -95,6 +98,13 @@ def _check_arguments(logits: Any, alphabet: Any) -> None:
             "or Alphabet.from_vocab(tokenizer.get_vocab()) for a pretrained model.",
             "invalid_argument",
         )
+    for text in alphabet.label_texts:
+        if len(text) > 1 and any(mark in text for mark in _WORD_MARKS):
+            raise SafeLayersError(
+                f"ctc_words got an alphabet of word pieces, such as {text!r}, but it needs a "
+                "separator that stands alone. ctc_align gives the frames of each piece.",
+                "invalid_argument",
+            )
     tensor = frame_tensor(logits, "ctc_words")
     if not is_concrete(tensor):
         raise SafeLayersError(
@@ -106,9 +116,10 @@ def _check_arguments(logits: Any, alphabet: Any) -> None:
 
 
 def _read_texts(
-    texts: Any, alphabet: Alphabet, space: int | None, real: np.ndarray
+    texts: Any, alphabet: Alphabet, space: int | None, output: Frames
 ) -> list[np.ndarray]:
     """Return the labels of each text, with one separator between two words and none elsewhere."""
+    real, classes = output.real, output.logits.shape[-1]
     is_one = isinstance(texts, str | bytes) or not isinstance(texts, Iterable)
     texts = [texts] if is_one else list(texts.numpy() if hasattr(texts, "numpy") else texts)
     if is_one or len(texts) != len(real):
@@ -124,6 +135,12 @@ def _read_texts(
         labels = row[row != PAD]
         labels = labels[(labels != space) | np.r_[False, labels != space][:-1]]
         labels = labels[:-1] if len(labels) and labels[-1] == space else labels
+        if (labels >= classes).any():
+            raise SafeLayersError(
+                f"ctc_words got the token {alphabet.symbols[labels.max() - 1]!r} in text {sample}, "
+                f"but the model has only {classes} outputs, and none for it. Take it out.",
+                "ctc_targets",
+            )
         if (needed := len(labels) + np.sum(labels[1:] == labels[:-1])) > frames:
             raise SafeLayersError(
                 f"ctc_words got a text that cannot fit sample {sample}: {needed} frames needed, "

@@ -92,6 +92,8 @@ def test_special_tokens_and_alphabets_with_no_separator():
     ("logits", "alphabet", "texts", "message"),
     [
         (peak([0], 4), TOKENS, None, "from_vocab"),
+        (peak([0], 3), Alphabet([" the", "s"]), None, "word pieces"),
+        (peak([0], 4), Alphabet.from_vocab([*TOKENS, "<s>"]), ["<s>"], "'<s>' in text 0"),
         (peak([0], 5), ALPHABET, None, r"frames, 4\)"),
         (peak([0], 4)[0], ALPHABET, None, r"logits\[None\]"),
         (peak([0], 4), ALPHABET, "a", r"texts=\[text\]"),
@@ -118,7 +120,7 @@ def test_what_a_trace_cannot_do_is_refused():
 
 
 @spread
-@pytest.mark.parametrize(("frames", "width"), [(3000, 900), (1500, 1000)])
+@pytest.mark.parametrize(("frames", "width"), [(5000, 900), (2600, 1700)])
 def test_a_long_alignment_is_the_textbooks(frames, width):
     labels, logits, real = random_batch(2, frames, 6, width, scale=3)
     real[1, 100:120] = False

@@ -288,7 +288,8 @@ def _ctc_targets(scored: ScoredOutput) -> Iterator[Finding]:
             )
         elif (real[:, 1:] & ~real[:, :-1]).any():
             yield error(
-                f"The CTC labels for the {scored.name} use class {blank}, the blank, as a symbol.",
+                f"The CTC labels for the {scored.name} use class {blank}, the blank, as a symbol, "
+                "or have padding before a real label.",
                 "Number the symbols from 1, or use safelayers.CTCLoss(blank=-1) and pad with -1.",
             )
         elif needed.max() > frames and getattr(scored.loss, "infeasible", None) != "skip":
