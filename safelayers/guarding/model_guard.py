@@ -125,16 +125,19 @@ class ModelGuard:
         state.steps_begun, state.executions = steps, state.executions + 1
         is_first, state.begun_at_step = state.begun_at_step is None, steps
         if is_first or state.has_users_callbacks:
-            self._follow_traced_values(state.task, may_retrace=is_first)
+            self._follow_traced_values(state, may_retrace=is_first)
         # Most faults show in a model's first steps. Later calls are spared these waits.
         is_early = state.executions in (2, 4, 8, 16) and state.task not in self._tasks_done
         if is_early or state.executions % _POLL_EVERY == 0:
             self.raise_if_failed(state)
 
-    def _follow_traced_values(self, task: Task, may_retrace: bool) -> None:
-        if (values := self._traced.get(task)) is None:
+    def _follow_traced_values(self, state: GuardState, may_retrace: bool) -> None:
+        if (values := self._traced.get(task := state.task)) is None:
             return
-        if task is Task.TRAIN and may_retrace:
+        if state.executions == 1:
+            # Keras says that a change between two calls of fit waits for the next compile.
+            values.accept_frozen_layers()
+        elif task is Task.TRAIN and may_retrace:
             with self.allowing():
                 values.refuse_other_frozen_layers()
         if (place := values.changed()) is None:

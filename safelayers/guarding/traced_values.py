@@ -82,6 +82,9 @@ class TracedValues:
         layers = filter(internals.own_variables, introspection.layers_in(model))
         self._trainable = [(layer, layer.trainable) for layer in layers]
 
+    def accept_frozen_layers(self) -> None:
+        self._trainable = [(layer, layer.trainable) for layer, _ in self._trainable]
+
     def refuse_other_frozen_layers(self) -> None:
         for layer, was_trainable in self._trainable:
             if layer.trainable != was_trainable and layer.weights:
