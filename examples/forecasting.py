@@ -47,7 +47,10 @@ def years(part):
     return tuple({name: values[part] for name, values in each.items()} for each in (x, y, weights))
 
 
-inputs = {"level": keras.Input((53, 1)), "features": keras.Input((53, 3))}
+inputs = {
+    "level": keras.Input((53, 1), name="level"),
+    "features": keras.Input((53, 3), name="features"),
+}
 hidden = keras.layers.GRU(16, return_sequences=True)(inputs["features"])
 outputs = {
     name: keras.layers.Add(name=name)([inputs["level"], keras.layers.Dense(1)(hidden)])

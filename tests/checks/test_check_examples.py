@@ -10,6 +10,7 @@ from safelayers import check
 from tests.support import keras
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+TESTED_ELSEWHERE = "two_processes", "ngram_decoding", "fine_tuning", "subtitles"
 FITS = {"quickstart": 2, "adversarial_training": 2}
 
 
@@ -21,7 +22,7 @@ class AllChecked(Exception):
 @pytest.mark.needs_tensorflow
 @pytest.mark.parametrize(
     "path",
-    [p for p in EXAMPLES if p.stem not in ("two_processes", "ngram_decoding", "fine_tuning")],
+    [p for p in EXAMPLES if p.stem not in TESTED_ELSEWHERE],
     ids=lambda p: p.stem,
 )
 def test_an_example_has_no_finding(path, tmp_path, monkeypatch):

@@ -78,4 +78,6 @@ for cls in sl.SafeModel, keras.Model:
             fit(model, *data, callbacks=[sl.Guard()])
         np.testing.assert_equal(model.get_weights(), before)
     assert np.isfinite(fit(model, X[OWN_ROWS], TAGS[OWN_ROWS])["loss"])
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+# All has passed. Gloo's threads now and then abort the process while Python shuts down.
+os._exit(0)
