@@ -16,7 +16,7 @@ GPU_BACKEND ?= jax
 # On a CPU, torch trains convolutions several times as fast as JAX does.
 PRETRAINED_BACKEND ?= torch
 
-.PHONY: setup demo test quick soak lint test-pretrained test-gpu-compile launches test-gpu bench bench-gpu
+.PHONY: setup demo test quick soak lint docs test-pretrained test-gpu-compile launches test-gpu bench bench-gpu
 
 setup: .venv/installed
 
@@ -55,6 +55,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It also writes docs/reference/codes.md. `.venv/bin/mkdocs serve` shows the site in a browser.
+docs: setup
+	NO_MKDOCS_2_WARNING=1 PATH=$(BIN):$$PATH mkdocs build --strict
 
 # XLA's compiler for GPUs, which needs none. The plugin's version must be that of jaxlib.
 build/cuda: .venv/installed

@@ -34,6 +34,8 @@ from safelayers.metrics import (
 )
 from safelayers.models import SafeModel, fgsm, gradient, jacobian, laplacian, loss_gradient
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Alphabet",
     "Augment",

@@ -13,10 +13,11 @@ class SafeLayersError(ValueError):
     `code` names the kind of fault, as the findings of `check` do. If you may mean what is refused,
     the message ends with the `Guard(allow=...)` that accepts it.
 
-    >>> AutoCrossentropy()([3], [[2.0, -1.0, 0.5]])
-    Traceback (most recent call last):
-    safelayers.SafeLayersError: AutoCrossentropy got the label 3, but the model has 3 outputs, ...
-    Error code: label_range
+    Examples:
+        >>> AutoCrossentropy()([3], [[2.0, -1.0, 0.5]])
+        Traceback (most recent call last):
+        safelayers.SafeLayersError: AutoCrossentropy got the label 3, but the model has 3 ...
+        Error code: label_range
     """
 
     __module__ = "safelayers"

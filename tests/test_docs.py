@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import safelayers
-from tests.support import keras, ops, spread
+from tests.support import keras, once, ops, spread
+from tools import mkdocs_hooks
 
 pytestmark = spread
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+ON_TENSORFLOW = "README", "serving", "ctc", "tutorial"
 PUBLIC = {name: getattr(safelayers, name) for name in safelayers.__all__}
 
 
@@ -47,19 +49,51 @@ def test_docstring_in_data(name):
     run_examples(getattr(safelayers.data, name))
 
 
-@pytest.mark.only("tensorflow")
 @pytest.mark.needs_tensorflow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+    "page",
+    [
+        # torch is the quickest. The other pages show XLA, or TensorFlow's own functions.
+        pytest.param(
+            page,
+            id=str(page.relative_to(ROOT)),
+            marks=pytest.mark.only("tensorflow" if page.stem in ON_TENSORFLOW else "torch"),
+        )
+        for page in PAGES
+        if "```python" in page.read_text()
+    ],
 )
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "page"}
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M):
-        exec(compile(block, str(page), "exec"), names)
+    names, printed = {"__name__": "page"}, ""
+    for kind, block in re.findall(r"^```(.*?)\n(.*?)^```", page.read_text(), re.S | re.M):
+        if kind == "python":
+            exec(compile(block, str(page), "exec"), names)
+            printed = capsys.readouterr().out
+        elif 'title="Output"' in kind:
+            assert " ".join(block.split()) in " ".join(printed.split())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@once
+def test_the_readmes_links():
+    """`make docs` checks those of the manual."""
+    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text())
+    assert targets
+    assert [target for target in targets if not (ROOT / target).exists()] == []
+
+
+@once
+def test_the_api_pages_list_every_public_name():
+    pages = "".join(page.read_text() for page in (ROOT / "docs" / "api").glob("*.md"))
+    assert set(PUBLIC) <= set(re.findall(r"^::: safelayers\.(\w+)$", pages, re.M))
+
+
+@once
+def test_the_page_of_codes_is_up_to_date():
+    assert mkdocs_hooks.CODES_PAGE.read_text() == mkdocs_hooks.codes_page(), "Run `make docs`."
+
+
+@once
+def test_the_changelog_begins_with_this_version():
+    versions = re.findall(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.M)
+    assert versions[0] == safelayers.__version__

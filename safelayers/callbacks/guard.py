@@ -26,13 +26,14 @@ class Guard(GuardCallback):
         allow: The codes of refusals that you mean, as their messages give them. They stay allowed
             for as long as the model is guarded, and `check` leaves them out too.
 
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
-    >>> model.compile("sgd", AutoCrossentropy())
-    >>> model.fit(np.ones((1, 2)), np.array([3]), callbacks=[Guard()], verbose=0)
-    Traceback (most recent call last):
-    safelayers.SafeLayersError: AutoCrossentropy got the label 3, ...
-    Error code: label_range
-    fit stopped at step 1 of epoch 1. That step changed no weight.
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+        >>> model.compile("sgd", AutoCrossentropy())
+        >>> model.fit(np.ones((1, 2)), np.array([3]), callbacks=[Guard()], verbose=0)
+        Traceback (most recent call last):
+        safelayers.SafeLayersError: AutoCrossentropy got the label 3, ...
+        Error code: label_range
+        fit stopped at step 1 of epoch 1. That step changed no weight.
     """
 
     def __init__(self, max_skips: int = 0, allow: str | Iterable[str] | None = ()) -> None:
@@ -74,7 +75,7 @@ def _checked_code(code: object) -> str:
     if not CODES[code].can_be_allowed:
         raise SafeLayersError(
             f"Guard cannot allow {code!r}, since no right result is possible then. "
-            f"{CODES[code].meaning} Mend that, as its error says.",
+            f"{CODES[code].symptom} {CODES[code].fix}",
             "invalid_argument",
         )
     return code

@@ -34,14 +34,15 @@ class ImageSummary(Callback):
         augment: a layer, a list of layers or a function, to run on a batch of `data`. By default
             the model's own augmentation layers run; if it has none, `data` is shown as it comes.
 
-    >>> import os, tempfile
-    >>> model = keras.Sequential([keras.Input((8, 8, 1)), ImageTap(), keras.layers.Dense(1)])
-    >>> model.compile("sgd", "mse")
-    >>> x = np.ones((4, 8, 8, 1), "float32")
-    >>> with tempfile.TemporaryDirectory() as logs:
-    ...     _ = model.fit(x, x, callbacks=[ImageSummary(logs)], verbose=0)
-    ...     os.listdir(logs)
-    ['events.out.tfevents...']
+    Examples:
+        >>> import os, tempfile
+        >>> model = keras.Sequential([keras.Input((8, 8, 1)), ImageTap(), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x = np.ones((4, 8, 8, 1), "float32")
+        >>> with tempfile.TemporaryDirectory() as logs:
+        ...     _ = model.fit(x, x, callbacks=[ImageSummary(logs)], verbose=0)
+        ...     os.listdir(logs)
+        ['events.out.tfevents...']
     """
 
     def __init__(

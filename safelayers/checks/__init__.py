@@ -59,19 +59,41 @@ def check(
 ) -> Report:
     """Try the run that `model.fit` would make with these arguments, and report what is wrong.
 
-    The model, its optimizer, all seeds and the data are left as they were, and no callback is
-    called. Without `epochs`, the length of the run is not judged. Progress goes to stderr.
+    The model, its optimizer, all seeds and the data are left as they were. Arguments of `fit` that
+    are not listed here are accepted, and change nothing.
 
-    No work is begun after `seconds`, but for one pass and one training step. None sets no limit.
+    Args:
+        model: Any compiled Keras model.
+        x: Arrays, lists or data frames, nested in any way. Or, with no `y`, a `tf.data.Dataset`, a
+            `PyDataset`, a `DataLoader` or a generator.
+        y: As for `fit`.
+        batch_size: As for `fit`.
+        epochs: As for `fit`. Without it, the length of the run is not judged.
+        verbose: Whether to name each stage on stderr once it is done.
+        callbacks: None of them is called, but what they monitor and what their code sets is judged.
+            With a `Guard`, the model is checked as a guarded one, and the codes that it allows are
+            left out. With a `LearningRateScheduler`, the learning rate is not judged.
+        validation_split: As for `fit`.
+        validation_data: As for `fit`. Without it or a split, the rules on validation are not run.
+        shuffle: As for `fit`.
+        class_weight: As for `fit`.
+        sample_weight: As for `fit`.
+        initial_epoch: As for `fit`.
+        steps_per_epoch: As for `fit`.
+        validation_steps: As for `fit`.
+        validation_freq: As for `fit`.
+        seconds: After this time no more work is begun, though one forward pass and one training
+            step are always made. None sets no limit.
 
-    The report has `ok` (no error, and no rule raised), `findings`, each with `code`, `severity`,
-    `message` and `fix`, and `not_run`, the rules that could not judge this program. Print it.
+    Returns:
+        A report. Print it, or assert `report.ok`.
 
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, "sigmoid")])
-    >>> model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-    >>> report = check(model, np.eye(2), np.array([0, 1]), verbose=False)
-    >>> report.ok, report.findings[0].code
-    (False, 'logits_mismatch')
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, "sigmoid")])
+        >>> model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
+        >>> report = check(model, np.eye(2), np.array([0, 1]), verbose=False)
+        >>> report.ok, report.findings[0].code
+        (False, 'logits_mismatch')
     """
     refuse_other_generation(check, model)
     if not isinstance(model, keras.Model):

@@ -8,9 +8,13 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """A finding is one fault.
+    """A finding is one mistake that `check` has found.
 
-    `message` says where it is and gives the evidence; `fix` says what to change.
+    Attributes:
+        code: The name of this kind of mistake.
+        severity: An error is wrong. A warning is probably wrong, but could be meant.
+        message: Where the mistake is, and the evidence for it.
+        fix: What to change.
     """
 
     code: str
@@ -38,20 +42,25 @@ def _counted(count: int, noun: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A report lists the findings, causes first, the rules that passed, and those that could not
-    run, with why.
+    """A report is what `check` returns. Print it to read it.
+
+    Attributes:
+        findings: The mistakes that were found. Causes come before their symptoms.
+        passed: The codes of the rules that found nothing.
+        not_run: For each rule that could not judge the program, the reason.
+        raised: The rules that were not run because they met an exception.
+        timed_out: The rules that were not run because the time ran out.
     """
 
     findings: list[Finding]
     passed: list[str]
     not_run: dict[str, str]
-    # Of the rules that were not run, these met an exception, and these found the time spent.
     raised: list[str] = dataclasses.field(default_factory=list)
     timed_out: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Tell whether there is no error, and no rule has raised. There may be warnings."""
+        """Whether no finding is an error, and no rule has raised. There may be warnings."""
         return not self.raised and all(finding.severity != "error" for finding in self.findings)
 
     def __bool__(self) -> bool:

@@ -51,9 +51,10 @@ def ctc_align(
         `log_probability`, `(B,)`: that of the path. A row with no path has -inf here, and -1
         everywhere else.
 
-    >>> aligned = ctc_align([[1, 2]], 5.0 * np.eye(3)[[[0, 1, 1, 0, 2]]])
-    >>> [ops.convert_to_numpy(x).tolist() for x in (aligned.path, aligned.first, aligned.last)]
-    [[[0, 1, 1, 0, 2]], [[1, 4]], [[2, 4]]]
+    Examples:
+        >>> aligned = ctc_align([[1, 2]], 5.0 * np.eye(3)[[[0, 1, 1, 0, 2]]])
+        >>> [ops.convert_to_numpy(x).tolist() for x in (aligned.path, aligned.first, aligned.last)]
+        [[[0, 1, 1, 0, 2]], [[1, 4]], [[2, 4]]]
     """
     frames = read_frames(logits, blank, input_length, from_logits, "ctc_align", predicted=True)
     ids, real, fits, fault = read_targets(

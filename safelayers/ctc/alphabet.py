@@ -26,11 +26,12 @@ class Alphabet:
         blank: The blank's label.
         separator: The label of the token between words, if `from_vocab` was given one.
 
-    >>> alphabet = Alphabet("0123456789")
-    >>> alphabet.num_classes, alphabet.encode(["007", "9"]).tolist()
-    (11, [[1, 1, 8], [10, -1, -1]])
-    >>> alphabet.decode([[1, 1, 8], [10, -1, -1]])
-    ['007', '9']
+    Examples:
+        >>> alphabet = Alphabet("0123456789")
+        >>> alphabet.num_classes, alphabet.encode(["007", "9"]).tolist()
+        (11, [[1, 1, 8], [10, -1, -1]])
+        >>> alphabet.decode([[1, 1, 8], [10, -1, -1]])
+        ['007', '9']
     """
 
     def __init__(self, symbols: Iterable[str]) -> None:
@@ -64,11 +65,12 @@ class Alphabet:
             special: The tokens that stay out of decoded text. By default they are those in angle
                 or square brackets, such as `<s>` and `[UNK]`.
 
-        >>> alphabet = Alphabet.from_vocab({"A": 0, "B": 1, "|": 2, "<unk>": 3, "<pad>": 4})
-        >>> alphabet.blank, alphabet.encode(["AB A"]).tolist()
-        (4, [[0, 1, 2, 0]])
-        >>> alphabet.decode([[0, 3, 2, 1, 2]])
-        ['A B']
+        Examples:
+            >>> alphabet = Alphabet.from_vocab({"A": 0, "B": 1, "|": 2, "<unk>": 3, "<pad>": 4})
+            >>> alphabet.blank, alphabet.encode(["AB A"]).tolist()
+            (4, [[0, 1, 2, 0]])
+            >>> alphabet.decode([[0, 3, 2, 1, 2]])
+            ['A B']
         """
         return cls.__new__(cls)._set_vocabulary(read_vocabulary(vocab, blank, separator, special))
 
@@ -154,7 +156,7 @@ class Alphabet:
     def encode(self, texts: Iterable[Any]) -> np.ndarray:
         """Return `(B, L)` int32 labels, padded with -1. A text is a string or a list of symbols.
 
-        A string is cut into the longest symbols that match, from the left.
+        A string is cut into the longest symbols that match, from the left. An unknown one raises.
         """
         if isinstance(texts, str | bytes):
             raise SafeLayersError(
@@ -173,10 +175,10 @@ class Alphabet:
         return dense_rows(rows, "Alphabet.encode").astype("int32")
 
     def decode(self, labels: Any) -> list[Any]:
-        """Return the text of each row of `(B, L)` labels. Repeats are kept.
+        """Return the text of each row of `(B, L)` labels, or of `ctc_decode`'s result.
 
         Padding, blanks and special tokens are left out, and so are separators at either end.
-        The n best, `(B, n, L)`, give a list of n texts for each sample.
+        Repeats are kept. The n best, `(B, n, L)`, give a list of n texts for each sample.
         """
         if isinstance(labels, Decoded):
             labels = labels.labels

@@ -108,10 +108,11 @@ def ctc_decode(
         `labels`, `(B, T)` int32 padded with -1, and `log_probability`, `(B,)`. A result that does
         not exist, as when no word fits the frames, has no labels and -inf.
 
-    >>> logits = 5.0 * np.eye(3)[[[0, 0, 2, 0, 1]]]
-    >>> labels, log_probability = ctc_decode(logits, blank=-1, beam_width=4)
-    >>> ops.convert_to_numpy(labels).tolist()
-    [[0, 0, 1, -1, -1]]
+    Examples:
+        >>> logits = 5.0 * np.eye(3)[[[0, 0, 2, 0, 1]]]
+        >>> labels, log_probability = ctc_decode(logits, blank=-1, beam_width=4)
+        >>> ops.convert_to_numpy(labels).tolist()
+        [[0, 0, 1, -1, -1]]
     """
     search = Search("ctc_decode", beam_width, top_paths, lexicon, separator)
     return decode(logits, blank, input_length, from_logits, search)

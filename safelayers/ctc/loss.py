@@ -52,9 +52,10 @@ def ctc_loss(
     Returns:
         `(B,)`, in float32 or wider. After a fault inside XLA, all of it is NaN.
 
-    >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 0]]]
-    >>> round(float(ctc_loss([[1, 2, -1, -1]], logits)[0]), 4)
-    0.0598
+    Examples:
+        >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 0]]]
+        >>> round(float(ctc_loss([[1, 2, -1, -1]], logits)[0]), 4)
+        0.0598
     """
     frames = read_frames(logits, blank, input_length, from_logits, "ctc_loss")
     targets = read_targets(labels, frames, label_length, infeasible, None, "ctc_loss")

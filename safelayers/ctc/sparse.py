@@ -24,8 +24,9 @@ def dense_to_sparse(labels: Any, pad: int = PAD, lengths: Any = None) -> Any:
     Each row ends at its length in `lengths` (a scalar, `(B,)` or `(B, 1)`), or else at a trailing
     run of `pad` and negative labels. It works in a `tf.data` map on every backend.
 
-    >>> dense_to_sparse([[0, 1, -1], [2, -1, -1]]).values.numpy().tolist()
-    [0, 1, 2]
+    Examples:
+        >>> dense_to_sparse([[0, 1, -1], [2, -1, -1]]).values.numpy().tolist()
+        [0, 1, 2]
     """
     import tensorflow as tf
 
@@ -76,9 +77,10 @@ def ctc_inputs(
         real frames of the logits. Pass that as `logit_length`, with `blank_index=blank` and
         `logits_time_major=time_major`.
 
-    >>> inputs = ctc_inputs([[3, 3, 1, -1]], np.zeros((1, 25, 4)))
-    >>> inputs.label_length.numpy().tolist(), inputs.sequence_length.numpy().tolist()
-    ([3], [25])
+    Examples:
+        >>> inputs = ctc_inputs([[3, 3, 1, -1]], np.zeros((1, 25, 4)))
+        >>> inputs.label_length.numpy().tolist(), inputs.sequence_length.numpy().tolist()
+        ([3], [25])
     """
     mask, logits = output_mask(logits), frame_tensor(logits, "ctc_inputs")
     if time_major:

@@ -20,9 +20,10 @@ _WORD_MARKS = " \N{LOWER ONE EIGHTH BLOCK}"
 class Word(NamedTuple):
     """A word, the first and the last frame of its symbols, and their mean probability there.
 
-    >>> word = ctc_words(5.0 * np.eye(3)[[[0, 1, 2, 2]]], Alphabet("ab"))[0][0]
-    >>> word.text, word.first, word.last, round(word.confidence, 3)
-    ('ab', 1, 3, 0.987)
+    Examples:
+        >>> word = ctc_words(5.0 * np.eye(3)[[[0, 1, 2, 2]]], Alphabet("ab"))[0][0]
+        >>> word.text, word.first, word.last, round(word.confidence, 3)
+        ('ab', 1, 3, 0.987)
     """
 
     text: str
@@ -54,9 +55,10 @@ def ctc_words(
         A list of `Word(text, first, last, confidence)` for each sample. `last` is the word's last
         frame, so it ends at `(last + 1) * seconds_per_frame`.
 
-    >>> logits = 5.0 * np.eye(4)[[[0, 1, 1, 2, 3, 0, 2, 3]]]
-    >>> [word[:3] for word in ctc_words(logits, Alphabet("ab "))[0]]
-    [('ab', 1, 3), ('b', 6, 6)]
+    Examples:
+        >>> logits = 5.0 * np.eye(4)[[[0, 1, 1, 2, 3, 0, 2, 3]]]
+        >>> [word[:3] for word in ctc_words(logits, Alphabet("ab "))[0]]
+        [('ab', 1, 3), ('b', 6, 6)]
     """
     _check_arguments(logits, alphabet)
     frames = read_frames_on_host(logits, alphabet.blank, input_length, from_logits, "ctc_words")

@@ -70,10 +70,11 @@ def pipeline(
         shuffle_buffer: for a stream that already comes in a random order, mix it only among so
             many samples.
 
-    >>> from safelayers.data import pipeline
-    >>> x, y = next(iter(pipeline(([[7, 8], [9]], [[1, 2], [3]]), 2, training=False)))
-    >>> x.numpy().tolist(), y.numpy().tolist()
-    ([[7, 8], [9, 0]], [[1, 2], [3, -1]])
+    Examples:
+        >>> from safelayers.data import pipeline
+        >>> x, y = next(iter(pipeline(([[7, 8], [9]], [[1, 2], [3]]), 2, training=False)))
+        >>> x.numpy().tolist(), y.numpy().tolist()
+        ([[7, 8], [9, 0]], [[1, 2], [3, -1]])
     """
     counts = {"buckets": buckets, "classes": classes, "shuffle_buffer": shuffle_buffer}
     _check_arguments(batch_size, training, load, augment, cache, seed, counts)

@@ -222,10 +222,11 @@ def py_map(
         many: whether each call gives many rows, each of which becomes an element: either stacked
             along axis 0 or as a list. `shapes` is then that of one row.
 
-    >>> from safelayers.data import py_map
-    >>> squares = py_map([1, 2], lambda n: np.full((2, 2), n, "uint8"), shapes=(2, 2))
-    >>> squares.element_spec
-    TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
+    Examples:
+        >>> from safelayers.data import py_map
+        >>> squares = py_map([1, 2], lambda n: np.full((2, 2), n, "uint8"), shapes=(2, 2))
+        >>> squares.element_spec
+        TensorSpec(shape=(2, 2), dtype=tf.uint8, name=None)
     """
     source, many = sources.source_of(dataset), bool(many)
     numbered = map_elements(source.keys(), lambda key: (source.row(key), source.sample(key)))

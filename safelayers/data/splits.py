@@ -26,10 +26,11 @@ def split(
         groups: an id for each sample, as of a patient or a speaker. No id is then in both parts,
             and the fraction and the shares are as near as whole groups allow.
 
-    >>> from safelayers.data import split
-    >>> (x, y), (x_val, y_val) = split((np.zeros((10, 3)), list("abcdefghij")), 0.2, seed=0)
-    >>> x.shape, x_val.shape, sorted(y + y_val) == list("abcdefghij")
-    ((8, 3), (2, 3), True)
+    Examples:
+        >>> from safelayers.data import split
+        >>> (x, y), (x_val, y_val) = split((np.zeros((10, 3)), list("abcdefghij")), 0.2, seed=0)
+        >>> x.shape, x_val.shape, sorted(y + y_val) == list("abcdefghij")
+        ((8, 3), (2, 3), True)
     """
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise SafeLayersError(

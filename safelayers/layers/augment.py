@@ -68,12 +68,13 @@ class Augment(image_layers.AugmentBase):
         bounding_box_format: one of Keras's, such as "xyxy". By default, the one of the layers.
         keep: keys or positions of parts that look like masks or boxes, but are meant to stay.
 
-    >>> augment = Augment([keras.layers.RandomFlip()], mask="mask")
-    >>> mask = np.arange(64).reshape(4, 4, 4)
-    >>> out = augment({"image": mask[..., None] / 64, "mask": mask}, training=True)
-    >>> image, mask = ops.convert_to_numpy(out["image"]), ops.convert_to_numpy(out["mask"])
-    >>> np.array_equal(image[..., 0] * 64, mask)
-    True
+    Examples:
+        >>> augment = Augment([keras.layers.RandomFlip()], mask="mask")
+        >>> mask = np.arange(64).reshape(4, 4, 4)
+        >>> out = augment({"image": mask[..., None] / 64, "mask": mask}, training=True)
+        >>> image, mask = ops.convert_to_numpy(out["image"]), ops.convert_to_numpy(out["mask"])
+        >>> np.array_equal(image[..., 0] * 64, mask)
+        True
     """
 
     def __init__(

@@ -36,9 +36,10 @@ class CTCDecoder(Layer):
         from_logits: As in `ctc_decode`.
         return_log_probability: Give `(labels, log_probability)`.
 
-    >>> decoder = CTCDecoder("abc", beam_width=4, lexicon=["ab", "cab"])
-    >>> decoder.alphabet.decode(decoder(5.0 * np.eye(4)[[[3, 1, 1, 0, 3]]]))
-    ['cab']
+    Examples:
+        >>> decoder = CTCDecoder("abc", beam_width=4, lexicon=["ab", "cab"])
+        >>> decoder.alphabet.decode(decoder(5.0 * np.eye(4)[[[3, 1, 1, 0, 3]]]))
+        ['cab']
     """
 
     def __init__(

@@ -36,9 +36,10 @@ class ImageTap(Layer):
     The input is `(B, H, W)`, `(B, H, W, C)` or `(B, C, H, W)`, with C of 1, 3 or 4 and any
     dtype. The output is the input.
 
-    >>> tap = ImageTap(name="augmented")
-    >>> tuple(tap(np.zeros((2, 8, 8, 3), "float32")).shape), tap.weights
-    ((2, 8, 8, 3), [])
+    Examples:
+        >>> tap = ImageTap(name="augmented")
+        >>> tuple(tap(np.zeros((2, 8, 8, 3), "float32")).shape), tap.weights
+        ((2, 8, 8, 3), [])
     """
 
     def __init__(self, name: str | None = None, **kwargs: Any) -> None:

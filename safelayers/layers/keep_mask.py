@@ -240,10 +240,11 @@ class KeepMask(MaskingLayer):
     that it has alone, wherever its padding lies and whatever that holds. If the layer changes
     the length, the real steps come first and the mask is shortened to match.
 
-    >>> x = SequenceMask()(np.array([[[1.0], [3.0], [5.0], [9.0], [9.0], [9.0]]]), [3])
-    >>> y = KeepMask(keras.layers.AveragePooling1D(2, padding="same"))(x)
-    >>> ops.convert_to_numpy(y)[0, :, 0].tolist()
-    [2.0, 5.0, 0.0]
+    Examples:
+        >>> x = SequenceMask()(np.array([[[1.0], [3.0], [5.0], [9.0], [9.0], [9.0]]]), [3])
+        >>> y = KeepMask(keras.layers.AveragePooling1D(2, padding="same"))(x)
+        >>> ops.convert_to_numpy(y)[0, :, 0].tolist()
+        [2.0, 5.0, 0.0]
     """
 
     def __init__(self, layer: KerasLayer, **kwargs: Any) -> None:

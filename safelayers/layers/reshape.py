@@ -17,8 +17,9 @@ class SafeReshape(MaskingLayer):
     Takes `(B, ...)` and gives `(B, *target_shape)`. `target_shape` leaves out the batch axis and
     may hold one -1. With `check_axes=False`, a target that looks like moved axes is accepted.
 
-    >>> tuple(SafeReshape((-1, 4 * 8))(keras.Input((None, 4, 8))).shape)
-    (None, None, 32)
+    Examples:
+        >>> tuple(SafeReshape((-1, 4 * 8))(keras.Input((None, 4, 8))).shape)
+        (None, None, 32)
     """
 
     def __init__(self, target_shape: Sequence[int], check_axes: bool = True, **kwargs: Any) -> None:

@@ -19,9 +19,10 @@ class SequenceMask(MaskingLayer):
     `(B, T)` mask; NaN and inf in its padding become 0. Steps that were masked stay so. A length
     that is negative, fractional or beyond T is a fault.
 
-    >>> x = SequenceMask()(np.array([[[2.0], [4.0], [9.0], [9.0]]]), [2])
-    >>> ops.convert_to_numpy(keras.layers.GlobalAveragePooling1D()(x)).tolist()
-    [[3.0]]
+    Examples:
+        >>> x = SequenceMask()(np.array([[[2.0], [4.0], [9.0], [9.0]]]), [2])
+        >>> ops.convert_to_numpy(keras.layers.GlobalAveragePooling1D()(x)).tolist()
+        [[3.0]]
     """
 
     def __init__(self, **kwargs: Any) -> None:

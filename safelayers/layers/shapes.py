@@ -26,11 +26,12 @@ def reshape(x: Any, shape: Sequence[int], check_axes: bool = True) -> Tensor:
     `shape` leaves out the batch axis and may hold one -1. A target that looks like moved axes
     raises and gives the `Permute` to use; `check_axes=False` accepts it.
 
-    >>> tuple(reshape(np.zeros((5, 28, 28)), (-1, 7)).shape)
-    (5, 112, 7)
-    >>> reshape(np.zeros((5, 2, 3)), (3, 2))
-    Traceback (most recent call last):
-    safelayers.SafeLayersError: Cannot reshape (5, 2, 3) to (3, 2) a sample: ...Permute((2, 1))...
+    Examples:
+        >>> tuple(reshape(np.zeros((5, 28, 28)), (-1, 7)).shape)
+        (5, 112, 7)
+        >>> reshape(np.zeros((5, 2, 3)), (3, 2))
+        Traceback (most recent call last):
+        safelayers.SafeLayersError: Cannot reshape (5, 2, 3) to (3, 2) ...Permute((2, 1))...
     """
     if is_symbolic(x):
         return SafeReshape(shape, check_axes)(x)
@@ -41,8 +42,9 @@ def reshape(x: Any, shape: Sequence[int], check_axes: bool = True) -> Tensor:
 def flatten(x: Any) -> Tensor:
     """One row a sample: `(B, ...)` to `(B, N)`, whichever sizes are unknown.
 
-    >>> tuple(flatten(np.zeros((5, 28, 28, 1))).shape)
-    (5, 784)
+    Examples:
+        >>> tuple(flatten(np.zeros((5, 28, 28, 1))).shape)
+        (5, 784)
     """
     return reshape(x, (-1,))
 
@@ -54,9 +56,10 @@ def align(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     `(...)` against `(..., 1)`, either way round, gives two `(..., 1)`. Shapes that differ in any
     other way raise, where arithmetic would have broadcast them.
 
-    >>> y_true, y_pred = align([1, 2, 3], [[1.0], [2.0], [3.0]])
-    >>> float(ops.mean((y_true - y_pred) ** 2))
-    0.0
+    Examples:
+        >>> y_true, y_pred = align([1, 2, 3], [[1.0], [2.0], [3.0]])
+        >>> float(ops.mean((y_true - y_pred) ** 2))
+        0.0
     """
     mask, pair = get_mask(y_pred), [to_tensor(y_true), to_tensor(y_pred)]
     shapes = [known_shape(y) for y in pair]

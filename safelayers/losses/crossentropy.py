@@ -35,13 +35,14 @@ class AutoCrossentropy(SafeLoss):
         label_smoothing: The part of each target that is spread evenly over all classes.
         axis: The output's axis of classes.
         reduction: As in Keras. The default is the mean over real positions.
-        dtype: That of the result. The maths runs in float32, or in float64 if this is.
+        dtype: The dtype of the result. The maths runs in float32, or in float64 if this is.
         focal_gamma: Above 0, the focal loss: each term is scaled by `(1 - p) ** focal_gamma`.
 
-    >>> round(float(AutoCrossentropy()([0], [[2.0, -1.0, 0.5]])), 3)
-    0.241
-    >>> round(float(AutoCrossentropy()([[0, 1, 0]], [[0.25, 0.5, 0.25]])), 3)
-    0.693
+    Examples:
+        >>> round(float(AutoCrossentropy()([0], [[2.0, -1.0, 0.5]])), 3)
+        0.241
+        >>> round(float(AutoCrossentropy()([[0, 1, 0]], [[0.25, 0.5, 0.25]])), 3)
+        0.693
     """
 
     def __init__(

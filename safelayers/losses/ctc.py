@@ -19,11 +19,12 @@ class CTCLoss(SafeLoss):
             out of the mean and the gradient (`"skip"`).
         from_logits: Whether the output is logits. By default that is read from the model.
         reduction: As in Keras. A row with neither frames nor labels is padding, and is not counted.
-        dtype: That of the result. The maths runs in float32, or in float64 if this is.
+        dtype: The dtype of the result. The maths runs in float32, or in float64 if this is.
 
-    >>> logits = 5.0 * np.eye(4)[[[0, 3, 1, 3]]]
-    >>> round(float(CTCLoss(blank=-1)([[0, 1]], logits)), 4)
-    0.0598
+    Examples:
+        >>> logits = 5.0 * np.eye(4)[[[0, 3, 1, 3]]]
+        >>> round(float(CTCLoss(blank=-1)([[0, 1]], logits)), 4)
+        0.0598
     """
 
     takes_transcripts = True

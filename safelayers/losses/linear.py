@@ -59,8 +59,9 @@ def linear_crossentropy(
         sample_weight: A weight for each sample or position. What has a weight of 0 is padding, and
             is left out of the count too.
 
-    >>> round(float(linear_crossentropy([0], [[1.0, 2.0]], [[0, -1, 0.5], [1, 0, 0]])), 3)
-    0.241
+    Examples:
+        >>> round(float(linear_crossentropy([0], [[1.0, 2.0]], [[0, -1, 0.5], [1, 0, 0]])), 3)
+        0.241
     """
     _check_settings(ignore_class, label_smoothing)
     mask = get_mask(hidden)

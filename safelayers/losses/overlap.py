@@ -19,8 +19,9 @@ class AutoDice(SafeLoss):
     A class's Dice is `2 sum(p y) / (sum(p) + sum(y))`, with each position counted by its sample
     weight. One unit is one class. The arguments are those of `AutoCrossentropy`.
 
-    >>> round(float(AutoDice()([1, 1, 0, 0], [0.75, 0.75, 0.25, 0.25])), 3)
-    0.25
+    Examples:
+        >>> round(float(AutoDice()([1, 1, 0, 0], [0.75, 0.75, 0.25, 0.25])), 3)
+        0.25
     """
 
     def __init__(

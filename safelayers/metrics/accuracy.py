@@ -20,10 +20,11 @@ class AutoAccuracy(HigherIsBetter, Ratio):
     counts as its likeliest class. It counts exactly, whatever `dtype` is. With `top_k`, a position
     is right if its class is among the k likeliest.
 
-    >>> float(AutoAccuracy()([1, 1, 0, 1], [0.2, 0.4, -1.0, 2.0]))
-    1.0
-    >>> float(AutoAccuracy(ignore_class=255)([0, 255], [[3.0, 1.0], [3.0, 1.0]]))
-    1.0
+    Examples:
+        >>> float(AutoAccuracy()([1, 1, 0, 1], [0.2, 0.4, -1.0, 2.0]))
+        1.0
+        >>> float(AutoAccuracy(ignore_class=255)([0, 255], [[3.0, 1.0], [3.0, 1.0]]))
+        1.0
     """
 
     def __init__(

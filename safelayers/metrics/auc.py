@@ -85,8 +85,9 @@ class AutoAUC(ClassMetric):
     Args:
         curve: `"ROC"`, or `"PR"` for average precision.
 
-    >>> float(AutoAUC()([0, 0, 1, 1], [-14.0, -13.0, -12.0, -11.0]))
-    1.0
+    Examples:
+        >>> float(AutoAUC()([0, 0, 1, 1], [-14.0, -13.0, -12.0, -11.0]))
+        1.0
     """
 
     def __init__(

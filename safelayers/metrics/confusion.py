@@ -158,8 +158,9 @@ class AutoPrecision(Confusion):
         class_id: The one class to score.
         threshold: The probability above which a unit, or class 1 of two, is predicted.
 
-    >>> float(AutoPrecision()([0, 0, 1, 1], [-2.0, 0.3, 0.3, -1.0]))
-    0.5
+    Examples:
+        >>> float(AutoPrecision()([0, 0, 1, 1], [-2.0, 0.3, 0.3, -1.0]))
+        0.5
     """
 
     default_name = "precision"
@@ -173,8 +174,9 @@ class AutoPrecision(Confusion):
 class AutoRecall(Confusion):
     """Of the real positions of a class, the share found. It takes `AutoPrecision`'s arguments.
 
-    >>> float(AutoRecall(threshold=0.2)([0, 0, 1, 1], [-2.0, 0.3, 0.3, -1.0]))
-    1.0
+    Examples:
+        >>> float(AutoRecall(threshold=0.2)([0, 0, 1, 1], [-2.0, 0.3, 0.3, -1.0]))
+        1.0
     """
 
     default_name = "recall"
@@ -188,8 +190,9 @@ class AutoRecall(Confusion):
 class AutoF1(Confusion):
     """The harmonic mean of each class's precision and recall. It takes `AutoPrecision`'s arguments.
 
-    >>> float(AutoF1()([0, 1, 2], [[5.0, 0.0, 0.0], [0.0, 5.0, 0.0], [0.0, 0.0, 5.0]]))
-    1.0
+    Examples:
+        >>> float(AutoF1()([0, 1, 2], [[5.0, 0.0, 0.0], [0.0, 5.0, 0.0], [0.0, 0.0, 5.0]]))
+        1.0
     """
 
     default_name = "f1"
@@ -203,8 +206,9 @@ class AutoF1(Confusion):
 class AutoIoU(Confusion):
     """Each class's intersection over union, or Jaccard index. It takes `AutoPrecision`'s arguments.
 
-    >>> float(AutoIoU(ignore_class=255)([[1, 1, 255]], [[[0.0, 2.0], [2.0, 0.0], [0.0, 2.0]]]))
-    0.5
+    Examples:
+        >>> float(AutoIoU(ignore_class=255)([[1, 1, 255]], [[[0.0, 2.0], [2.0, 0.0], [0.0, 2.0]]]))
+        0.5
     """
 
     default_name = "iou"

@@ -86,9 +86,10 @@ class CharacterErrorRate(_ErrorRate):
         separator: The class of the space. Those at either end are then stripped from readings and
             labels, as jiwer does. A pretrained model often ends each reading with one.
 
-    >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 2, 0, 1]]]
-    >>> float(CharacterErrorRate()([[1, 2, 3, 1]], logits))
-    0.25
+    Examples:
+        >>> logits = 5.0 * np.eye(4)[[[1, 0, 2, 2, 0, 1]]]
+        >>> float(CharacterErrorRate()([[1, 2, 3, 1]], logits))
+        0.25
     """
 
     def __init__(
@@ -108,10 +109,11 @@ class WordErrorRate(_ErrorRate):
 
     Separators at either end, or next to each other, make no empty words.
 
-    >>> alphabet = Alphabet("ab ")
-    >>> logits = 5.0 * np.eye(4)[alphabet.encode(["ab ba"])]
-    >>> float(WordErrorRate(alphabet.index(" "))(alphabet.encode(["ab b"]), logits))
-    0.5
+    Examples:
+        >>> alphabet = Alphabet("ab ")
+        >>> logits = 5.0 * np.eye(4)[alphabet.encode(["ab ba"])]
+        >>> float(WordErrorRate(alphabet.index(" "))(alphabet.encode(["ab b"]), logits))
+        0.5
     """
 
     counts_words = True

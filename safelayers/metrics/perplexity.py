@@ -15,11 +15,12 @@ from safelayers.reading.label_reader import LabelReader
 class Perplexity(LowerIsBetter, Ratio):
     """`exp` of the mean crossentropy of all real positions, however they are batched.
 
-    It takes `AutoAccuracy`'s arguments for the reading. The loss's smoothing, class weights and
+    It takes `AutoAccuracy`'s arguments, except `top_k`. The loss's smoothing, class weights and
     focus play no part in it.
 
-    >>> round(float(Perplexity(ignore_class=-1)([[0, 3, -1]], np.zeros((1, 3, 4)))), 4)
-    4.0
+    Examples:
+        >>> round(float(Perplexity(ignore_class=-1)([[0, 3, -1]], np.zeros((1, 3, 4)))), 4)
+        4.0
     """
 
     def __init__(

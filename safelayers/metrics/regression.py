@@ -98,8 +98,9 @@ class AutoRMSE(LowerIsBetter, _ByColumn):
             `"pooled"` is the root of the mean over all columns, as in Keras. `"raw_values"` gives
             a score for each column.
 
-    >>> float(AutoRMSE()([1.0, 2.0], [[4.0], [5.0]]))
-    3.0
+    Examples:
+        >>> float(AutoRMSE()([1.0, 2.0], [[4.0], [5.0]]))
+        3.0
     """
 
     choices = "uniform_average", "pooled", "raw_values"
@@ -128,8 +129,9 @@ class AutoR2(HigherIsBetter, _ByColumn):
         multioutput: `"uniform_average"`, `"variance_weighted"` or `"raw_values"`, as in
             scikit-learn.
 
-    >>> float(AutoR2()([10_000.0, 10_002.0], [[10_000.5], [10_001.5]]))
-    0.75
+    Examples:
+        >>> float(AutoR2()([10_000.0, 10_002.0], [[10_000.5], [10_001.5]]))
+        0.75
     """
 
     choices = "uniform_average", "variance_weighted", "raw_values"

@@ -17,10 +17,11 @@ def loss_gradient(model: KerasModel, x: Any, y: Any) -> Any:
     `model` is any compiled Keras model. Regularisers are left out, BatchNorm uses its moving
     statistics, and no metric is updated. Outside a training step the model runs in inference.
 
-    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(3.0)])
-    >>> model.compile(loss="mse")
-    >>> ops.convert_to_numpy(loss_gradient(model, [[1.0]], [[2.0]])).tolist()
-    [[6.0]]
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(3.0)])
+        >>> model.compile(loss="mse")
+        >>> ops.convert_to_numpy(loss_gradient(model, [[1.0]], [[2.0]])).tolist()
+        [[6.0]]
     """
     return _loss_gradient("loss_gradient", model, x, y)
 
@@ -62,10 +63,11 @@ def fgsm(
 
     The result is a constant: training on it does not differentiate through the attack.
 
-    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(3.0)])
-    >>> model.compile(loss="mse")
-    >>> ops.convert_to_numpy(fgsm(model, [[1.0]], [[2.0]], epsilon=0.25)).tolist()
-    [[1.25]]
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(3.0)])
+        >>> model.compile(loss="mse")
+        >>> ops.convert_to_numpy(fgsm(model, [[1.0]], [[2.0]], epsilon=0.25)).tolist()
+        [[1.25]]
     """
     if isinstance(epsilon, numbers.Real) and not epsilon >= 0:
         raise SafeLayersError(

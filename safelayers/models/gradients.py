@@ -172,9 +172,10 @@ def gradient(f: Callable[[Any], Tensor], x: Any) -> Any:
     `x` is a float tensor `(B, ...)` or a nested structure of them, and the result is shaped
     like it. `f(x)` is `(B,)` or `(B, 1)`. Inside `f`, BatchNorm uses its moving statistics.
 
-    >>> slope = gradient(lambda x: ops.sum(x**2, axis=-1), [[1.0, 2.0]])
-    >>> ops.convert_to_numpy(slope).tolist()
-    [[2.0, 4.0]]
+    Examples:
+        >>> slope = gradient(lambda x: ops.sum(x**2, axis=-1), [[1.0, 2.0]])
+        >>> ops.convert_to_numpy(slope).tolist()
+        [[2.0, 4.0]]
     """
     linear = Linearization("gradient", f, x)
     shapes = [tuple(y.shape) for y in linear.outputs]
@@ -195,8 +196,9 @@ def jacobian(f: Callable[[Any], Any], x: Any) -> Any:
     A nested `x` gives a structure like it, for each output. It costs a backward pass for each
     value of one sample's output.
 
-    >>> tuple(jacobian(keras.layers.Dense(3), np.ones((5, 2), "float32")).shape)
-    (5, 3, 2)
+    Examples:
+        >>> tuple(jacobian(keras.layers.Dense(3), np.ones((5, 2), "float32")).shape)
+        (5, 3, 2)
     """
     return _jacobian(Linearization("jacobian", f, x))
 
@@ -220,8 +222,9 @@ def laplacian(f: Callable[[Any], Tensor], x: Any) -> Tensor:
 
     It costs a backward pass for each pair of an input value and an output value of one sample.
 
-    >>> ops.convert_to_numpy(laplacian(lambda x: ops.sum(x**2, axis=-1), [[1.0, 2.0]])).tolist()
-    [4.0]
+    Examples:
+        >>> ops.convert_to_numpy(laplacian(lambda x: ops.sum(x**2, axis=-1), [[1.0, 2.0]])).tolist()
+        [4.0]
     """
     shapes = []
 

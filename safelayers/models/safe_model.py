@@ -45,11 +45,12 @@ class SafeModel(GuardedClass, steps.Steps):
     Args:
         check_masks: Raise if a mask is lost, and padding then changes the loss.
 
-    >>> inputs = keras.Input((4,))
-    >>> model = SafeModel(inputs, keras.layers.Dense(3)(inputs))
-    >>> model.compile("adam", AutoCrossentropy(), metrics=[AutoAccuracy()])
-    >>> sorted(model.fit(np.ones((2, 4)), np.array([0, 2]), verbose=0).history)
-    ['accuracy', 'loss']
+    Examples:
+        >>> inputs = keras.Input((4,))
+        >>> model = SafeModel(inputs, keras.layers.Dense(3)(inputs))
+        >>> model.compile("adam", AutoCrossentropy(), metrics=[AutoAccuracy()])
+        >>> sorted(model.fit(np.ones((2, 4)), np.array([0, 2]), verbose=0).history)
+        ['accuracy', 'loss']
     """
 
     # Our own names begin with `_safe`, which leaves a subclass free to use any other.

@@ -1,6 +1,5 @@
 """What `check` leaves behind, which is nothing, and how its report reads."""
 
-import pathlib
 import random
 
 import numpy as np
@@ -225,12 +224,6 @@ def test_the_report_reads_as_text_and_as_html():
         "Not run, as it is large: reload",
     ]
     assert "Layer &#x27;&lt;b&gt;&#x27; is dead." in report._repr_html_()
-
-
-@once
-def test_every_code_is_in_the_manual():
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "check.md").read_text()
-    assert [code for code in CODES if f"| `{code}` |" not in page] == []
 
 
 @pytest.mark.only("torch")

@@ -9,6 +9,7 @@ import inspect
 import pytest
 
 from safelayers.checks.rules import STAGES
+from safelayers.codes import CODES
 from tests.programs import correct, correct_runs, correct_whole_runs, runs, twins, whole_runs
 from tests.programs.parts import amounts, checked, mlp, stack
 from tests.support import EVERYWHERE, keras
@@ -71,6 +72,7 @@ def test_a_fault_is_found_first_and_its_mended_twin_is_clean(program, monkeypatc
             patch.setattr("safelayers.checks.STAGES", {"up to the fault": rules})
         report = checked(*program(bug=True))
     assert [f.code for f in report.findings[:1]] == [code], report
+    assert report.findings[0].severity in CODES[code].severities
     assert_clean(checked(*program(bug=False)))
 
 

@@ -38,8 +38,8 @@ def test_every_refusal_names_a_code_of_the_catalogue():
             known = (x.value in CODES for x in codes if isinstance(x, ast.Constant))
             assert all(known), f"{path}:{call.lineno}"
     assert used == set(CODES)
-    manual = "".join((ROOT / "docs" / name).read_text() for name in ("check.md", "faults.md"))
-    assert [code for code in CODES if f"`{code}`" not in manual] == []
+    rules = {rule.__name__ for rules in STAGES.values() for rule in rules}
+    assert {*rules, "not_compiled"} == {name for name, code in CODES.items() if code.severities}
 
 
 @on_torch
