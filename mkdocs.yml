@@ -1,7 +1,7 @@
 site_name: safelayers
 site_description: Keras parts that give the right number, or an error that names the fix.
 site_dir: build/site
-use_directory_urls: false  # The built site then also works from the file system.
+use_directory_urls: false  # The pages then also open from the file system. Search needs a server.
 hooks: [tools/mkdocs_hooks.py]
 watch: [safelayers, examples, CHANGELOG.md]
 
@@ -30,7 +30,7 @@ plugins:
           options:
             members: false
             merge_init_into_class: true
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { warn_missing_types: false, returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
             separate_signature: true
             line_length: 80

@@ -1,4 +1,4 @@
-"""Forecasting carbon dioxide at Mauna Loa, a week and a quarter ahead, from padded years.
+"""Forecasting carbon dioxide at Mauna Loa from padded years, with two outputs and sample weights.
 
 The weekly series is that of Keeling and Whorf (2004), as statsmodels ships it. It has gaps, and
 lies near 350 ppm with a spread of a few. Each year is one sequence, and the years differ in length.

@@ -37,6 +37,7 @@ class SafeLayersError(ValueError):
 
     @property
     def code(self) -> str | None:
+        """The name of this kind of error, such as "label_range"."""
         # Keras and tf.data make a new error from the text of ours, so the text carries the code.
         found = _CODE_LINE.search(str(self))
         return found[1] if found else None

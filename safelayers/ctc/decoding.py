@@ -96,7 +96,7 @@ def ctc_decode(
         beam_width: 1 takes the likeliest class of each frame, and the log-probability is that one
             path's. A wider beam, or any with a lexicon, is a prefix search, which adds up the paths
             of each labelling, and is exact once it is wide enough. The widest is 4096.
-        top_paths: Above 1, the results gain an axis of so many after the batch's, best first.
+        top_paths: How many results to give, best first. Above 1, they lie along a new axis 1.
         lexicon: Rows of class ids, such as `alphabet.encode(words)`. A result is one of them.
         separator: A class id. A result is then any number of words, with one of these between two.
             More of them, at either end or doubled, are free: their paths count for the same result.

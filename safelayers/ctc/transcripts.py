@@ -152,7 +152,8 @@ def _complaint(value: float, blank: int, classes: int, has_lengths: bool) -> str
             "If 0 is one of your symbols, pass blank=-1 to make the last class the blank, and "
             "pad with -1."
             if blank == 0
-            else "If it is one of your symbols, give the model one more output and pass blank=-1."
+            else "If it is one of your symbols, give the model one more output and pass blank=-1. "
+            "If Alphabet(symbols) made the labels, pass blank=0, since it numbers them from 1."
         )
         return f"{where}, but {blank} is the blank, which may only pad the end of a row. {fix}"
     if value == PAD:

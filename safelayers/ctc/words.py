@@ -18,7 +18,13 @@ _WORD_MARKS = " \N{LOWER ONE EIGHTH BLOCK}"
 
 
 class Word(NamedTuple):
-    """A word, the first and the last frame of its symbols, and their mean probability there.
+    """One word that `ctc_words` has found.
+
+    Attributes:
+        text: The word.
+        first: The first frame of its first symbol.
+        last: The last frame of its last symbol.
+        confidence: The mean probability of its symbols in their frames.
 
     Examples:
         >>> word = ctc_words(5.0 * np.eye(3)[[[0, 1, 2, 2]]], Alphabet("ab"))[0][0]

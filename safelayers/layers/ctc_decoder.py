@@ -28,11 +28,12 @@ class CTCDecoder(Layer):
         beam_width: As in `ctc_decode`.
         top_paths: As in `ctc_decode`.
         lexicon: Words, as strings or as the alphabet's labels.
-        separator: The symbol between the lexicon's words, or its label. By default it is that of
-            `Alphabet.from_vocab`. With none, or with False, a result is one entry of the lexicon.
-        blank: The blank's place among the model's classes. By default it is the alphabet's. Only an
-            alphabet that numbers its symbols from 1 takes another: the symbols then fill the other
-            classes in order, and the labels are still the alphabet's.
+        separator: The symbol between the lexicon's words, or its label. An alphabet from
+            `from_vocab` supplies its own, unless you pass False. Without a separator, a result is
+            a single entry of the lexicon.
+        blank: The blank's place among the model's classes. By default it is the alphabet's. With
+            `Alphabet(symbols)` you may name another place, such as -1. The model's other classes
+            are then the symbols in order. The decoder still numbers its labels from 1.
         from_logits: As in `ctc_decode`.
         return_log_probability: Give `(labels, log_probability)`.
 

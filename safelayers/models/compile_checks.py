@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from safelayers.errors import SafeLayersError
 from safelayers.frameworks import (
     KerasLayer,
@@ -31,6 +33,7 @@ from safelayers.frameworks import (
     restore_weights_on_error,
     set_mask,
     to_float,
+    to_tensor,
     tree,
     wrap_method,
 )
@@ -247,6 +250,7 @@ class _StepChecks:
         weights: Any,
     ) -> Tensor:
         refuse_unused_losses(self._compiled.losses)
+        y, weights = _from_array(y), _from_array(weights)
         if not _can_read(y, y_pred, weights):
             return score(y, y_pred, weights)
         loss_call = _LossCall(proxy, ScoredBatch(y, y_pred, weights, get_mask(y_pred)))
@@ -287,6 +291,7 @@ class _StepChecks:
     def _metric(self, metric: KerasMetric, update: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
         y, y_pred, weights = map(given.get, _ARGUMENTS)
+        y, weights = _from_array(y), _from_array(weights)
         if id(metric) in self._compiled.may_turn_nan:
             update = functools.partial(metric_totals.checked_for_nan, metric, update)
         if not _can_read(y, y_pred, weights):
@@ -419,6 +424,11 @@ def _is_accuracy(metric: KerasMetric) -> bool:
     """Return whether a metric was given as "accuracy" or "acc", and so chosen by shapes alone."""
     words = metric.name.lower().split("_")
     return words[-1] in ("accuracy", "acc") and not {*words[-2:]} & {"binary", "categorical"}
+
+
+def _from_array(x: Any) -> Any:
+    """Convert the arrays that `train_on_batch` hands on as they are, on torch in an older Keras."""
+    return to_tensor(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x
 
 
 def _can_read(y: Any, y_pred: Any, weights: Any) -> bool:

@@ -59,9 +59,15 @@ def as_scalar(term: Any, what: str, x: Any, sample_weight: Any) -> Tensor:
         return term
     rows = (size if isinstance(size, int) else None,)
     if not broadcasting.fits(shape[:1], rows) or set(shape[1:]) - {1}:
+        fix = "Average over the other axes: ops.mean(loss, axis=-1)"
+        if len(shape) == 2 and shape[0] == shape[1]:
+            fix = (
+                "If a term of shape (batch, 1) was added to one of shape (batch,), they were "
+                f"broadcast: take term[:, 0] first. If not: {fix}"
+            )
         raise SafeLayersError(
             f"compute_step returned {what} of shape {shape}, but a loss is a scalar, or has one "
-            f"value a sample, shape {rows}. Average over the other axes: ops.mean(loss, axis=-1)",
+            f"value a sample, shape {rows}. {fix}",
             "invalid_step",
         )
     term = ops.reshape(term, (-1,))

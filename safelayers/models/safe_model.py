@@ -82,7 +82,7 @@ class SafeModel(GuardedClass, steps.Steps):
         The loss is a scalar, a `(B,)` vector, to which the sample weights are applied, or a dict
         of either, which is summed and logged by name. Regularisers and `add_loss` are added to it
         once, and in here `compute_loss` leaves them out. If the step reads `self.losses`, or calls
-        a `compute_loss` of your own, they are its to add. The predictions go to the metrics.
+        a `compute_loss` of your own, it must add them itself. The predictions go to the metrics.
         """
         y_pred = self(x)
         is_keras_step = not introspection.overrides(self, "compute_step")

@@ -97,8 +97,9 @@ def test_logits_that_xla_may_compute_twice_and_round_apart():
 
 
 def is_a_plain_regression(program, output):
-    plain = not program.objective and program.optimizer_option is None
-    return plain and output.task == "regression" and program.optimizer == "sgd"
+    plain = not program.objective and program.optimizer_option is None and not output.padded
+    is_mse = output.task == "regression" and not output.regression_loss
+    return plain and is_mse and program.optimizer == "sgd"
 
 
 @pytest.mark.only("torch")

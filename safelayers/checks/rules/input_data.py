@@ -148,6 +148,13 @@ def recompilation(context: CheckContext) -> Iterator[Finding]:
         )
 
 
+_FIXES_FOR_NAN = {
+    "inputs": "Drop those rows, or fill them in: x = np.nan_to_num(x, posinf=0, neginf=0)",
+    "labels": "Drop those rows, or give each missing label a sample weight of 0.",
+    "sample weights": "Drop those rows, or give them a weight of 0.",
+}
+
+
 def nonfinite_data(context: CheckContext) -> Iterator[Finding]:
     batch = context.data.not_finite
     if batch is None:
@@ -166,7 +173,7 @@ def nonfinite_data(context: CheckContext) -> Iterator[Finding]:
                 yield error(
                     f"The {name} hold {kind}{column}, and a step on such a batch has a loss or a "
                     "gradient that is not finite.",
-                    "Drop those rows, or fill them in: x = np.nan_to_num(x, posinf=0, neginf=0)",
+                    _FIXES_FOR_NAN[name],
                 )
 
 
