@@ -3,6 +3,7 @@ site_description: Keras parts that give the right number, or an error that names
 site_dir: build/site
 use_directory_urls: false  # The pages then also open from the file system. Search needs a server.
 hooks: [tools/mkdocs_hooks.py]
+extra_css: [site.css]
 watch: [safelayers, examples, CHANGELOG.md]
 
 theme:

@@ -15,7 +15,7 @@ from safelayers.frameworks import to_numpy
 
 
 class Alphabet:
-    """Numbers `symbols` from 1 and leaves 0 to the blank, so that no symbol is mistaken for it.
+    """An alphabet turns text into labels and back. It numbers them from 1, since 0 is the blank.
 
     `symbols` is a string of characters, or a list of strings such as phonemes or word pieces. A
     set is sorted first. For a pretrained model, whose tokens have ids already, use `from_vocab`.
