@@ -67,7 +67,8 @@ BY_TOPIC = {
         ),
         "nonfinite_data": Code(
             "NaN or inf in the data reaches the loss, a gradient or a metric.",
-            "Fill or drop the rows that the message names. Give a missing target a weight of 0.",
+            "Fill or drop those rows. In a guarded model, you may instead give a missing target "
+            "a weight of 0.",
             can_be_allowed=False,
             severities=_ERROR,
         ),
@@ -84,8 +85,11 @@ BY_TOPIC = {
             can_be_allowed=False,
         ),
         "unsafe_augmentation": Code(
-            "An augmentation would change images but not their labels, masks or boxes.",
-            "Name the masks and boxes in `Augment`. Put `MixUp` and `CutMix` in `pipeline`.",
+            "An augmentation would change images but not their labels, masks or boxes. Or "
+            "`Augment` got a layer that it cannot run, or has no label for pixels from outside "
+            "the frame.",
+            "Name the masks and boxes in `Augment`. Put `MixUp` and `CutMix` in `pipeline`. Put "
+            "`Rescaling` in the model, and give `mask_fill` for a constant fill.",
             can_be_allowed=False,
         ),
         "value_range": Code(
@@ -102,8 +106,10 @@ BY_TOPIC = {
             severities=_WARNING,
         ),
         "repeated_augmentation": Code(
-            "Each epoch gets the same augmentation, as when a random `map` is cached.",
-            "Augment after the cache, and draw anew in each epoch. `pipeline` does both.",
+            "Each epoch gets the same augmentation, as when a random `map` is cached. Or "
+            "`augment` draws from NumPy or `random`, which tracing freezes.",
+            "Augment after the cache, and draw anew in each epoch. `pipeline` does both. In "
+            "`augment`, draw with `tf.random`.",
             can_be_allowed=True,
             severities=_WARNING,
         ),
@@ -121,7 +127,8 @@ BY_TOPIC = {
         ),
         "moved_axes": Code(
             "A reshape stands where a transposition was meant, and scrambles the values.",
-            "Move the axes with `Permute` first.",
+            "Move the axes with `Permute` first. If the order is meant, pass `check_axes=False` "
+            "to `SafeReshape` or `reshape`.",
             can_be_allowed=True,
             severities=_ERROR,
         ),
@@ -132,7 +139,7 @@ BY_TOPIC = {
         ),
         "shuffled_state": Code(
             "A stateful RNN gets shuffled batches, so its state belongs to other samples.",
-            "Pass `shuffle=False` to `fit`.",
+            "Pass `shuffle=False` to `fit`. Do not shuffle a dataset or a loader either.",
             can_be_allowed=True,
             severities=_ERROR,
         ),
@@ -167,7 +174,9 @@ BY_TOPIC = {
         "wrong_normalization": Code(
             "A `Normalization` layer was never adapted, ignores its weights, or gets data of "
             "another scale.",
-            "Call `adapt` on the training inputs, or pass `mean` and `variance`.",
+            "If it was never adapted, call `adapt` on the training inputs. After `set_weights`, "
+            "call its `finalize_state()`. Otherwise give it inputs of the scale that it was made "
+            "for.",
             can_be_allowed=True,
             severities=_EITHER,
         ),
@@ -194,8 +203,10 @@ BY_TOPIC = {
             severities=_ERROR,
         ),
         "stale_value": Code(
-            "A callback sets a Python value, but the compiled step has kept the old one.",
-            "Hold the value in a weight that is not trainable, and call `assign`.",
+            "A callback sets a Python value, but the compiled step has kept the old one. Or it "
+            "freezes or unfreezes a layer during `fit`.",
+            "Hold the value in a weight that is not trainable, and call `assign`. Change "
+            "`trainable` between two calls of `fit`, and compile again.",
             can_be_allowed=True,
             severities=_WARNING,
         ),
@@ -229,7 +240,8 @@ BY_TOPIC = {
         ),
         "validation_crash": Code(
             "The test step fails on the validation data, gives NaN, or has no loss.",
-            "Prepare the validation data as you prepare the training data.",
+            "Prepare the validation data as you prepare the training data. If you wrote a "
+            "`train_step`, write a `test_step` too.",
             can_be_allowed=False,
             severities=_EITHER,
         ),
@@ -292,8 +304,9 @@ BY_TOPIC = {
         ),
         "ctc_targets": Code(
             "A transcript needs more frames than there are, holds the blank, or has a label out "
-            "of range.",
-            "Let the model put out more frames, and make the labels with `Alphabet`.",
+            "of range. Or a text has a symbol that the alphabet lacks.",
+            "Let the model put out more frames, and make the labels with `Alphabet`. Add an "
+            "unknown symbol to the alphabet, or take it out of the text.",
             can_be_allowed=False,
             severities=_ERROR,
         ),
@@ -356,8 +369,10 @@ BY_TOPIC = {
         ),
         "unreachable_targets": Code(
             "Targets lie outside the range of the last activation. Or they are negative, and the "
-            "loss is Poisson or logarithmic.",
-            "Remove the activation, or scale the targets.",
+            "loss is Poisson or logarithmic. Or a softmax gets rows of targets that sum to more "
+            "than 1.",
+            "Remove the activation, or scale the targets. For several labels a sample, use a "
+            "sigmoid.",
             can_be_allowed=True,
             severities=_ERROR,
         ),
@@ -369,8 +384,9 @@ BY_TOPIC = {
         ),
         "class_weight": Code(
             "`fit` would refuse `class_weight`, apply it twice, or apply it to other classes "
-            "than were meant.",
-            "Pass it to the loss alone: `AutoCrossentropy(class_weight=...)`.",
+            "than were meant. Or one of its keys is no class.",
+            "Pass it to the loss alone: `AutoCrossentropy(class_weight=...)`. Key it by the "
+            "class ids.",
             can_be_allowed=True,
             severities=_ERROR,
         ),
@@ -418,7 +434,7 @@ BY_TOPIC = {
             "targets of 0, or scores a perfect prediction below its best.",
             "Use the metric that the message names, such as `AutoAUC()`.",
             can_be_allowed=True,
-            severities=_EITHER,
+            severities=_ERROR,
         ),
         "nonfinite_metric": Code(
             "A metric turns NaN on one batch, and stays NaN for the epoch.",
@@ -450,8 +466,10 @@ BY_TOPIC = {
             can_be_allowed=False,
         ),
         "not_differentiable": Code(
-            "A derivative is asked of something that has none, such as an integer input.",
-            "Differentiate by a float tensor on which the result depends.",
+            "A derivative is asked of something that has none, such as an integer input. Or the "
+            "gradient of the CTC loss or of `linear_crossentropy` is differentiated again.",
+            "Differentiate by a float tensor on which the result depends. That second derivative "
+            "needs JAX.",
             can_be_allowed=False,
         ),
         "crash": Code(
@@ -535,9 +553,11 @@ BY_TOPIC = {
             severities=_WARNING,
         ),
         "no_gradient": Code(
-            "A trainable layer gets no gradient in 20 steps.",
+            "A trainable layer gets no gradient in 20 steps. Or no weight is trainable, or the "
+            "step applies no gradient.",
             "Remove what cuts it off from the loss, such as `argmax` or `stop_gradient`, or "
-            "freeze it.",
+            "freeze it. If nothing trains, unfreeze a layer, or apply the gradients in your "
+            "`train_step`.",
             can_be_allowed=True,
             severities=_ERROR,
         ),
@@ -556,7 +576,8 @@ BY_TOPIC = {
         ),
         "exploding_gradients": Code(
             "A gradient is huge, or is not finite while the loss is.",
-            "Scale the inputs and the targets, or give the optimizer a `clipnorm`.",
+            "Scale the inputs and the targets, or give the optimizer a `clipnorm`. If it is not "
+            "finite, mend the layer or the term that the finding names, such as a `sqrt` at 0.",
             can_be_allowed=True,
             severities=_EITHER,
         ),
@@ -574,8 +595,10 @@ BY_TOPIC = {
         ),
         "cannot_fit": Code(
             "The model does not begin to fit one small batch, at any learning rate or with Adam. "
-            "It is an error if the output ignores the input, or the loss does not move.",
-            "Check that the inputs reach the output, and that the labels belong to them.",
+            "It is an error if the output ignores the input, the loss does not move, or "
+            "regularisers make up nearly all of it.",
+            "Look for a layer that wipes out the input, a regulariser that is far too strong, or "
+            "a loss that ignores the output.",
             can_be_allowed=True,
             severities=_EITHER,
         ),

@@ -15,7 +15,8 @@ _INTRODUCTION = """\
 Every error of safelayers has a code, and so has every finding of [`check`](check.md).
 
 If a code can be allowed and you mean what it refuses, pass `callbacks=[Guard(allow=["the_code"])]`
-to `fit` or `check`. [Allowing what you mean](faults.md#allowing-what-you-mean) has the details.
+to `fit` or `check`. Not every error with such a code can be allowed, and the last line of its
+message says if it can. [Allowing what you mean](faults.md#allowing-what-you-mean) has the details.
 """
 
 
@@ -26,13 +27,17 @@ def codes_page():
     for topic, codes in topics.items():
         blocks.append(f"## {topic}")
         for name, code in codes.items():
+            in_check = " or ".join(code.severities) or "no rule of its own, but it may quote this"
             items = [
                 f"**Symptom:** {code.symptom}",
                 f"**Fix:** {code.fix}",
                 f"**Can be allowed:** {'yes' if code.can_be_allowed else 'no'}",
-                f"**In `check`:** {' or '.join(code.severities) or 'it has no rule of this name'}",
+                f"**In `check`:** {in_check}",
             ]
-            wrapped = (textwrap.fill(f"- {x}", 100, subsequent_indent="  ") for x in items)
+            wrapped = (
+                textwrap.fill(f"- {x}", 100, subsequent_indent="  ", break_on_hyphens=False)
+                for x in items
+            )
             blocks += [f"### `{name}`", "\n".join(wrapped)]
     return "\n\n".join(blocks) + "\n"
 

@@ -24,7 +24,8 @@ TOP_TWO = np.float32(0.7) * ROWS + np.float32(0.2) * np.roll(ROWS, 1, 1)
 
 @on_torch
 def test_every_refusal_names_a_code_of_the_catalogue():
-    used = {rule.__name__ for rules in STAGES.values() for rule in rules}
+    rules = {rule.__name__ for rules in STAGES.values() for rule in rules}
+    used = set(rules)
     for path in pathlib.Path(sl.__file__).parent.rglob("*.py"):
         if path.name == "codes.py":
             continue
@@ -38,7 +39,6 @@ def test_every_refusal_names_a_code_of_the_catalogue():
             known = (x.value in CODES for x in codes if isinstance(x, ast.Constant))
             assert all(known), f"{path}:{call.lineno}"
     assert used == set(CODES)
-    rules = {rule.__name__ for rules in STAGES.values() for rule in rules}
     assert {*rules, "not_compiled"} == {name for name, code in CODES.items() if code.severities}
 
 

@@ -8,6 +8,8 @@ import re
 os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -19,13 +21,14 @@ from tests.support import KERAS, close, keras
 
 ROWS, STEPS, WIDTH, CLASSES = 8, 7, 4, 202
 TOKENS, LABELS = ids(20, 2 * ROWS, STEPS), ids(CLASSES + 1, 2 * ROWS, STEPS) - 1
-MESH = keras.distribution.DeviceMesh((2, 2), ["batch", "model"])
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "distribution.md"
+_manual = {}  # The layout is the one that the manual shows.
+exec(PAGE.read_text().split("```python")[1].split("```")[0], _manual)
+LAYOUT = _manual["sharded_head"]()
 
 
 def sharded():
-    layouts = keras.distribution.LayoutMap(MESH)
-    layouts[".*head/kernel"], layouts[".*head/bias"] = (None, "model"), ("model",)
-    return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope()
+    return LAYOUT.scope()
 
 
 class Language(sl.SafeModel):
@@ -67,7 +70,9 @@ def gathered_logits(model, task):
     if KERAS < (3, 11):  # Its loops note the shardings for their steps.
         model._record_training_state_sharding_spec()
     state = [[v.value for v in group] for group in jax_trainer.variable_groups(model, task)]
-    by_rows = jax.NamedSharding(MESH.backend_mesh, jax.sharding.PartitionSpec("batch"))
+    by_rows = jax.NamedSharding(
+        LAYOUT.device_mesh.backend_mesh, jax.sharding.PartitionSpec("batch")
+    )
     batch = jax.device_put((TOKENS[:ROWS], LABELS[:ROWS]), by_rows)
     text = jax.jit(getattr(model, f"{task}_step")).lower(tuple(state), batch).compile().as_text()
     gathered = " ".join(re.findall(r"= (.*?) all-gather(?:-start)?\(", text))
@@ -77,7 +82,7 @@ def gathered_logits(model, task):
 
 with sharded():  # The search finds a gather where there is one.
     model = Language()
-    whole = jax.NamedSharding(MESH.backend_mesh, jax.sharding.PartitionSpec())
+    whole = jax.NamedSharding(LAYOUT.device_mesh.backend_mesh, jax.sharding.PartitionSpec())
     model.compile("sgd", lambda y, z: keras.ops.sort(jax.lax.with_sharding_constraint(z, whole)))
     model.evaluate(TOKENS, LABELS, ROWS, verbose=0)
     assert gathered_logits(model, "test")

@@ -150,7 +150,7 @@ def recompilation(context: CheckContext) -> Iterator[Finding]:
 
 _FIXES_FOR_NAN = {
     "inputs": "Drop those rows, or fill them in: x = np.nan_to_num(x, posinf=0, neginf=0)",
-    "labels": "Drop those rows, or give each missing label a sample weight of 0.",
+    "labels": "Drop those rows. Or give them a sample weight of 0, and use SafeModel or Guard().",
     "sample weights": "Drop those rows, or give them a weight of 0.",
 }
 
