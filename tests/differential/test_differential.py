@@ -58,10 +58,20 @@ def test_a_generated_program(seed):
     check(seed)
 
 
+def learns_with_adam(program, output):
+    is_plain = program.optimizer == "adam" and program.optimizer_option is None
+    return is_plain and not output.tail and output.smoothing > 0
+
+
 def test_check_raises_no_false_alarm():
     sound = [seed for seed in range(80) if not fault_of_this_keras(generate(seed))]
     reports = alarms.reports(sound[: 50 if CONFIGURATION == "torch" else 1])
-    assert alarms.complaints(reports) == []
+    assert alarms.complaints(reports, alarms.false_alarms(reports)) == []
+
+
+@pytest.mark.only("torch")
+def test_a_run_that_learns_is_not_taken_for_a_slow_one():
+    assert not alarms.is_really_slow(first_seed(learns_with_adam))
 
 
 def weighs_its_own_penalties(program, output):
