@@ -9,7 +9,7 @@ tf_keras := KERAS_BACKEND=tensorflow TF_USE_LEGACY_KERAS=1
 jax := KERAS_BACKEND=jax TF_USE_LEGACY_KERAS=0
 torch := KERAS_BACKEND=torch TF_USE_LEGACY_KERAS=0
 export TF_CPP_MIN_LOG_LEVEL ?= 2
-CORE := $(addprefix tests/,frameworks guarding reading models losses metrics ctc differential test_contract.py)
+CORE := $(addprefix tests/,frameworks guarding reading models losses metrics ctc differential test_contract.py test_released_files.py)
 
 # A GPU machine has its own builds of the frameworks, so these two targets install nothing.
 GPU_BACKEND ?= jax

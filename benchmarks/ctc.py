@@ -13,7 +13,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.timing import interleaved, table
+from benchmarks.timing import in_turns, paired_ratio, table
 from safelayers import ctc_decode, ctc_loss
 from safelayers.frameworks import FRAMEWORK, ops, to_numpy
 
@@ -143,13 +143,15 @@ def speed():
         runs["ours, told nothing"] = on_backend(told_nothing, data)
         if FRAMEWORK == "tensorflow":
             runs["ours, no jit_compile"] = on_tensorflow(ours, data, xla=False)
-        seconds = interleaved(runs, rounds=41 if shape == SMALL else 7)
+        seconds = in_turns(runs, rounds=41 if shape == SMALL else 7)
         own = seconds.pop("ours")
-        leads.append(min(seconds[name] for name in others) / own)
+        leads.append(min(paired_ratio(seconds[name], own) for name in others))
         exact = on_torch(torch_loss, data, torch.float64)().cpu().numpy()
         error = np.abs(to_numpy(runs["ours"]()) - exact).max()
-        ratios = [f"{x:.2f}" for x in [*(s / own for s in seconds.values()), leads[-1]]]
-        rows.append([shape, f"{own * 1e3:.2f}", *ratios, f"{error:.0e}"])
+        ratios = [
+            f"{x:.2f}" for x in [*(paired_ratio(s, own) for s in seconds.values()), leads[-1]]
+        ]
+        rows.append([shape, f"{np.median(own) * 1e3:.2f}", *ratios, f"{error:.0e}"])
     table(["(B, T, C, L)", "ours, ms", *seconds, "fastest peer", "gradient's error"], rows)
     mean = statistics.geometric_mean(leads[1 : 1 + len(LARGE)])
     print(f"Geometric mean over the fastest peer, {len(LARGE)} large shapes: {mean:.2f}\n")
@@ -169,7 +171,7 @@ def growth():
     for shape in [(16, 800, 32, 150), (16, 8000, 32, 150), (4, 100, 5000, 20), (4, 100, 50000, 20)]:
         batch, frames, classes, width = shape
         data = make_batch(*shape)
-        seconds = interleaved({"ours": on_backend(ours, data)}, rounds=3)["ours"]
+        seconds = np.median(in_turns({"ours": on_backend(ours, data)}, rounds=3)["ours"])
         cells, scratch = batch * frames * (width + classes), scratch_bytes(data)
         memory = [] if scratch is None else [f"{scratch / 1e6:.0f}", f"{scratch / cells:.1f}"]
         rows.append([shape, f"{seconds * 1e3:.1f}", f"{seconds / cells * 1e9:.1f}", *memory])
@@ -198,9 +200,12 @@ def beam():
             return ctc_decode(logits, 0, lengths, width, from_logits=True)
 
         runs = {"ours": staged(own, logits, lengths), "Keras": staged(theirs, logits, lengths)}
-        seconds = interleaved(runs, rounds=2)
-        ratio = seconds["Keras"] / seconds["ours"]
-        rows.append([shape[:3], width, f"{seconds['ours'] * 1e3:.1f}", f"{ratio:.2f}"])
+        seconds = in_turns(runs, rounds=3)
+        ratio, own_seconds = (
+            paired_ratio(seconds["Keras"], seconds["ours"]),
+            np.median(seconds["ours"]),
+        )
+        rows.append([shape[:3], width, f"{own_seconds * 1e3:.1f}", f"{ratio:.2f}"])
     table(["(B, T, C)", "beam width", "ours, ms", "Keras"], rows)
 
 
@@ -220,9 +225,9 @@ def lexicon():
             "compiled": staged(with_words, logits),
             "eager": lambda decode=with_words, x=logits: to_numpy(decode(x).labels),
         }
-        own, *others = interleaved(runs, rounds=3 if FRAMEWORK == "torch" else 7).values()
-        ratios = [f"{seconds / own:.2f}" for seconds in others]
-        rows.append([shape[:3], width, f"{own * 1e3:.1f}", *ratios, f"{first:.1f}"])
+        own, *others = in_turns(runs, rounds=3 if FRAMEWORK == "torch" else 7).values()
+        ratios = [f"{paired_ratio(seconds, own):.2f}" for seconds in others]
+        rows.append([shape[:3], width, f"{np.median(own) * 1e3:.1f}", *ratios, f"{first:.1f}"])
     table(
         ["(B, T, C)", "beam width", "plain, ms", "compiled", "called eagerly", "first call, s"],
         rows,

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from benchmarks.timing import interleaved, table
+from benchmarks.timing import in_turns, paired_ratio, table
 from safelayers import SafeModel, laplacian
 
 BACKEND = keras.backend.backend()
@@ -77,9 +77,9 @@ def main(steps=30, batch=1024):
         return lambda: model.fit(x, y, batch, shuffle=False, verbose=0).history["loss"]
 
     np.testing.assert_allclose(epoch(ours)(), epoch(by_hand)(), rtol=1e-2)
-    seconds = interleaved({"by hand": epoch(by_hand), "ours": epoch(ours)})
-    times = [f"{seconds[peer] / steps * 1e3:.2f}" for peer in ("by hand", "ours")]
-    ratio = f"{seconds['ours'] / seconds['by hand']:.2f}"
+    seconds = in_turns({"by hand": epoch(by_hand), "ours": epoch(ours)}, rounds=15)
+    times = [f"{np.median(seconds[peer]) / steps * 1e3:.2f}" for peer in ("by hand", "ours")]
+    ratio = f"{paired_ratio(seconds['ours'], seconds['by hand']):.2f}"
     table(["By hand, ms a step", "Ours", "Time / by hand"], [[*times, ratio]])
 
 

@@ -6,17 +6,13 @@ import time
 WARM_UPS = 2  # calls that are not timed; the first one compiles
 
 
-def interleaved(peers, rounds=15):
-    """Median seconds a call for each of `{name: function}`. A function must wait for its result."""
-    return {name: statistics.median(seconds) for name, seconds in in_turns(peers, rounds).items()}
-
-
 def paired_ratio(seconds, reference):
     """The median, over the turns, of one peer's time over another's. Drift cancels in it."""
     return statistics.median(a / b for a, b in zip(seconds, reference, strict=True))
 
 
 def in_turns(peers, rounds):
+    """The seconds of each call of `{name: function}`. A function must wait for its result."""
     times = {name: [] for name in peers}
     for function in peers.values():
         for _ in range(WARM_UPS):

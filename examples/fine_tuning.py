@@ -22,8 +22,9 @@ keras.utils.set_random_seed(0)
 
 digits = load_digits()
 order = np.random.permutation(len(digits.target))[: 320 if quick else None]
-pixels = (digits.images[order] * 255 / 16).repeat(8, 1).repeat(8, 2)[..., None].repeat(3, 3)
-pixels, labels, held_out = pixels.astype("float32"), digits.target[order], len(order) // 5
+pixels = (digits.images[order] * 255 / 16)[..., None].repeat(3, 3).astype("float32")
+pixels = keras.ops.convert_to_numpy(keras.ops.image.resize(pixels, (64, 64)))
+labels, held_out = digits.target[order], len(order) // 5
 x, y = pixels[held_out:], labels[held_out:]
 run = {"batch_size": 32, "validation_data": (pixels[:held_out], labels[:held_out])}
 

@@ -183,7 +183,7 @@ BY_TOPIC = {
         "unfrozen_batch_norm": Code(
             "A trained `BatchNormalization` is unfrozen at a batch size of 8 or less. The model "
             "gets worse.",
-            "Keep those layers frozen, or use larger batches.",
+            "Keep those layers frozen, and compile again.",
             can_be_allowed=True,
             severities=_WARNING,
         ),

@@ -23,6 +23,10 @@ class OptimizerDict(keras.optimizers.Optimizer):
     def __iter__(self) -> Iterator[str]:
         return iter(self.members)
 
+    def __dir__(self) -> list[str]:
+        # Keras saves an object under the first attribute that leads to it. Files have `members`.
+        return [name for name in super().__dir__() if name != "optimizers"]
+
     def keys(self) -> list[str]:
         return list(self.members)
 

@@ -187,13 +187,23 @@ class SafeModel(GuardedClass, steps.Steps):
         config, minimized = super().get_compile_config(), ModelSpec.of(self).minimized
         places = {id(v): place for place, v in enumerate(self.variables)}
         rows = [[key, [places[id(w)] for w in weights]] for key, weights in minimized.items()]
-        return {**config, "minimized": rows} if rows else config
+        # A model that is rebuilt from its arguments, as KerasHub's are, forgets what was frozen.
+        # The optimizer's saved state would then not fit.
+        flags = [layer.trainable for layer in introspection.layers_in(self)]
+        own: dict[str, Any] = {"minimized": rows} if rows else {}
+        own |= {"trainable": flags} if config and not all(flags) else {}
+        return {**config, **own} if own else config
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         if type(self).compile is not SafeModel.compile:
             super().compile_from_config(config)  # Keras warns that it cannot compile such a model.
             return
-        arguments = {key: value for key, value in config.items() if key != "minimized"}
+        layers, flags = introspection.layers_in(self), config.get("trainable", [])
+        if len(flags) == len(layers):  # Otherwise none was frozen, or the class has changed.
+            for layer, flag in zip(layers, flags, strict=True):
+                if layer.trainable != flag:  # This sets its inner layers too, which come later.
+                    layer.trainable = flag
+        arguments = {k: v for k, v in config.items() if k not in ("minimized", "trainable")}
         self.compile(**keras.saving.deserialize_keras_object(arguments))
         if self.built:
             variables = self.variables

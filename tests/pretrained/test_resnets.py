@@ -125,16 +125,18 @@ def test_unfreezing_batch_norm_is_a_finding_where_it_does_harm(findings):
     base.trainable = False
     model = classifier(base, 3e-3)
     model.fit(x[:600], y[:600], epochs=3, verbose=0)
-    start, accuracy, codes = model.get_weights(), {}, {}
+    start, accuracy, codes = model.get_weights(), [], []
     base.trainable = True
-    for size in 4, 8, 32:
+    for size, is_unfrozen in (4, True), (8, True), (4, False):
+        for layer in base.layers:
+            if isinstance(layer, layers.BatchNormalization):
+                layer.trainable = is_unfrozen
         compiled(model, 1e-4).set_weights(start)
-        codes[size] = [finding.code for finding in findings(model, x, batch_size=size)]
+        codes.append([finding.code for finding in findings(model, x, batch_size=size)])
         model.fit(x[:600], y[:600], batch_size=size, verbose=0)
-        accuracy[size] = model.evaluate(x[600:], y[600:], verbose=0)[1]
-    print(accuracy)
-    assert codes == {4: ["unfrozen_batch_norm"], 8: ["unfrozen_batch_norm"], 32: []}
-    assert accuracy[4] < accuracy[32] - 0.05
+        accuracy.append(model.evaluate(x[600:], y[600:], verbose=0)[1])
+    assert codes == [["unfrozen_batch_norm"], ["unfrozen_batch_norm"], []]
+    assert max(accuracy[:2]) < accuracy[2] - 0.2
 
 
 def test_every_rule_passes_a_correct_fine_tuning():

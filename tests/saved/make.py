@@ -8,7 +8,7 @@ import json
 from tests import parts
 from tests.saved import models
 from tests.support import keras, to_numpy
-from tests.test_contract import SAVED
+from tests.test_released_files import SAVED
 
 SAVED.mkdir(exist_ok=True)
 for name, make in (parts.MODELS | models.MODELS).items():

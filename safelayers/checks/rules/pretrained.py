@@ -149,6 +149,5 @@ def unfrozen_batch_norm(context: CheckContext) -> Iterator[Finding]:
             f"The pretrained {describe(norms[0])}{others} is unfrozen, so it will use the "
             f"statistics of batches of {size} samples in place of those that it has learnt. So few "
             "samples can undo what the network knows.",
-            "Keep every BatchNormalization frozen, layer.trainable = False, and compile again; or "
-            "use a batch_size of 32 or more.",
+            "Keep every BatchNormalization frozen, layer.trainable = False, and compile again.",
         )
