@@ -31,11 +31,14 @@ def on_jax(f, x):
 
 
 def on_torch(f, x):
+    from torch import enable_grad
     from torch.autograd import grad
 
-    x = x.detach().requires_grad_()
-    (slope,) = grad(f(x).sum(), x, create_graph=True)
-    return sum(grad(slope[:, i].sum(), x, create_graph=True)[0][:, i] for i in range(x.shape[1]))
+    with enable_grad():  # Keras builds a model with gradients turned off.
+        x = x.detach().requires_grad_()
+        (slope,) = grad(f(x).sum(), x, create_graph=True)
+        rows = (grad(slope[:, i].sum(), x, create_graph=True)[0] for i in range(x.shape[1]))
+        return sum(row[:, i] for i, row in enumerate(rows))
 
 
 class ByHand(keras.Model):
