@@ -18,7 +18,7 @@ def column(heading):
 
 
 def main():
-    figure = Figure(figsize=(10, 3), layout="constrained")
+    figure = Figure(figsize=(10, 4), layout="constrained")
     panels = {
         "Fastest peer": "CTC: speed / fastest peer",
         "Speed / stock": "Crossentropy: speed / stock",
@@ -30,7 +30,7 @@ def main():
         axes.set_yticks(range(len(values)), values)
         axes.axvline(1, color="grey", linewidth=1)
         axes.set(title=title, xmargin=0.15, ylim=(len(values) - 0.5, -0.5))
-    figure.axes[0].legend(loc="upper right")
+    figure.axes[1].legend(loc="lower right")
     figure.savefig(PAGE.with_suffix(".png"), dpi=90)
 
 
