@@ -158,7 +158,8 @@ class ScoredOutput:
             values = values.clip(1e-28, 1 - 2.0**-23)
         y_pred, weights = forward_pass.masked(values, self.mask), self.weights if weighted else None
         part = self.loss if part is None else part
-        return float(np.mean(compiled_model.score(part, self.labels, y_pred, weights, self.head)))
+        labels = _without_missing_targets(self.labels, weights)
+        return float(np.mean(compiled_model.score(part, labels, y_pred, weights, self.head)))
 
     def shuffled_score(self, values: np.ndarray) -> float:
         """Return the loss if each sample is given another's prediction."""
@@ -188,3 +189,11 @@ class ScoredOutput:
         logits = np.where(best, margins + np.log(self.units), 0).astype("float32")
         odds = np.exp(logits)
         return logits if self.gives_logits else odds / odds.sum(self.axis, keepdims=True)
+
+
+def _without_missing_targets(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Put 0 for each NaN target of weight 0, which a guarded step leaves out."""
+    if weights is None or labels.dtype.kind != "f" or labels.shape[: weights.ndim] != weights.shape:
+        return labels
+    is_left_out = (weights == 0).reshape(weights.shape + (1,) * (labels.ndim - weights.ndim))
+    return np.where(is_left_out & np.isnan(labels), 0, labels)
