@@ -16,7 +16,6 @@ from safelayers.checks.rules import (
     data_leakage,
     dead_relus,
     fit_plan,
-    frozen_state,
     gradient_flow,
     input_data,
     invariance,
@@ -31,6 +30,7 @@ from safelayers.checks.rules import (
     rate_schedule,
     run_length,
     sequence_leakage,
+    untracked_state,
     validation,
 )
 
@@ -111,8 +111,8 @@ STAGES: dict[str, list[Rule]] = {
         invariance.batch_size,
         convergence.crash,
         convergence.nonfinite_loss,
-        frozen_state.repeated_noise,
-        frozen_state.untracked_weights,
+        untracked_state.repeated_noise,
+        untracked_state.untracked_weights,
         gradient_flow.no_gradient,
         gradient_flow.vanishing_gradients,
         gradient_flow.exploding_gradients,
