@@ -101,7 +101,8 @@ def _align_on_host(
     path, first, last = (np.full(x.shape, PAD, "int32") for x in (real, ids, ids))
     scores = np.zeros(len(ids), logits.dtype)
     for sample, (frames, labels) in enumerate(rows):
-        places, scores[sample] = viterbi.best_path(logits[sample, frames], labels, blank)
+        row = logits[sample, frames]
+        places, scores[sample] = viterbi.best_path(row, viterbi.log_norms(row), labels, blank)
         if np.isfinite(scores[sample]):
             path[sample, frames] = np.r_[labels, blank][places]
             emitting, places = frames[places != PAD], places[places != PAD]

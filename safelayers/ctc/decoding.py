@@ -136,7 +136,7 @@ def decode(
 
     if native.has_xla and is_eager(tensor):
         # All but the search runs on the host, so clips of many lengths share a few compilations.
-        frames = read_frames_on_host(outputs, *arguments, search.owner)
+        frames = read_frames_on_host(tensor, *arguments, search.owner)
         size = max(1 << (length - 1).bit_length(), _FEWEST_FRAMES)
         spare = [(0, int(batch == 0)), (0, size - length)]
         logits, real = np.pad(frames.logits, [*spare, (0, 0)]), np.pad(frames.real, spare)

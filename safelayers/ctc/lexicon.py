@@ -126,7 +126,7 @@ def checked_words(
     words = _dense(_listed(lexicon, owner), owner)
     padding = (words < 0) | (words == blank)
     inside = np.logical_or.accumulate(~padding[:, ::-1], axis=1)[:, ::-1]
-    valid = ~padding & (words >= 0) & (words < classes) & (words == np.floor(words))
+    valid = ~padding & (words < classes) & (words == np.floor(words))
     for bad, complaint in (
         (~valid, f"but symbols are whole numbers from 0 to {classes - 1}, and only the end of a "
          f"word may be padded, with -1 or the blank, {blank}. Use the model's own alphabet."),

@@ -49,16 +49,21 @@ def log_norms(logits: np.ndarray) -> np.ndarray:
 
 
 def best_path(
-    logits: np.ndarray, labels: np.ndarray, blank: int, separator: int | None = None
+    logits: np.ndarray,
+    norms: np.ndarray,
+    labels: np.ndarray,
+    blank: int,
+    separator: int | None = None,
 ) -> BestPath:
     """Return the likeliest path through `(T, C)` logits that spells `labels`, `(L,)`.
 
-    With a `separator`, more of them may stand at either end, and after each one of the labels.
+    `norms` are the logits' `log_norms`. With a `separator`, more of them may stand at either end,
+    and after each one of the labels.
     """
     frames, places = len(logits), np.full(len(logits), PAD, "int32")
-    lattice = _HostLattice(logits, labels, blank, separator)
-    if not np.isfinite(lattice.norms).all():
+    if not np.isfinite(norms).all():
         return BestPath(places, math.nan)
+    lattice = _HostLattice(logits, norms, labels, blank, separator)
     # With stretches of this length, the checkpoints and one stretch need the least memory.
     stride = max(round((frames * len(labels) / 2) ** (1 / 3)), 16)
     state, checkpoints = lattice.start(), []
@@ -86,9 +91,14 @@ class _HostLattice:
     """This holds the slots of one row of labels. A state may cover only those from `low` on."""
 
     def __init__(
-        self, logits: np.ndarray, labels: np.ndarray, blank: int, separator: int | None
+        self,
+        logits: np.ndarray,
+        norms: np.ndarray,
+        labels: np.ndarray,
+        blank: int,
+        separator: int | None,
     ) -> None:
-        self.logits, self.norms = logits, log_norms(logits)
+        self.logits, self.norms = logits, norms
         # A frame gets two more columns: one for a blank that may be a separator, and one of -inf
         # for the last slot, which holds no label.
         classes = logits.shape[1]

@@ -11,7 +11,7 @@ from safelayers.ctc.frames import Frames, frame_tensor
 from safelayers.ctc.host_frames import read_frames_on_host
 from safelayers.ctc.transcripts import PAD
 from safelayers.errors import SafeLayersError
-from safelayers.frameworks import is_concrete, native
+from safelayers.frameworks import Tensor, is_concrete, native
 
 # Word pieces carry the start of a word inside them, as a space or as SentencePiece's mark.
 _WORD_MARKS = " \N{LOWER ONE EIGHTH BLOCK}"
@@ -66,8 +66,8 @@ def ctc_words(
         >>> [word[:3] for word in ctc_words(logits, Alphabet("ab "))[0]]
         [('ab', 1, 3), ('b', 6, 6)]
     """
-    _check_arguments(logits, alphabet)
-    frames = read_frames_on_host(logits, alphabet.blank, input_length, from_logits, "ctc_words")
+    tensor = _checked_logits(logits, alphabet)
+    frames = read_frames_on_host(tensor, alphabet.blank, input_length, from_logits, "ctc_words")
     space = alphabet.index(" ") if " " in alphabet else None
     transcripts = None if texts is None else _read_texts(texts, alphabet, space, frames)
     found = []
@@ -85,7 +85,7 @@ def ctc_words(
             labels, places = _likeliest_path(row, alphabet.blank)
         else:
             labels = transcripts[sample]
-            places, score = viterbi.best_path(row, labels, alphabet.blank, space)
+            places, score = viterbi.best_path(row, norms, labels, alphabet.blank, space)
             if score == -np.inf:
                 raise SafeLayersError(
                     f"ctc_words cannot align text {sample}: the logits give it a probability of "
@@ -99,7 +99,8 @@ def ctc_words(
     return found
 
 
-def _check_arguments(logits: Any, alphabet: Any) -> None:
+def _checked_logits(logits: Any, alphabet: Any) -> Tensor:
+    """Return the logits as a tensor, if words can be read from them with this alphabet."""
     if not isinstance(alphabet, Alphabet):
         raise SafeLayersError(
             f"ctc_words got a {type(alphabet).__name__} as its alphabet. Pass Alphabet(symbols), "
@@ -121,6 +122,7 @@ def _check_arguments(logits: Any, alphabet: Any) -> None:
             "invalid_argument",
         )
     alphabet.check_shape(tuple(tensor.shape), "ctc_words")
+    return tensor
 
 
 def _read_texts(
